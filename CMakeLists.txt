@@ -1,0 +1,77 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS include/lathe/core.h version_lines REGEX "^#define LATHE_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_numbers "${version_lines}")
+list(JOIN version_numbers . version)
+project(lathe VERSION ${version} LANGUAGES C CXX)
+
+option(LATHE_WERROR "Treat compiler warnings as errors" OFF)
+option(LATHE_TESTS "Build the tests, which need Catch2 and Boost.Context" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+add_compile_options(-Wall -Wextra -Wpedantic $<$<BOOL:${LATHE_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12\\.")
+  add_compile_options(-Wno-restrict)  # false alarms in std::string: GCC bug 105329
+endif()
+
+include(cmake/dependencies.cmake)
+
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/kernel_sources"
+  kernel_sources/*.h kernel_sources/*.cuh)
+list(TRANSFORM kernel_files PREPEND "${PROJECT_SOURCE_DIR}/kernel_sources/" OUTPUT_VARIABLE kernel_paths)
+add_custom_command(OUTPUT embedded_sources.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/kernel_sources" "-DFILES=${kernel_files}"
+    -DOUTPUT=embedded_sources.cpp -P "${PROJECT_SOURCE_DIR}/cmake/embed_sources.cmake"
+  DEPENDS ${kernel_paths} cmake/embed_sources.cmake VERBATIM)
+
+# Everything behind the C border. The tests link it too.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cache/*.cpp jit/*.cpp ops/*.cpp)
+add_library(lathe_core STATIC ${core_sources} embedded_sources.cpp)
+target_include_directories(lathe_core PUBLIC . include kernel_sources)
+target_link_libraries(lathe_core
+  PUBLIC lathe_cuda_headers lathe_json Threads::Threads ${CMAKE_DL_LIBS} PRIVATE lathe_xxhash)
+target_compile_definitions(lathe_core PUBLIC LATHE_VERSION_TEXT="${PROJECT_VERSION}")
+# A wheel must not remember where it was built.
+if(LATHE_NVRTC_DIR AND NOT SKBUILD)
+  set_source_files_properties(jit/nvrtc.cpp PROPERTIES
+    COMPILE_DEFINITIONS LATHE_BUILD_NVRTC_DIR="${LATHE_NVRTC_DIR}")
+endif()
+
+file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
+add_library(lathe SHARED ${api_sources})
+add_library(lathe::lathe ALIAS lathe)
+target_include_directories(lathe PUBLIC include)
+target_link_libraries(lathe PRIVATE lathe_core)
+# nodelete: fork handlers and loaded kernels outlive a dlclose.
+target_link_options(lathe PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/api/exports.map"
+  LINKER:-z,nodelete LINKER:-z,defs)
+
+add_executable(lathe_cli cli/main.cpp cli/reports.cpp cli/verbs.cpp)
+set_target_properties(lathe_cli PROPERTIES OUTPUT_NAME lathe)
+target_include_directories(lathe_cli PRIVATE .)
+target_link_libraries(lathe_cli PRIVATE lathe lathe_json lathe_cli11)
+
+if(SKBUILD)
+  add_subdirectory(python)
+  return()
+endif()
+
+set_target_properties(lathe PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+add_subdirectory(examples)
+if(LATHE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

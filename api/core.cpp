@@ -1,0 +1,87 @@
+#include <new>
+
+#include "api/border.h"
+#include "jit/nvrtc.h"
+
+namespace lathe::api {
+namespace {
+
+thread_local std::string last_error;
+
+lathe_status record(lathe_status status, const char* function, const char* message) noexcept {
+  try {
+    last_error.assign(function).append(": ").append(message);
+  } catch (const std::bad_alloc&) {
+    last_error = "out of memory";  // short enough to need no allocation
+  }
+  return status;
+}
+
+}  // namespace
+
+lathe_status record_failure(const char* function) noexcept {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return record(error.status(), function, error.what());
+  } catch (const std::bad_alloc&) {
+    return record(LATHE_ERROR_OUT_OF_MEMORY, function, "the host is out of memory");
+  } catch (const std::exception& error) {
+    return record(LATHE_ERROR_INTERNAL, function, error.what());
+  } catch (...) {
+    return record(LATHE_ERROR_INTERNAL, function, "a callback threw an exception");
+  }
+}
+
+}  // namespace lathe::api
+
+using lathe::api::checked;
+using lathe::api::guarded;
+using lathe::api::required;
+
+const char* lathe_version() { return LATHE_VERSION_TEXT; }
+
+const char* lathe_status_name(lathe_status status) {
+  switch (status) {
+    case LATHE_OK: return "ok";
+    case LATHE_ERROR_INVALID_ARGUMENT: return "invalid_argument";
+    case LATHE_ERROR_NO_DRIVER: return "no_driver";
+    case LATHE_ERROR_NO_COMPILER: return "no_compiler";
+    case LATHE_ERROR_NOT_CACHED: return "not_cached";
+    case LATHE_ERROR_COMPILE: return "compile";
+    case LATHE_ERROR_CUDA: return "cuda";
+    case LATHE_ERROR_UNSUPPORTED: return "unsupported";
+    case LATHE_ERROR_OUT_OF_MEMORY: return "out_of_memory";
+    case LATHE_ERROR_INTERNAL: return "internal";
+  }
+  return "unknown";
+}
+
+const char* lathe_last_error() { return lathe::api::last_error.c_str(); }
+
+int32_t lathe_use_device(int32_t ordinal) { return lathe::jit::exchange_thread_device(ordinal); }
+
+lathe_status lathe_context_create(const lathe_context_options* options, lathe_context** context) {
+  return guarded("context_create", [&] {
+    required(context, "context") = nullptr;
+    *context = new lathe_context{lathe::jit::Runtime(lathe::jit::resolve_settings(
+        options == nullptr ? lathe_context_options{} : checked(options, "options")))};
+  });
+}
+
+void lathe_context_destroy(lathe_context* context) { delete context; }
+
+lathe_status lathe_get_counters(const lathe_context* context, lathe_counters* counters) {
+  return guarded("get_counters", [&] {
+    const lathe::jit::Counters& now = required(context, "context").runtime.binaries().counters();
+    *counters = {checked(counters, "counters").struct_size, now.memory_hits, now.disk_hits,
+                 now.compiles, now.cache_errors};
+  });
+}
+
+lathe_status lathe_add_nvrtc_path(const char* path) {
+  return guarded("add_nvrtc_path", [&] {
+    if (required(path, "path") == '\0') lathe::reject("path is empty");
+    lathe::jit::add_nvrtc_path(path);
+  });
+}

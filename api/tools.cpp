@@ -1,0 +1,54 @@
+#include "ops/tooling/tools.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+#include "api/border.h"
+#include "ops/tooling/fields.h"
+
+namespace {
+
+using lathe::api::checked;
+using lathe::api::required;
+namespace tooling = lathe::tooling;
+
+template <class Tool>
+lathe_status report_of(const char* function, char** report, const Tool& tool) {
+  return lathe::api::guarded(function, [&] {
+    required(report, "report") = nullptr;
+    // A path need not be UTF-8.
+    *report = ::strdup(tool().dump(2, ' ', false, tooling::Json::error_handler_t::replace).c_str());
+    if (*report == nullptr) throw std::bad_alloc();
+  });
+}
+
+lathe::jit::Runtime& runtime_of(lathe_context* context) { return required(context, "context").runtime; }
+
+}  // namespace
+
+void lathe_free(char* report) { std::free(report); }
+
+lathe_status lathe_list_ops(char** report) { return report_of("list_ops", report, tooling::list_ops); }
+
+lathe_status lathe_warmup(lathe_context* context, const lathe_warmup_args* args, char** report) {
+  return report_of("warmup", report, [&] {
+    return tooling::warm_up(runtime_of(context).binaries(), checked(args, "args"));
+  });
+}
+
+lathe_status lathe_explain(lathe_context* context, const lathe_explain_args* args, char** report) {
+  return report_of("explain", report, [&] {
+    return tooling::explain(runtime_of(context).binaries(), checked(args, "args"));
+  });
+}
+
+lathe_status lathe_bench(lathe_context* context, const lathe_bench_args* args, char** report) {
+  return report_of("bench", report,
+                   [&] { return tooling::bench(runtime_of(context), checked(args, "args")); });
+}
+
+lathe_status lathe_doctor(lathe_context* context, char** report) {
+  return report_of("doctor", report,
+                   [&] { return tooling::doctor(runtime_of(context).binaries().settings()); });
+}

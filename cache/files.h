@@ -1,0 +1,20 @@
+// Whole-file reads and atomic writes. Failures throw std::system_error.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace lathe::cache {
+
+// Fails with EFBIG as soon as more than `max_bytes` have come.
+std::string read_file(const std::filesystem::path& path, std::size_t max_bytes);
+
+// Readers see the old file or the whole new one. The temporary name is the path + ".RANDOM.tmp".
+void write_file_atomically(const std::filesystem::path& path, std::string_view bytes);
+
+// As `mkdir -p`, and safe against others doing the same. `mode` is for the last folder alone.
+void make_directories(const std::filesystem::path& path, std::filesystem::perms mode);
+
+}  // namespace lathe::cache

@@ -1,0 +1,16 @@
+// The tools' reports, printed for people.
+#pragma once
+
+#include "cli/verbs.h"
+
+namespace lathe::cli {
+
+void print_warmup(const Json& report);
+void print_explain(const Json& report, bool with_configs);
+void print_bench(const Json& report);
+void print_doctor(const Json& report);
+
+// A string without its quotes, and a list with commas.
+std::string plain(const Json& value);
+
+}  // namespace lathe::cli

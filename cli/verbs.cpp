@@ -1,0 +1,128 @@
+#include "cli/verbs.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <memory>
+
+#include "cli/reports.h"
+
+namespace lathe::cli {
+namespace {
+
+void check(lathe_status status) {
+  if (status != LATHE_OK) throw Failure(status, lathe_last_error());
+}
+
+const char* text_or_null(const std::optional<std::string>& text) {
+  return text ? text->c_str() : nullptr;
+}
+
+template <class Tool>
+Json call(const Tool& tool) {
+  char* text = nullptr;
+  check(tool(&text));
+  const std::unique_ptr<char, decltype(&lathe_free)> owned(text, lathe_free);
+  return Json::parse(text);
+}
+
+// Calls the tool on a new context, and prints its report.
+template <class Tool, class Print>
+Json run(const Options& options, const Tool& tool, const Print& print) {
+  lathe_context_options settings{};
+  settings.struct_size = sizeof(settings);
+  settings.cache_dir = text_or_null(options.cache_dir);
+  lathe_context* context = nullptr;
+  check(lathe_context_create(&settings, &context));
+  const std::unique_ptr<lathe_context, decltype(&lathe_context_destroy)> owned(
+      context, lathe_context_destroy);
+  Json report = call([&](char** text) { return tool(context, text); });
+  if (options.json) {
+    print_json(report);
+  } else {
+    print(report);
+  }
+  return report;
+}
+
+std::string problem_of(const Options& options) {
+  Json problem{{"op", options.op}};
+  for (const auto& [name, value] : options.fields) problem[name] = value;
+  return problem.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+// A terminal gets one line that is redrawn; a log gets a line for each tenth.
+int32_t show_progress(void* /*user*/, int64_t done, int64_t total, const char* kernel) {
+  constexpr int kWidth = 20;
+  std::string bar(done * kWidth / total, '#');
+  bar.resize(kWidth, '-');
+  const std::string line = "[" + bar + "] " + std::to_string(done) + "/" + std::to_string(total);
+  if (::isatty(STDERR_FILENO) != 0) {
+    std::fprintf(stderr, "\r\033[K%s %.44s%s", line.c_str(), done < total ? kernel : "",
+                 done < total ? "" : "\n");
+  } else if (done * 10 / total != (done - 1) * 10 / total) {
+    std::fprintf(stderr, "%s\n", line.c_str());
+  }
+  return 0;
+}
+
+}  // namespace
+
+void print_json(const Json& report) {
+  std::puts(report.dump(2, ' ', false, Json::error_handler_t::replace).c_str());
+}
+
+Json list_ops() { return call(lathe_list_ops); }
+
+int warmup(const Options& options) {
+  std::vector<lathe_manifest> manifests;
+  for (const std::string& path : options.manifests) {
+    manifests.push_back({path == "-" ? "/dev/stdin" : path.c_str(), nullptr});
+  }
+  std::vector<const char*> targets;
+  for (const std::string& target : options.targets) targets.push_back(target.c_str());
+  const lathe_warmup_args args{sizeof(args),   manifests.data(),
+                               manifests.size(), targets.data(),
+                               targets.size(), options.jobs,
+                               options.json ? nullptr : show_progress, nullptr};
+  const Json report = run(
+      options, [&](lathe_context* context, char** text) { return lathe_warmup(context, &args, text); },
+      print_warmup);
+  return report["failed"] == 0 ? 0 : kFailed;
+}
+
+int explain(const Options& options) {
+  const std::string problem = problem_of(options);
+  const lathe_explain_args args{sizeof(args),
+                                problem.c_str(),
+                                options.targets.empty() ? nullptr : options.targets[0].c_str(),
+                                text_or_null(options.config),
+                                options.source,
+                                options.plan_only};
+  run(
+      options, [&](lathe_context* context, char** text) { return lathe_explain(context, &args, text); },
+      [&](const Json& report) { print_explain(report, options.configs); });
+  return 0;
+}
+
+int bench(const Options& options) {
+  const std::string problem = problem_of(options);
+  const lathe_bench_args args{sizeof(args), problem.c_str(), text_or_null(options.config),
+                              options.sweep, options.device};
+  const Json report = run(
+      options, [&](lathe_context* context, char** text) { return lathe_bench(context, &args, text); },
+      print_bench);
+  const Json sweep = report.value("sweep", Json::array());
+  const auto is_correct = [](const Json& result) { return result["correct"].get<bool>(); };
+  return is_correct(report) && std::all_of(sweep.begin(), sweep.end(), is_correct) ? 0 : kFailed;
+}
+
+int doctor(const Options& options) {
+  const Json report = run(options, lathe_doctor, print_doctor);
+  // A build host with no GPU, and a serving host with no compiler, are both in order.
+  const bool has_driver = report["driver"]["found"];
+  return report[has_driver ? "can_run" : "can_bake"].get<bool>() ? 0 : kFailed;
+}
+
+}  // namespace lathe::cli

@@ -1,0 +1,43 @@
+# The library needs headers only: libcuda and libnvrtc are opened at run time.
+
+# cuda.h and nvrtc.h come from a toolkit, or from NVIDIA's wheels, which scripts/setup.sh and pip
+# put in a nvidia/cu13 folder.
+file(GLOB wheel_roots "${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/nvidia/cu13")
+foreach(prefix IN LISTS CMAKE_PREFIX_PATH)
+  list(APPEND wheel_roots "${prefix}/nvidia/cu13")
+endforeach()
+set(cuda_roots ${CUDAToolkit_ROOT} $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda ${wheel_roots})
+find_path(LATHE_CUDA_INCLUDE_DIR cudaTypedefs.h HINTS ${cuda_roots} PATH_SUFFIXES include)
+find_path(LATHE_NVRTC_INCLUDE_DIR nvrtc.h HINTS ${cuda_roots} PATH_SUFFIXES include)
+if(NOT LATHE_CUDA_INCLUDE_DIR OR NOT LATHE_NVRTC_INCLUDE_DIR)
+  message(FATAL_ERROR "cuda.h or nvrtc.h is missing. Run scripts/setup.sh, or set CUDA_HOME.")
+endif()
+find_path(LATHE_NVRTC_DIR NAMES libnvrtc.so.13 libnvrtc.so.12
+  HINTS "${LATHE_NVRTC_INCLUDE_DIR}/.." ${cuda_roots} PATH_SUFFIXES lib64 lib)
+
+# A header-only library. `pip install` cannot install system packages, so on Debian and Ubuntu a
+# missing one is unpacked into the build folder instead.
+function(lathe_find_headers target header package)
+  set(unpacked "${PROJECT_BINARY_DIR}/packages")
+  set(found LATHE_${target}_INCLUDE_DIR)
+  find_path(${found} ${header} PATHS "${unpacked}/usr/include")
+  if(NOT ${found})
+    message(STATUS "${header} is missing: unpacking ${package} into ${unpacked}")
+    execute_process(COMMAND bash "${PROJECT_SOURCE_DIR}/scripts/unpack-package.sh" "${unpacked}" ${package})
+    find_path(${found} ${header} PATHS "${unpacked}/usr/include")
+  endif()
+  if(NOT ${found})
+    message(FATAL_ERROR "${header} is missing. Install ${package}, or your system's package for it.")
+  endif()
+  add_library(lathe_${target} INTERFACE)
+  target_include_directories(lathe_${target} SYSTEM INTERFACE "${${found}}")
+endfunction()
+
+lathe_find_headers(json nlohmann/json.hpp nlohmann-json3-dev)
+lathe_find_headers(xxhash xxhash.h libxxhash-dev)
+lathe_find_headers(cli11 CLI/CLI.hpp libcli11-dev)
+
+add_library(lathe_cuda_headers INTERFACE)
+target_include_directories(lathe_cuda_headers SYSTEM INTERFACE
+  "${LATHE_CUDA_INCLUDE_DIR}" "${LATHE_NVRTC_INCLUDE_DIR}")
+find_package(Threads REQUIRED)

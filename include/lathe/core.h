@@ -1,0 +1,157 @@
+/* Errors, tensors and the context: what every op shares.
+ *
+ * - Every struct begins with its size. Zero it, then set struct_size to sizeof the struct. Later
+ *   releases add fields at the end only, and zero there means the behaviour before.
+ * - The caller owns every buffer, the workspace and the stream. A launch does not allocate,
+ *   synchronise or read device memory from the host, so it can be captured in a CUDA graph.
+ * - A call that fails on its arguments launches nothing.
+ * - The same call on the same card gives the same bits. */
+#ifndef LATHE_CORE_H
+#define LATHE_CORE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define LATHE_VERSION_MAJOR 0
+#define LATHE_VERSION_MINOR 1
+#define LATHE_VERSION_PATCH 0
+
+#ifdef __cplusplus
+#define LATHE_API extern "C" __attribute__((visibility("default")))
+#else
+#define LATHE_API __attribute__((visibility("default")))
+#endif
+
+/* The loaded library's version, as "major.minor.patch". */
+LATHE_API const char* lathe_version(void);
+
+/* ---- Errors */
+
+typedef enum lathe_status {
+  LATHE_OK = 0,
+  LATHE_ERROR_INVALID_ARGUMENT = 1,
+  LATHE_ERROR_NO_DRIVER = 2,   /* no CUDA driver, or no GPU */
+  LATHE_ERROR_NO_COMPILER = 3, /* a kernel must be compiled, and there is no usable NVRTC */
+  LATHE_ERROR_NOT_CACHED = 4,  /* a kernel must be compiled, and the JIT is off */
+  LATHE_ERROR_COMPILE = 5,
+  LATHE_ERROR_CUDA = 6,        /* a driver call failed */
+  LATHE_ERROR_UNSUPPORTED = 7, /* lathe has no kernels for this GPU */
+  LATHE_ERROR_OUT_OF_MEMORY = 8,
+  LATHE_ERROR_INTERNAL = 9
+} lathe_status;
+
+LATHE_API const char* lathe_status_name(lathe_status status);
+
+/* Why this thread's last failed call failed. Valid until its next failure. Never NULL. */
+LATHE_API const char* lathe_last_error(void);
+
+/* ---- Tensors */
+
+typedef enum lathe_dtype {
+  LATHE_DTYPE_NONE = 0,
+  LATHE_FP16 = 1,
+  LATHE_BF16 = 2,
+  LATHE_FP32 = 3,
+  LATHE_FP64 = 4
+} lathe_dtype;
+
+#define LATHE_MAX_RANK 8
+
+/* A view of device memory. All zero means absent. */
+typedef struct lathe_tensor {
+  void* data;
+  int32_t dtype; /* a lathe_dtype */
+  int32_t rank;
+  int64_t shape[LATHE_MAX_RANK];
+  int64_t strides[LATHE_MAX_RANK]; /* in elements, not negative */
+} lathe_tensor;
+
+/* A dense row-major view. */
+static inline lathe_tensor lathe_contiguous(const void* data, lathe_dtype dtype, int32_t rank,
+                                            const int64_t* shape) {
+  lathe_tensor tensor = {(void*)data, (int32_t)dtype, rank, {0}, {0}};
+  uint64_t stride = 1;
+  for (int32_t axis = rank <= LATHE_MAX_RANK ? rank : 0; axis-- > 0;) {
+    tensor.shape[axis] = shape[axis];
+    tensor.strides[axis] = (int64_t)stride;
+    stride *= (uint64_t)shape[axis];
+  }
+  return tensor;
+}
+
+static inline lathe_tensor lathe_vector(const void* data, lathe_dtype dtype, int64_t length) {
+  return lathe_contiguous(data, dtype, 1, &length);
+}
+
+static inline lathe_tensor lathe_matrix(const void* data, lathe_dtype dtype, int64_t rows,
+                                        int64_t columns) {
+  const int64_t shape[2] = {rows, columns};
+  return lathe_contiguous(data, dtype, 2, shape);
+}
+
+/* ---- Streams and devices */
+
+/* A CUstream or cudaStream_t. An op runs on its stream's device. The default streams belong to the
+ * thread's current CUDA context. A thread that has none uses the device that holds the op's input,
+ * or else the only device. */
+typedef struct CUstream_st* lathe_stream;
+
+/* Makes this thread's default streams mean the primary context of the device with this ordinal,
+ * for lathe's calls alone. -1 goes back to the current context. Returns the setting before. */
+LATHE_API int32_t lathe_use_device(int32_t ordinal);
+
+/* ---- The context */
+
+/* Settings, loaded kernels and counters. Thread-safe, and good for every GPU of the process. */
+typedef struct lathe_context lathe_context;
+
+typedef enum lathe_jit {
+  LATHE_JIT_DEFAULT = 0, /* as the variable LATHE_JIT says, else on */
+  LATHE_JIT_ON = 1,
+  LATHE_JIT_OFF = 2 /* ops and prepare fail on a kernel that is not cached; warm-up still compiles */
+} lathe_jit;
+
+typedef enum lathe_log_level {
+  LATHE_LOG_DEFAULT = 0, /* as the variable LATHE_LOG says, else warning */
+  LATHE_LOG_OFF = 1,
+  LATHE_LOG_ERROR = 2,   /* failed compiles */
+  LATHE_LOG_WARNING = 3, /* cache errors */
+  LATHE_LOG_INFO = 4,    /* compiles */
+  LATHE_LOG_DEBUG = 5    /* loads from disk */
+} lathe_log_level;
+
+/* Called from any thread, one call at a time. It must not call lathe. */
+typedef void (*lathe_log_callback)(void* user, lathe_log_level level, const char* message);
+
+typedef struct lathe_context_options {
+  size_t struct_size;
+  /* NULL: LATHE_CACHE_DIR, else $XDG_CACHE_HOME/lathe, else ~/.cache/lathe. "": no disk cache. */
+  const char* cache_dir;
+  int32_t jit;            /* a lathe_jit */
+  int32_t log_level;      /* a lathe_log_level */
+  lathe_log_callback log; /* NULL: standard error */
+  void* log_user;
+} lathe_context_options;
+
+/* `options` may be NULL. Touches neither the driver, NVRTC nor the disk. */
+LATHE_API lathe_status lathe_context_create(const lathe_context_options* options,
+                                            lathe_context** context);
+
+/* Kernels stay loaded, so captured graphs and running work outlive the context. NULL is allowed. */
+LATHE_API void lathe_context_destroy(lathe_context* context);
+
+typedef struct lathe_counters {
+  size_t struct_size;
+  uint64_t memory_hits;  /* kernels that were already loaded */
+  uint64_t disk_hits;    /* kernels read from the cache */
+  uint64_t compiles;     /* kernels compiled */
+  uint64_t cache_errors; /* damaged entries and failed file calls; each counted as a miss */
+} lathe_counters;
+
+LATHE_API lathe_status lathe_get_counters(const lathe_context* context, lathe_counters* counters);
+
+/* Adds a file to try for NVRTC, before the system's. LATHE_NVRTC_LIBRARY overrides all of them.
+ * It holds for the whole process. */
+LATHE_API lathe_status lathe_add_nvrtc_path(const char* path);
+
+#endif

@@ -1,0 +1,9 @@
+/* lathe: GPU kernels for language models, compiled for the exact shape. Include this header. */
+#ifndef LATHE_LATHE_H
+#define LATHE_LATHE_H
+
+#include "lathe/core.h"
+#include "lathe/norm.h"
+#include "lathe/tools.h"
+
+#endif

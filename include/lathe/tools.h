@@ -1,0 +1,72 @@
+/* What the `lathe` command does, as functions. They take and give JSON text; docs/cli.md has the
+ * formats. Reports may gain keys. Free a report with lathe_free. On failure it is set to NULL.
+ *
+ * A problem is one manifest entry with single values, plus its run-time sizes:
+ *   {"op": "rms_norm", "hidden": 4096, "dtype": "bf16", "rows": 512} */
+#ifndef LATHE_TOOLS_H
+#define LATHE_TOOLS_H
+
+#include "lathe/core.h"
+
+LATHE_API void lathe_free(char* report);
+
+/* Every op, with the keys that its manifest entries and problems take. */
+LATHE_API lathe_status lathe_list_ops(char** report);
+
+typedef struct lathe_manifest {
+  const char* path; /* the file to read, or a name for messages if there is text */
+  const char* text; /* NULL, or the manifest itself */
+} lathe_manifest;
+
+/* Called from any thread, one call at a time, after each kernel. Nonzero stops the warm-up. */
+typedef int32_t (*lathe_progress_callback)(void* user, int64_t done, int64_t total,
+                                           const char* kernel);
+
+typedef struct lathe_warmup_args {
+  size_t struct_size;
+  const lathe_manifest* manifests;
+  size_t manifest_count;
+  const char* const* targets; /* such as "sm_90"; with none, those of the GPUs present */
+  size_t target_count;
+  int64_t jobs; /* parallel compiles; 0 means one for each core */
+  lathe_progress_callback progress;
+  void* progress_user;
+} lathe_warmup_args;
+
+/* Compiles into the disk cache every kernel that the manifests need at any token count. With
+ * targets given, it does not touch the driver. Kernels that could not be compiled or stored do not
+ * fail the call: look at the report's "failed". */
+LATHE_API lathe_status lathe_warmup(lathe_context* context, const lathe_warmup_args* args,
+                                    char** report);
+
+typedef struct lathe_explain_args {
+  size_t struct_size;
+  const char* problem;
+  const char* target; /* NULL: that of the first GPU */
+  const char* config; /* NULL: the planner's choice */
+  int32_t source;     /* nonzero: include the generated source and its headers */
+  int32_t plan_only;  /* nonzero: do not compile, and leave out registers and spills */
+} lathe_explain_args;
+
+/* The problem's plan, its kernels' resources, and every config that may be forced. A config's text
+ * is good for the release that listed it. */
+LATHE_API lathe_status lathe_explain(lathe_context* context, const lathe_explain_args* args,
+                                     char** report);
+
+typedef struct lathe_bench_args {
+  size_t struct_size;
+  const char* problem;
+  const char* config; /* NULL: the planner's choice */
+  int32_t sweep;      /* nonzero: also time every legal config */
+  int32_t device;     /* the GPU's ordinal */
+} lathe_bench_args;
+
+/* Checks the problem against float64, and times it beside its floor. Unlike an op, this allocates
+ * device memory and synchronises. A wrong result does not fail the call: look at "correct". */
+LATHE_API lathe_status lathe_bench(lathe_context* context, const lathe_bench_args* args,
+                                   char** report);
+
+/* The driver, NVRTC, GPUs and cache that were found, and how to mend what is missing. */
+LATHE_API lathe_status lathe_doctor(lathe_context* context, char** report);
+
+#endif

@@ -1,0 +1,57 @@
+// Where cubins come from: the disk cache, or the compiler. Nothing here needs a GPU.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "jit/settings.h"
+#include "jit/source.h"
+
+namespace lathe::jit {
+
+struct Counters {
+  std::atomic<std::uint64_t> memory_hits = 0;
+  std::atomic<std::uint64_t> disk_hits = 0;
+  std::atomic<std::uint64_t> compiles = 0;
+  std::atomic<std::uint64_t> cache_errors = 0;
+};
+
+struct Binary {
+  cache::Entry entry;
+  bool compiled = false;
+  std::string store_error;  // why a compiled one is not on disk
+};
+
+class Binaries {
+ public:
+  explicit Binaries(Settings settings) : settings_(std::move(settings)) {}
+
+  const Settings& settings() const { return settings_; }
+  Counters& counters() const { return counters_; }
+
+  // For serving: hands `load` a cached cubin that this driver can take, without opening NVRTC, or
+  // else a new one. A cached one that `load` refuses counts as a cache error.
+  void serve(const Source& source, int driver_major,
+             const std::function<void(const cache::Entry&)>& load);
+
+  // For tools: the cubin of the installed compiler, or with none installed any cached one.
+  // It compiles even when the JIT is off.
+  Binary bake(const Source& source, int driver_major);
+
+ private:
+  bool use_cached(const Source& source, const std::function<bool(cache::CompilerVersion)>& suits,
+                  const std::function<void(const cache::Entry&)>& use);
+  Binary compile_and_store(const Source& source, int driver_major);
+  void note_cache_error(const std::exception& error);
+  void log(lathe_log_level level, const std::string& message);
+
+  Settings settings_;
+  mutable Counters counters_;
+  std::mutex log_mutex_;
+};
+
+}  // namespace lathe::jit

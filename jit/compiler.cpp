@@ -1,0 +1,149 @@
+#include "jit/compiler.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <csignal>
+#include <future>
+#include <mutex>
+#include <set>
+
+#include "jit/error.h"
+#include "jit/fork_guard.h"
+
+namespace lathe::jit {
+namespace {
+
+class Program {
+ public:
+  Program(const Nvrtc& api, const char* text, std::span<const Header> headers) : api_(api) {
+    std::vector<const char*> names;
+    std::vector<const char*> texts;
+    for (const Header& header : headers) {
+      names.push_back(header.name);
+      texts.push_back(header.text);
+    }
+    check(api.create(&handle_, text, "kernel.cu", static_cast<int>(headers.size()), texts.data(),
+                     names.data()));
+  }
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program() { api_.destroy(&handle_); }
+
+  // The options added here leave the cubin as it is, so they are not in the key.
+  nvrtcResult compile(std::span<const std::string> source_options) {
+    std::vector<const char*> options{"--no-source-include", "--modify-stack-limit=false",
+                                     "--ptxas-options=-v"};
+    // Its own cache calls cuInit, which breaks a later fork. Older versions reject the flag.
+    if (api_.is_at_least(12, 9)) options.push_back("--no-cache");
+    for (const std::string& option : source_options) options.push_back(option.c_str());
+    return api_.compile(handle_, static_cast<int>(options.size()), options.data());
+  }
+
+  std::string log() const {
+    const std::string text = read(api_.log_size, api_.log);
+    return text.substr(0, text.find('\0'));
+  }
+
+  std::string cubin() const { return read(api_.cubin_size, api_.cubin); }
+
+ private:
+  void check(nvrtcResult result) const {
+    if (result != NVRTC_SUCCESS) fail(LATHE_ERROR_COMPILE, "NVRTC: ", api_.error_string(result));
+  }
+
+  std::string read(decltype(Nvrtc::log_size) size_of, decltype(Nvrtc::log) copy) const {
+    std::size_t size = 0;
+    check(size_of(handle_, &size));
+    std::string bytes(size, '\0');
+    check(copy(handle_, bytes.data()));
+    return bytes;
+  }
+
+  const Nvrtc& api_;
+  nvrtcProgram handle_ = nullptr;
+};
+
+// NVRTC's first compile takes these signals over, and gives them back without their flags. Let
+// that happen on an empty source, while no other compile runs, and put them right.
+void make_first_compile(const Nvrtc& api, std::span<const std::string> options) {
+  static std::mutex mutex;
+  static auto& started = *new std::set<const Nvrtc*>;
+  const std::scoped_lock lock(mutex);
+  if (!started.insert(&api).second) return;
+  constexpr std::array kSignals{SIGINT, SIGTERM, SIGXFSZ};
+  std::array<struct sigaction, kSignals.size()> saved{};
+  for (std::size_t i = 0; i < kSignals.size(); ++i) ::sigaction(kSignals[i], nullptr, &saved[i]);
+  Program(api, "", {}).compile(options);
+  for (std::size_t i = 0; i < kSignals.size(); ++i) ::sigaction(kSignals[i], &saved[i], nullptr);
+}
+
+// The number before `label` in ptxas's report.
+std::uint32_t reported(std::string_view log, std::string_view label) {
+  log = log.substr(0, log.find(label) == std::string_view::npos ? 0 : log.find(label));
+  log.remove_prefix(log.find_last_not_of("0123456789") + 1);
+  std::uint32_t value = 0;
+  std::from_chars(log.data(), log.data() + log.size(), value);
+  return value;
+}
+
+cache::Entry compile_here(const Nvrtc& api, const Source& source) {
+  const ForkGuard guard;
+  if (!supports(api, *source.architecture)) {
+    fail(LATHE_ERROR_NO_COMPILER, "NVRTC ", api.version.text(), " (", api.path,
+         ") cannot compile for ", source.architecture->name, "; install a newer one");
+  }
+  make_first_compile(api, source.options);
+  Program program(api, source.text.c_str(), source.headers);
+  const nvrtcResult result = program.compile(source.options);
+  const std::string log = program.log();
+  if (result != NVRTC_SUCCESS) {
+    fail(LATHE_ERROR_COMPILE, source.name, " did not compile for ", source.architecture->name, ": ",
+         api.error_string(result), "\n", log);
+  }
+  return {.key = source.key(),
+          .compiler = api.version,
+          .resources = {reported(log, " registers"), reported(log, " bytes spill stores"),
+                        reported(log, " bytes stack frame")},
+          .target = source.architecture->name,
+          .op = source.op,
+          .name = source.name,
+          .binary = program.cubin()};
+}
+
+}  // namespace
+
+bool supports(const Nvrtc& compiler, const Architecture& architecture) {
+  int count = 0;
+  compiler.count_targets(&count);
+  std::vector<int> targets(count);
+  compiler.list_targets(targets.data());
+  return std::count(targets.begin(), targets.end(), 10 * architecture.major + architecture.minor) > 0;
+}
+
+cache::Entry compile(const Nvrtc& compiler, const Source& source) {
+  // NVRTC recurses deeply, and the caller may be on a small stack.
+  constexpr std::size_t kStackBytes = std::size_t{64} << 20;
+  using Task = std::packaged_task<cache::Entry()>;
+  Task task([&] { return compile_here(compiler, source); });
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_t thread;
+  const auto run = [](void* erased) -> void* {
+    (*static_cast<Task*>(erased))();
+    return nullptr;
+  };
+  const int error = pthread_create(&thread, &attributes, run, &task);
+  pthread_attr_destroy(&attributes);
+  if (error != 0) {
+    fail(LATHE_ERROR_OUT_OF_MEMORY, "could not start the compiler's thread: ",
+         std::generic_category().message(error));
+  }
+  pthread_join(thread, nullptr);
+  return task.get_future().get();
+}
+
+}  // namespace lathe::jit

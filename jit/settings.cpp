@@ -1,0 +1,63 @@
+#include "jit/settings.h"
+
+#include <array>
+
+#include "jit/error.h"
+#include "jit/text.h"
+
+namespace lathe::jit {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kLevelNames{"default", "off", "error", "warning", "info", "debug"};
+
+// Cubins are code, so with no folder of the user's own there is no cache, rather than one in /tmp.
+std::optional<cache::Store> choose_store(const char* option) {
+  const std::string named = option != nullptr ? option : environment("LATHE_CACHE_DIR");
+  // Absolute, so that a later chdir does not move the cache.
+  if (!named.empty()) return cache::Store(fs::absolute(named), false);
+  if (option != nullptr) return std::nullopt;
+  const fs::path xdg = environment("XDG_CACHE_HOME");
+  if (xdg.is_absolute()) return cache::Store(xdg / "lathe", true);
+  const fs::path home = environment("HOME");
+  if (home.is_absolute()) return cache::Store(home / ".cache" / "lathe", true);
+  return std::nullopt;
+}
+
+bool choose_jit(int option) {
+  if (option < LATHE_JIT_DEFAULT || option > LATHE_JIT_OFF) {
+    reject("jit must be a lathe_jit, got ", option);
+  }
+  if (option != LATHE_JIT_DEFAULT) return option == LATHE_JIT_ON;
+  const std::string value = folded(environment("LATHE_JIT"));
+  if (value.empty() || value == "on" || value == "1" || value == "true") return true;
+  if (value == "off" || value == "0" || value == "false") return false;
+  reject("LATHE_JIT must be on or off, got '", value, "'");
+}
+
+lathe_log_level choose_level(int option) {
+  if (option < LATHE_LOG_DEFAULT || option > LATHE_LOG_DEBUG) {
+    reject("log_level must be a lathe_log_level, got ", option);
+  }
+  if (option != LATHE_LOG_DEFAULT) return static_cast<lathe_log_level>(option);
+  const std::string value = folded(environment("LATHE_LOG"));
+  if (value.empty() || value == "warn") return LATHE_LOG_WARNING;
+  if (value == "0") return LATHE_LOG_OFF;
+  if (value == "1") return LATHE_LOG_INFO;
+  for (int level = LATHE_LOG_OFF; level <= LATHE_LOG_DEBUG; ++level) {
+    if (value == kLevelNames[level]) return static_cast<lathe_log_level>(level);
+  }
+  reject("LATHE_LOG must be off, error, warning, info or debug, got '", value, "'");
+}
+
+}  // namespace
+
+Settings resolve_settings(const lathe_context_options& options) {
+  return {choose_store(options.cache_dir), choose_jit(options.jit), choose_level(options.log_level),
+          options.log, options.log_user};
+}
+
+const char* name_of(lathe_log_level level) { return kLevelNames[level]; }
+
+}  // namespace lathe::jit

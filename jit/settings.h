@@ -1,0 +1,23 @@
+// A context's settings: its options first, then the environment, then the defaults.
+#pragma once
+
+#include <optional>
+
+#include "cache/store.h"
+#include "lathe/core.h"
+
+namespace lathe::jit {
+
+struct Settings {
+  std::optional<cache::Store> store;
+  bool jit = true;
+  lathe_log_level log_level = LATHE_LOG_WARNING;
+  lathe_log_callback log = nullptr;
+  void* log_user = nullptr;
+};
+
+Settings resolve_settings(const lathe_context_options& options);
+
+const char* name_of(lathe_log_level level);
+
+}  // namespace lathe::jit

@@ -1,0 +1,35 @@
+// The floor of a memory-bound op: a copy that moves as many bytes and does nothing else. It starts
+// as early as the ops do, so that neither gains from that in a comparison.
+#pragma once
+
+#include "bench/floor.h"
+#include "common/ptx.cuh"
+
+namespace lathe::bench {
+
+template <FloorConfig C>
+LATHE_INLINE void copy_words(const FloorParams& p) {
+  constexpr u64 kBlockWords = C.threads * C.items;
+  const u64 block_start = ptx::block_index() * kBlockWords;
+  const u64 first = block_start + ptx::thread_index();
+  if (ptx::block_index() < p.early_blocks && ptx::thread_index() == 0) {
+    const u64 words = smaller(kBlockWords, p.words - block_start);
+    ptx::prefetch_to_l2(p.source + block_start, static_cast<u32>(words * kWordBytes));
+  }
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+
+  Word words[C.items] = {};
+#pragma unroll
+  for (int i = 0; i < C.items; ++i) {
+    const u64 index = first + i * C.threads;
+    if (index < p.words) words[i] = ptx::load_once(p.source + index);
+  }
+#pragma unroll
+  for (int i = 0; i < C.items; ++i) {
+    const u64 index = first + i * C.threads;
+    if (index < p.words) ptx::store_word(p.destination + index, words[i]);
+  }
+}
+
+}  // namespace lathe::bench

@@ -1,0 +1,20 @@
+// What the host and the benchmark's floor kernel agree on.
+#pragma once
+
+#include "common/types.h"
+
+namespace lathe::bench {
+
+struct FloorConfig {
+  int threads;
+  int items;  // words for each thread
+};
+
+struct FloorParams {
+  const Word* source;
+  Word* destination;
+  u64 words;
+  u32 early_blocks;  // those that may start while the kernel before still runs
+};
+
+}  // namespace lathe::bench

@@ -1,0 +1,90 @@
+// Sums over a row, whether a few lanes, a block or a cluster hold it. Every thread of the row gets
+// the same bits, and the order of addition depends on the layout alone.
+//
+// Teams leave their sums in one of two sets of slots, used in turn. One barrier a round is then
+// enough: nobody can write round n + 2 before everybody has joined round n + 1, and so has read
+// round n. In a cluster every team sends its sums to every block, and an mbarrier counts them in.
+#pragma once
+
+#include "common/row_slice.cuh"
+
+namespace lathe {
+
+template <int kLanes, class T>
+LATHE_INLINE T sum_over_lanes(T value) {
+#pragma unroll
+  for (int mask = kLanes / 2; mask > 0; mask /= 2) value += ptx::shuffle_xor(value, mask);
+  return value;
+}
+
+// Uses the first L.reducer_bytes() of shared memory. All threads must make the same calls.
+template <RowLayout L>
+struct RowReducer {
+  using T = Real<L.dtype>;
+  static constexpr int kTeams = L.teams();
+
+  u32 round = 0;
+
+  LATHE_INLINE RowReducer() {
+    if constexpr (L.cluster > 1) {
+      if (ptx::thread_index() < 2) ptx::init_barrier(barrier(ptx::thread_index()));
+      ptx::cluster_arrive();
+    }
+  }
+
+  // Call once before the first sum: a block takes no message until it has set up its barriers.
+  LATHE_INLINE void wait_for_peers() const {
+    if constexpr (L.cluster > 1) ptx::cluster_wait();
+  }
+
+  template <int kCount>
+  LATHE_INLINE void sum(T (&values)[kCount], const Place<L>& at) {
+    static_assert(kCount <= 2);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = sum_over_lanes<L.team()>(values[i]);
+    if constexpr (kTeams > 1) {
+      const u32 set = round % 2;
+      T* slots = reinterpret_cast<T*>(barrier(2)) + (set * L.rows + at.row_in_block) * 2 * kTeams;
+      if constexpr (L.cluster > 1) {
+        if (ptx::thread_index() == 0) {
+          ptx::expect_bytes(barrier(set), L.rows * kTeams * kCount * sizeof(T));
+        }
+        if (at.lane < L.cluster) {
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) {
+            ptx::send_to_block(at.lane, slots + i * kTeams + at.team, values[i], barrier(set));
+          }
+        }
+        ptx::wait_for_phase(barrier(set), round / 2 % 2);
+      } else {
+        if (at.lane == 0) {
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) slots[i * kTeams + at.team] = values[i];
+        }
+        ptx::sync_block();
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = sum_slots(slots + i * kTeams, at.lane);
+      ++round;
+    }
+  }
+
+ private:
+  static LATHE_INLINE u64* barrier(u32 index) {
+    return reinterpret_cast<u64*>(ptx::shared_memory()) + index;
+  }
+
+  // A shuffle costs as much as several broadcast reads, so few lanes share the slots.
+  static LATHE_INLINE T sum_slots(const T* slots, int lane) {
+    constexpr int kLanes = kTeams <= 16 ? 1 : kTeams <= 32 ? 4 : kTeams <= 64 ? 8 : kWarpSize;
+    const int first = lane % kLanes;
+    T total = slots[first];
+#pragma unroll
+    for (int i = kLanes; i < kTeams; i += kLanes) {
+      if (kTeams % kLanes == 0 || first + i < kTeams) total += slots[first + i];
+    }
+    return sum_over_lanes<kLanes>(total);
+  }
+};
+
+}  // namespace lathe

@@ -1,0 +1,46 @@
+// Scalar types shared by host and device code. NVRTC runs without standard headers.
+#pragma once
+
+namespace lathe {
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// The values are those of lathe_dtype.
+enum class DType : int { none, f16, bf16, f32, f64 };
+
+constexpr int kWarpSize = 32;
+constexpr int kWordBytes = 16;
+
+// The widest access that one thread can make.
+struct alignas(kWordBytes) Word {
+  u32 part[4];
+};
+
+constexpr int size_of(DType type) { return type == DType::f64 ? 8 : type == DType::f32 ? 4 : 2; }
+
+constexpr DType accumulator_of(DType type) { return type == DType::f64 ? DType::f64 : DType::f32; }
+
+template <class T>
+constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+template <class T>
+constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+}  // namespace lathe

@@ -1,0 +1,327 @@
+// RMSNorm and LayerNorm, backward. With u = (x - mean) * rstd and g = dy * w:
+//
+//   dx = rstd * (g - avg(g) - u * avg(g * u)) + dresidual    dw = sum of dy * u    db = sum of dy
+//
+// RMSNorm has no mean and no avg(g). Blocks are persistent. A thread keeps its columns from row to
+// row, so its shares of dw and db stay in registers, and leave once, as a partial row that
+// sum_partials.cuh finishes. Coming rows stream into shared memory meanwhile. A thread reads only
+// the slots that it filled itself, so that needs no barrier; the one a row is RowReducer's.
+//
+// A row of several tiles is read twice instead, and its sums are kept in the partial row itself.
+#pragma once
+
+#include "common/row_reducer.cuh"
+#include "norm/backward.h"
+
+namespace lathe::norm {
+
+// A thread's share of dw or db.
+template <RowLayout L>
+struct ColumnSums {
+  using T = Real<L.dtype>;
+  static constexpr DType kType = accumulator_of(L.dtype);
+  static constexpr int kVector = L.vector();
+  static constexpr int kPerWord = kWordBytes / size_of(kType);
+
+  T sum[L.items][kVector];
+
+  LATHE_INLINE void load(const T* partial, const Place<L>& at, bool started) {
+#pragma unroll
+    for (int i = 0; i < L.items; ++i) {
+#pragma unroll
+      for (int first = 0; first < kVector; first += kPerWord) {
+        Word word{};
+        if (started && at.holds(i)) word = ptx::load_once(partial + at.vector(i) * kVector + first);
+#pragma unroll
+        for (int e = 0; e < kPerWord; ++e) sum[i][first + e] = unpack<kType>(word.part, e);
+      }
+    }
+  }
+
+  LATHE_INLINE void store(T* partial, const Place<L>& at) const {
+#pragma unroll
+    for (int i = 0; i < L.items; ++i) {
+      if (at.row_in_block != 0 || !at.holds(i)) continue;
+#pragma unroll
+      for (int first = 0; first < kVector; first += kPerWord) {
+        ptx::store_word(partial + at.vector(i) * kVector + first, pack<kType>(sum[i] + first));
+      }
+    }
+  }
+
+  // Adds the sums of the block's other rows to those of its first, in a fixed order.
+  LATHE_INLINE void merge_rows(T* scratch, const Place<L>& at) {
+    constexpr int kBlock = L.block_threads();
+    constexpr int kStep = larger(L.threads, kWarpSize);
+    if constexpr (L.rows == 1) return;
+#pragma unroll
+    for (int i = 0; i < L.items; ++i) {
+      ptx::sync_block();  // the scratch memory's earlier contents have been read
+#pragma unroll
+      for (int e = 0; e < kVector; ++e) {
+#pragma unroll
+        for (int mask = L.threads; mask < kWarpSize; mask *= 2) {
+          sum[i][e] += ptx::shuffle_xor(sum[i][e], mask);
+        }
+        scratch[e * kBlock + ptx::thread_index()] = sum[i][e];
+      }
+      ptx::sync_block();
+      if (at.row_in_block != 0) continue;
+#pragma unroll 4
+      for (int other = kStep; other < kBlock; other += kStep) {
+#pragma unroll
+        for (int e = 0; e < kVector; ++e) {
+          sum[i][e] += scratch[e * kBlock + other + ptx::thread_index()];
+        }
+      }
+    }
+  }
+};
+
+template <BackwardConfig C>
+struct Backward {
+  static constexpr RowLayout L = C.layout;
+  static constexpr BackwardOptions O = C.options;
+  static constexpr int kVector = L.vector();
+  static constexpr int kSliceWords = L.words() * L.block_threads();
+  using T = Real<L.dtype>;
+  using At = Place<L>;
+  using Slice = RowSlice<L>;
+
+  struct Row {
+    u32 number;
+    RowIndex index;
+    At at;
+  };
+
+  struct Statistics {
+    T mean;
+    T spread;
+  };
+
+  const BackwardParams& p;
+  const At place = At::of_this_thread();
+  const u32 unit = ptx::block_index() / L.cluster;
+  const u32 weight_head = unit % p.weight_heads;
+  const u32 first_group = unit / p.weight_heads;
+  const u32 steps = ceil_div(ceil_div(p.rows_per_weight, u32{L.rows}) - first_group, p.parts);
+  RowReducer<L> reducer{};
+  Slice x{};
+  Slice dy{};
+  Slice dresidual{};
+  ParameterSlice<L, O.weight> weight{};
+  ColumnSums<L> dweight{};
+  ColumnSums<L> dbias{};
+  T mean = 0;
+  T rstd = 0;
+
+  LATHE_INLINE Row row_at(u32 step) const {
+    const u32 ordinal = (first_group + step * p.parts) * L.rows + place.row_in_block;
+    const u32 number = ordinal * p.weight_heads + weight_head;
+    At at = place;
+    at.live = ordinal < p.rows_per_weight;
+    return {number, split_row(number, p.heads), at};
+  }
+
+  LATHE_INLINE T* partial(void* partials) const {
+    return static_cast<T*>(partials) + u64{unit} * (L.vectors() * kVector);
+  }
+
+  LATHE_INLINE void load_weight(const At& at) {
+    if constexpr (O.weight != DType::none) {
+#pragma unroll
+      for (int i = 0; i < L.items; ++i) weight.load(row_address(p.weight, {0, weight_head}), at, i);
+    }
+  }
+
+  LATHE_INLINE Statistics load_statistics(const Row& row) const {
+    Statistics statistics{0, 1};
+    if (row.at.live) {
+      if constexpr (O.centred) statistics.mean = ptx::load(static_cast<const T*>(p.mean) + row.number);
+      statistics.spread = ptx::load(static_cast<const T*>(p.spread) + row.number);
+    }
+    return statistics;
+  }
+
+  LATHE_INLINE void adopt(Statistics statistics) {
+    mean = statistics.mean;
+    rstd = statistics.spread;
+    if (O.centred && p.spread_is_variance != 0) rstd = ptx::rsqrt(rstd + static_cast<T>(p.eps));
+  }
+
+  LATHE_INLINE void settle(RowIndex index, const At& at) {
+    x.settle(row_address(p.x, index), at);
+    dy.settle(row_address(p.dy, index), at);
+    if constexpr (O.residual) dresidual.settle(row_address(p.dresidual, index), at);
+  }
+
+  LATHE_INLINE T unit_value(int item, int element) const {
+    return (O.centred ? x.get(item, element) - mean : x.get(item, element)) * rstd;
+  }
+
+  LATHE_INLINE T scaled_gradient(int item, int element) const {
+    if constexpr (O.weight == DType::none) return dy.get(item, element);
+    const T w = weight.get(item, element);
+    return dy.get(item, element) * (O.weight_offset ? T{1} + w : w);
+  }
+
+  // Outside the row dy reads as zero, so none of these sums needs a mask.
+  LATHE_INLINE void add_row_sums(T* sums) const {
+#pragma unroll
+    for (int i = 0; i < L.items; ++i) {
+      T projected = 0;
+      T plain = 0;
+#pragma unroll
+      for (int e = 0; e < kVector; ++e) {
+        projected = ptx::fma(scaled_gradient(i, e), unit_value(i, e), projected);
+        plain += scaled_gradient(i, e);
+      }
+      sums[0] += projected;
+      if constexpr (O.centred) sums[1] += plain;
+    }
+  }
+
+  LATHE_INLINE void add_column_sums() {
+#pragma unroll
+    for (int i = 0; i < L.items; ++i) {
+#pragma unroll
+      for (int e = 0; e < kVector; ++e) {
+        T& sum = dweight.sum[i][e];
+        if constexpr (O.dweight) sum = ptx::fma(dy.get(i, e), unit_value(i, e), sum);
+        if constexpr (O.dbias) dbias.sum[i][e] += dy.get(i, e);
+      }
+    }
+  }
+
+  LATHE_INLINE void write_dx(RowIndex index, const At& at, const T* sums) const {
+    constexpr T kPerElement = T{1} / L.hidden;
+    Slice dx{};
+#pragma unroll
+    for (int i = 0; i < L.items; ++i) {
+      T values[kVector];
+#pragma unroll
+      for (int e = 0; e < kVector; ++e) {
+        T g = ptx::fma(unit_value(i, e), -sums[0] * kPerElement, scaled_gradient(i, e));
+        if constexpr (O.centred) g -= sums[1] * kPerElement;
+        values[e] = O.residual ? ptx::fma(g, rstd, dresidual.get(i, e)) : g * rstd;
+      }
+      dx.set(i, values);
+    }
+    dx.store(row_address(p.dx, index), at);
+  }
+
+  LATHE_INLINE void store_partials(const At& at) const {
+    if constexpr (O.dweight) dweight.store(partial(p.partial_dweight), at);
+    if constexpr (O.dbias) dbias.store(partial(p.partial_dbias), at);
+  }
+
+  static LATHE_INLINE Word* stage_memory() {
+    return reinterpret_cast<Word*>(ptx::shared_memory() + L.reducer_bytes());
+  }
+
+  static LATHE_INLINE Word* slots_of(u32 step) {
+    return stage_memory() + step % C.stages * C.stage_words() + ptx::thread_index();
+  }
+
+  // Past the last step this commits an empty group, so that the count of groups in flight holds.
+  LATHE_INLINE void stage(u32 step) const {
+    if (step < steps) {
+      const Row row = row_at(step);
+      Word* slots = slots_of(step);
+      Slice::stage(slots, row_address(p.x, row.index), row.at);
+      Slice::stage(slots + kSliceWords, row_address(p.dy, row.index), row.at);
+      if constexpr (O.residual) {
+        Slice::stage(slots + 2 * kSliceWords, row_address(p.dresidual, row.index), row.at);
+      }
+    }
+    ptx::commit_copies();
+  }
+
+  LATHE_INLINE void prefetch_first_row() const {
+    const Row row = row_at(0);
+    row.at.prefetch(row_address(p.x, row.index));
+    row.at.prefetch(row_address(p.dy, row.index));
+  }
+
+  LATHE_INLINE void run_on_chip() {
+#pragma unroll 1
+    for (u32 step = 0; step < C.stages - 1; ++step) stage(step);
+    Statistics coming = load_statistics(row_at(0));
+    load_weight(place);
+    reducer.wait_for_peers();
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step) {
+      const Row row = row_at(step);
+      stage(step + C.stages - 1);
+      adopt(coming);
+      coming = load_statistics(row_at(step + 1));
+      ptx::wait_for_copies<C.stages - 1>();
+      x.collect(slots_of(step), row.at);
+      dy.collect(slots_of(step) + kSliceWords, row.at);
+      if constexpr (O.residual) dresidual.collect(slots_of(step) + 2 * kSliceWords, row.at);
+      settle(row.index, row.at);
+      add_column_sums();
+      if constexpr (O.dx) {
+        T sums[O.centred ? 2 : 1] = {};
+        add_row_sums(sums);
+        reducer.sum(sums, row.at);
+        write_dx(row.index, row.at, sums);
+      }
+    }
+    if constexpr (O.dweight) dweight.merge_rows(reinterpret_cast<T*>(stage_memory()), place);
+    if constexpr (O.dbias) dbias.merge_rows(reinterpret_cast<T*>(stage_memory()), place);
+    store_partials(place);
+  }
+
+  LATHE_INLINE At read_tile(const Row& row, int tile) {
+    const At at = row.at.in_tile(tile);
+    x.fetch(row_address(p.x, row.index), at);
+    dy.fetch(row_address(p.dy, row.index), at);
+    if constexpr (O.residual) dresidual.fetch(row_address(p.dresidual, row.index), at);
+    load_weight(at);
+    settle(row.index, at);
+    return at;
+  }
+
+  LATHE_INLINE void run_in_tiles() {
+    reducer.wait_for_peers();
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step) {
+      const Row row = row_at(step);
+      adopt(load_statistics(row));
+      T sums[O.centred ? 2 : 1] = {};
+      if constexpr (O.dx) {
+#pragma unroll 1
+        for (int tile = 0; tile < L.tiles(); ++tile) {
+          read_tile(row, tile);
+          add_row_sums(sums);
+        }
+        reducer.sum(sums, row.at);
+      }
+#pragma unroll 1
+      for (int tile = 0; tile < L.tiles(); ++tile) {
+        const At at = read_tile(row, tile);
+        if constexpr (O.dweight) dweight.load(partial(p.partial_dweight), at, step > 0);
+        if constexpr (O.dbias) dbias.load(partial(p.partial_dbias), at, step > 0);
+        add_column_sums();
+        store_partials(at);
+        if constexpr (O.dx) write_dx(row.index, at, sums);
+      }
+    }
+  }
+};
+
+template <BackwardConfig C>
+LATHE_INLINE void backward(const BackwardParams& p) {
+  Backward<C> state{p};
+  state.prefetch_first_row();
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+  if constexpr (C.layout.tiles() == 1) {
+    state.run_on_chip();
+  } else {
+    state.run_in_tiles();
+  }
+}
+
+}  // namespace lathe::norm

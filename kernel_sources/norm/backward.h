@@ -1,0 +1,58 @@
+// What the host and the backward norm kernel agree on.
+#pragma once
+
+#include "common/row_layout.h"
+
+namespace lathe::norm {
+
+struct BackwardOptions {
+  int centred;  // LayerNorm
+  DType weight;
+  int weight_offset;
+  int residual;
+  int dx;
+  int dweight;
+  int dbias;
+
+  constexpr int inputs() const { return residual != 0 ? 3 : 2; }
+  constexpr int parameter_gradients() const { return dweight + dbias; }
+};
+
+struct BackwardConfig {
+  RowLayout layout;
+  BackwardOptions options;
+  int stages;    // rows in flight through shared memory; 0 for a row of several tiles
+  int resident;  // blocks that share an SM
+
+  constexpr int stage_words() const {
+    return options.inputs() * layout.words() * layout.block_threads();
+  }
+
+  // After the last row, the stages' memory serves to add up the rows that share a block.
+  constexpr int shared_bytes() const {
+    const int merge_bytes = layout.rows == 1 ? 0 : layout.block_threads() * 2 * kWordBytes;
+    return layout.reducer_bytes() + larger(stages * stage_words() * kWordBytes, merge_bytes);
+  }
+};
+
+// A part is a block or cluster: it takes every `parts`-th group of rows of one weight head.
+// Partial sums are accumulators, laid out as [part][weight head][hidden rounded up to vectors].
+struct BackwardParams {
+  RowView x;
+  RowView dy;
+  RowView dresidual;
+  RowView dx;
+  RowView weight;
+  const void* mean;
+  const void* spread;  // rstd, or the variance
+  void* partial_dweight;
+  void* partial_dbias;
+  double eps;
+  u32 spread_is_variance;
+  u32 rows_per_weight;
+  u32 heads;
+  u32 weight_heads;  // 1 or `heads`
+  u32 parts;
+};
+
+}  // namespace lathe::norm

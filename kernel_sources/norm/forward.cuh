@@ -1,0 +1,208 @@
+// RMSNorm and LayerNorm, forward:
+//
+//   s = R(x + residual)    u = (s - mean) * rsqrt(variance + eps)    y = R((u * w + b) * gate)
+//
+// Each thread keeps its slice of the row (row_layout.h) in registers from the one read to the one
+// write. Only a row of several tiles is read again, once for each pass over it. The barriers are
+// those of RowReducer: one round for RMSNorm and two for LayerNorm.
+#pragma once
+
+#include "common/row_reducer.cuh"
+#include "norm/forward.h"
+
+namespace lathe::norm {
+
+template <ForwardConfig C>
+struct Forward {
+  static constexpr RowLayout L = C.layout;
+  static constexpr ForwardOptions O = C.options;
+  static constexpr int kVector = L.vector();
+  static constexpr int kTiles = L.tiles();
+  static constexpr bool kGated = O.gate != Gate::none;
+  static constexpr bool kWeighted = O.weight != DType::none;
+  static constexpr bool kBiased = O.bias != DType::none;
+  using T = Real<L.dtype>;
+  using At = Place<L>;
+
+  const ForwardParams& p;
+  RowIndex index;
+  RowSlice<L> row;
+  RowSlice<L> gate;
+  ParameterSlice<L, O.weight> weight;
+  ParameterSlice<L, O.bias> bias;
+
+  LATHE_INLINE char* address(const RowView& view) const { return row_address(view, index); }
+
+  LATHE_INLINE void prefetch(const At& at) const {
+    at.prefetch(address(p.x));
+    if constexpr (O.residual) at.prefetch(address(p.residual));
+    if constexpr (kGated) at.prefetch(address(p.gate));
+    if (index.token != 0) return;
+    if constexpr (kWeighted) at.template prefetch<O.weight>(address(p.weight));
+    if constexpr (kBiased) at.template prefetch<O.bias>(address(p.bias));
+  }
+
+  LATHE_INLINE void load_parameters(const At& at, int item) {
+    if constexpr (kWeighted) weight.load(address(p.weight), at, item);
+    if constexpr (kBiased) bias.load(address(p.bias), at, item);
+  }
+
+  // The sum goes out only with the last read, since it may overwrite the residual.
+  LATHE_INLINE void read(const At& at, bool last) {
+    RowSlice<L> residual;
+    row.fetch(address(p.x), at);
+    if constexpr (O.residual) residual.fetch(address(p.residual), at);
+    if constexpr (kGated) gate.fetch(address(p.gate), at);
+    if (C.early && last) {
+#pragma unroll
+      for (int i = 0; i < L.items; ++i) load_parameters(at, i);
+    }
+    row.settle(address(p.x), at);
+    if constexpr (kGated) gate.settle(address(p.gate), at);
+    if constexpr (O.residual) {
+      residual.settle(address(p.residual), at);
+#pragma unroll
+      for (int i = 0; i < L.items; ++i) {
+        T sum[kVector];
+#pragma unroll
+        for (int e = 0; e < kVector; ++e) sum[e] = row.get(i, e) + residual.get(i, e);
+        row.set(i, sum);
+      }
+      if (last && p.residual_out.data != nullptr) row.store(address(p.residual_out), at);
+    }
+  }
+
+  // The thread's place in a tile, with that tile in registers.
+  LATHE_INLINE At enter(const At& place, int tile, bool last) {
+    const At at = place.in_tile(tile);
+    if constexpr (kTiles > 1) read(at, last);
+    return at;
+  }
+
+  LATHE_INLINE T activation(int item, int element) const {
+    const T z = gate.get(item, element);
+    return O.gate == Gate::sigmoid ? sigmoid(z) : z * sigmoid(z);
+  }
+
+  LATHE_INLINE T input(int item, int element) const {
+    if constexpr (O.gate == Gate::silu_before) {
+      return row.get(item, element) * activation(item, element);
+    }
+    return row.get(item, element);
+  }
+
+  LATHE_INLINE T output(T unit, int item, int element) const {
+    T y = O.round_twice ? rounded<L.dtype>(unit) : unit;
+    if constexpr (kWeighted) {
+      const T w = O.weight_offset ? T{1} + weight.get(item, element) : weight.get(item, element);
+      y = kBiased ? ptx::fma(y, w, bias.get(item, element)) : y * w;
+    } else if constexpr (kBiased) {
+      y += bias.get(item, element);
+    }
+    if constexpr (O.gate == Gate::silu || O.gate == Gate::sigmoid) {
+      y = (O.round_twice ? rounded<L.dtype>(y) : y) * activation(item, element);
+    }
+    return y;
+  }
+
+  // This thread's sums of d^2 and of d, for d = input - pivot. Each item has a chain of its own.
+  LATHE_INLINE void add_moments(const At& place, T pivot, T& squares, T& plain) {
+#pragma unroll 1
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const At at = enter(place, tile, false);
+#pragma unroll
+      for (int i = 0; i < L.items; ++i) {
+        T item_squares = 0;
+        T item_plain = 0;
+#pragma unroll
+        for (int e = 0; e < kVector; ++e) {
+          const T d = !O.centred ? input(i, e) : at.holds(i, e) ? input(i, e) - pivot : T{0};
+          item_squares = ptx::fma(d, d, item_squares);
+          item_plain += d;
+        }
+        squares += item_squares;
+        plain += item_plain;
+      }
+    }
+  }
+
+  LATHE_INLINE void write(const At& place, T pivot, T rstd, T offset) {
+#pragma unroll 1
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const At at = enter(place, tile, true);
+#pragma unroll
+      for (int i = 0; i < L.items; ++i) {
+        if constexpr (!C.early) load_parameters(at, i);
+        T y[kVector];
+#pragma unroll
+        for (int e = 0; e < kVector; ++e) {
+          const T x = input(i, e);
+          y[e] = output(O.centred ? ptx::fma(x - pivot, rstd, offset) : x * rstd, i, e);
+        }
+        row.set(i, y);
+      }
+      row.store(address(p.y), at);
+    }
+  }
+};
+
+template <class T>
+LATHE_INLINE void save_statistic(void* statistics, u32 row, T value) {
+  if (statistics != nullptr) ptx::store(static_cast<T*>(statistics) + row, value);
+}
+
+template <ForwardConfig C>
+LATHE_INLINE void forward(const ForwardParams& p) {
+  constexpr RowLayout L = C.layout;
+  using T = Real<L.dtype>;
+  constexpr T kPerElement = T{1} / L.hidden;
+
+  Place<L> at = Place<L>::of_this_thread();
+  const u32 row = ptx::block_index() / L.cluster * L.rows + at.row_in_block;
+  at.live = L.rows == 1 || row < p.rows;
+  Forward<C> state{p, split_row(row, p.heads), {}, {}, {}, {}};
+  RowReducer<L> reducer;
+  const T eps = static_cast<T>(p.eps);
+
+  if (ptx::block_index() < p.early_blocks) state.prefetch(at);
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+  if constexpr (L.tiles() == 1) state.read(at, true);
+  reducer.wait_for_peers();
+
+  // LayerNorm centres on a first mean, and then corrects by the mean of what is left. That keeps
+  // its accuracy where the spread of a row is near the rounding error of its mean.
+  T pivot = 0;
+  T correction = 0;
+  T variance = 0;
+  if constexpr (C.options.centred) {
+    T total[1] = {};
+    T unused = 0;
+    state.add_moments(at, 0, unused, total[0]);
+    reducer.sum(total, at);
+    pivot = total[0] * kPerElement;
+    T moments[2] = {};
+    state.add_moments(at, pivot, moments[0], moments[1]);
+    reducer.sum(moments, at);
+    correction = moments[1] * kPerElement;
+    variance = larger(ptx::fma(-correction, correction, moments[0] * kPerElement), T{0});
+  } else {
+    T squares[1] = {};
+    T unused = 0;
+    state.add_moments(at, 0, squares[0], unused);
+    reducer.sum(squares, at);
+    variance = squares[0] * kPerElement;
+  }
+  const T rstd = ptx::rsqrt(variance + eps);
+  state.write(at, pivot, rstd, -correction * rstd);
+
+  if (at.leads_row()) {
+    save_statistic(p.rstd, row, rstd);
+    if constexpr (C.options.centred) {
+      save_statistic(p.mean, row, pivot + correction);
+      save_statistic(p.variance, row, variance);
+    }
+  }
+}
+
+}  // namespace lathe::norm

@@ -1,0 +1,69 @@
+// Adds up the partial rows of dw and db in a fixed order, and rounds them. With no parts it writes
+// zeros. A block takes one 128-byte line of columns, and its threads share out the parts. The
+// barrier hands their sums to the threads that write one column each.
+#pragma once
+
+#include "common/numbers.cuh"
+#include "norm/sum_partials.h"
+
+namespace lathe::norm {
+
+template <DType T, class Value>
+LATHE_INLINE void store_rounded(char* array, u64 index, Value value) {
+  Word word;
+  pack_pair<T>(word.part, 0, static_cast<Real<T>>(value), 0);
+  store_element<T>(word.part, 0, array + index * size_of(T));
+}
+
+template <SumConfig C>
+LATHE_INLINE void sum_partials(const SumParams& p) {
+  using T = Real<C.accumulator>;
+  constexpr u32 kPerWord = kWordBytes / sizeof(T);
+  constexpr u32 kWords = SumConfig::kWordsPerBlock;
+  constexpr u32 kColumns = kWords * kPerWord;
+  constexpr u32 kShares = SumConfig::kThreads / kWords;
+  constexpr u32 kInFlight = 9;  // one round for two parts on each of an H100's SMs
+
+  const u32 thread = ptx::thread_index();
+  const u32 blocks_per_gradient = ceil_div(p.words, kWords);
+  const u32 gradient = ptx::block_index() / blocks_per_gradient;
+  const u32 first_word = ptx::block_index() % blocks_per_gradient * kWords;
+  const u32 word = first_word + thread % kWords;
+  const Word* partials = p.partials + u64{gradient} * p.parts * p.words + word;
+  const u32 head = (first_word * kPerWord + thread) / p.padded_hidden;
+  const u32 column = (first_word * kPerWord + thread) % p.padded_hidden;
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+
+  T sums[kPerWord] = {};
+  for (u32 first = thread / kWords; first < p.parts && word < p.words; first += kInFlight * kShares) {
+    Word loaded[kInFlight] = {};
+#pragma unroll
+    for (u32 i = 0; i < kInFlight; ++i) {
+      const u64 part = first + i * kShares;
+      if (part < p.parts) loaded[i] = ptx::load_once(partials + part * p.words);
+    }
+#pragma unroll
+    for (const Word& addend : loaded) {
+#pragma unroll
+      for (u32 e = 0; e < kPerWord; ++e) sums[e] += unpack<C.accumulator>(addend.part, e);
+    }
+  }
+  T* shares = reinterpret_cast<T*>(ptx::shared_memory());
+#pragma unroll
+  for (u32 e = 0; e < kPerWord; ++e) shares[thread * kPerWord + e] = sums[e];
+  ptx::sync_block();
+
+  if (thread >= kColumns || first_word + thread / kPerWord >= p.words || column >= p.hidden) return;
+  T total = 0;
+#pragma unroll
+  for (u32 share = 0; share < kShares; ++share) total += shares[share * kColumns + thread];
+  const u64 index = u64{head} * p.hidden + column;
+  if (gradient == 0) {
+    store_rounded<C.first>(p.first, index, total);
+  } else if constexpr (C.second != DType::none) {
+    store_rounded<C.second>(p.second, index, total);
+  }
+}
+
+}  // namespace lathe::norm

@@ -1,0 +1,79 @@
+#include "ops/common/dtype.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+namespace lathe::ops {
+namespace {
+
+struct Format {
+  const char* name;
+  int fraction_bits;
+  int max_exponent;
+};
+
+const Format& format_of(DType type) {
+  static constexpr std::array<Format, 5> kFormats{
+      {{"none", 0, 0}, {"fp16", 10, 15}, {"bf16", 7, 127}, {"fp32", 23, 127}, {"fp64", 52, 1023}}};
+  return kFormats.at(static_cast<std::size_t>(type));
+}
+
+// A float scaled by this has fp16's exponent field, for subnormals too.
+constexpr float kF16Scale = 0x1p-112F;
+
+std::uint16_t f16_bits(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value * kF16Scale);
+  return static_cast<std::uint16_t>((bits >> 16 & 0x8000U) | (bits >> 13 & 0x7fffU));
+}
+
+float f16_value(std::uint32_t bits) {
+  const std::uint32_t special = (bits & 0x7c00U) == 0x7c00U ? 0x7f800000U : 0;
+  return std::bit_cast<float>((bits & 0x8000U) << 16 | (bits & 0x7fffU) << 13 | special) / kF16Scale;
+}
+
+template <class T>
+void put(void* array, std::size_t index, T value) {
+  std::memcpy(static_cast<char*>(array) + index * sizeof(T), &value, sizeof(T));
+}
+
+template <class T>
+T get(const void* array, std::size_t index) {
+  T value;
+  std::memcpy(&value, static_cast<const char*>(array) + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+}  // namespace
+
+const char* name_of(DType type) { return format_of(type).name; }
+
+double round_to(DType type, double value) {
+  if (type == DType::f64 || value == 0 || !std::isfinite(value)) return value;
+  const Format& format = format_of(type);
+  const int step = std::max(std::ilogb(value), 1 - format.max_exponent) - format.fraction_bits;
+  const double rounded = std::ldexp(std::nearbyint(std::ldexp(value, -step)), step);
+  return std::abs(rounded) >= std::ldexp(2.0, format.max_exponent) ? rounded * HUGE_VAL : rounded;
+}
+
+void write_element(DType type, void* array, std::size_t index, double value) {
+  if (type == DType::f64) return put(array, index, value);
+  const auto single = static_cast<float>(round_to(type, value));
+  if (type == DType::f32) return put(array, index, single);
+  if (type == DType::f16) return put(array, index, f16_bits(single));
+  put(array, index, static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(single) >> 16));
+}
+
+double read_element(DType type, const void* array, std::size_t index) {
+  if (type == DType::f64) return get<double>(array, index);
+  if (type == DType::f32) return get<float>(array, index);
+  const std::uint32_t bits = get<std::uint16_t>(array, index);
+  return type == DType::f16 ? f16_value(bits) : std::bit_cast<float>(bits << 16);
+}
+
+double unit_roundoff(DType type) { return std::ldexp(0.5, -format_of(type).fraction_bits); }
+
+}  // namespace lathe::ops

@@ -1,0 +1,40 @@
+// Refuses calls whose outputs would overwrite each other or an input.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace lathe::ops {
+
+// Runs of bytes at [outer, inner] positions. An axis of one position has the stride 0.
+struct Region {
+  const char* name;
+  std::uintptr_t start;
+  std::int64_t run_bytes;
+  std::int64_t outer_count;
+  std::int64_t outer_stride;
+  std::int64_t inner_count;
+  std::int64_t inner_stride;
+  bool written;
+  bool in_place;  // it may be the very same view as an opposite region that says so too
+
+  static Region dense(const char* name, const void* data, std::int64_t bytes, bool written) {
+    return {name, reinterpret_cast<std::uintptr_t>(data), bytes, 1, 0, 1, 0, written, false};
+  }
+
+  std::int64_t token_bytes() const { return (inner_count - 1) * inner_stride + run_bytes; }
+  std::uintptr_t end() const { return start + (outer_count - 1) * outer_stride + token_bytes(); }
+};
+
+class OverlapCheck {
+ public:
+  // Fails if this region clashes with itself or with one added before. Views that interleave, such
+  // as q and k in one packed buffer, do not clash.
+  void add(const Region& region);
+
+ private:
+  std::array<Region, 16> regions_;
+  std::size_t count_ = 0;
+};
+
+}  // namespace lathe::ops

@@ -1,0 +1,47 @@
+// Checks on one tensor argument. None allocates unless it fails.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "common/types.h"
+#include "jit/error.h"
+
+namespace lathe::ops {
+
+// Whether a call will touch its tensors, or only asks about their shapes.
+enum class Data { needed, ignored };
+
+struct Argument {
+  const char* name;
+  const lathe_tensor& tensor;
+
+  DType dtype() const { return static_cast<DType>(tensor.dtype); }
+  bool present() const { return tensor.dtype != LATHE_DTYPE_NONE; }
+  std::span<const std::int64_t> shape() const {
+    return {tensor.shape, static_cast<std::size_t>(tensor.rank)};
+  }
+};
+
+std::string shape_text(std::span<const std::int64_t> shape);
+
+// Returns the element count of a tensor that is well formed, and 0 for one that is absent.
+// Its extent in bytes is then far from overflowing.
+std::int64_t check_given(const Argument& argument, Data data);
+
+inline std::int64_t check_optional(const Argument& argument, Data data) {
+  const lathe_tensor& tensor = argument.tensor;
+  const bool absent = !argument.present() && tensor.data == nullptr && tensor.rank == 0;
+  return absent ? 0 : check_given(argument, data);
+}
+
+void require(const Argument& argument);
+void require_dtype(const Argument& argument, DType expected, const char* reason);
+void require_shape(const Argument& argument, std::span<const std::int64_t> expected,
+                   const char* reason);
+
+// The last `axes` axes must be dense and row-major.
+void require_contiguous(const Argument& argument, int axes);
+
+}  // namespace lathe::ops

@@ -1,0 +1,159 @@
+#include "norm/sum_partials.h"
+#include "ops/common/dtype.h"
+#include "ops/norm/layouts.h"
+#include "ops/norm/planner.h"
+
+namespace lathe::norm {
+namespace {
+
+jit::Specialisation specialise(const jit::Kernel& kernel) {
+  const auto [layout, options, stages, resident] = kernel.config<BackwardConfig>();
+  const char* op = backward_name(kind_of(options));
+  const std::string name =
+      concat(op, shape_name(layout),
+             parameter_name(options.weight_offset != 0 ? "1w" : "w", options.weight, layout),
+             options.residual != 0 ? "_add" : "", options.dx != 0 ? "_dx" : "",
+             options.dweight != 0 ? "_dw" : "", options.dbias != 0 ? "_db" : "", layout_name(layout),
+             "_s", stages, "_x", resident);
+  const auto initializer = jit::Initializer()
+                               .add("layout", initializer_of(layout))
+                               .add("options", jit::Initializer()
+                                                   .add("centred", options.centred)
+                                                   .add("weight", "DType", options.weight)
+                                                   .add("weight_offset", options.weight_offset)
+                                                   .add("residual", options.residual)
+                                                   .add("dx", options.dx)
+                                                   .add("dweight", options.dweight)
+                                                   .add("dbias", options.dbias))
+                               .add("stages", stages)
+                               .add("resident", resident);
+  return {op, name, initializer.text(), resident};
+}
+
+jit::Specialisation specialise_sum(const jit::Kernel& kernel) {
+  const auto [accumulator, first, second] = kernel.config<SumConfig>();
+  const std::string name =
+      concat("norm_sum_partials_", ops::name_of(accumulator), "_to_", ops::name_of(first),
+             second == DType::none ? "" : concat("_", ops::name_of(second)));
+  const auto initializer = jit::Initializer()
+                               .add("accumulator", "DType", accumulator)
+                               .add("first", "DType", first)
+                               .add("second", "DType", second);
+  return {"norm_backward", name, initializer.text()};
+}
+
+constexpr jit::KernelTemplate kTemplate{"norm/backward.cuh",    "norm::backward",
+                                        "norm::BackwardConfig", "norm::BackwardParams",
+                                        sizeof(BackwardParams), specialise};
+
+constexpr jit::KernelTemplate kSumTemplate{"norm/sum_partials.cuh", "norm::sum_partials",
+                                           "norm::SumConfig",       "norm::SumParams",
+                                           sizeof(SumParams),       specialise_sum};
+
+// An upper estimate, which the tests hold against ptxas's reports.
+int registers_needed(const BackwardConfig& config) {
+  const RowLayout& layout = config.layout;
+  const BackwardOptions& options = config.options;
+  const int unpacked = parameter_registers(layout, accumulator_of(layout.dtype));
+  const int vectors_held = 2 + options.parameter_gradients() + (options.weight == DType::none ? 0 : 1);
+  const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.aligned != 0 ? 0 : 20);
+  return fixed + layout.items * (unpacked * vectors_held + 4 * options.residual);
+}
+
+}  // namespace
+
+const char* backward_name(Kind kind) {
+  return kind == Kind::rms ? "rms_norm_backward" : "layer_norm_backward";
+}
+
+BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& architecture) {
+  const int max_cluster = std::min(architecture.max_cluster, 8);
+  for (int cluster = 1; cluster <= max_cluster; cluster *= 2) {
+    for (const int items : {2, 4}) {
+      for (const int stages : {4, 3, 2}) {
+        const BackwardConfig config{
+            fill_block(fit_layout(problem, problem.vectors() <= 32 ? 1 : items, cluster), 512),
+            problem.options, stages, 1};
+        if (objection(config, architecture) == nullptr) return config;
+      }
+    }
+  }
+  return {tiled_layout(problem, 256, 2, max_cluster), problem.options, 0, 1};
+}
+
+std::vector<BackwardConfig> candidates(const BackwardProblem& problem) {
+  std::vector<BackwardConfig> configs;
+  for (const RowLayout& layout : candidate_layouts(problem, {256, 512})) {
+    for (const int resident : {1, 2, 3, 4}) {
+      if (layout.tiles() > 1 && resident < 3) configs.push_back({layout, problem.options, 0, resident});
+      // An SM with few threads idles, and a cluster is worth its cost only to wide blocks.
+      if (layout.tiles() > 1 || (layout.cluster > 2 && layout.threads < 256) || (layout.cluster > 1 && layout.threads < 128) || layout.block_threads() * resident < 256) continue;
+      for (const int stages : {2, 3, 5}) configs.push_back({layout, problem.options, stages, resident});
+    }
+  }
+  return configs;
+}
+
+const char* objection(const BackwardConfig& config, const jit::Architecture& architecture) {
+  constexpr int kSystemSharedBytes = 1024;
+  if (const char* reason = objection(config.layout, architecture)) return reason;
+  if (config.layout.tiles() > 1 ? config.stages != 0 : config.stages < 2 || config.stages > 8) {
+    return "stages must be from 2 to 8, or 0 for a row of several tiles";
+  }
+  if (config.resident < 1 || config.resident > 16 ||
+      config.resident * config.layout.block_threads() > architecture.threads_per_sm) {
+    return "that many blocks cannot be resident on an SM";
+  }
+  if (config.resident * (config.shared_bytes() + kSystemSharedBytes) >
+      architecture.max_shared_bytes + kSystemSharedBytes) {
+    return "the stages would not fit in shared memory";
+  }
+  if (registers_needed(config) > register_budget(config.layout, config.resident)) {
+    return "the row would not fit in the registers";
+  }
+  return nullptr;
+}
+
+std::array<ops::Knob, 6> knobs(BackwardConfig& config) {
+  return {{{"threads", &config.layout.threads},
+           {"items", &config.layout.items},
+           {"cluster", &config.layout.cluster},
+           {"rows", &config.layout.rows},
+           {"stages", &config.stages},
+           {"resident", &config.resident}}};
+}
+
+std::uint32_t count_parts(const BackwardProblem& problem, const BackwardConfig& config,
+                          const jit::Target& target) {
+  const RowLayout& layout = config.layout;
+  // A cluster must lie within one group of SMs, which leaves some of each group unused.
+  const int sm_count = layout.cluster > 2 ? target.sm_count * 7 / 8 : target.sm_count;
+  const std::int64_t room = sm_count * config.resident / layout.cluster / problem.weight_heads;
+  const auto groups = ceil_div<std::int64_t>(ceil_div(problem.rows, problem.weight_heads), layout.rows);
+  return static_cast<std::uint32_t>(std::min(groups, std::max<std::int64_t>(room, 1)));
+}
+
+ops::Plan plan(const BackwardProblem& problem, const BackwardConfig& config,
+               const jit::Target& target) {
+  const RowLayout& layout = config.layout;
+  const std::int64_t parts = count_parts(problem, config, target);
+  ops::Plan result;
+  if (parts > 0) {
+    result.add({kTemplate, config, layout.block_threads(), layout.cluster, config.shared_bytes()},
+               static_cast<std::uint32_t>(parts * problem.weight_heads * layout.cluster));
+  }
+  const int gradients = problem.options.parameter_gradients();
+  if (gradients == 0) return result;
+
+  const DType accumulator = accumulator_of(layout.dtype);
+  const SumConfig sum{accumulator, problem.dweight == DType::none ? problem.dbias : problem.dweight,
+                      gradients == 2 ? problem.dbias : DType::none};
+  const std::int64_t words = partial_words(problem);
+  result.add({kSumTemplate, sum, SumConfig::kThreads, 1, SumConfig::kSharedBytes},
+             static_cast<std::uint32_t>(
+                 gradients * ceil_div<std::int64_t>(words, SumConfig::kWordsPerBlock)));
+  result.workspace_bytes = gradients * parts * words * kWordBytes;
+  return result;
+}
+
+}  // namespace lathe::norm

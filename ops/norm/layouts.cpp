@@ -1,0 +1,116 @@
+#include "ops/norm/layouts.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "jit/error.h"
+#include "ops/common/dtype.h"
+
+namespace lathe::norm {
+namespace {
+
+constexpr int kMaxBlockThreads = 1024;
+constexpr int kMaxItems = 16;
+
+int whole_teams(int threads) {
+  return threads < kWarpSize ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(threads)))
+                             : round_up(threads, kWarpSize);
+}
+
+}  // namespace
+
+std::int64_t planned_rows(const RowProblem& problem) {
+  const std::int64_t rows = problem.batch_invariant ? kMaxRows : problem.rows;
+  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(rows)));
+}
+
+RowLayout tiled_layout(const RowProblem& problem, int threads, int items, int cluster) {
+  const bool aligned = problem.aligned && problem.row_bytes() % kWordBytes == 0;
+  return {problem.hidden, problem.dtype, aligned ? 1 : 0, threads, items, cluster, 1};
+}
+
+RowLayout fit_layout(const RowProblem& problem, int items, int cluster) {
+  const int threads = whole_teams(ceil_div(problem.vectors(), items * cluster));
+  return tiled_layout(problem, threads, ceil_div(problem.vectors(), threads * cluster), cluster);
+}
+
+RowLayout fill_block(RowLayout layout, int threads) {
+  layout.rows = std::max(1, std::max(threads, kWarpSize) / layout.threads);
+  return layout;
+}
+
+std::vector<RowLayout> candidate_layouts(const RowProblem& problem,
+                                         std::initializer_list<int> block_threads) {
+  // Narrower teams would use only a part of each cache line that they touch.
+  constexpr int kLeastThreads = 8;
+  std::vector<RowLayout> layouts;
+  for (const int cluster : {1, 2, 4, 8, 16}) {
+    if (cluster > 1 && problem.vectors() < cluster * 2 * kWarpSize) break;
+    for (const int items : {1, 2, 3, 4, 6, 8, kMaxItems}) {
+      const RowLayout layout = fit_layout(problem, items, cluster);
+      if (items > 1 && layout.threads < (cluster == 1 ? kLeastThreads : 2 * kWarpSize)) break;
+      for (const int threads : block_threads) {
+        layouts.push_back(fill_block(layout, cluster == 1 ? threads : 0));
+      }
+    }
+    const int threads = std::min(512, problem.vectors() / (4 * cluster) / kWarpSize * kWarpSize);
+    if (threads > 0) layouts.push_back(tiled_layout(problem, threads, 2, cluster));
+  }
+  return layouts;
+}
+
+const char* objection(const RowLayout& layout, const jit::Architecture& architecture) {
+  if (layout.threads < 1 || layout.threads != whole_teams(layout.threads)) {
+    return "threads must be a power of two or a multiple of 32";
+  }
+  if (layout.items < 1 || layout.items > kMaxItems) return "items must be from 1 to 16";
+  if (layout.rows < 1 || layout.block_threads() % kWarpSize != 0 ||
+      layout.block_threads() > kMaxBlockThreads) {
+    return "threads times rows must be a multiple of 32, up to 1024";
+  }
+  if (!std::has_single_bit(static_cast<unsigned>(layout.cluster)) ||
+      layout.cluster > architecture.max_cluster) {
+    return "the target has no cluster of that size";
+  }
+  if (layout.cluster > 1 && layout.threads < kWarpSize) return "a cluster needs 32 threads or more";
+  if (layout.tiles() > 1 && layout.rows > 1) return "a row of several tiles needs a whole block";
+  return nullptr;
+}
+
+int register_budget(const RowLayout& layout, int resident) {
+  // Each quarter of an SM has its own registers, and deals them out to warps in eights.
+  const int threads = round_up(layout.block_threads() * resident, 4 * kWarpSize);
+  return std::min(255, kRegistersPerSm / threads / 8 * 8);
+}
+
+int parameter_registers(const RowLayout& layout, DType parameter) {
+  return parameter == DType::none ? 0 : layout.vector() * size_of(parameter) / 4;
+}
+
+jit::Initializer initializer_of(const RowLayout& layout) {
+  return jit::Initializer()
+      .add("hidden", layout.hidden)
+      .add("dtype", "DType", layout.dtype)
+      .add("aligned", layout.aligned)
+      .add("threads", layout.threads)
+      .add("items", layout.items)
+      .add("cluster", layout.cluster)
+      .add("rows", layout.rows);
+}
+
+std::string shape_name(const RowLayout& layout) {
+  return concat("_h", layout.hidden, "_", ops::name_of(layout.dtype));
+}
+
+std::string layout_name(const RowLayout& layout) {
+  return concat(layout.aligned != 0 ? "" : "_unaligned", "_t", layout.threads, "_i", layout.items,
+                layout.cluster == 1 ? "" : concat("_c", layout.cluster),
+                layout.rows == 1 ? "" : concat("_r", layout.rows));
+}
+
+std::string parameter_name(const char* letters, DType parameter, const RowLayout& layout) {
+  if (parameter == DType::none) return "";
+  return concat("_", letters, parameter == layout.dtype ? "" : ops::name_of(parameter));
+}
+
+}  // namespace lathe::norm

@@ -1,0 +1,16 @@
+#include "ops/common/op.h"
+#include "ops/norm/ops.h"
+
+namespace lathe::ops {
+
+std::span<const Op> registry() {
+  static const auto& ops = *new std::vector<Op>{
+      norm::forward_op(norm::Kind::rms),
+      norm::forward_op(norm::Kind::layer),
+      norm::backward_op(norm::Kind::rms),
+      norm::backward_op(norm::Kind::layer),
+  };
+  return ops;
+}
+
+}  // namespace lathe::ops

@@ -1,0 +1,108 @@
+#include <limits>
+
+#include "bench/floor.h"
+#include "jit/error.h"
+#include "ops/tooling/bench_data.h"
+#include "ops/tooling/fields.h"
+#include "ops/tooling/manifest.h"
+#include "ops/tooling/parallel.h"
+#include "ops/tooling/timer.h"
+#include "ops/tooling/tools.h"
+
+namespace lathe::tooling {
+namespace {
+
+using lathe::bench::FloorConfig;
+using lathe::bench::FloorParams;
+
+jit::Specialisation specialise_floor(const jit::Kernel& kernel) {
+  const auto [threads, items] = kernel.config<FloorConfig>();
+  return {"floor", concat("floor_copy_t", threads, "_i", items),
+          jit::Initializer().add("threads", threads).add("items", items).text()};
+}
+
+constexpr jit::KernelTemplate kFloorTemplate{"bench/floor.cuh",    "bench::copy_words",
+                                             "bench::FloorConfig", "bench::FloorParams",
+                                             sizeof(FloorParams),  specialise_floor};
+
+// The best of a few copy kernels. They overwrite the inputs, so this comes last.
+double time_floor(jit::Runtime& runtime, const jit::Device& device, const Timer& timer,
+                  const BenchData& data, std::int64_t bytes) {
+  const auto words = ceil_div<u64>(bytes, u64{2} * kWordBytes);
+  double best = std::numeric_limits<double>::infinity();
+  for (const FloorConfig config : {FloorConfig{128, 1}, {256, 1}, {256, 2}, {256, 4}}) {
+    const auto blocks = ceil_div<u64>(words, static_cast<u64>(config.threads) * config.items);
+    const jit::Launch launch{{kFloorTemplate, config, config.threads, 1, 0},
+                             static_cast<std::uint32_t>(blocks)};
+    runtime.load(launch.kernel, device);
+    best = std::min(best, timer.microseconds(data.sets(), [&](int set) {
+      char* memory = data.set_memory(set);
+      const FloorParams params{reinterpret_cast<Word*>(memory),
+                               reinterpret_cast<Word*>(memory + data.set_bytes() / 2), words,
+                               device.target().resident_blocks(config.threads)};
+      const void* erased = &params;
+      runtime.launch({&launch, 1}, &erased, device, timer.stream());
+    }));
+  }
+  return best;
+}
+
+}  // namespace
+
+Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
+  const ops::Spec spec = parse_problem(args.problem);
+  const jit::Device& device = jit::device_at(args.device);
+  const jit::DeviceScope scope(device);
+  const jit::Target target = device.target();
+
+  // The first is the one asked for.
+  std::vector<std::string> configs = spec.op->configs(spec, *target.architecture);
+  configs.insert(configs.begin(), args.config == nullptr ? configs.front() : args.config);
+  if (args.sweep == 0) configs.resize(1);
+  std::vector<ops::Plan> plans;
+  std::size_t workspace_bytes = 0;
+  for (const std::string& config : configs) {
+    plans.push_back(spec.op->plan(spec, target, config.c_str()));
+    workspace_bytes = std::max(workspace_bytes, plans.back().workspace_bytes);
+  }
+
+  const ops::Workload workload = spec.op->workload(spec);
+  const BenchData data(workload);
+  const DeviceMemory workspace(workspace_bytes);
+  run_in_parallel(plans.size(), usable_cores(), [&](std::size_t i) {
+    const jit::DeviceScope helper_scope(device);
+    for (const jit::Launch& launch : plans[i].launches()) runtime.load(launch.kernel, device);
+  });
+
+  const Timer timer;
+  std::vector<Json> results;
+  for (const std::string& config : configs) {
+    data.poison_outputs();
+    const double time = timer.microseconds(data.sets(), [&](int set) {
+      workload.run({runtime, data.buffers(set), workspace.data(), workspace_bytes, config.c_str(),
+                    timer.stream()});
+    });
+    const Accuracy accuracy = data.check_outputs();
+    results.push_back({{"config", config},
+                       {"us", time},
+                       {"error", accuracy.error},
+                       {"correct", accuracy.correct}});
+  }
+
+  Json report{{"problem", problem_json(spec)},
+              {"gpu", device.name},
+              {"target", target.architecture->name},
+              {"bytes", workload.least_bytes},
+              {"sets", data.sets()},
+              {"floor_us", time_floor(runtime, device, timer, data, workload.least_bytes)}};
+  report.update(results.front());
+  if (args.sweep != 0) {
+    results.erase(results.begin());
+    std::sort(results.begin(), results.end(),
+              [](const Json& a, const Json& b) { return a["us"] < b["us"]; });
+    report["sweep"] = results;
+  }
+  return report;
+}
+
+}  // namespace lathe::tooling

@@ -1,0 +1,110 @@
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "jit/compiler.h"
+#include "jit/error.h"
+#include "ops/tooling/tools.h"
+
+namespace lathe::tooling {
+namespace {
+
+// Each check gives what it found. Its "problem", if it has one, also says how to mend it.
+template <class Check>
+Json attempt(const Check& check) {
+  try {
+    return check();
+  } catch (const Error& error) {
+    return {{"found", false}, {"problem", error.what()}};
+  }
+}
+
+Json check_driver() {
+  const jit::Driver& api = jit::driver();
+  jit::devices();
+  return {{"found", true},
+          {"path", api.path},
+          {"cuda_version", concat(api.major(), ".", api.version % 1000 / 10)}};
+}
+
+Json check_gpus() {
+  Json gpus = Json::array();
+  for (const jit::Device& device : jit::devices()) {
+    Json gpu = attempt([&] { return Json{{"target", device.target().architecture->name}}; });
+    gpu.erase("found");
+    gpu["ordinal"] = device.ordinal;
+    gpu["name"] = device.name;
+    gpu["sm_count"] = device.sm_count;
+    gpus.push_back(gpu);
+  }
+  return gpus;
+}
+
+Json check_compiler(int driver_major) {
+  const jit::Nvrtc& compiler = jit::nvrtc(driver_major);
+  Json targets = Json::array();
+  const jit::Architecture* supported = nullptr;
+  for (const jit::Architecture& architecture : jit::architectures()) {
+    if (!jit::supports(compiler, architecture)) continue;
+    targets.push_back(architecture.name);
+    supported = &architecture;
+  }
+  // Only a compile shows whether its builtins are there.
+  if (supported != nullptr) {
+    jit::compile(compiler, jit::make_source("doctor", "trial",
+                                            "extern \"C\" __global__ void trial() {}", *supported));
+  }
+  return {{"found", true},
+          {"path", compiler.path},
+          {"version", compiler.version.text()},
+          {"targets", targets}};
+}
+
+Json check_cache(const jit::Settings& settings) {
+  if (!settings.store) {
+    return {{"found", false},
+            {"problem", "there is no cache folder, so every process compiles its kernels again. "
+                        "Set LATHE_CACHE_DIR, XDG_CACHE_HOME or HOME."}};
+  }
+  const std::filesystem::path& directory = settings.store->directory();
+  std::error_code unused;
+  std::filesystem::path nearest = directory;
+  while (!std::filesystem::exists(nearest, unused) && nearest.has_relative_path()) {
+    nearest = nearest.parent_path();
+  }
+  const bool is_folder = std::filesystem::is_directory(nearest, unused);
+  const bool writable = is_folder && ::access(nearest.c_str(), W_OK | X_OK) == 0;
+  const bool exists = is_folder && nearest == directory;
+  Json found{{"found", true}, {"path", directory.string()}, {"exists", exists}, {"writable", writable}};
+  if (!writable && (settings.jit || !exists)) {
+    found["problem"] = concat(nearest.string(), is_folder ? " cannot be written" : " is not a folder",
+                              ", so new kernels are not kept. Set LATHE_CACHE_DIR to another folder, "
+                              "or LATHE_JIT=off to serve from a baked cache.");
+  }
+  return found;
+}
+
+}  // namespace
+
+Json doctor(const jit::Settings& settings) {
+  const Json driver = attempt(check_driver);
+  const bool has_driver = driver["found"];
+  const Json gpus = has_driver ? check_gpus() : Json::array();
+  const Json compiler =
+      attempt([&] { return check_compiler(has_driver ? jit::driver().major() : jit::kAnyDriver); });
+  const Json cache = check_cache(settings);
+
+  const bool has_compiler = compiler["found"];
+  const bool has_gpu =
+      std::any_of(gpus.begin(), gpus.end(), [](const Json& gpu) { return gpu.contains("target"); });
+  return {{"version", LATHE_VERSION_TEXT},
+          {"driver", driver},
+          {"gpus", gpus},
+          {"nvrtc", compiler},
+          {"cache", cache},
+          {"jit", settings.jit},
+          {"can_bake", has_compiler && cache.value("writable", false)},
+          {"can_run", has_gpu && (settings.jit ? has_compiler : cache.value("exists", false))}};
+}
+
+}  // namespace lathe::tooling

@@ -1,0 +1,15 @@
+// The functions of lathe/tools.h, behind the C border.
+#pragma once
+
+#include "jit/runtime.h"
+#include "lathe/tools.h"
+#include "ops/tooling/json.h"
+
+namespace lathe::tooling {
+
+Json warm_up(jit::Binaries& binaries, const lathe_warmup_args& args);
+Json explain(jit::Binaries& binaries, const lathe_explain_args& args);
+Json bench(jit::Runtime& runtime, const lathe_bench_args& args);
+Json doctor(const jit::Settings& settings);
+
+}  // namespace lathe::tooling

@@ -1,0 +1,127 @@
+#include <chrono>
+#include <set>
+
+#include "jit/error.h"
+#include "jit/nvrtc.h"
+#include "ops/tooling/manifest.h"
+#include "ops/tooling/parallel.h"
+#include "ops/tooling/tools.h"
+
+namespace lathe::tooling {
+namespace {
+
+constexpr std::int64_t kMaxJobs = 1024;
+
+struct Job {
+  jit::Kernel kernel;
+  const jit::Architecture* architecture;
+};
+
+// In the order of the table, each once.
+std::set<const jit::Architecture*> choose_targets(const lathe_warmup_args& args) {
+  std::set<const jit::Architecture*> targets;
+  for (const char* name : std::span(args.targets, args.target_count)) {
+    targets.insert(&jit::architecture_named(name == nullptr ? "" : name));
+  }
+  if (!targets.empty()) return targets;
+  try {
+    for (const jit::Device& device : jit::devices()) {
+      if (device.architecture != nullptr) targets.insert(device.architecture);
+    }
+  } catch (const Error& error) {
+    fail(error.status(), "with no GPU, name a target, such as --target sm_90 (", error.what(), ")");
+  }
+  if (targets.empty()) targets.insert(jit::devices().front().target().architecture);
+  return targets;
+}
+
+std::vector<Job> list_jobs(const std::vector<ops::Spec>& specs,
+                           const std::set<const jit::Architecture*>& targets) {
+  std::vector<Job> jobs;
+  for (const jit::Architecture* architecture : targets) {
+    std::set<std::pair<const jit::KernelTemplate*, decltype(jit::Kernel::config_bytes)>> seen;
+    for (const ops::Spec& spec : specs) {
+      for (const jit::Kernel& kernel : spec.op->kernels(spec, *architecture)) {
+        if (seen.emplace(kernel.source, kernel.config_bytes).second) {
+          jobs.push_back({kernel, architecture});
+        }
+      }
+    }
+  }
+  return jobs;
+}
+
+Json run_job(jit::Binaries& binaries, const Job& job, int driver_major) {
+  const jit::Source source = jit::render(job.kernel, *job.architecture);
+  Json entry{{"op", source.op},
+             {"name", source.name},
+             {"key", source.key().hex()},
+             {"target", job.architecture->name},
+             {"status", "failed"}};
+  try {
+    const jit::Binary binary = binaries.bake(source, driver_major);
+    if (binary.store_error.empty()) {
+      entry["status"] = binary.compiled ? "compiled" : "cached";
+    } else {
+      entry["error"] = binary.store_error;
+    }
+    entry["registers"] = binary.entry.resources.registers;
+    entry["spill_bytes"] = binary.entry.resources.spill_bytes;
+    entry["stack_bytes"] = binary.entry.resources.stack_bytes;
+  } catch (const Error& error) {
+    entry["error"] = error.what();
+  }
+  return entry;
+}
+
+}  // namespace
+
+Json warm_up(jit::Binaries& binaries, const lathe_warmup_args& args) {
+  const auto start = std::chrono::steady_clock::now();
+  if (args.manifests == nullptr && args.manifest_count > 0) reject("manifests is null");
+  if (args.targets == nullptr && args.target_count > 0) reject("targets is null");
+  if (args.jobs < 0 || args.jobs > kMaxJobs) {
+    reject("jobs must be from 0 to ", kMaxJobs, ", got ", args.jobs);
+  }
+  std::vector<ops::Spec> specs;
+  for (const lathe_manifest& manifest : std::span(args.manifests, args.manifest_count)) {
+    read_manifest(manifest, specs);
+  }
+  const std::optional<cache::Store>& store = binaries.settings().store;
+  if (!store) reject("there is no cache folder to warm: set LATHE_CACHE_DIR or HOME");
+  const std::set<const jit::Architecture*> targets = choose_targets(args);
+  const int driver_major = args.target_count == 0 ? jit::driver().major() : jit::kAnyDriver;
+  const std::vector<Job> jobs = list_jobs(specs, targets);
+
+  std::vector<Json> entries(jobs.size());
+  std::mutex reporting;
+  std::int64_t done = 0;
+  std::atomic<bool> stopped = false;
+  run_in_parallel(jobs.size(), args.jobs == 0 ? usable_cores() : args.jobs, [&](std::size_t i) {
+    if (stopped) return;
+    entries[i] = run_job(binaries, jobs[i], driver_major);
+    const std::scoped_lock lock(reporting);
+    if (args.progress == nullptr || stopped) return;
+    stopped = args.progress(args.progress_user, ++done, static_cast<std::int64_t>(jobs.size()),
+                            entries[i]["name"].get_ref<const std::string&>().c_str()) != 0;
+  });
+  std::erase_if(entries, [](const Json& entry) { return entry.is_null(); });
+
+  const auto count = [&](const char* status) {
+    return std::count_if(entries.begin(), entries.end(),
+                         [&](const Json& entry) { return entry["status"] == status; });
+  };
+  Json names = Json::array();
+  for (const jit::Architecture* architecture : targets) names.push_back(architecture->name);
+  return {{"kernels", jobs.size()},
+          {"compiled", count("compiled")},
+          {"cached", count("cached")},
+          {"failed", count("failed")},
+          {"skipped", jobs.size() - entries.size()},
+          {"targets", names},
+          {"cache_dir", store->directory().string()},
+          {"seconds", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()},
+          {"entries", entries}};
+}
+
+}  // namespace lathe::tooling
