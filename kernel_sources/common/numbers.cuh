@@ -6,18 +6,21 @@
 namespace lathe {
 
 template <bool kFirst, class First, class Second>
-struct Select {
+struct Selector {
   using Type = First;
 };
 
 template <class First, class Second>
-struct Select<false, First, Second> {
+struct Selector<false, First, Second> {
   using Type = Second;
 };
 
+template <bool kFirst, class First, class Second>
+using Select = typename Selector<kFirst, First, Second>::Type;
+
 // The type that arithmetic on T is done in.
 template <DType T>
-using Real = typename Select<T == DType::f64, double, float>::Type;
+using Real = Select<T == DType::f64, double, float>;
 
 // Element `index` of the packed `parts`. The index must be a constant after unrolling.
 template <DType T>

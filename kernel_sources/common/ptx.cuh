@@ -166,12 +166,9 @@ LATHE_INLINE void send_to_block(u32 rank, double* slot, double value, u64* barri
 
 // ---- Bits and numbers
 
-// The low half of high:low >> bits, and the high half of high:low << bits, for bits below 32.
+// The low half of high:low >> bits, for bits below 32.
 LATHE_INLINE u32 funnel_right(u32 low, u32 high, u32 bits) {
   return __funnelshift_r(low, high, bits);
-}
-LATHE_INLINE u32 funnel_left(u32 low, u32 high, u32 bits) {
-  return __funnelshift_l(low, high, bits);
 }
 
 LATHE_INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }

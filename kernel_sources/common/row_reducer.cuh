@@ -6,7 +6,8 @@
 // round n. In a cluster every team sends its sums to every block, and an mbarrier counts them in.
 #pragma once
 
-#include "common/row_slice.cuh"
+#include "common/numbers.cuh"
+#include "common/row_place.cuh"
 
 namespace lathe {
 
@@ -44,27 +45,29 @@ struct RowReducer {
     for (int i = 0; i < kCount; ++i) values[i] = sum_over_lanes<L.team()>(values[i]);
     if constexpr (kTeams > 1) {
       const u32 set = round % 2;
+      const u32 team = static_cast<u32>(at.thread) / kWarpSize;
+      const u32 lane = ptx::thread_index() % kWarpSize;
       T* slots = reinterpret_cast<T*>(barrier(2)) + (set * L.rows + at.row_in_block) * 2 * kTeams;
       if constexpr (L.cluster > 1) {
         if (ptx::thread_index() == 0) {
           ptx::expect_bytes(barrier(set), L.rows * kTeams * kCount * sizeof(T));
         }
-        if (at.lane < L.cluster) {
+        if (lane < L.cluster) {
 #pragma unroll
           for (int i = 0; i < kCount; ++i) {
-            ptx::send_to_block(at.lane, slots + i * kTeams + at.team, values[i], barrier(set));
+            ptx::send_to_block(lane, slots + i * kTeams + team, values[i], barrier(set));
           }
         }
         ptx::wait_for_phase(barrier(set), round / 2 % 2);
       } else {
-        if (at.lane == 0) {
+        if (lane == 0) {
 #pragma unroll
-          for (int i = 0; i < kCount; ++i) slots[i * kTeams + at.team] = values[i];
+          for (int i = 0; i < kCount; ++i) slots[i * kTeams + team] = values[i];
         }
         ptx::sync_block();
       }
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = sum_slots(slots + i * kTeams, at.lane);
+      for (int i = 0; i < kCount; ++i) values[i] = sum_slots(slots + i * kTeams, lane);
       ++round;
     }
   }
@@ -75,9 +78,9 @@ struct RowReducer {
   }
 
   // A shuffle costs as much as several broadcast reads, so few lanes share the slots.
-  static LATHE_INLINE T sum_slots(const T* slots, int lane) {
+  static LATHE_INLINE T sum_slots(const T* slots, u32 lane) {
     constexpr int kLanes = kTeams <= 16 ? 1 : kTeams <= 32 ? 4 : kTeams <= 64 ? 8 : kWarpSize;
-    const int first = lane % kLanes;
+    const u32 first = lane % kLanes;
     T total = slots[first];
 #pragma unroll
     for (int i = kLanes; i < kTeams; i += kLanes) {

@@ -11,79 +11,18 @@
 #pragma once
 
 #include "common/row_reducer.cuh"
+#include "common/row_slice.cuh"
 #include "norm/backward.h"
+#include "norm/column_sums.cuh"
 
 namespace lathe::norm {
-
-// A thread's share of dw or db.
-template <RowLayout L>
-struct ColumnSums {
-  using T = Real<L.dtype>;
-  static constexpr DType kType = accumulator_of(L.dtype);
-  static constexpr int kVector = L.vector();
-  static constexpr int kPerWord = kWordBytes / size_of(kType);
-
-  T sum[L.items][kVector];
-
-  LATHE_INLINE void load(const T* partial, const Place<L>& at, bool started) {
-#pragma unroll
-    for (int i = 0; i < L.items; ++i) {
-#pragma unroll
-      for (int first = 0; first < kVector; first += kPerWord) {
-        Word word{};
-        if (started && at.holds(i)) word = ptx::load_once(partial + at.vector(i) * kVector + first);
-#pragma unroll
-        for (int e = 0; e < kPerWord; ++e) sum[i][first + e] = unpack<kType>(word.part, e);
-      }
-    }
-  }
-
-  LATHE_INLINE void store(T* partial, const Place<L>& at) const {
-#pragma unroll
-    for (int i = 0; i < L.items; ++i) {
-      if (at.row_in_block != 0 || !at.holds(i)) continue;
-#pragma unroll
-      for (int first = 0; first < kVector; first += kPerWord) {
-        ptx::store_word(partial + at.vector(i) * kVector + first, pack<kType>(sum[i] + first));
-      }
-    }
-  }
-
-  // Adds the sums of the block's other rows to those of its first, in a fixed order.
-  LATHE_INLINE void merge_rows(T* scratch, const Place<L>& at) {
-    constexpr int kBlock = L.block_threads();
-    constexpr int kStep = larger(L.threads, kWarpSize);
-    if constexpr (L.rows == 1) return;
-#pragma unroll
-    for (int i = 0; i < L.items; ++i) {
-      ptx::sync_block();  // the scratch memory's earlier contents have been read
-#pragma unroll
-      for (int e = 0; e < kVector; ++e) {
-#pragma unroll
-        for (int mask = L.threads; mask < kWarpSize; mask *= 2) {
-          sum[i][e] += ptx::shuffle_xor(sum[i][e], mask);
-        }
-        scratch[e * kBlock + ptx::thread_index()] = sum[i][e];
-      }
-      ptx::sync_block();
-      if (at.row_in_block != 0) continue;
-#pragma unroll 4
-      for (int other = kStep; other < kBlock; other += kStep) {
-#pragma unroll
-        for (int e = 0; e < kVector; ++e) {
-          sum[i][e] += scratch[e * kBlock + other + ptx::thread_index()];
-        }
-      }
-    }
-  }
-};
 
 template <BackwardConfig C>
 struct Backward {
   static constexpr RowLayout L = C.layout;
   static constexpr BackwardOptions O = C.options;
   static constexpr int kVector = L.vector();
-  static constexpr int kSliceWords = L.words() * L.block_threads();
+  static constexpr int kSliceWords = L.items * L.block_threads();
   using T = Real<L.dtype>;
   using At = Place<L>;
   using Slice = RowSlice<L>;
@@ -94,17 +33,21 @@ struct Backward {
     At at;
   };
 
-  struct Statistics {
+  // What is too small to stage, and so is loaded into registers one step ahead.
+  struct Scalars {
     T mean;
     T spread;
+    Slice x_ends;
+    Slice dy_ends;
+    Slice dresidual_ends;
   };
 
   const BackwardParams& p;
-  const At place = At::of_this_thread();
+  At place = At::of_this_thread();
   const u32 unit = ptx::block_index() / L.cluster;
   const u32 weight_head = unit % p.weight_heads;
   const u32 first_group = unit / p.weight_heads;
-  const u32 steps = ceil_div(ceil_div(p.rows_per_weight, u32{L.rows}) - first_group, p.parts);
+  const u32 steps = ceil_div(C.groups(p.rows_per_weight) - first_group, p.parts);
   RowReducer<L> reducer{};
   Slice x{};
   Slice dy{};
@@ -115,44 +58,47 @@ struct Backward {
   T mean = 0;
   T rstd = 0;
 
-  LATHE_INLINE Row row_at(u32 step) const {
-    const u32 ordinal = (first_group + step * p.parts) * L.rows + place.row_in_block;
+  LATHE_INLINE Row row_at(u32 step, u32 row_in_block) const {
+    constexpr u32 kPeriod = C.period();
+    const u32 group = first_group + step * p.parts;
+    const u32 ordinal = (group / kPeriod * L.rows + row_in_block) * kPeriod + group % kPeriod;
     const u32 number = ordinal * p.weight_heads + weight_head;
     At at = place;
     at.live = ordinal < p.rows_per_weight;
     return {number, split_row(number, p.heads), at};
   }
 
+  LATHE_INLINE Row row_at(u32 step) const { return row_at(step, place.row_in_block); }
+
   LATHE_INLINE T* partial(void* partials) const {
-    return static_cast<T*>(partials) + u64{unit} * (L.vectors() * kVector);
+    return static_cast<T*>(partials) + u64{unit} * L.padded_hidden();
   }
 
   LATHE_INLINE void load_weight(const At& at) {
-    if constexpr (O.weight != DType::none) {
-#pragma unroll
-      for (int i = 0; i < L.items; ++i) weight.load(row_address(p.weight, {0, weight_head}), at, i);
-    }
+    if constexpr (O.weight != DType::none) weight.load(row_address(p.weight, {0, weight_head}), at);
   }
 
-  LATHE_INLINE Statistics load_statistics(const Row& row) const {
-    Statistics statistics{0, 1};
+  LATHE_INLINE Scalars load_scalars(const Row& row) const {
+    Scalars scalars{0, 1, {}, {}, {}};
     if (row.at.live) {
-      if constexpr (O.centred) statistics.mean = ptx::load(static_cast<const T*>(p.mean) + row.number);
-      statistics.spread = ptx::load(static_cast<const T*>(p.spread) + row.number);
+      if constexpr (O.centred) scalars.mean = ptx::load(static_cast<const T*>(p.mean) + row.number);
+      scalars.spread = ptx::load(static_cast<const T*>(p.spread) + row.number);
     }
-    return statistics;
+    scalars.x_ends.load_ends(row_address(p.x, row.index), row.at);
+    scalars.dy_ends.load_ends(row_address(p.dy, row.index), row.at);
+    if constexpr (O.residual) {
+      scalars.dresidual_ends.load_ends(row_address(p.dresidual, row.index), row.at);
+    }
+    return scalars;
   }
 
-  LATHE_INLINE void adopt(Statistics statistics) {
-    mean = statistics.mean;
-    rstd = statistics.spread;
+  LATHE_INLINE void adopt(const Scalars& scalars) {
+    mean = scalars.mean;
+    rstd = scalars.spread;
     if (O.centred && p.spread_is_variance != 0) rstd = ptx::rsqrt(rstd + static_cast<T>(p.eps));
-  }
-
-  LATHE_INLINE void settle(RowIndex index, const At& at) {
-    x.settle(row_address(p.x, index), at);
-    dy.settle(row_address(p.dy, index), at);
-    if constexpr (O.residual) dresidual.settle(row_address(p.dresidual, index), at);
+    x.take_ends(scalars.x_ends);
+    dy.take_ends(scalars.dy_ends);
+    dresidual.take_ends(scalars.dresidual_ends);
   }
 
   LATHE_INLINE T unit_value(int item, int element) const {
@@ -168,11 +114,11 @@ struct Backward {
   // Outside the row dy reads as zero, so none of these sums needs a mask.
   LATHE_INLINE void add_row_sums(T* sums) const {
 #pragma unroll
-    for (int i = 0; i < L.items; ++i) {
+    for (int i = 0; i < At::kSlots; ++i) {
       T projected = 0;
       T plain = 0;
 #pragma unroll
-      for (int e = 0; e < kVector; ++e) {
+      for (int e = 0; e < At::width(i); ++e) {
         projected = ptx::fma(scaled_gradient(i, e), unit_value(i, e), projected);
         plain += scaled_gradient(i, e);
       }
@@ -183,9 +129,9 @@ struct Backward {
 
   LATHE_INLINE void add_column_sums() {
 #pragma unroll
-    for (int i = 0; i < L.items; ++i) {
+    for (int i = 0; i < At::kSlots; ++i) {
 #pragma unroll
-      for (int e = 0; e < kVector; ++e) {
+      for (int e = 0; e < At::width(i); ++e) {
         T& sum = dweight.sum[i][e];
         if constexpr (O.dweight) sum = ptx::fma(dy.get(i, e), unit_value(i, e), sum);
         if constexpr (O.dbias) dbias.sum[i][e] += dy.get(i, e);
@@ -197,10 +143,10 @@ struct Backward {
     constexpr T kPerElement = T{1} / L.hidden;
     Slice dx{};
 #pragma unroll
-    for (int i = 0; i < L.items; ++i) {
-      T values[kVector];
+    for (int i = 0; i < At::kSlots; ++i) {
+      T values[kVector] = {};
 #pragma unroll
-      for (int e = 0; e < kVector; ++e) {
+      for (int e = 0; e < At::width(i); ++e) {
         T g = ptx::fma(unit_value(i, e), -sums[0] * kPerElement, scaled_gradient(i, e));
         if constexpr (O.centred) g -= sums[1] * kPerElement;
         values[e] = O.residual ? ptx::fma(g, rstd, dresidual.get(i, e)) : g * rstd;
@@ -208,11 +154,6 @@ struct Backward {
       dx.set(i, values);
     }
     dx.store(row_address(p.dx, index), at);
-  }
-
-  LATHE_INLINE void store_partials(const At& at) const {
-    if constexpr (O.dweight) dweight.store(partial(p.partial_dweight), at);
-    if constexpr (O.dbias) dbias.store(partial(p.partial_dbias), at);
   }
 
   static LATHE_INLINE Word* stage_memory() {
@@ -237,7 +178,10 @@ struct Backward {
     ptx::commit_copies();
   }
 
-  LATHE_INLINE void prefetch_first_row() const {
+  // The block's first row decides the cut. The planner sees to it that its other rows, as a rule,
+  // start at the same offset in a word; one that does not is only slower.
+  LATHE_INLINE void start() {
+    place.peel_for(row_address(O.dx ? p.dx : p.x, row_at(0, 0).index));
     const Row row = row_at(0);
     row.at.prefetch(row_address(p.x, row.index));
     row.at.prefetch(row_address(p.dy, row.index));
@@ -246,7 +190,7 @@ struct Backward {
   LATHE_INLINE void run_on_chip() {
 #pragma unroll 1
     for (u32 step = 0; step < C.stages - 1; ++step) stage(step);
-    Statistics coming = load_statistics(row_at(0));
+    Scalars coming = load_scalars(row_at(0));
     load_weight(place);
     reducer.wait_for_peers();
 #pragma unroll 1
@@ -254,12 +198,14 @@ struct Backward {
       const Row row = row_at(step);
       stage(step + C.stages - 1);
       adopt(coming);
-      coming = load_statistics(row_at(step + 1));
+      coming = load_scalars(row_at(step + 1));
       ptx::wait_for_copies<C.stages - 1>();
-      x.collect(slots_of(step), row.at);
-      dy.collect(slots_of(step) + kSliceWords, row.at);
-      if constexpr (O.residual) dresidual.collect(slots_of(step) + 2 * kSliceWords, row.at);
-      settle(row.index, row.at);
+      const Word* slots = slots_of(step);
+      x.collect(slots, row_address(p.x, row.index), row.at);
+      dy.collect(slots + kSliceWords, row_address(p.dy, row.index), row.at);
+      if constexpr (O.residual) {
+        dresidual.collect(slots + 2 * kSliceWords, row_address(p.dresidual, row.index), row.at);
+      }
       add_column_sums();
       if constexpr (O.dx) {
         T sums[O.centred ? 2 : 1] = {};
@@ -268,18 +214,17 @@ struct Backward {
         write_dx(row.index, row.at, sums);
       }
     }
-    if constexpr (O.dweight) dweight.merge_rows(reinterpret_cast<T*>(stage_memory()), place);
-    if constexpr (O.dbias) dbias.merge_rows(reinterpret_cast<T*>(stage_memory()), place);
-    store_partials(place);
+    T* scratch = reinterpret_cast<T*>(stage_memory());
+    if constexpr (O.dweight) dweight.write(partial(p.partial_dweight), scratch, place);
+    if constexpr (O.dbias) dbias.write(partial(p.partial_dbias), scratch, place);
   }
 
   LATHE_INLINE At read_tile(const Row& row, int tile) {
     const At at = row.at.in_tile(tile);
-    x.fetch(row_address(p.x, row.index), at);
-    dy.fetch(row_address(p.dy, row.index), at);
-    if constexpr (O.residual) dresidual.fetch(row_address(p.dresidual, row.index), at);
+    x.load(row_address(p.x, row.index), at);
+    dy.load(row_address(p.dy, row.index), at);
+    if constexpr (O.residual) dresidual.load(row_address(p.dresidual, row.index), at);
     load_weight(at);
-    settle(row.index, at);
     return at;
   }
 
@@ -288,7 +233,7 @@ struct Backward {
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step) {
       const Row row = row_at(step);
-      adopt(load_statistics(row));
+      adopt(load_scalars(row));
       T sums[O.centred ? 2 : 1] = {};
       if constexpr (O.dx) {
 #pragma unroll 1
@@ -301,10 +246,9 @@ struct Backward {
 #pragma unroll 1
       for (int tile = 0; tile < L.tiles(); ++tile) {
         const At at = read_tile(row, tile);
-        if constexpr (O.dweight) dweight.load(partial(p.partial_dweight), at, step > 0);
-        if constexpr (O.dbias) dbias.load(partial(p.partial_dbias), at, step > 0);
         add_column_sums();
-        store_partials(at);
+        if constexpr (O.dweight) dweight.add_to(partial(p.partial_dweight), at, step > 0);
+        if constexpr (O.dbias) dbias.add_to(partial(p.partial_dbias), at, step > 0);
         if constexpr (O.dx) write_dx(row.index, at, sums);
       }
     }
@@ -314,7 +258,7 @@ struct Backward {
 template <BackwardConfig C>
 LATHE_INLINE void backward(const BackwardParams& p) {
   Backward<C> state{p};
-  state.prefetch_first_row();
+  state.start();
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
   if constexpr (C.layout.tiles() == 1) {

@@ -24,14 +24,20 @@ struct BackwardConfig {
   int stages;    // rows in flight through shared memory; 0 for a row of several tiles
   int resident;  // blocks that share an SM
 
-  constexpr int stage_words() const {
-    return options.inputs() * layout.words() * layout.block_threads();
+  constexpr int stage_words() const { return options.inputs() * layout.items * layout.block_threads(); }
+
+  // After the last row, the stages' memory is ColumnSums' scratch.
+  constexpr int shared_bytes() const {
+    return layout.reducer_bytes() + stages * stage_words() * kWordBytes;
   }
 
-  // After the last row, the stages' memory serves to add up the rows that share a block.
-  constexpr int shared_bytes() const {
-    const int merge_bytes = layout.rows == 1 ? 0 : layout.block_threads() * 2 * kWordBytes;
-    return layout.reducer_bytes() + larger(stages * stage_words() * kWordBytes, merge_bytes);
+  // Rows this far apart start at the same offset in a word.
+  constexpr u32 period() const { return layout.cut == Cut::peeled ? layout.vector() : 1; }
+
+  // A block takes one group of rows in a step, and they lie a period apart.
+  constexpr u32 groups(u32 rows) const {
+    const u32 span = period() * layout.rows;
+    return rows / span * period() + smaller(rows % span, period());
   }
 };
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "common/row_reducer.cuh"
+#include "common/row_slice.cuh"
 #include "norm/forward.h"
 
 namespace lathe::norm {
@@ -43,29 +44,26 @@ struct Forward {
   }
 
   LATHE_INLINE void load_parameters(const At& at, int item) {
-    if constexpr (kWeighted) weight.load(address(p.weight), at, item);
-    if constexpr (kBiased) bias.load(address(p.bias), at, item);
+    if constexpr (kWeighted) weight.load_item(address(p.weight), at, item);
+    if constexpr (kBiased) bias.load_item(address(p.bias), at, item);
   }
 
   // The sum goes out only with the last read, since it may overwrite the residual.
   LATHE_INLINE void read(const At& at, bool last) {
     RowSlice<L> residual;
-    row.fetch(address(p.x), at);
-    if constexpr (O.residual) residual.fetch(address(p.residual), at);
-    if constexpr (kGated) gate.fetch(address(p.gate), at);
+    row.load(address(p.x), at);
+    if constexpr (O.residual) residual.load(address(p.residual), at);
+    if constexpr (kGated) gate.load(address(p.gate), at);
     if (C.early && last) {
-#pragma unroll
-      for (int i = 0; i < L.items; ++i) load_parameters(at, i);
+      if constexpr (kWeighted) weight.load(address(p.weight), at);
+      if constexpr (kBiased) bias.load(address(p.bias), at);
     }
-    row.settle(address(p.x), at);
-    if constexpr (kGated) gate.settle(address(p.gate), at);
     if constexpr (O.residual) {
-      residual.settle(address(p.residual), at);
 #pragma unroll
-      for (int i = 0; i < L.items; ++i) {
-        T sum[kVector];
+      for (int i = 0; i < At::kSlots; ++i) {
+        T sum[kVector] = {};
 #pragma unroll
-        for (int e = 0; e < kVector; ++e) sum[e] = row.get(i, e) + residual.get(i, e);
+        for (int e = 0; e < At::width(i); ++e) sum[e] = row.get(i, e) + residual.get(i, e);
         row.set(i, sum);
       }
       if (last && p.residual_out.data != nullptr) row.store(address(p.residual_out), at);
@@ -111,15 +109,17 @@ struct Forward {
     for (int tile = 0; tile < kTiles; ++tile) {
       const At at = enter(place, tile, false);
 #pragma unroll
-      for (int i = 0; i < L.items; ++i) {
+      for (int i = 0; i < At::kSlots; ++i) {
         T item_squares = 0;
         T item_plain = 0;
 #pragma unroll
-        for (int e = 0; e < kVector; ++e) {
-          const T d = !O.centred ? input(i, e) : at.holds(i, e) ? input(i, e) - pivot : T{0};
+        for (int e = 0; e < At::width(i); ++e) {
+          const bool masked = O.centred && (L.cut == Cut::fixed || i == L.items) && !at.holds(i, e);
+          const T d = masked ? T{0} : O.centred ? input(i, e) - pivot : input(i, e);
           item_squares = ptx::fma(d, d, item_squares);
-          item_plain += d;
+          item_plain = e == 0 ? d : item_plain + d;
         }
+        if (O.centred && !at.holds(i)) continue;
         squares += item_squares;
         plain += item_plain;
       }
@@ -131,11 +131,11 @@ struct Forward {
     for (int tile = 0; tile < kTiles; ++tile) {
       const At at = enter(place, tile, true);
 #pragma unroll
-      for (int i = 0; i < L.items; ++i) {
+      for (int i = 0; i < At::kSlots; ++i) {
         if constexpr (!C.early) load_parameters(at, i);
-        T y[kVector];
+        T y[kVector] = {};
 #pragma unroll
-        for (int e = 0; e < kVector; ++e) {
+        for (int e = 0; e < At::width(i); ++e) {
           const T x = input(i, e);
           y[e] = output(O.centred ? ptx::fma(x - pivot, rstd, offset) : x * rstd, i, e);
         }
@@ -161,6 +161,7 @@ LATHE_INLINE void forward(const ForwardParams& p) {
   const u32 row = ptx::block_index() / L.cluster * L.rows + at.row_in_block;
   at.live = L.rows == 1 || row < p.rows;
   Forward<C> state{p, split_row(row, p.heads), {}, {}, {}, {}};
+  at.peel_for(state.address(p.y));
   RowReducer<L> reducer;
   const T eps = static_cast<T>(p.eps);
 
@@ -196,7 +197,7 @@ LATHE_INLINE void forward(const ForwardParams& p) {
   const T rstd = ptx::rsqrt(variance + eps);
   state.write(at, pivot, rstd, -correction * rstd);
 
-  if (at.leads_row()) {
+  if (at.live && at.thread == 0) {
     save_statistic(p.rstd, row, rstd);
     if constexpr (C.options.centred) {
       save_statistic(p.mean, row, pivot + correction);

@@ -126,7 +126,7 @@ void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_backward_args& ar
                       .parts = count_parts(problem, config, target),
                       .words = static_cast<u32>(partial_words(problem)),
                       .hidden = static_cast<u32>(problem.hidden),
-                      .padded_hidden = static_cast<u32>(problem.vectors() * config.layout.vector())};
+                      .padded_hidden = static_cast<u32>(config.layout.padded_hidden())};
   call.params.parts = sum.parts;
   call.params.partial_dweight = args.workspace;
   call.params.partial_dbias =

@@ -56,7 +56,7 @@ int registers_needed(const BackwardConfig& config) {
   const BackwardOptions& options = config.options;
   const int unpacked = parameter_registers(layout, accumulator_of(layout.dtype));
   const int vectors_held = 2 + options.parameter_gradients() + (options.weight == DType::none ? 0 : 1);
-  const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.aligned != 0 ? 0 : 20);
+  const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.cut == Cut::aligned ? 0 : 20);
   return fixed + layout.items * (unpacked * vectors_held + 4 * options.residual);
 }
 
@@ -128,9 +128,11 @@ std::uint32_t count_parts(const BackwardProblem& problem, const BackwardConfig& 
   const RowLayout& layout = config.layout;
   // A cluster must lie within one group of SMs, which leaves some of each group unused.
   const int sm_count = layout.cluster > 2 ? target.sm_count * 7 / 8 : target.sm_count;
-  const std::int64_t room = sm_count * config.resident / layout.cluster / problem.weight_heads;
-  const auto groups = ceil_div<std::int64_t>(ceil_div(problem.rows, problem.weight_heads), layout.rows);
-  return static_cast<std::uint32_t>(std::min(groups, std::max<std::int64_t>(room, 1)));
+  auto room = static_cast<u32>(sm_count * config.resident / layout.cluster / problem.weight_heads);
+  // A multiple of the period keeps a block's rows at one offset in a word.
+  if (room > config.period()) room -= room % config.period();
+  const u32 groups = config.groups(static_cast<u32>(ceil_div(problem.rows, problem.weight_heads)));
+  return std::min(groups, std::max(room, 1U));
 }
 
 ops::Plan plan(const BackwardProblem& problem, const BackwardConfig& config,

@@ -27,7 +27,8 @@ jit::Specialisation specialise(const jit::Kernel& kernel) {
                                                    .add("gate", "norm::Gate", options.gate)
                                                    .add("round_twice", options.round_twice))
                                .add("early", early);
-  return {op, name, initializer.text()};
+  // Left to itself, ptxas saves registers by moving the early loads back behind the row's.
+  return {op, name, initializer.text(), early};
 }
 
 constexpr jit::KernelTemplate kTemplate{"norm/forward.cuh",    "norm::forward",
@@ -40,9 +41,9 @@ int registers_needed(const ForwardConfig& config) {
   const int rows_held = 1 + options.residual + (options.gate == Gate::none ? 0 : 1);
   const int parameters =
       parameter_registers(layout, options.weight) + parameter_registers(layout, options.bias);
-  const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.aligned != 0 ? 0 : 8) +
+  const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.cut == Cut::aligned ? 0 : 8) +
                     (options.gate == Gate::none ? 0 : 8);
-  return fixed + 4 * rows_held * layout.words() + 4 * layout.items +
+  return fixed + 4 * rows_held * layout.slots() + 4 * layout.items +
          parameters * (early != 0 ? layout.items : 1);
 }
 

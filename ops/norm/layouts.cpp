@@ -17,6 +17,9 @@ int whole_teams(int threads) {
                              : round_up(threads, kWarpSize);
 }
 
+// Enough that a thread's share of the peeled ends fits in one item.
+int least_threads(const RowLayout& layout) { return layout.cut == Cut::peeled ? 4 : 1; }
+
 }  // namespace
 
 std::int64_t planned_rows(const RowProblem& problem) {
@@ -25,13 +28,14 @@ std::int64_t planned_rows(const RowProblem& problem) {
 }
 
 RowLayout tiled_layout(const RowProblem& problem, int threads, int items, int cluster) {
-  const bool aligned = problem.aligned && problem.row_bytes() % kWordBytes == 0;
-  return {problem.hidden, problem.dtype, aligned ? 1 : 0, threads, items, cluster, 1};
+  return {problem.hidden, problem.dtype, problem.bare_layout().cut, threads, items, cluster, 1};
 }
 
 RowLayout fit_layout(const RowProblem& problem, int items, int cluster) {
-  const int threads = whole_teams(ceil_div(problem.vectors(), items * cluster));
-  return tiled_layout(problem, threads, ceil_div(problem.vectors(), threads * cluster), cluster);
+  const RowLayout bare = problem.bare_layout();
+  const int vectors = bare.vectors();
+  const int threads = whole_teams(std::max(ceil_div(vectors, items * cluster), least_threads(bare)));
+  return tiled_layout(problem, threads, ceil_div(vectors, threads * cluster), cluster);
 }
 
 RowLayout fill_block(RowLayout layout, int threads) {
@@ -63,6 +67,7 @@ const char* objection(const RowLayout& layout, const jit::Architecture& architec
   if (layout.threads < 1 || layout.threads != whole_teams(layout.threads)) {
     return "threads must be a power of two or a multiple of 32";
   }
+  if (layout.threads < least_threads(layout)) return "misaligned rows need 4 threads or more";
   if (layout.items < 1 || layout.items > kMaxItems) return "items must be from 1 to 16";
   if (layout.rows < 1 || layout.block_threads() % kWarpSize != 0 ||
       layout.block_threads() > kMaxBlockThreads) {
@@ -91,7 +96,7 @@ jit::Initializer initializer_of(const RowLayout& layout) {
   return jit::Initializer()
       .add("hidden", layout.hidden)
       .add("dtype", "DType", layout.dtype)
-      .add("aligned", layout.aligned)
+      .add("cut", "Cut", layout.cut)
       .add("threads", layout.threads)
       .add("items", layout.items)
       .add("cluster", layout.cluster)
@@ -103,7 +108,8 @@ std::string shape_name(const RowLayout& layout) {
 }
 
 std::string layout_name(const RowLayout& layout) {
-  return concat(layout.aligned != 0 ? "" : "_unaligned", "_t", layout.threads, "_i", layout.items,
+  constexpr std::array kCutNames{"", "_peeled", "_fixed"};
+  return concat(kCutNames.at(static_cast<std::size_t>(layout.cut)), "_t", layout.threads, "_i", layout.items,
                 layout.cluster == 1 ? "" : concat("_c", layout.cluster),
                 layout.rows == 1 ? "" : concat("_r", layout.rows));
 }

@@ -30,8 +30,8 @@ ops::Plan plan(const BackwardProblem& problem, const BackwardConfig& config,
 
 // The length of one part's partial row of dw or db, over all weight heads.
 inline std::int64_t partial_words(const BackwardProblem& problem) {
-  return problem.weight_heads * problem.vectors() *
-         (size_of(accumulator_of(problem.dtype)) / size_of(problem.dtype));
+  return problem.weight_heads * problem.bare_layout().padded_hidden() *
+         size_of(accumulator_of(problem.dtype)) / kWordBytes;
 }
 
 // How many blocks or clusters share the rows of one weight head.

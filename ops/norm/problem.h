@@ -25,8 +25,14 @@ struct RowProblem {
   bool aligned;  // all pointers and strides are multiples of 16 bytes
   bool batch_invariant;
 
-  int row_bytes() const { return hidden * size_of(dtype); }
-  int vectors() const { return ceil_div(row_bytes(), kWordBytes); }
+  // One thread's worth: a planner fills in the rest.
+  RowLayout bare_layout() const {
+    const bool whole_words = aligned && hidden * size_of(dtype) % kWordBytes == 0;
+    const Cut cut = whole_words ? Cut::aligned : batch_invariant ? Cut::fixed : Cut::peeled;
+    return {hidden, dtype, cut, 1, 1, 1, 1};
+  }
+
+  int vectors() const { return bare_layout().vectors(); }
 };
 
 struct ForwardProblem : RowProblem {

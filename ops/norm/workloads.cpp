@@ -29,7 +29,7 @@ ops::Buffer parameter(const RowProblem& problem, DType dtype, bool is_output) {
 
 // Only the tensors like x count: the rest is small, and stays in cache.
 std::int64_t least_bytes(const RowProblem& problem, int tensors) {
-  return tensors * problem.rows * problem.row_bytes();
+  return tensors * problem.rows * problem.hidden * size_of(problem.dtype);
 }
 
 // Views of one set of a workload's buffers.

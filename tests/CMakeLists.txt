@@ -1,0 +1,29 @@
+find_package(Catch2 REQUIRED)
+find_package(Boost REQUIRED CONFIG COMPONENTS context)
+
+# Stands in for both libcuda and libnvrtc.
+file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cpp)
+add_library(lathe_emulator MODULE ${emulator_sources})
+target_include_directories(lathe_emulator PRIVATE .. ../include ../kernel_sources)
+target_compile_definitions(lathe_emulator PRIVATE
+  LATHE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LATHE_HOST_COMPILER="${CMAKE_CXX_COMPILER}")
+target_link_libraries(lathe_emulator PRIVATE lathe_cuda_headers Boost::context ${CMAKE_DL_LIBS})
+
+# The tests' own code gains little from the optimiser, and builds in half the time with less of it.
+add_compile_options(-O1)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(lathe_test_support STATIC ${support_sources})
+target_link_libraries(lathe_test_support PUBLIC lathe lathe_core Catch2::Catch2)
+target_compile_definitions(lathe_test_support PUBLIC
+  LATHE_EMULATOR_PATH="$<TARGET_FILE:lathe_emulator>")
+add_dependencies(lathe_test_support lathe_emulator)
+
+foreach(suite host device)
+  file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.cpp)
+  add_executable(${suite}_tests ${sources})
+  target_link_libraries(${suite}_tests PRIVATE lathe_test_support)
+endforeach()
+
+add_executable(host_cost ../bench/host_cost.cpp)
+target_link_libraries(host_cost PRIVATE lathe_test_support)

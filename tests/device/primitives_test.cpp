@@ -1,0 +1,218 @@
+// Conformance: each primitive of ptx.cuh must do the same on a GPU and in the emulator.
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "ops/common/dtype.h"
+#include "ops/tooling/bench_data.h"
+#include "tests/support/backend.h"
+#include "tests/support/catch.h"
+#include "tests/support/raw_kernel.h"
+
+using namespace lathe;
+using namespace lathe::test;
+
+namespace {
+
+using Words = std::vector<u32>;
+
+template <class Function>
+Words table(u32 count, const Function& value_at) {
+  Words words(count);
+  for (u32 i = 0; i < count; ++i) words[i] = value_at(i);
+  return words;
+}
+
+Words counting(u32 count) {
+  return table(count, [](u32 i) { return i; });
+}
+
+bool skip_before_sm90(const char* test) {
+  return current_device().major < 9 && report_skip(test, "needs sm_90");
+}
+
+// Applies `expression` of x to each value, on the device.
+template <class T>
+std::vector<T> on_device(const std::string& expression, std::vector<T> values) {
+  const std::string type = sizeof(T) == 8 ? "double" : "float";
+  Words words(values.size() * sizeof(T) / sizeof(u32));
+  std::memcpy(words.data(), values.data(), values.size() * sizeof(T));
+  words = RawKernel("auto* p = reinterpret_cast<" + type + "*>(data) + t; const auto x = load(p);" +
+                        "store(p, " + type + "(" + expression + "));",
+                    {1, static_cast<unsigned>(values.size())})
+              .run(words);
+  std::memcpy(values.data(), words.data(), values.size() * sizeof(T));
+  return values;
+}
+
+template <class T>
+void check_arithmetic(T tolerance) {
+  const std::vector<T> values{0.001F, 0.3F, 1, 2.5F, 9};
+  const auto check = [&](const char* expression, auto exact) {
+    const std::vector<T> got = on_device<T>(expression, values);
+    for (std::size_t i = 0; i < got.size(); ++i) {
+      CAPTURE(expression, values[i]);
+      CHECK(std::abs(got[i] / exact(static_cast<long double>(values[i])) - 1) <= tolerance);
+    }
+  };
+  check("ptx::rsqrt(x)", [](long double x) { return 1 / std::sqrt(x); });
+  check("ptx::exp(-x)", [](long double x) { return std::exp(-x); });
+  check("reciprocal(x)", [](long double x) { return 1 / x; });
+  // Only a fused product keeps the low bits, and only an explicit one may be fused.
+  const T x = 1 + std::numeric_limits<T>::epsilon();
+  const T low_bits = std::numeric_limits<T>::epsilon() * std::numeric_limits<T>::epsilon();
+  CHECK(on_device<T>("ptx::fma(x, x, -(x + (x - 1)))", {x})[0] == low_bits);
+  CHECK(on_device<T>("x * x - (x + (x - 1))", {x})[0] == 0);
+}
+
+}  // namespace
+
+TEST_CASE("primitives: thread_index, block_index, load and store", "[primitives]") {
+  const RawKernel kernel("u32* p = data + b * 64 + t; store(p, load(p) + 1000 * b + 7 * t);", {3, 64});
+  CHECK(kernel.run(counting(192)) == table(192, [](u32 i) { return i + i / 64 * 1000 + i % 64 * 7; }));
+}
+
+TEST_CASE("primitives: load_once, store_word and prefetch_to_l2", "[primitives]") {
+  const RawKernel kernel(R"(
+    prefetch_to_l2(data, 512);
+    wait_for_prior_grid();
+    store_word(data + 128 + 4 * (31 - t), load_once(data + 4 * t));)",
+                         {}, false);
+  CHECK(kernel.run(counting(256)) ==
+        table(256, [](u32 i) { return i < 128 ? i : (63 - i / 4) * 4 + i % 4; }));
+}
+
+TEST_CASE("primitives: shuffle, shuffle_xor and ballot", "[primitives]") {
+  CHECK(RawKernel("store(data + t, shuffle(t, (t + 5) % 32));", {1, 64}).run(Words(64)) ==
+        table(64, [](u32 t) { return t / 32 * 32 + (t + 5) % 32; }));
+  const RawKernel across(R"(
+    const double wide = shuffle_xor(t + 0x1p40, 3) - 0x1p40;
+    store(data + t, u32(shuffle_xor(float(wide), 16)));)",
+                         {1, 64});
+  CHECK(across.run(Words(64)) == table(64, [](u32 t) { return t ^ 19; }));
+  CHECK(RawKernel("store(data + t, ballot(t % 4 == 0 && t < 40));", {1, 64}).run(Words(64)) ==
+        table(64, [](u32 t) { return t < 32 ? 0x11111111U : 0x11U; }));
+}
+
+TEST_CASE("primitives: shared_memory and sync_block", "[primitives]") {
+  const RawKernel kernel(R"(
+    shared[t * 80] = t + b;
+    sync_block();
+    store(data + b * 256 + t, shared[(255 - t) * 80]);)",
+                         {2, 256, 1, 80 * 1024});
+  CHECK(kernel.run(Words(512)) == table(512, [](u32 i) { return 255 - i % 256 + i / 256; }));
+}
+
+TEST_CASE("primitives: copy_async, commit_copies and wait_for_copies", "[primitives]") {
+  const RawKernel kernel(R"(
+    Word* slots = reinterpret_cast<Word*>(shared);
+    copy_async(slots + t, data + 4 * t, true);
+    commit_copies();
+    copy_async(slots + 32 + t, data + 128 + 4 * t, t % 2 == 0);
+    commit_copies();
+    wait_for_copies<1>();
+    const Word first = slots[t];
+    wait_for_copies<0>();
+    store_word(data + 4 * t, slots[32 + t]);
+    store_word(data + 128 + 4 * t, first);)",
+                         {1, 32, 1, 1024});
+  CHECK(kernel.run(counting(256)) ==
+        table(256, [](u32 i) { return i >= 128 ? i - 128 : i / 4 % 2 == 0 ? i + 128 : 0; }));
+}
+
+TEST_CASE("primitives: cluster barriers, mbarriers and send_to_block", "[primitives]") {
+  if (skip_before_sm90("primitives: clusters")) return;
+  // Three phases pass a float and a double around a ring of four blocks. Each has its own slots.
+  const RawKernel kernel(R"(
+    u64* barriers = reinterpret_cast<u64*>(shared);
+    if (t < 2) init_barrier(barriers + t);
+    cluster_arrive();
+    cluster_wait();
+    double value = 100 * b + t;
+    for (u32 round = 0; round < 3; ++round) {
+      u64* barrier = barriers + round % 2;
+      double* wide = reinterpret_cast<double*>(shared + 4) + 32 * round + t;
+      float* narrow = reinterpret_cast<float*>(shared + 196) + 32 * round + t;
+      if (t == 0) expect_bytes(barrier, 32 * 12);
+      send_to_block((b + 1) % 4, wide, value, barrier);
+      send_to_block((b + 1) % 4, narrow, 1000.0F, barrier);
+      wait_for_phase(barrier, round / 2);
+      value = *wide + *narrow;
+      cluster_arrive();
+      cluster_wait();
+    }
+    store(data + b * 32 + t, u32(value));)",
+                         {8, 32, 4, 2048});
+  CHECK(kernel.run(Words(256)) ==
+        table(256, [](u32 i) { return 3000 + 100 * (i / 128 * 4 + (i / 32 + 1) % 4) + i % 32; }));
+}
+
+TEST_CASE("primitives: wait_for_prior_grid outlasts release_next_grid", "[primitives]") {
+  const RawKernel late(R"(
+    release_next_grid();
+    u32 state = load(data + 1);
+    for (int i = 0; i < 200000; ++i) state = state * state + 12345;
+    store(data + 1, state);
+    store(data, state == 7 ? 0U : 41U);)",
+                       {1, 1});
+  const RawKernel next("store(data, load(data) + 1);", {1, 1});
+  const tooling::DeviceMemory memory(8);
+  const auto address = reinterpret_cast<CUdeviceptr>(memory.data());
+  const Stream stream;
+  jit::check(jit::driver().fill(address, 0, 8), "fill");
+  late.launch(memory.data(), stream);
+  next.launch(memory.data(), stream);
+  u32 result = 0;
+  jit::check(jit::driver().copy_to_host(&result, address, 4), "read");
+  CHECK(result == 42);
+}
+
+TEST_CASE("primitives: funnel_right and the bit casts", "[primitives]") {
+  CHECK(RawKernel("store(data + t, funnel_right(0x89abcdefU, 0x01234567U, t));", {}).run(Words(32)) ==
+        table(32, [](u32 t) { return static_cast<u32>(0x0123456789abcdefU >> t); }));
+  CHECK(on_device<float>("float_from_bits(bits_of(x) + 1)", {1})[0] == std::nextafter(1.0F, 2.0F));
+  CHECK(on_device<double>("double_from_bits(bits_of(x) + 1)", {1})[0] == std::nextafter(1.0, 2.0));
+}
+
+TEST_CASE("primitives: every fp16 value widens exactly", "[primitives]") {
+  const Words got = RawKernel("store(data + b * 256 + t, bits_of(float_from_f16(b * 256 + t)));", {256, 256})
+                        .run(Words(65536));
+  int wrong = 0;
+  for (u32 bits = 0; bits < 65536; ++bits) {
+    const auto expected = static_cast<float>(ops::read_element(DType::f16, &bits, 0));
+    const bool both_nan = std::isnan(expected) && std::isnan(std::bit_cast<float>(got[bits]));
+    wrong += both_nan || got[bits] == std::bit_cast<u32>(expected) ? 0 : 1;
+  }
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("primitives: pairs round to the nearest, ties to even", "[primitives]") {
+  const DType dtype = GENERATE(DType::f16, DType::bf16);
+  std::mt19937 random(1);
+  // Cleared low bits make ties; the exponents reach fp16's subnormals and its overflow.
+  Words given = table(8192, [&](u32 i) {
+    return (random() & (i % 2 == 0 ? 0x807fffffU : 0x807ff000U)) | (98 + random() % 48) << 23;
+  });
+  given[0] = std::bit_cast<u32>(INFINITY);
+  given[1] = std::bit_cast<u32>(65520.0F);
+  given[2] = std::bit_cast<u32>(-0.0F);
+  const std::string round = dtype == DType::f16 ? "round_to_f16_pair" : "round_to_bf16_pair";
+  const Words got = RawKernel("u32* p = data + b * 256 + t; store(p, " + round +
+                                  "(float_from_bits(load(p)), 1.5F));",
+                              {32, 256})
+                        .run(given);
+  const Words expected = table(8192, [&](u32 i) {
+    u32 pair = 0;
+    ops::write_element(dtype, &pair, 0, std::bit_cast<float>(given[i]));
+    ops::write_element(dtype, &pair, 1, 1.5);
+    return pair;
+  });
+  const bool same = got == expected;
+  CHECK(same);
+}
+
+TEST_CASE("primitives: fma, rsqrt, exp and reciprocal", "[primitives]") {
+  check_arithmetic<float>(1e-6F);
+  check_arithmetic<double>(5e-16);
+}

@@ -1,0 +1,247 @@
+#include "tests/emulator/grid.h"
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "jit/error.h"
+#include "tests/emulator/scheduler.h"
+
+namespace lathe::emulator {
+namespace {
+
+// A place where a fixed number of threads meet, round after round.
+struct Meeting {
+  u32 arrived = 0;
+  u32 round = 0;
+
+  // Returns the round joined.
+  u32 arrive(u32 expected) {
+    if (++arrived < expected) return round;
+    arrived = 0;
+    return round++;
+  }
+};
+
+struct Copy {
+  Word* destination;
+  const void* source;  // null for zeros
+  u32 group;
+};
+
+struct Thread {
+  bool waited_for_prior_grid = false;
+  u32 committed_groups = 0;
+  std::vector<Copy> copies;
+  u32 cluster_round = 0;
+  bool in_cluster_barrier = false;
+};
+
+struct Warp {
+  Meeting meeting;
+  std::array<std::array<u64, kWarpSize>, 2> offers{};
+};
+
+struct Message {
+  char* slot;
+  u64 bits;
+  u32 bytes;
+};
+
+// An mbarrier. Its messages land together, when the phase ends.
+struct Barrier {
+  u32 phase = 0;
+  bool expecting = false;
+  i64 missing_bytes = 0;
+  std::vector<Message> messages;
+
+  void settle() {
+    if (!expecting || missing_bytes != 0) return;
+    for (const Message& message : messages) std::memcpy(message.slot, &message.bits, message.bytes);
+    messages.clear();
+    expecting = false;
+    ++phase;
+  }
+};
+
+struct Block {
+  Meeting meeting;
+  std::map<std::ptrdiff_t, Barrier> barriers;  // by their offset in shared memory
+  u32 finished_threads = 0;
+};
+
+class Cluster final : public Machine {
+ public:
+  Cluster(const Grid& grid, const Memory& memory) : grid_(grid), memory_(memory) {
+    for (u32 rank = 0; rank < grid.cluster; ++rank) shared_.emplace_back(grid.shared_bytes);
+  }
+
+  std::string run(u32 first_block, bool reverse) {
+    const u32 count = grid_.cluster * grid_.threads;
+    first_block_ = first_block;
+    threads_.assign(count, {});
+    warps_.assign(ceil_div<u32>(count, kWarpSize), {});
+    blocks_.assign(grid_.cluster, {});
+    meeting_ = {};
+    for (const GuardedBuffer& buffer : shared_) buffer.poison();
+    const Scheduler::Fault fault = scheduler_.run(count, reverse, [this] {
+      grid_.entry->run(this, grid_.params.data());
+      finish_thread();
+    });
+    if (fault.reason.empty()) return "";
+    return concat(grid_.entry->name, ", block ", first_block + fault.thread / grid_.threads,
+                  ", thread ", fault.thread % grid_.threads, ": ", fault.reason);
+  }
+
+  u32 thread_index() override { return scheduler_.running() % grid_.threads; }
+  u32 block_index() override { return first_block_ + rank(); }
+  char* shared_memory() override { return shared_[rank()].data(); }
+  void wait_for_prior_grid() override { thread().waited_for_prior_grid = true; }
+
+  void check_access(const void* address, u32 bytes, u32 alignment, const char* what) override {
+    check_range(address, bytes, alignment, what);
+    if (grid_.dependent && !thread().waited_for_prior_grid) {
+      scheduler_.fail(concat(what, " before wait_for_prior_grid"));
+    }
+  }
+
+  void check_prefetch(const void* address, u32 bytes) override {
+    if (bytes % kWordBytes != 0) scheduler_.fail("prefetch of a part of a word");
+    check_range(address, bytes, kWordBytes, "prefetch");
+  }
+
+  // The destination is undefined from now until the wait.
+  void copy_async(Word* shared, const void* global, bool wanted) override {
+    shared_offset(shared, kWordBytes);
+    if (wanted) check_access(global, kWordBytes, kWordBytes, "async copy");
+    std::memset(shared, 0xff, kWordBytes);
+    thread().copies.push_back({shared, wanted ? global : nullptr, thread().committed_groups});
+  }
+
+  void commit_copies() override { ++thread().committed_groups; }
+
+  void wait_for_copies(u32 pending) override {
+    std::erase_if(thread().copies, [&](const Copy& copy) {
+      if (copy.group + pending >= thread().committed_groups) return false;
+      *copy.destination = copy.source == nullptr ? Word{} : *static_cast<const Word*>(copy.source);
+      return true;
+    });
+  }
+
+  const u64* exchange(u64 offer) override {
+    Warp& warp = warps_[scheduler_.running() / kWarpSize];
+    std::array<u64, kWarpSize>& offers = warp.offers[warp.meeting.round % 2];
+    offers[scheduler_.running() % kWarpSize] = offer;
+    meet(warp.meeting, kWarpSize, "a shuffle or vote");
+    return offers.data();
+  }
+
+  void sync_block() override { meet(blocks_[rank()].meeting, grid_.threads, "sync_block"); }
+
+  void cluster_arrive() override {
+    if (std::exchange(thread().in_cluster_barrier, true)) scheduler_.fail("cluster_arrive twice");
+    thread().cluster_round = meeting_.arrive(threads_.size());
+  }
+
+  void cluster_wait() override {
+    if (!std::exchange(thread().in_cluster_barrier, false)) {
+      scheduler_.fail("cluster_wait without cluster_arrive");
+    }
+    scheduler_.wait_while(meeting_.round, thread().cluster_round, "cluster_wait");
+  }
+
+  void init_barrier(u64* barrier) override {
+    blocks_[rank()].barriers[shared_offset(barrier, sizeof(u64))] = {};
+  }
+
+  void expect_bytes(u64* address, u32 bytes) override {
+    Barrier& barrier = barrier_at(rank(), address);
+    if (std::exchange(barrier.expecting, true)) scheduler_.fail("expect_bytes twice in one phase");
+    barrier.missing_bytes += bytes;
+    barrier.settle();
+  }
+
+  void wait_for_phase(u64* address, u32 parity) override {
+    const Barrier& barrier = barrier_at(rank(), address);
+    if (barrier.phase % 2 == parity) {
+      scheduler_.wait_while(barrier.phase, barrier.phase, "wait_for_phase");
+    }
+  }
+
+  void send_to_block(u32 target, void* slot, u64 bits, u32 bytes, u64* address) override {
+    if (target >= grid_.cluster) scheduler_.fail("send to a block outside the cluster");
+    if (blocks_[target].finished_threads == grid_.threads) scheduler_.fail("send to a finished block");
+    Barrier& barrier = barrier_at(target, address);
+    barrier.messages.push_back({shared_[target].data() + shared_offset(slot, bytes), bits, bytes});
+    barrier.missing_bytes -= bytes;
+    barrier.settle();
+  }
+
+ private:
+  u32 rank() const { return scheduler_.running() / grid_.threads; }
+  Thread& thread() { return threads_[scheduler_.running()]; }
+
+  void meet(Meeting& meeting, u32 expected, const char* what) {
+    scheduler_.wait_while(meeting.round, meeting.arrive(expected), what);
+  }
+
+  void check_range(const void* address, u32 bytes, u32 alignment, const char* what) {
+    if (reinterpret_cast<std::uintptr_t>(address) % alignment != 0) {
+      scheduler_.fail(concat("misaligned ", what, " of ", bytes, " bytes at ", address));
+    }
+    const int device = memory_.device_of(address, bytes);
+    if (device != grid_.device) {
+      scheduler_.fail(concat(what, " of ", bytes, " bytes at ", address,
+                             device == Memory::kNoDevice ? " is out of bounds" : " is on another GPU"));
+    }
+  }
+
+  std::ptrdiff_t shared_offset(const void* address, u32 bytes) {
+    const std::ptrdiff_t offset = static_cast<const char*>(address) - shared_memory();
+    if (offset < 0 || offset + bytes > grid_.shared_bytes || offset % bytes != 0) {
+      scheduler_.fail(concat("shared memory offset ", offset, " is misaligned or out of bounds"));
+    }
+    return offset;
+  }
+
+  Barrier& barrier_at(u32 block, const u64* address) {
+    const auto found = blocks_[block].barriers.find(shared_offset(address, sizeof(u64)));
+    if (found == blocks_[block].barriers.end()) scheduler_.fail("use of a barrier before its init");
+    return found->second;
+  }
+
+  void finish_thread() {
+    if (!thread().copies.empty()) scheduler_.fail("exit with async copies in flight");
+    Block& block = blocks_[rank()];
+    if (++block.finished_threads < grid_.threads) return;
+    for (const auto& [offset, barrier] : block.barriers) {
+      if (!barrier.messages.empty()) scheduler_.fail("exit with messages in flight");
+    }
+  }
+
+  const Grid& grid_;
+  const Memory& memory_;
+  Scheduler scheduler_;
+  std::deque<GuardedBuffer> shared_;
+  std::vector<Thread> threads_;
+  std::vector<Warp> warps_;
+  std::vector<Block> blocks_;
+  Meeting meeting_;
+  u32 first_block_ = 0;
+};
+
+}  // namespace
+
+std::string run_grid(const Grid& grid, const Memory& memory, bool reverse) {
+  Cluster cluster(grid, memory);
+  for (u32 done = 0; done < grid.blocks; done += grid.cluster) {
+    std::string fault = cluster.run(reverse ? grid.blocks - grid.cluster - done : done, reverse);
+    if (!fault.empty()) return fault;
+  }
+  return "";
+}
+
+}  // namespace lathe::emulator

@@ -1,0 +1,44 @@
+// What a kernel compiled for the CPU calls in place of the GPU. It includes no standard header, so
+// that kernels compile quickly.
+#pragma once
+
+#include "common/types.h"
+
+namespace lathe::emulator {
+
+// Every call is about the running thread. One that breaks a rule ends the launch and never returns.
+class Machine {
+ public:
+  virtual u32 thread_index() = 0;
+  virtual u32 block_index() = 0;
+  virtual char* shared_memory() = 0;
+  virtual void wait_for_prior_grid() = 0;
+  virtual void check_access(const void* address, u32 bytes, u32 alignment, const char* what) = 0;
+  virtual void check_prefetch(const void* address, u32 bytes) = 0;
+  virtual void copy_async(Word* shared, const void* global, bool wanted) = 0;
+  virtual void commit_copies() = 0;
+  virtual void wait_for_copies(u32 pending) = 0;
+  // Returns what each of the warp's lanes offered.
+  virtual const u64* exchange(u64 offer) = 0;
+  virtual void sync_block() = 0;
+  virtual void cluster_arrive() = 0;
+  virtual void cluster_wait() = 0;
+  virtual void init_barrier(u64* barrier) = 0;
+  virtual void expect_bytes(u64* barrier, u32 bytes) = 0;
+  virtual void wait_for_phase(u64* barrier, u32 parity) = 0;
+  virtual void send_to_block(u32 rank, void* slot, u64 bits, u32 bytes, u64* barrier) = 0;
+
+ protected:
+  ~Machine() = default;
+};
+
+// What the emulated compiler adds to each kernel, under the name kEntryName.
+struct Entry {
+  void (*run)(Machine* machine, const void* params);
+  u32 params_bytes;
+  const char* name;
+};
+
+constexpr const char* kEntryName = "lathe_emulated_entry";
+
+}  // namespace lathe::emulator

@@ -1,0 +1,157 @@
+// The CPU's twin of kernel_sources/common/ptx.cuh, which documents each primitive.
+#pragma once
+
+#include "common/types.h"
+#include "machine.h"
+
+#define LATHE_INLINE inline
+// NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's own words
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+// NOLINTEND(bugprone-reserved-identifier)
+
+namespace lathe::emulator {
+
+inline Machine* machine = nullptr;
+
+template <class Params>
+Params params_of(void (*kernel)(Params));
+
+template <auto kKernel>
+constexpr Entry entry_of(const char* name) {
+  using Params = decltype(params_of(kKernel));
+  return {[](Machine* running, const void* params) {
+            machine = running;
+            kKernel(*static_cast<const Params*>(params));
+          },
+          sizeof(Params), name};
+}
+
+template <class To, class From>
+To reinterpret(From from) {
+  To to{};
+  __builtin_memcpy(&to, &from, smaller(sizeof(To), sizeof(From)));
+  return to;
+}
+
+inline u32 f16_bits(float value) {
+  const u32 sign = reinterpret<u32>(value) >> 16 & 0x8000U;
+  const float size = __builtin_fabsf(value);
+  if (__builtin_isnan(size)) return 0x7fffU;
+  if (size >= 65520.0F) return sign | 0x7c00U;
+  const int exponent = larger(static_cast<int>(reinterpret<u32>(size) >> 23) - 127, -14);
+  const auto steps = static_cast<u32>(__builtin_rintf(__builtin_ldexpf(size, 10 - exponent)));
+  return sign | (((exponent + 14) << 10) + steps);
+}
+
+inline u32 bf16_bits(float value) {
+  const u32 bits = reinterpret<u32>(value);
+  return __builtin_isnan(value) ? 0x7fffU : (bits + 0x7fffU + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace lathe::emulator
+
+namespace lathe::ptx {
+
+using emulator::machine;
+using emulator::reinterpret;
+
+inline u32 thread_index() { return machine->thread_index(); }
+inline u32 block_index() { return machine->block_index(); }
+inline char* shared_memory() { return machine->shared_memory(); }
+inline void wait_for_prior_grid() { machine->wait_for_prior_grid(); }
+inline void release_next_grid() {}
+
+template <class T>
+T load(const T* address) {
+  machine->check_access(address, sizeof(T), alignof(T), "load");
+  return *address;
+}
+
+template <class T>
+void store(T* address, T value) {
+  machine->check_access(address, sizeof(T), alignof(T), "store");
+  *address = value;
+}
+
+inline Word load_once(const void* address) { return load(static_cast<const Word*>(address)); }
+inline void store_word(void* address, Word word) { store(static_cast<Word*>(address), word); }
+inline void prefetch_to_l2(const void* address, u32 bytes) { machine->check_prefetch(address, bytes); }
+
+inline void copy_async(Word* shared, const void* global, bool wanted) {
+  machine->copy_async(shared, global, wanted);
+}
+
+inline void commit_copies() { machine->commit_copies(); }
+
+template <int kPending>
+void wait_for_copies() {
+  machine->wait_for_copies(kPending);
+}
+
+template <class T>
+T shuffle_xor(T value, int mask) {
+  const u32 source = (thread_index() ^ mask) % kWarpSize;
+  return reinterpret<T>(machine->exchange(reinterpret<u64>(value))[source]);
+}
+
+inline u32 shuffle(u32 value, int lane) {
+  return static_cast<u32>(machine->exchange(value)[lane & (kWarpSize - 1)]);
+}
+
+inline u32 ballot(bool vote) {
+  const u64* votes = machine->exchange(vote ? 1 : 0);
+  u32 mask = 0;
+  for (int lane = 0; lane < kWarpSize; ++lane) mask |= static_cast<u32>(votes[lane]) << lane;
+  return mask;
+}
+
+inline void sync_block() { machine->sync_block(); }
+inline void cluster_arrive() { machine->cluster_arrive(); }
+inline void cluster_wait() { machine->cluster_wait(); }
+inline void init_barrier(u64* barrier) { machine->init_barrier(barrier); }
+inline void expect_bytes(u64* barrier, u32 bytes) { machine->expect_bytes(barrier, bytes); }
+inline void wait_for_phase(u64* barrier, u32 parity) { machine->wait_for_phase(barrier, parity); }
+
+template <class T>
+void send_to_block(u32 rank, T* slot, T value, u64* barrier) {
+  machine->send_to_block(rank, slot, reinterpret<u64>(value), sizeof(T), barrier);
+}
+
+inline u32 funnel_right(u32 low, u32 high, u32 bits) {
+  return static_cast<u32>((u64{high} << 32 | low) >> bits % 32);
+}
+
+inline float float_from_bits(u32 bits) { return reinterpret<float>(bits); }
+inline u32 bits_of(float value) { return reinterpret<u32>(value); }
+inline double double_from_bits(u64 bits) { return reinterpret<double>(bits); }
+inline u64 bits_of(double value) { return reinterpret<u64>(value); }
+
+inline float float_from_f16(u16 bits) {
+  const int exponent = bits >> 10 & 31;
+  const int fraction = bits & 1023;
+  float size = __builtin_ldexpf(static_cast<float>(exponent == 0 ? fraction : fraction + 1024),
+                                larger(exponent, 1) - 25);
+  if (exponent == 31) size = fraction == 0 ? __builtin_inff() : __builtin_nanf("");
+  return (bits & 0x8000U) != 0 ? -size : size;
+}
+
+inline u32 round_to_f16_pair(float low, float high) {
+  return emulator::f16_bits(low) | emulator::f16_bits(high) << 16;
+}
+
+inline u32 round_to_bf16_pair(float low, float high) {
+  return emulator::bf16_bits(low) | emulator::bf16_bits(high) << 16;
+}
+
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+inline float rsqrt(float value) { return 1 / __builtin_sqrtf(value); }
+inline double rsqrt(double value) { return 1 / __builtin_sqrt(value); }
+inline float exp(float value) { return __builtin_expf(value); }
+inline double exp(double value) { return __builtin_exp(value); }
+inline float reciprocal(float value) { return 1 / value; }
+inline double reciprocal(double value) { return 1 / value; }
+
+}  // namespace lathe::ptx
