@@ -59,15 +59,19 @@ target_link_libraries(lathe PRIVATE lathe_core)
 target_link_options(lathe PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/api/exports.map"
   LINKER:-z,nodelete LINKER:-z,defs)
 
-add_executable(lathe_cli cli/main.cpp cli/reports.cpp cli/verbs.cpp)
-set_target_properties(lathe_cli PROPERTIES OUTPUT_NAME lathe)
-target_include_directories(lathe_cli PRIVATE .)
-target_link_libraries(lathe_cli PRIVATE lathe lathe_json lathe_cli11)
+# The Python package's `lathe` command is built from this too.
+add_library(lathe_command_line STATIC cli/command_line.cpp cli/reports.cpp cli/verbs.cpp)
+target_include_directories(lathe_command_line PUBLIC .)
+target_link_libraries(lathe_command_line PUBLIC lathe PRIVATE lathe_json lathe_cli11)
 
 if(SKBUILD)
   add_subdirectory(python)
   return()
 endif()
+
+add_executable(lathe_cli cli/main.cpp)
+set_target_properties(lathe_cli PROPERTIES OUTPUT_NAME lathe)
+target_link_libraries(lathe_cli PRIVATE lathe_command_line)
 
 set_target_properties(lathe PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 add_subdirectory(examples)

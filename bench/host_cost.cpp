@@ -72,8 +72,9 @@ class BareLaunch {
         plan(problem, choose(problem, *device.architecture), device.target()).launches()[0];
     jit::Runtime runtime(jit::resolve_settings({}));
     check(driver().kernel_function(&function_, runtime.load(kernel, device)), "load");
+    kk = runtime.load(kernel, device); //EXP
     params_.x.data = static_cast<char*>(args.x.data);
-    params_.y.data = static_cast<char*>(args.y.data);
+    params_.y.data = static_cast<char*>(args.out.data);
     params_.weight.data = static_cast<char*>(args.weight.data);
     params_.rows = params_.heads = 1;
     attribute_.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -87,6 +88,7 @@ class BareLaunch {
   }
 
  private:
+ public: CUkernel kk; //EXP
   decltype(jit::Driver::launch) launch_ = driver().launch;
   CUfunction function_ = nullptr;
   norm::ForwardParams params_{};
@@ -106,7 +108,7 @@ int run() {
   lathe_norm_args args{};
   args.struct_size = sizeof(args);
   args.x = lathe_matrix(memory.data(), LATHE_BF16, 1, kHidden);
-  args.y = lathe_matrix(memory.data() + kRowBytes, LATHE_BF16, 1, kHidden);
+  args.out = lathe_matrix(memory.data() + kRowBytes, LATHE_BF16, 1, kHidden);
   args.weight = lathe_vector(memory.data() + 2 * kRowBytes, LATHE_BF16, kHidden);
   args.eps = 1e-6;
 
@@ -116,28 +118,40 @@ int run() {
   Cost first;
   first.measure(1, call);
   stream.synchronize();
-  const std::int64_t device_bytes = free_before - free_memory();
+  const std::int64_t free_after_first = free_memory();
 
   BareLaunch launch(args, device, stream);
   Cost bare;
   Cost ours;
+  Cost varied;
   for (int burst = 0; burst < 1000; ++burst) {
-    if (burst == 100) bare = ours = {};  // the driver grows its own queues at first
+    if (burst == 100) bare = ours = varied = {};  // the driver grows its own queues at first
     bare.measure(100, [&] { launch(); });
     stream.synchronize();
     ours.measure(100, call);
     stream.synchronize();
+    // Another eps makes it a call that the library has not seen, and must check and plan in full.
+    varied.measure(100, [&] {
+      args.eps *= 1 + 1e-9;
+      call();
+    });
+    stream.synchronize();
   }
+  { Cost a, b, c, d, e; CUcontext cx; CUdevice dv; BareLaunch k(args, device, stream); k.function_ = (CUfunction)k.kk; //EXP
+    for (int i = 0; i < 300; ++i) { a.measure(100, [&] { driver().current_context(&cx); }); b.measure(100, [&] { driver().stream_context(stream, &cx); }); c.measure(100, [&] { driver().current_device(&dv); }); d.measure(100, [&] { k(); }); stream.synchronize(); e.measure(100, [&] { launch(); }); stream.synchronize(); } //EXP
+    std::cout << "cur " << a.median() << " sctx " << b.median() << " dev " << c.median() << " CUkernel " << d.median() << " CUfunction " << e.median() << " "; } //EXP
   std::cout << Json{{"first_call", context.counters().compiles > 0 ? "cold" : "from disk"},
                     {"first_call_ms", first.median() / 1000},
-                    {"device_bytes", device_bytes},
+                    {"device_bytes_first_call", free_before - free_after_first},
                     {"bare_launch_us", bare.median()},
                     {"lathe_us", ours.median()},
+                    {"lathe_unseen_call_us", varied.median()},
+                    {"device_bytes_later", free_after_first - free_memory()},
                     {"bare_allocations", bare.allocations},
-                    {"lathe_allocations", ours.allocations}}
+                    {"lathe_allocations", ours.allocations + varied.allocations}}
             << "\n";
   // The first call allocates, which shows that the count works.
-  return first.allocations > 0 && ours.allocations <= bare.allocations ? 0 : 1;
+  return first.allocations > 0 && ours.allocations + varied.allocations <= 2 * bare.allocations ? 0 : 1;
 }
 
 }  // namespace

@@ -63,7 +63,7 @@ int main(void) {
 
   /* Shapes are enough to compile and load, here for every batch of up to 4096 rows. */
   lathe_norm_args args = {.struct_size = sizeof(args), .eps = eps};
-  args.x = args.y = lathe_matrix(NULL, LATHE_FP32, ROWS, HIDDEN);
+  args.x = args.out = lathe_matrix(NULL, LATHE_FP32, ROWS, HIDDEN);
   args.weight = lathe_vector(NULL, LATHE_FP32, HIDDEN);
   check(lathe_rms_norm_prepare(context, &args, 4096, NULL));
 
@@ -77,11 +77,11 @@ int main(void) {
   for (int i = 0; i < COUNT; ++i) x[i] = 4 * (float)rand() / (float)RAND_MAX - 2;
   for (int i = 0; i < HIDDEN; ++i) weight[i] = 0.5F + (float)rand() / (float)RAND_MAX;
   args.x.data = upload(x, COUNT);
-  args.y.data = upload(y, COUNT);
+  args.out.data = upload(y, COUNT);
   args.weight.data = upload(weight, HIDDEN);
 
   check(lathe_rms_norm(context, &args, stream));
-  int correct = is_correct("launch", args.y.data, stream);
+  int correct = is_correct("launch", args.out.data, stream);
 
   CUgraph graph = NULL;
   CUgraphExec replay = NULL;
@@ -90,7 +90,7 @@ int main(void) {
   CUDA(cuStreamEndCapture, stream, &graph);
   CUDA(cuGraphInstantiateWithFlags, &replay, graph, 0);
   CUDA(cuGraphLaunch, replay, stream);
-  correct &= is_correct("graph", args.y.data, stream);
+  correct &= is_correct("graph", args.out.data, stream);
 
   lathe_counters counters = {.struct_size = sizeof(counters)};
   check(lathe_get_counters(context, &counters));

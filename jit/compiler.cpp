@@ -66,18 +66,28 @@ class Program {
   nvrtcProgram handle_ = nullptr;
 };
 
-// NVRTC's first compile takes these signals over, and gives them back without their flags. Let
-// that happen on an empty source, while no other compile runs, and put them right.
-void make_first_compile(const Nvrtc& api, std::span<const std::string> options) {
+// NVRTC's first compile takes these signals over, and gives them back without their flags. It runs
+// alone, and then they are put right. An empty compile beforehand would do too, but delay the first.
+nvrtcResult compile_keeping_signals(const Nvrtc& api, Program& program, const Source& source) {
   static std::mutex mutex;
   static auto& started = *new std::set<const Nvrtc*>;
-  const std::scoped_lock lock(mutex);
-  if (!started.insert(&api).second) return;
+  std::unique_lock lock(mutex);
+  if (started.contains(&api)) {
+    lock.unlock();
+    return program.compile(source.options);
+  }
   constexpr std::array kSignals{SIGINT, SIGTERM, SIGXFSZ};
   std::array<struct sigaction, kSignals.size()> saved{};
   for (std::size_t i = 0; i < kSignals.size(); ++i) ::sigaction(kSignals[i], nullptr, &saved[i]);
-  Program(api, "", {}).compile(options);
-  for (std::size_t i = 0; i < kSignals.size(); ++i) ::sigaction(kSignals[i], &saved[i], nullptr);
+  const nvrtcResult result = program.compile(source.options);
+  for (std::size_t i = 0; i < kSignals.size(); ++i) {
+    struct sigaction now {};
+    ::sigaction(kSignals[i], nullptr, &now);
+    // Another handler is one that the application has set in the meantime.
+    if (now.sa_handler == saved[i].sa_handler) ::sigaction(kSignals[i], &saved[i], nullptr);
+  }
+  if (result == NVRTC_SUCCESS) started.insert(&api);
+  return result;
 }
 
 // The number before `label` in ptxas's report.
@@ -95,9 +105,8 @@ cache::Entry compile_here(const Nvrtc& api, const Source& source) {
     fail(LATHE_ERROR_NO_COMPILER, "NVRTC ", api.version.text(), " (", api.path,
          ") cannot compile for ", source.architecture->name, "; install a newer one");
   }
-  make_first_compile(api, source.options);
   Program program(api, source.text.c_str(), source.headers);
-  const nvrtcResult result = program.compile(source.options);
+  const nvrtcResult result = compile_keeping_signals(api, program, source);
   const std::string log = program.log();
   if (result != NVRTC_SUCCESS) {
     fail(LATHE_ERROR_COMPILE, source.name, " did not compile for ", source.architecture->name, ": ",

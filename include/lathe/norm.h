@@ -25,7 +25,7 @@ typedef enum lathe_rounding {
 typedef struct lathe_norm_args {
   size_t struct_size;
   lathe_tensor x;
-  lathe_tensor y;            /* output, like x */
+  lathe_tensor out;          /* output, like x */
   lathe_tensor weight;       /* optional parameter */
   lathe_tensor bias;         /* optional parameter */
   lathe_tensor residual;     /* optional, like x: the rounded x + residual is normalised */

@@ -23,7 +23,7 @@ LATHE_INLINE void copy_words(const FloorParams& p) {
 #pragma unroll
   for (int i = 0; i < C.items; ++i) {
     const u64 index = first + i * C.threads;
-    if (index < p.words) words[i] = ptx::load_once(p.source + index);
+    if (index < p.words) words[i] = ptx::load_word(p.source + index);
   }
 #pragma unroll
   for (int i = 0; i < C.items; ++i) {

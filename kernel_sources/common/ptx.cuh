@@ -50,10 +50,10 @@ LATHE_INLINE void store(T* address, T value) {
   *address = value;
 }
 
-// For data that is read once: it leaves L1 to the weights.
-LATHE_INLINE Word load_once(const void* address) {
+// With no cache hint: on Hopper, L1::no_allocate and .cs both cost a copy 3% of its bandwidth.
+LATHE_INLINE Word load_word(const void* address) {
   Word word;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(word.part[0]), "=r"(word.part[1]), "=r"(word.part[2]), "=r"(word.part[3])
                : "l"(address)
                : "memory");

@@ -86,15 +86,17 @@ struct Place {
 
   LATHE_INLINE bool holds_whole(int item) const { return live && holds(item, kVector - 1); }
 
-  // Asks L2 for the first tile of a row of T. Each block of a cluster asks for a share.
+  // Whether this is the one thread of its block that prefetches for its row.
+  LATHE_INLINE bool leads() const { return static_cast<u32>(thread) % L.threads == 0; }
+
+  // Asks L2 for the whole words of this block's share of the first tile of a row of T.
   template <DType T = L.dtype>
   LATHE_INLINE void prefetch(const char* row) const {
-    if (!live || thread % L.threads != 0) return;
-    const char* share = row + (start + thread * L.items * kVector) * size_of(T);
-    const int skip = static_cast<int>(-reinterpret_cast<u64>(share) % kWordBytes);
-    const int vectors = smaller(L.threads * L.items, count - thread * L.items);
-    const int bytes = vectors * kVector * size_of(T) - skip;
-    if (bytes >= kWordBytes) ptx::prefetch_to_l2(share + skip, bytes & -kWordBytes);
+    constexpr int kShare = smaller(L.hidden / L.cluster, (L.threads * L.items + 2) * kVector) * size_of(T);
+    constexpr int kBytes = L.cluster == 1 ? kShare : kShare & -kWordBytes;
+    row += ptx::block_index() % L.cluster * kBytes;
+    const int skip = L.cut == Cut::aligned ? 0 : static_cast<int>(-reinterpret_cast<u64>(row) % kWordBytes);
+    if (kBytes - skip >= kWordBytes) ptx::prefetch_to_l2(row + skip, (kBytes - skip) & -kWordBytes);
   }
 };
 

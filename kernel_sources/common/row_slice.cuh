@@ -7,7 +7,7 @@
 
 namespace lathe {
 
-// T is L's dtype for the rows themselves. A weight or bias has its own, and is kept in L1.
+// T is L's dtype for the rows themselves. A weight or bias has its own.
 template <RowLayout L, DType T = L.dtype, bool kParameter = false>
 struct RowSlice {
   using At = Place<L>;
@@ -31,13 +31,13 @@ struct RowSlice {
   }
 
   LATHE_INLINE void load_item(const char* row, const At& at, int item) {
-    if (item == L.items) {
-      load_ends(row, at);
-    } else if (At::kPeeled) {
-      load_shifted(row, at, item);
-    } else {
+    if constexpr (!At::kPeeled) {
       load_aligned(row, at, item);
       load_rest(row, at, item);
+    } else if (item < L.items) {
+      load_shifted(row, at, item);
+    } else {
+      load_ends(row, at);
     }
   }
 
@@ -74,11 +74,8 @@ struct RowSlice {
     for (int i = 0; i < At::kSlots; ++i) {
       if (i < L.items && aligned && at.holds_whole(i)) {
         ptx::store_word(row + at.column(i) * kSize, word(i));
-      } else if (L.cut != Cut::aligned && at.live && at.holds(i)) {
-#pragma unroll
-        for (int e = 0; e < At::width(i); ++e) {
-          if (at.holds(i, e)) store_element<T>(part[i], e, row + at.column(i) * kSize + step(at, i, e));
-        }
+      } else if constexpr (L.cut != Cut::aligned) {
+        store_elements(row, at, i);
       }
     }
   }
@@ -111,13 +108,8 @@ struct RowSlice {
   static LATHE_INLINE void load_parts(u32 (&parts)[kCount], const char* address, bool wanted) {
 #pragma unroll
     for (int first = 0; first < kCount; first += kPieceParts) {
-      const char* source = address + 4 * first;
-      Select<kParameter, Piece, Word> piece{};
-      if constexpr (kParameter) {
-        if (wanted) piece = ptx::load(reinterpret_cast<const Piece*>(source));
-      } else {
-        if (wanted) piece = ptx::load_once(source);
-      }
+      Piece piece{};
+      if (wanted) piece = ptx::load(reinterpret_cast<const Piece*>(address + 4 * first));
 #pragma unroll
       for (int i = 0; i < kPieceParts; ++i) parts[first + i] = piece.part[i];
     }
@@ -157,6 +149,16 @@ struct RowSlice {
     }
   }
 
+  LATHE_INLINE void store_elements(char* row, const At& at, int item) const {
+    if (!at.live || !at.holds(item)) return;
+#pragma unroll
+    for (int e = 0; e < At::width(item); ++e) {
+      if (at.holds(item, e)) {
+        store_element<T>(part[item], e, row + at.column(item) * kSize + step(at, item, e));
+      }
+    }
+  }
+
   // What a fixed cut cannot load as a whole.
   LATHE_INLINE void load_rest(const char* row, const At& at, int item) {
     if constexpr (L.cut == Cut::fixed) {
@@ -165,10 +167,12 @@ struct RowSlice {
   }
 
   LATHE_INLINE void load_vectors(const char* row, const At& at) {
-    if (At::kPeeled && (kParameter || misalignment(row, at) != 0)) {
+    if constexpr (At::kPeeled) {
+      if (kParameter || misalignment(row, at) != 0) {
 #pragma unroll
-      for (int i = 0; i < L.items; ++i) load_shifted(row, at, i);
-      return;
+        for (int i = 0; i < L.items; ++i) load_shifted(row, at, i);
+        return;
+      }
     }
 #pragma unroll
     for (int i = 0; i < L.items; ++i) load_aligned(row, at, i);

@@ -34,13 +34,24 @@ struct Forward {
 
   LATHE_INLINE char* address(const RowView& view) const { return row_address(view, index); }
 
-  LATHE_INLINE void prefetch(const At& at) const {
-    at.prefetch(address(p.x));
-    if constexpr (O.residual) at.prefetch(address(p.residual));
-    if constexpr (kGated) at.prefetch(address(p.gate));
-    if (index.token != 0) return;
-    if constexpr (kWeighted) at.template prefetch<O.weight>(address(p.weight));
-    if constexpr (kBiased) at.template prefetch<O.bias>(address(p.bias));
+  LATHE_INLINE void prefetch(const At& at, RowIndex wanted) const {
+    at.prefetch(row_address(p.x, wanted));
+    if constexpr (O.residual) at.prefetch(row_address(p.residual, wanted));
+    if constexpr (kGated) at.prefetch(row_address(p.gate, wanted));
+  }
+
+  // While the kernel before drains, the first blocks ask for their own rows and the parameters.
+  // Later ones find that another block has asked for theirs, so that a load waits for L2 alone.
+  LATHE_INLINE void prefetch_ahead(const At& at, u32 number) const {
+    if (!at.live || !at.leads()) return;
+    if (number < p.early_rows) prefetch(at, index);
+    if (index.token == 0) {
+      if constexpr (kWeighted) at.template prefetch<O.weight>(address(p.weight));
+      if constexpr (kBiased) at.template prefetch<O.bias>(address(p.bias));
+    }
+    if (p.tokens_ahead != 0 && number + p.tokens_ahead * p.heads < p.rows) {
+      prefetch(at, {index.token + p.tokens_ahead, index.head});
+    }
   }
 
   LATHE_INLINE void load_parameters(const At& at, int item) {
@@ -165,7 +176,7 @@ LATHE_INLINE void forward(const ForwardParams& p) {
   RowReducer<L> reducer;
   const T eps = static_cast<T>(p.eps);
 
-  if (ptx::block_index() < p.early_blocks) state.prefetch(at);
+  state.prefetch_ahead(at, row);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
   if constexpr (L.tiles() == 1) state.read(at, true);

@@ -38,7 +38,8 @@ struct ForwardParams {
   double eps;
   u32 rows;
   u32 heads;
-  u32 early_blocks;  // those that may start while the kernel before still runs
+  u32 early_rows;    // those that prefetch for themselves
+  u32 tokens_ahead;  // how far ahead a row prefetches for another; 0 for not at all
 };
 
 }  // namespace lathe::norm

@@ -41,7 +41,7 @@ LATHE_INLINE void sum_partials(const SumParams& p) {
 #pragma unroll
     for (u32 i = 0; i < kInFlight; ++i) {
       const u64 part = first + i * kShares;
-      if (part < p.parts) loaded[i] = ptx::load_once(partials + part * p.words);
+      if (part < p.parts) loaded[i] = ptx::load_word(partials + part * p.words);
     }
 #pragma unroll
     for (const Word& addend : loaded) {

@@ -70,7 +70,7 @@ BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& a
   const int max_cluster = std::min(architecture.max_cluster, 8);
   for (int cluster = 1; cluster <= max_cluster; cluster *= 2) {
     for (const int items : {2, 4}) {
-      for (const int stages : {4, 3, 2}) {
+      for (const int stages : {2}) {
         const BackwardConfig config{
             fill_block(fit_layout(problem, problem.vectors() <= 32 ? 1 : items, cluster), 512),
             problem.options, stages, 1};
@@ -87,8 +87,9 @@ std::vector<BackwardConfig> candidates(const BackwardProblem& problem) {
     for (const int resident : {1, 2, 3, 4}) {
       if (layout.tiles() > 1 && resident < 3) configs.push_back({layout, problem.options, 0, resident});
       // An SM with few threads idles, and a cluster is worth its cost only to wide blocks.
-      if (layout.tiles() > 1 || (layout.cluster > 2 && layout.threads < 256) || (layout.cluster > 1 && layout.threads < 128) || layout.block_threads() * resident < 256) continue;
-      for (const int stages : {2, 3, 5}) configs.push_back({layout, problem.options, stages, resident});
+      const int least_threads = layout.cluster == 1 ? 1 : 128;
+      if (layout.tiles() > 1 || layout.threads < least_threads || layout.block_threads() * resident < 256) continue;
+      for (const int stages : {2, 3}) configs.push_back({layout, problem.options, stages, resident});
     }
   }
   return configs;

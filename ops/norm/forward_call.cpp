@@ -1,3 +1,6 @@
+#include <bit>
+
+#include "ops/common/call_memo.h"
 #include "ops/norm/calls.h"
 #include "ops/norm/rows.h"
 
@@ -30,14 +33,14 @@ void check_options(Kind kind, const lathe_norm_args& args) {
 
 ForwardProblem examine(Kind kind, const lathe_norm_args& args, ops::Data data, ForwardParams& params) {
   const ops::Argument x{"x", args.x};
-  const ops::Argument y{"y", args.y};
+  const ops::Argument out{"out", args.out};
   const ops::Argument residual{"residual", args.residual};
   const ops::Argument residual_out{"residual_out", args.residual_out};
   const ops::Argument gate{"gate", args.gate};
   const ops::Argument weight{"weight", args.weight};
   const ops::Argument bias{"bias", args.bias};
-  Rows rows(x, args.axes, data, {y, residual, residual_out, gate}, {weight, bias});
-  ops::require(y);
+  Rows rows(x, args.axes, data, {out, residual, residual_out, gate}, {weight, bias});
+  ops::require(out);
   check_options(kind, args);
 
   params.x = rows.like_x(x, Access::read);
@@ -45,7 +48,7 @@ ForwardProblem examine(Kind kind, const lathe_norm_args& args, ops::Data data, F
   params.gate = rows.like_x(gate, Access::read);
   params.weight = rows.parameter(weight, Access::read);
   params.bias = rows.parameter(bias, Access::read);
-  params.y = rows.like_x(y, Access::write);
+  params.y = rows.like_x(out, Access::write);
   params.residual_out = rows.like_x(residual_out, Access::write);
   params.rstd = rows.statistic({"rstd", args.rstd}, Access::write);
   params.mean = rows.statistic({"mean", args.mean}, Access::write);
@@ -62,6 +65,46 @@ ForwardProblem examine(Kind kind, const lathe_norm_args& args, ops::Data data, F
            .round_twice = args.rounding == LATHE_ROUND_TWICE}};
 }
 
+ops::Signature signature_of(Kind kind, const lathe_norm_args& a) {
+  return {{static_cast<int>(kind), std::bit_cast<std::int64_t>(a.eps), a.axes, a.weight_offset,
+           a.gate_mode, a.rounding, a.batch_invariant, a.reserved},
+          {&a.x, &a.out, &a.weight, &a.bias, &a.residual, &a.residual_out, &a.gate, &a.rstd, &a.mean,
+           &a.variance}};
+}
+
+// A call that has passed its checks, and its plan for the device that it last ran on.
+struct CheckedCall {
+  ForwardProblem problem{};
+  ForwardParams params{};
+  const jit::Device* planned_for = nullptr;
+  jit::Launch launch;
+
+  void plan_for(const jit::Device& device, const char* forced) {
+    const jit::Target target = device.target();
+    const ForwardConfig config = config_for(problem, *target.architecture, forced);
+    launch = plan(problem, config, target).launches()[0];
+    planned_for = forced == nullptr ? &device : nullptr;
+    params.rows = static_cast<u32>(problem.rows);
+    params.early_rows = target.resident_blocks(config.layout.block_threads()) * config.layout.rows / config.layout.cluster;
+    { static const char* a = std::getenv("LATHE_A"); //EXP
+    if (a && std::atoi(a) > 0) { params.tokens_ahead = std::atoi(a) * 1024 / (problem.hidden * 2 * (1 + problem.options.residual)); params.early_rows = params.tokens_ahead; } //EXP
+    if (a && std::atoi(a) < 0) params.early_rows = 0; } //EXP
+  }
+
+  void point_at(const lathe_norm_args& args) {
+    params.x.data = static_cast<char*>(args.x.data);
+    params.y.data = static_cast<char*>(args.out.data);
+    params.weight.data = static_cast<char*>(args.weight.data);
+    params.bias.data = static_cast<char*>(args.bias.data);
+    params.residual.data = static_cast<char*>(args.residual.data);
+    params.residual_out.data = static_cast<char*>(args.residual_out.data);
+    params.gate.data = static_cast<char*>(args.gate.data);
+    params.rstd = args.rstd.data;
+    params.mean = args.mean.data;
+    params.variance = args.variance.data;
+  }
+};
+
 }  // namespace
 
 ForwardProblem describe(Kind kind, const lathe_norm_args& args) {
@@ -70,16 +113,22 @@ ForwardProblem describe(Kind kind, const lathe_norm_args& args) {
 }
 
 void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_args& args, CUstream stream) {
-  ForwardParams params{};
-  const ForwardProblem problem = examine(kind, args, ops::Data::needed, params);
-  if (problem.rows == 0) return;
+  thread_local ops::CallMemo<CheckedCall> memo;
+  const ops::Signature signature = signature_of(kind, args);
+  CheckedCall* call = memo.find(signature);
+  if (call == nullptr) {
+    CheckedCall fresh;
+    fresh.problem = examine(kind, args, ops::Data::needed, fresh.params);
+    if (fresh.problem.rows == 0) return;
+    call = memo.remember(signature, fresh);
+  }
   const jit::DeviceScope scope(stream, args.x.data);
-  const jit::Target target = scope.device().target();
-  const ForwardConfig config = config_for(problem, *target.architecture, args.config);
-  params.rows = static_cast<u32>(problem.rows);
-  params.early_blocks = target.resident_blocks(config.layout.block_threads());
-  const void* erased = &params;
-  runtime.launch(plan(problem, config, target).launches(), &erased, scope.device(), stream);
+  if (call->planned_for != &scope.device() || args.config != nullptr) {
+    call->plan_for(scope.device(), args.config);
+  }
+  call->point_at(args);
+  const void* params = &call->params;
+  runtime.launch({&call->launch, 1}, &params, scope.device(), stream);
 }
 
 }  // namespace lathe::norm

@@ -53,12 +53,17 @@ const char* forward_name(Kind kind) { return kind == Kind::rms ? "rms_norm" : "l
 
 ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& architecture) {
   const int max_cluster = std::min(architecture.max_cluster, 8);
-  const std::int64_t total = planned_rows(problem) * problem.vectors();
-  int items = total <= (1 << 17) ? 2 : 4;
+  const int vectors = problem.vectors();
+  const bool few = planned_rows(problem) * vectors <= (1 << 17);
+  const bool peeled = problem.bare_layout().cut == Cut::peeled;
+  const bool light = problem.options.centred == 0 && !peeled;
+  int items = vectors <= 32 ? 1 : few || (light && vectors > 128 && vectors <= 512) ? 2 : 4;
   int cluster = 1;
-  while (cluster < max_cluster && problem.vectors() > cluster * items * 512) cluster *= 2;
+  while (cluster < max_cluster && vectors > cluster * items * 256) cluster *= 2;
+  if (vectors > cluster * items * 256) items = 4;
   for (; items <= 16; items *= 2) {
-    ForwardConfig config{fill_block(fit_layout(problem, problem.vectors() <= 32 ? 1 : items, cluster), 128), problem.options, items <= 4};
+    const RowLayout layout = fill_block(fit_layout(problem, items, cluster), vectors <= 32 ? 256 : 128);
+    const ForwardConfig config{layout, problem.options, few ? items <= 2 : problem.options.centred == 0 && cluster == 1 && items <= 4};
     if (objection(config, architecture) == nullptr) return config;
   }
   return {tiled_layout(problem, 512, 2, max_cluster), problem.options, 0};

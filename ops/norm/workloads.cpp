@@ -69,7 +69,7 @@ ops::Workload workload_for(const ForwardProblem& problem) {
     const Views views{problem, buffers, call};
     lathe_norm_args args{};
     args.x = views.matrix(kX);
-    args.y = views.matrix(kY);
+    args.out = views.matrix(kY);
     args.residual = views.matrix(kResidual);
     args.residual_out = views.matrix(kSum);
     args.gate = views.matrix(kGate);

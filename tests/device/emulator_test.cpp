@@ -53,7 +53,7 @@ TEST_CASE("emulator: a write past a row is a fault", "[emulator]") {
 
 TEST_CASE("emulator: a misaligned load is a fault", "[emulator]") {
   if (skip_without_emulator("emulator: a misaligned load")) return;
-  CHECK_CONTAINS(fault_of("store_word(data, load_once(data + 1));"), "misaligned load of 16 bytes");
+  CHECK_CONTAINS(fault_of("store_word(data, load_word(data + 1));"), "misaligned load of 16 bytes");
   CHECK_CONTAINS(fault_of("copy_async(reinterpret_cast<Word*>(shared + 1), data, true);", {1, 1, 1, 64}),
                  "misaligned");
 }

@@ -113,7 +113,7 @@ std::vector<Array*> ForwardRun::arrays() {
 lathe_norm_args ForwardRun::args() const {
   return {.struct_size = sizeof(lathe_norm_args),
           .x = x.view(),
-          .y = output().view(),
+          .out = output().view(),
           .weight = weight.view(parameter_rank(c)),
           .bias = bias.view(parameter_rank(c)),
           .residual = residual.view(),

@@ -19,6 +19,8 @@ struct Refusals {
   void operator()(const char* message, const std::function<void(Args&)>& spoil) {
     INFO(message);
     Args args = run.args();
+    // A good call first, so that the bad one meets what the library remembers of it.
+    require_ok(run.call(args));
     spoil(args);
     upload(run);
     CHECK(run.call(args) == LATHE_ERROR_INVALID_ARGUMENT);
@@ -35,10 +37,10 @@ void advance(lathe_tensor& tensor, int bytes) { tensor.data = static_cast<char*>
 TEST_CASE("errors: forward's shapes, dtypes, strides and pointers", "[errors]") {
   Refusals<ForwardRun> refuses{ForwardRun({.shape = {4, 2, 256}, .residual = true})};
   refuses("rms_norm: x is required", [](auto& a) { a.x = {}; });
-  refuses("y is required", [](auto& a) { a.y = {}; });
+  refuses("out is required", [](auto& a) { a.out = {}; });
   refuses("x has a null data pointer", [](auto& a) { a.x.data = nullptr; });
   refuses("weight has a null data pointer", [](auto& a) { a.weight.data = nullptr; });
-  refuses("y must have the shape [4, 2, 256] (that of x), got [4, 2, 128]", [](auto& a) { a.y.shape[2] = 128; });
+  refuses("out must have the shape [4, 2, 256] (that of x), got [4, 2, 128]", [](auto& a) { a.out.shape[2] = 128; });
   refuses("residual must have the dtype bf16 (that of x), got fp16", [](auto& a) { a.residual.dtype = LATHE_FP16; });
   refuses("x must have the dtype fp16, bf16, fp32 or fp64, got the value 77", [](auto& a) { a.x.dtype = 77; });
   refuses("weight must have the dtype", [](auto& a) { a.weight.dtype = LATHE_DTYPE_NONE; });
@@ -84,13 +86,13 @@ TEST_CASE("errors: forward's options", "[errors]") {
 
 TEST_CASE("errors: buffers that overlap", "[errors]") {
   Refusals<ForwardRun> refuses{ForwardRun({.shape = {4, 2, 256}, .residual = true})};
-  refuses("y overlaps x; to work in place", [](auto& a) { a.y = a.x, advance(a.y, 16); });
-  refuses("y overlaps x", [](auto& a) { a.y = a.x, a.y.strides[0] *= 2; });
-  refuses("residual_out overlaps y", [](auto& a) { a.residual_out = a.y; });
-  refuses("y overlaps weight", [](auto& a) { a.weight.data = a.y.data; });
+  refuses("out overlaps x; to work in place", [](auto& a) { a.out = a.x, advance(a.out, 16); });
+  refuses("out overlaps x", [](auto& a) { a.out = a.x, a.out.strides[0] *= 2; });
+  refuses("residual_out overlaps out", [](auto& a) { a.residual_out = a.out; });
+  refuses("out overlaps weight", [](auto& a) { a.weight.data = a.out.data; });
   refuses("rstd overlaps x", [](auto& a) { a.rstd.data = a.x.data; });
-  refuses("y is an output, but its strides make its rows overlap", [](auto& a) { a.y.strides[0] = 0; });
-  refuses("y is an output", [](auto& a) { a.y.strides[1] = 255; });
+  refuses("out is an output, but its strides make its rows overlap", [](auto& a) { a.out.strides[0] = 0; });
+  refuses("out is an output", [](auto& a) { a.out.strides[1] = 255; });
 }
 
 TEST_CASE("errors: views that interleave in one buffer do not overlap", "[errors]") {
@@ -102,8 +104,8 @@ TEST_CASE("errors: views that interleave in one buffer do not overlap", "[errors
   lathe_norm_args args = run.args();
   args.x = packed.view();
   args.x.shape[2] = 256;
-  args.y = args.x;
-  advance(args.y, 512);
+  args.out = args.x;
+  advance(args.out, 512);
   packed.upload();
   require_ok(run.call(args));
   packed.download();

@@ -111,7 +111,7 @@ TEST_CASE("forward: several trailing axes, and more than two leading ones", "[fo
   ForwardRun run({.kind = Kind::layer, .shape = {6, 1, 96}});
   const std::array<std::int64_t, 6> shape{2, 1, 3, 4, 3, 8};
   lathe_norm_args args = run.args();
-  for (lathe_tensor* tensor : {&args.x, &args.y}) {
+  for (lathe_tensor* tensor : {&args.x, &args.out}) {
     *tensor = lathe_contiguous(tensor->data, LATHE_BF16, 6, shape.data());
   }
   for (lathe_tensor* tensor : {&args.weight, &args.bias}) {

@@ -91,7 +91,7 @@ TEST_CASE("large: tensors past 2^31 and 2^32 elements", "[large]") {
     require_ok(run.call(run.args()));
     lathe_norm_args args = run.args();
     args.x = x.view();
-    args.y = y.view();
+    args.out = y.view();
     args.rstd = rstd.view();
     args.mean = args.variance = {};
     require_ok(run.call(args));

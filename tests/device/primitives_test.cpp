@@ -73,11 +73,11 @@ TEST_CASE("primitives: thread_index, block_index, load and store", "[primitives]
   CHECK(kernel.run(counting(192)) == table(192, [](u32 i) { return i + i / 64 * 1000 + i % 64 * 7; }));
 }
 
-TEST_CASE("primitives: load_once, store_word and prefetch_to_l2", "[primitives]") {
+TEST_CASE("primitives: load_word, store_word and prefetch_to_l2", "[primitives]") {
   const RawKernel kernel(R"(
     prefetch_to_l2(data, 512);
     wait_for_prior_grid();
-    store_word(data + 128 + 4 * (31 - t), load_once(data + 4 * t));)",
+    store_word(data + 128 + 4 * (31 - t), load_word(data + 4 * t));)",
                          {}, false);
   CHECK(kernel.run(counting(256)) ==
         table(256, [](u32 i) { return i < 128 ? i : (63 - i / 4) * 4 + i % 4; }));
@@ -91,7 +91,7 @@ TEST_CASE("primitives: shuffle, shuffle_xor and ballot", "[primitives]") {
     store(data + t, u32(shuffle_xor(float(wide), 16)));)",
                          {1, 64});
   CHECK(across.run(Words(64)) == table(64, [](u32 t) { return t ^ 19; }));
-  CHECK(RawKernel("store(data + t, ballot(t % 4 == 0 && t < 40));", {1, 64}).run(Words(64)) ==
+  CHECK(RawKernel("store(data + t, ptx::ballot(t % 4 == 0 && t < 40));", {1, 64}).run(Words(64)) ==
         table(64, [](u32 t) { return t < 32 ? 0x11111111U : 0x11U; }));
 }
 

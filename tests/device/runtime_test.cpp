@@ -122,7 +122,7 @@ TEST_CASE("runtime: after prepare, no row count loads anything", "[runtime]") {
   const int gap = GENERATE(0, 1);
   const Context context;
   lathe_norm_args shapes = ForwardRun({.shape = {1, 1, 2048}, .statistics = false, .in = {0, 0, gap}}).args();
-  shapes.x.data = shapes.y.data = shapes.weight.data = nullptr;
+  shapes.x.data = shapes.out.data = shapes.weight.data = nullptr;
   require_ok(lathe_rms_norm_prepare(context, &shapes, 3000, nullptr));
   const lathe_counters prepared = context.counters();
   CHECK(prepared.disk_hits + prepared.compiles > 0);

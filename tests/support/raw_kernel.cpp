@@ -12,7 +12,6 @@ RawKernel::RawKernel(const std::string& body, Geometry geometry, bool waits) : g
   const std::string text = concat(R"(#include "common/ptx.cuh"
 using namespace lathe;
 extern "C" __global__ void raw(u32* data) {
-  using ptx::exp, ptx::fma, ptx::rsqrt;
   using namespace lathe::ptx;
   u32* shared = reinterpret_cast<u32*>(shared_memory());
   const u32 t = thread_index();

@@ -1,0 +1,88 @@
+"""Checks and times one case. docs/performance.md describes the method."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import lathe
+from bench.case import Call, Case, Inputs
+
+LEAST_CALLS = 8
+REPLAYS = 15
+
+
+def _microseconds(calls: Sequence[Call]) -> float:
+    rounds = -(-LEAST_CALLS // len(calls))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        # Kept, so that no call writes where the last one wrote, which would still be in L2.
+        outputs = [call() for _ in range(rounds) for call in calls]
+    start, stop = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    times = []
+    for _ in range(REPLAYS):
+        graph.replay()
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop) * 1000 / len(outputs))
+    return float(statistics.median(times))
+
+
+def _host_microseconds(call: Call) -> float:
+    """In bursts that are short enough for the GPU's queue."""
+    bursts = []
+    for _ in range(100):
+        start = time.perf_counter()
+        for _ in range(100):
+            call()
+        bursts.append((time.perf_counter() - start) * 1e4)
+        torch.cuda.synchronize()
+    return statistics.median(bursts)
+
+
+def _contend(
+    bind: Callable[[Inputs], Call], sets: Sequence[Inputs], expected: Sequence[Tensor], host: bool
+) -> dict[str, Any]:
+    calls = [bind(inputs) for inputs in sets]
+    outputs = calls[0]()
+    pairs = zip(outputs, expected, strict=True)
+    errors = [(got.double() - exact).norm() / exact.norm() for got, exact in pairs]
+    error = torch.stack(errors).nan_to_num(nan=1).max().item()
+    # Two roundings, as some make; and for the wide types, the error of long sums.
+    if error > max(torch.finfo(outputs[0].dtype).eps, 1e-5):
+        return {"failed": f"wrong result, with a relative error of {error:.2g}"}
+    result = {"us": round(_microseconds(calls), 3), "error": float(f"{error:.3g}")}
+    return result | ({"host_us": round(_host_microseconds(calls[0]), 2)} if host else {})
+
+
+def measure(case: Case, contenders: Sequence[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = case.problem
+    floor = lathe.bench(device=torch.cuda.current_device(), **fields)
+    results: dict[str, Any] = {}
+    # Autograd runs a backward on the stream of its forward, and the default one cannot capture.
+    with torch.Stream("cuda"):
+        sets = [case.make_inputs() for _ in range(floor["sets"])]
+        expected = case.reference(sets[0])
+        for name in contenders:
+            try:
+                # Host time shows only where the GPU keeps ahead of it.
+                host = floor["bytes"] <= 1 << 16
+                results[name] = _contend(case.contenders[name], sets, expected, host)
+            except ImportError as error:
+                results[name] = {"skipped": str(error)}
+            except Exception as error:  # a peer may refuse a shape in any way
+                results[name] = {"failed": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
+    del sets, expected
+    torch.cuda.empty_cache()
+    return {
+        "op": case.op,
+        "shape": case.shape,
+        "bytes": floor["bytes"],
+        "floor_us": round(floor["floor_us"], 3),
+        "results": results,
+    }

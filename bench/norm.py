@@ -1,0 +1,125 @@
+"""RMSNorm and LayerNorm, by lathe and by its peers. A shape is ROWSxCOLUMNS."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import lathe
+from bench.case import Call, Case, Family, Inputs
+
+EPS = 1e-6
+_BACKWARD_SHAPES = ["4096x4096", "16384x7168", "262144x128", "8192x4099"]
+_SHAPES = {
+    "rms_norm": ["1x4096", "32x7168", "512x4096", "4096x4096", "16384x7168", "262144x128", "8192x4099", "8x131072", "2048x65536"],
+    "add_rms_norm": ["32x7168", "16384x7168"],
+    "layer_norm": ["32768x768", "4096x4096", "8192x4099"],
+    "rms_norm_backward": _BACKWARD_SHAPES,
+    "layer_norm_backward": _BACKWARD_SHAPES,
+}  # fmt: skip
+_ARGUMENTS = {
+    "rms_norm": ("x", "weight"),
+    "add_rms_norm": ("x", "residual", "weight"),
+    "layer_norm": ("x", "weight", "bias"),
+}
+
+# A library's forward functions, each taking its op's _ARGUMENTS.
+Forwards = dict[str, Callable[..., Any]]
+
+
+def _lathe() -> Forwards:
+    return {
+        "rms_norm": lambda x, w: lathe.rms_norm(x, w, EPS),
+        "add_rms_norm": lambda x, r, w: lathe.rms_norm(x, w, EPS, residual=r),
+        "layer_norm": lambda x, w, b: lathe.layer_norm(x, w, b, EPS),
+    }
+
+
+def _eager() -> Forwards:
+    def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return functional.rms_norm(total, weight.shape, weight, EPS), total
+
+    return {
+        "rms_norm": lambda x, w: functional.rms_norm(x, w.shape, w, EPS),
+        "add_rms_norm": add_rms_norm,
+        "layer_norm": lambda x, w, b: functional.layer_norm(x, w.shape, w, b, EPS),
+    }
+
+
+def _compiled() -> Forwards:
+    torch.compiler.reset()
+    # Each backward is replayed many times, which donated buffers do not allow.
+    vars(torch)["_functorch"].config.donated_buffer = False
+    return {op: torch.compile(f, fullgraph=True, dynamic=False) for op, f in _eager().items()}
+
+
+def _liger() -> Forwards:
+    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
+    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    # Rounded once, like the others, and with dy left as it is.
+    options = (EPS, 0.0, "gemma", False)
+    return {
+        "rms_norm": lambda x, w: LigerRMSNormFunction.apply(x, w, *options),
+        "add_rms_norm": lambda x, r, w: LigerFusedAddRMSNormFunction.apply(x, r, w, *options),
+        "layer_norm": lambda x, w, b: LigerLayerNormFunction.apply(x, w, b, EPS),
+    }
+
+
+def _fla() -> Forwards:
+    try:
+        from fla.modules.norm.layernorm import layer_norm, rms_norm
+    except ImportError:  # where older releases have them
+        from fla.modules.layernorm import layer_norm, rms_norm
+
+    return {
+        "rms_norm": lambda x, w: rms_norm(x, w, None, eps=EPS),
+        "add_rms_norm": lambda x, r, w: rms_norm(x, w, None, residual=r, eps=EPS, prenorm=True),
+        "layer_norm": lambda x, w, b: layer_norm(x, w, b, eps=EPS),
+    }
+
+
+def _bind(library: Callable[[], Forwards], op: str, inputs: Inputs) -> Call:
+    name = op.removesuffix("_backward")
+    forward = library()[name]
+    arguments = [inputs[argument] for argument in _ARGUMENTS[name]]
+    if name == "add_rms_norm":
+        return partial(forward, *arguments)
+    if name == op:
+        return lambda: (forward(*arguments),)
+    leaves = [argument.detach().requires_grad_() for argument in arguments]
+    return partial(torch.autograd.grad, forward(*leaves), leaves, inputs["dy"], retain_graph=True)
+
+
+def _make_case(op: str, shape: str, dtype: str) -> Case:
+    if not re.fullmatch(r"[1-9]\d*x[1-9]\d*", shape):
+        raise ValueError(f"a shape of {op} is ROWSxCOLUMNS, such as 512x4096; got {shape!r}")
+    rows, hidden = map(int, shape.split("x"))
+    names = _ARGUMENTS[op.removesuffix("_backward")] + (("dy",) if op.endswith("_backward") else ())
+    normal = partial(torch.randn, device="cuda", dtype=getattr(torch, dtype))
+
+    def make_inputs() -> Inputs:
+        return {n: normal(hidden if n in ("weight", "bias") else (rows, hidden)) for n in names}
+
+    def reference(inputs: Inputs) -> Sequence[Tensor]:
+        return _bind(_eager, op, {name: tensor.double() for name, tensor in inputs.items()})()
+
+    libraries = {"lathe": _lathe, "eager": _eager, "compile": _compiled, "liger": _liger, "fla": _fla}
+    problem = {"op": op.removeprefix("add_"), "rows": rows, "hidden": hidden, "dtype": dtype}
+    return Case(
+        op,
+        shape,
+        {**problem, "residual": op == "add_rms_norm"},
+        make_inputs,
+        reference,
+        {name: partial(_bind, cache(library), op) for name, library in libraries.items()},
+    )
+
+
+FAMILY = Family(_SHAPES, _make_case)

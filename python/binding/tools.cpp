@@ -1,0 +1,90 @@
+// The tools of lathe/tools.h, which return JSON text, and the command line.
+#include <array>
+#include <span>
+#include <vector>
+
+#include "cli/command_line.h"
+#include "python/binding/module.h"
+
+namespace lathe::python {
+namespace {
+
+template <class Tool>
+PyObject* report_of(const Tool& tool) {
+  char* text = nullptr;
+  call_without_gil([&](lathe_context* held) { return tool(held, &text); });
+  const std::unique_ptr<char, decltype(&lathe_free)> owned(text, lathe_free);
+  return PyUnicode_FromString(text);
+}
+
+// The texts live as long as the tuple does.
+std::vector<const char*> texts_of(PyObject* tuple) {
+  const Py_ssize_t count = PyTuple_Size(tuple);
+  if (count < 0) throw Raised{};
+  std::vector<const char*> texts(count);
+  for (Py_ssize_t i = 0; i < count; ++i) texts[i] = text_of(PyTuple_GetItem(tuple, i));
+  return texts;
+}
+
+int32_t number_of(PyObject* object) {
+  int number = 0;
+  if (PyArg_Parse(object, "i", &number) == 0) throw Raised{};
+  return number;
+}
+
+// Lets Ctrl-C stop a warm-up. Python runs signal handlers on the main thread alone.
+int32_t check_for_interrupt(void* /*user*/, int64_t /*done*/, int64_t /*total*/, const char* /*kernel*/) {
+  if (PyGILState_GetThisThreadState() == nullptr) return 0;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  const int32_t interrupted = PyErr_CheckSignals();
+  PyGILState_Release(state);
+  return interrupted;
+}
+
+PyObject* warmup(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 4);
+  const std::vector<const char*> paths = texts_of(values[0]);
+  const std::vector<const char*> texts = texts_of(values[1]);
+  const std::vector<const char*> targets = texts_of(values[2]);
+  require_count(static_cast<Py_ssize_t>(texts.size()), paths.size());
+  std::vector<lathe_manifest> manifests(paths.size());
+  for (std::size_t i = 0; i < paths.size(); ++i) manifests[i] = {paths[i], texts[i]};
+  const lathe_warmup_args args{sizeof(args), manifests.data(), manifests.size(), targets.data(),
+                               targets.size(), number_of(values[3]), check_for_interrupt, nullptr};
+  Reference report = own(
+      report_of([&](lathe_context* held, char** text) { return lathe_warmup(held, &args, text); }));
+  return PyErr_Occurred() == nullptr ? report.release() : nullptr;
+}
+
+PyObject* explain(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 5);
+  const lathe_explain_args args{sizeof(args), text_of(values[0]), text_of(values[1]),
+                                text_of(values[2]), number_of(values[3]), number_of(values[4])};
+  return report_of([&](lathe_context* held, char** text) { return lathe_explain(held, &args, text); });
+}
+
+PyObject* bench(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 4);
+  const lathe_bench_args args{sizeof(args), text_of(values[0]), text_of(values[1]),
+                              number_of(values[2]), number_of(values[3])};
+  return report_of([&](lathe_context* held, char** text) { return lathe_bench(held, &args, text); });
+}
+
+PyObject* doctor(PyObject* const* /*values*/, Py_ssize_t /*count*/) { return report_of(lathe_doctor); }
+
+PyObject* command_line(PyObject* const* values, Py_ssize_t count) {
+  std::vector<const char*> words{"lathe"};
+  for (PyObject* value : std::span(values, count)) words.push_back(text_of(value));
+  return PyLong_FromLong(cli::run_command_line(static_cast<int>(words.size()), words.data()));
+}
+
+}  // namespace
+
+PyMethodDef* tool_methods() {
+  static std::array methods{method<warmup>("warmup"), method<explain>("explain"),
+                            method<bench>("bench"), method<doctor>("doctor"),
+                            method<command_line>("command_line"), PyMethodDef{}};
+  return methods.data();
+}
+
+}  // namespace lathe::python

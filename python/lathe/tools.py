@@ -1,0 +1,105 @@
+"""Settings, counters, and what the `lathe` command does. Reports are those of its `--json`."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from lathe import _native
+from lathe.errors import ArgumentError, from_status
+
+Path = str | os.PathLike[str]
+Report = dict[str, Any]
+LogLevel = Literal["off", "error", "warning", "info", "debug"]
+
+_LOG_LEVELS = (None, "off", "error", "warning", "info", "debug")
+
+
+class Counters(NamedTuple):
+    memory_hits: int
+    disk_hits: int
+    compiles: int
+    cache_errors: int
+
+
+def configure(
+    *, cache_dir: Path | None = None, jit: bool | None = None, log: LogLevel | None = None
+) -> None:
+    """Starts afresh with these settings, and with the environment's for those left out.
+
+    The counters go back to zero. Captured graphs stay valid.
+    """
+    if log not in _LOG_LEVELS:
+        raise ArgumentError(f"configure: log must be one of {_LOG_LEVELS[1:]}, got {log!r}")
+    folder = None if cache_dir is None else os.fsencode(cache_dir)
+    _native.configure(folder, 0 if jit is None else 1 if jit else 2, _LOG_LEVELS.index(log))
+
+
+def counters() -> Counters:
+    return Counters(*_native.counters())
+
+
+def _spell(value: Any) -> Any:
+    """What JSON has no form for: NumPy's numbers, ranges, and dtypes such as torch.bfloat16."""
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, range | set) else str(value)
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, default=_spell)
+
+
+def _manifest_text(manifest: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> str:
+    if not isinstance(manifest, Mapping):
+        return _to_json({"version": 1, "ops": manifest})
+    return _manifest_text([manifest]) if "op" in manifest else _to_json(manifest)
+
+
+def warmup(
+    *manifests: Path | Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    targets: str | Iterable[str] = (),
+    jobs: int = 0,
+) -> Report:
+    """Compiles into the cache every kernel that the manifests need, at any token count.
+
+    A manifest is a file, a dict, one entry, or a list of entries. With `targets`, such as "sm_90",
+    no GPU is needed. Raises if a kernel could not be compiled or stored.
+    """
+    paths = tuple(os.fsencode(m) if isinstance(m, str | os.PathLike) else None for m in manifests)
+    texts = tuple(None if isinstance(m, str | os.PathLike) else _manifest_text(m) for m in manifests)
+    names = (targets,) if isinstance(targets, str) else tuple(targets)
+    report: Report = json.loads(_native.warmup(paths, texts, names, jobs))
+    for entry in report["entries"]:
+        if "error" in entry:
+            count = f"{report['failed']} of {report['kernels']} kernels failed"
+            raise from_status(f"warmup: {count}; {entry['name']}: {entry['error']}", "compile")
+    return report
+
+
+def explain(
+    op: str,
+    *,
+    target: str | None = None,
+    config: str | None = None,
+    source: bool = False,
+    plan_only: bool = False,
+    **fields: object,
+) -> Report:
+    """The plan for a problem, as in `explain("rms_norm", hidden=4096, dtype="bf16", rows=8)`."""
+    problem = _to_json({"op": op, **fields})
+    return dict(json.loads(_native.explain(problem, target, config, source, plan_only)))
+
+
+def bench(
+    op: str, *, config: str | None = None, sweep: bool = False, device: int = 0, **fields: object
+) -> Report:
+    """Checks a problem against float64, and times it beside its memory floor."""
+    return dict(json.loads(_native.bench(_to_json({"op": op, **fields}), config, sweep, device)))
+
+
+def doctor() -> Report:
+    """The driver, NVRTC, GPUs and cache that were found, and how to mend what is missing."""
+    return dict(json.loads(_native.doctor()))

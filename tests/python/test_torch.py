@@ -1,0 +1,255 @@
+"""The norms from PyTorch, against PyTorch's own in float64."""
+
+import pytest
+
+import lathe
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+import lathe.nn  # noqa: E402
+import lathe.torch_ops  # noqa: E402
+
+OPS = ["rms_norm", "layer_norm"]
+
+
+def reference(op, x, weight=None, bias=None, eps=1e-5, axes=1):
+    y = getattr(F, op)(x.double(), x.shape[-axes:], eps=eps)
+    y = y if weight is None else y * weight.double()
+    return y if bias is None else y + bias.double()
+
+
+def assert_rounded(got, exact):
+    """Off by one rounding, and by the arithmetic's error at the scale of the largest value."""
+    arithmetic = torch.finfo(torch.promote_types(got.dtype, torch.float32)).eps
+    slack = 16 * arithmetic * exact.abs().max().item()
+    torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(got.dtype).eps / 2, atol=slack)
+
+
+def leaves(device, dtype, *shapes):
+    return [torch.randn(s, device=device, dtype=dtype, requires_grad=True) for s in shapes]
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("hidden", [128, 769])
+def test_results_and_gradients_agree_with_pytorch(device, op, dtype, hidden):
+    inputs = x, weight, bias = leaves(device, dtype, (3, 11, hidden), hidden, hidden)
+    exact_inputs = [t.detach().double().requires_grad_() for t in inputs]
+    dy = torch.randn_like(x)
+    y = getattr(lathe, op)(x, weight, bias=bias, eps=1e-5)
+    exact = reference(op, *exact_inputs)
+    assert y.dtype == dtype
+    assert_rounded(y, exact)
+    with torch.no_grad():
+        assert torch.equal(getattr(lathe, op)(x, weight, bias=bias, eps=1e-5), y)
+    gradients = torch.autograd.grad(y, inputs, dy)
+    for got, expected in zip(gradients, torch.autograd.grad(exact, exact_inputs, dy.double()), strict=True):
+        assert_rounded(got, expected)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"weight": (6,), "bias": (6,)},
+        {"weight": (3, 6), "weight_offset": True},
+        {"weight": (3, 6), "bias": (3, 6), "axes": 2},
+        {"weight": (6,), "residual": (2, 3, 6)},
+        {"weight": (6,), "bias": (6,), "gate": (2, 3, 6)},
+        {"weight": (6,), "gate": (2, 3, 6), "gate_mode": "sigmoid", "residual": (2, 3, 6)},
+        {"weight": (6,), "gate": (2, 3, 6), "gate_mode": "silu_before"},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_gradcheck(device, op, options):
+    shapes = {"x": (2, 3, 6)} | {k: v for k, v in options.items() if isinstance(v, tuple)}
+
+    def function(*tensors):
+        return getattr(lathe, op)(**(options | dict(zip(shapes, tensors, strict=True))))
+
+    assert torch.autograd.gradcheck(function, leaves(device, torch.float64, *shapes.values()))
+
+
+def test_only_the_gradients_asked_for(device):
+    x = torch.randn(9, 128, device=device)
+    weight, bias = leaves(device, torch.float32, 128, 128)
+    lathe.layer_norm(x, weight.detach(), bias).sum().backward()
+    assert torch.equal(bias.grad, torch.full_like(bias, 9))
+    lathe.layer_norm(x[:0], weight).sum().backward()
+    assert torch.equal(weight.grad, torch.zeros_like(weight))
+
+
+def test_no_second_derivative(device):
+    (x,) = leaves(device, torch.float32, (2, 128))
+    (dx,) = torch.autograd.grad(lathe.rms_norm(x).square().sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        dx.sum().backward()
+
+
+def test_rounding_twice_is_hugging_faces_order(device):
+    x, weight, gate = (torch.randn(s, device=device).bfloat16() for s in ((64, 128), 128, (64, 128)))
+    llama = weight * F.rms_norm(x.float(), (128,), eps=1e-6).bfloat16()
+    qwen = (llama * F.silu(gate.float())).bfloat16()
+    assert (lathe.rms_norm(x, weight, rounding="twice") != llama).float().mean() < 1e-3
+    assert (lathe.rms_norm(x, weight, gate=gate, rounding="twice") != qwen).float().mean() < 1e-3
+    assert (lathe.rms_norm(x, weight) != llama).float().mean() > 0.2
+
+
+def test_strided_heads_in_place_leave_the_rest_alone(device):
+    packed = torch.randn(5, 4, 256, device=device)
+    before = packed.clone()
+    q = packed[..., :128]
+    assert lathe.rms_norm(q, eps=1e-5, out=q) is q
+    assert_rounded(q, reference("rms_norm", before[..., :128]))
+    assert torch.equal(packed[..., 128:], before[..., 128:])
+
+
+def test_autograd_notices_an_output_that_it_had_saved(device):
+    (scale,) = leaves(device, torch.float32, 128)
+    x = torch.randn(2, 128, device=device)
+    loss = (x * scale).sum()
+    lathe.rms_norm(x, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with pytest.raises(lathe.ArgumentError, match="under autograd"):
+        lathe.rms_norm(x, scale, out=x)
+    with torch.inference_mode():
+        fresh = x.clone()
+        assert lathe.rms_norm(fresh, scale, out=fresh) is fresh
+
+
+def test_a_wrong_layout_or_dtype_names_the_argument(device):
+    x = torch.randn(128, 128, device=device)
+    with pytest.raises(lathe.ArgumentError, match="x must have the stride 1 on axis 1"):
+        lathe.rms_norm(x.T)
+    with pytest.raises(lathe.ArgumentError, match=r"x must have the dtype .* got int64"):
+        lathe.rms_norm(x.long())
+    with pytest.raises(lathe.ArgumentError, match="residual must have the dtype fp32"):
+        lathe.rms_norm(x, residual=x.half())
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_cpu_tensor_is_named(requires_grad):
+    with pytest.raises(lathe.ArgumentError, match="x must be on a CUDA device, but is on the CPU"):
+        lathe.rms_norm(torch.randn(2, 8, requires_grad=requires_grad))
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("fused", [False, True])
+def test_opcheck(device, op, fused):
+    x, weight, bias, residual = leaves(device, torch.float32, (3, 128), 128, 128, (3, 128))
+    inputs = (x, weight, bias, residual, None) if fused else (x, None, None, None, None)
+    settings = (1e-5, 1, False, 0, 0, False, None)
+    torch.library.opcheck(getattr(torch.ops.lathe, op), (*inputs, *settings))
+
+    inputs = x, weight, bias, residual, _ = [t if t is None else t.detach() for t in inputs]
+    out, total, rstd, mean = getattr(torch.ops.lathe, op)(*inputs, *settings)
+    mean = mean if op == "layer_norm" else None
+    outputs = (out, total if fused else None, rstd, mean, None)
+    torch.library.opcheck(getattr(torch.ops.lathe, f"{op}_out"), (*inputs, *outputs, *settings))
+    saved = (out, x, mean, rstd, weight, bias, residual, [True, fused, fused], 1, False, False)
+    torch.library.opcheck(getattr(torch.ops.lathe, f"{op}_backward"), saved)
+
+
+def compiled(function, device, **options):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def test_compile_with_gradients_and_dynamic_shapes(device):
+    def block(x, residual, weight):
+        y, total = lathe.rms_norm(x * 2, weight, residual=residual)
+        return lathe.layer_norm(y, weight, weight) + total
+
+    fast = compiled(block, device, dynamic=True)
+    for rows in (5, 40):
+        inputs = leaves(device, torch.float32, (rows, 128), (rows, 128), 128)
+        results = [fast(*inputs), block(*inputs)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in results))
+
+
+def test_compile_in_place(device):
+    def step(x, residual):
+        lathe.rms_norm(x, eps=1e-5, residual=residual, out=x, residual_out=residual)
+
+    x, residual = (torch.randn(5, 128, device=device) for _ in range(2))
+    total = x + residual
+    compiled(step, device)(x, residual)
+    assert torch.equal(residual, total)
+    assert_rounded(x, reference("rms_norm", total))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("RMSNorm", {}),
+        ("RMSNorm", {"eps": 1e-3, "elementwise_affine": False}),
+        ("LayerNorm", {}),
+        ("LayerNorm", {"bias": False}),
+    ],
+)
+@pytest.mark.parametrize("shape", [(128,), (4, 32)])
+def test_modules_drop_in(device, name, options, shape):
+    theirs = getattr(torch.nn, name)(shape, device=device, **options)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    ours = getattr(lathe.nn, name)(shape, device=device, **options)
+    ours.load_state_dict(theirs.state_dict())
+    # Small enough for eps to matter, and with three strides.
+    x = (torch.randn(2, 3, 5, *shape, device=device) * 1e-3).transpose(1, 2).requires_grad_()
+    dy = torch.randn_like(x) * 1e-3
+    torch.testing.assert_close(ours(x), theirs(x))
+    torch.testing.assert_close(compiled(ours, device)(x), theirs(x))
+    gradients = [torch.autograd.grad(m(x), [x, *m.parameters()], dy) for m in (ours, theirs)]
+    torch.testing.assert_close(*gradients)
+    with pytest.raises(lathe.ArgumentError, match="must end in the shape"):
+        ours(x[..., :8])
+    torch.compiler.reset()
+
+
+def test_rms_norm_module_has_pytorchs_default_eps_in_bf16(device):
+    x = (torch.randn(4, 128, device=device) * 1e-3).bfloat16()
+    ours, theirs = (m.RMSNorm(128, device=device, dtype=x.dtype)(x) for m in (lathe.nn, torch.nn))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_modules_run_on_the_cpu():
+    x = torch.randn(3, 8)
+    assert torch.equal(lathe.nn.LayerNorm(8)(x), torch.nn.LayerNorm(8)(x))
+    assert torch.equal(lathe.nn.RMSNorm(8)(x), torch.nn.RMSNorm(8)(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("by_capsules", [False, True])
+def test_cuda_graph_of_a_first_call_and_its_backward(monkeypatch, by_capsules):
+    if by_capsules:
+        monkeypatch.setattr(lathe._tensors, "call", lathe._tensors.call_by_capsules)
+    hidden = 1240 + 8 * by_capsules
+    x, weight = leaves("cuda", torch.float32, (7, hidden), hidden)
+    dy = torch.randn_like(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = lathe.rms_norm(x, weight, 1e-5)
+        gradients = torch.autograd.grad(y, (x, weight), dy)
+    for _ in range(2):
+        x.data.normal_()
+        graph.replay()
+        exact_inputs = [t.detach().double().requires_grad_() for t in (x, weight)]
+        exact = reference("rms_norm", *exact_inputs)
+        assert_rounded(y, exact)
+        for got, expected in zip(gradients, torch.autograd.grad(exact, exact_inputs, dy.double()), strict=True):
+            assert_rounded(got, expected)
+
+
+@pytest.mark.gpu
+def test_a_cpu_weight_is_named_and_nothing_is_copied():
+    x = torch.randn(4, 128, device="cuda")
+    with pytest.raises(lathe.ArgumentError, match="weight must be on a CUDA device"):
+        lathe.rms_norm(x, torch.ones(128))
+    out = torch.empty_like(x)
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    lathe.rms_norm(x, out=out)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
