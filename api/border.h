@@ -33,7 +33,8 @@ T& required(T* pointer, const char* name) {
 }
 
 // A struct as this release knows it. A caller built against a later one may pass a longer struct,
-// if it leaves the new fields at zero. When a struct grows, copy shorter ones into a zeroed one here.
+// if it leaves the new fields at zero. When a struct grows, copy shorter ones into a zeroed one
+// here.
 template <class Struct>
 const Struct& checked(const Struct* pointer, const char* name) {
   constexpr std::size_t kMaxStructBytes = 16384;
@@ -46,7 +47,8 @@ const Struct& checked(const Struct* pointer, const char* name) {
            value.struct_size);
   }
   const auto* bytes = reinterpret_cast<const char*>(pointer);
-  if (std::any_of(bytes + sizeof(Struct), bytes + value.struct_size, [](char b) { return b != 0; })) {
+  if (std::any_of(bytes + sizeof(Struct), bytes + value.struct_size,
+                  [](char b) { return b != 0; })) {
     reject(name, " sets fields that lathe ", lathe_version(), " does not know; upgrade it");
   }
   return value;

@@ -23,13 +23,17 @@ lathe_status report_of(const char* function, char** report, const Tool& tool) {
   });
 }
 
-lathe::jit::Runtime& runtime_of(lathe_context* context) { return required(context, "context").runtime; }
+lathe::jit::Runtime& runtime_of(lathe_context* context) {
+  return required(context, "context").runtime;
+}
 
 }  // namespace
 
 void lathe_free(char* report) { std::free(report); }
 
-lathe_status lathe_list_ops(char** report) { return report_of("list_ops", report, tooling::list_ops); }
+lathe_status lathe_list_ops(char** report) {
+  return report_of("list_ops", report, tooling::list_ops);
+}
 
 lathe_status lathe_warmup(lathe_context* context, const lathe_warmup_args* args, char** report) {
   return report_of("warmup", report, [&] {

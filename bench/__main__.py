@@ -28,7 +28,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--only", action="append", choices=list(report.LABELS), help="beside lathe")
     parser.add_argument("--json", type=Path, help="write the results here")
-    parser.add_argument("--draw", type=Path, metavar="JSON", help="redraw docs/ from results; needs no GPU")
+    parser.add_argument(
+        "--draw", type=Path, metavar="JSON", help="redraw docs/ from results; needs no GPU"
+    )
     return parser
 
 
@@ -75,7 +77,9 @@ def _run(options: argparse.Namespace) -> int:
             if "failed" in result:
                 notes[f"{name} failed on {case.op} {case.shape}: {result['failed']}"] = None
             if "host_us" in result:
-                notes[f"{name} takes {result['host_us']} us of host time on {case.op} {case.shape}"] = None
+                notes[
+                    f"{name} takes {result['host_us']} us of host time on {case.op} {case.shape}"
+                ] = None
         # After each case, so that a run cut short keeps what it measured.
         if options.json:
             options.json.write_text(json.dumps(results, indent=1) + "\n")
@@ -89,7 +93,9 @@ def main() -> int:
     try:
         if not options.draw:
             return _run(options)
-        report.update_docs(json.loads(options.draw.read_bytes()), Path(__file__).parents[1] / "docs")
+        report.update_docs(
+            json.loads(options.draw.read_bytes()), Path(__file__).parents[1] / "docs"
+        )
         return 0
     except (ValueError, OSError, ImportError) as error:
         parser.error(str(error))

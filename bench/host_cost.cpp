@@ -45,7 +45,8 @@ struct Cost {
     const long allocated = ::allocations;
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < calls; ++i) work();
-    const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
+    const std::chrono::duration<double, std::micro> elapsed =
+        std::chrono::steady_clock::now() - start;
     allocations += ::allocations - allocated;
     microseconds.push_back(elapsed.count() / calls);
   }
@@ -63,44 +64,26 @@ std::int64_t free_memory() {
   return static_cast<std::int64_t>(free);
 }
 
-// The same kernel with the same arguments, all made ready beforehand.
-class BareLaunch {
- public:
-  BareLaunch(const lathe_norm_args& args, const jit::Device& device, CUstream stream) {
-    const norm::ForwardProblem problem = norm::describe(norm::Kind::rms, args);
-    const auto [kernel, blocks] =
-        plan(problem, choose(problem, *device.architecture), device.target()).launches()[0];
-    jit::Runtime runtime(jit::resolve_settings({}));
-    check(driver().kernel_function(&function_, runtime.load(kernel, device)), "load");
-    kk = runtime.load(kernel, device); //EXP
-    params_.x.data = static_cast<char*>(args.x.data);
-    params_.y.data = static_cast<char*>(args.out.data);
-    params_.weight.data = static_cast<char*>(args.weight.data);
-    params_.rows = params_.heads = 1;
-    attribute_.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    attribute_.value.programmaticStreamSerializationAllowed = device.architecture->has_dependent_launch();
-    config_ = {blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes, stream, &attribute_, 1};
-  }
-
-  void operator()() {
-    void* argument = &params_;
-    check(launch_(&config_, function_, &argument, nullptr), "launch");
-  }
-
- private:
- public: CUkernel kk; //EXP
-  decltype(jit::Driver::launch) launch_ = driver().launch;
-  CUfunction function_ = nullptr;
-  norm::ForwardParams params_{};
-  CUlaunchAttribute attribute_{};
-  CUlaunchConfig config_{};
-};
+// The same kernel with the same arguments, all made ready beforehand: one cuLaunchKernelEx.
+auto bare_launch(const lathe_norm_args& args, const jit::DeviceScope& scope, CUstream stream) {
+  const norm::ForwardProblem problem = norm::describe(norm::Kind::rms, args);
+  const jit::Target target = scope.device().target();
+  const ops::Plan planned = plan(problem, choose(problem, *target.architecture), target);
+  norm::ForwardParams params{};
+  params.x.data = static_cast<char*>(args.x.data);
+  params.y.data = static_cast<char*>(args.out.data);
+  params.weight.data = static_cast<char*>(args.weight.data);
+  params.rows = params.heads = params.tokens_ahead = 1;
+  jit::Runtime runtime(jit::resolve_settings({}));
+  return [=, launch = runtime.ready(planned.launches()[0], scope)]() mutable {
+    launch(&params, stream);
+  };
+}
 
 int run() {
   test::choose_backend();
   test::set_dry(true);
-  const jit::Device& device = jit::device_at(0);
-  const jit::DeviceScope scope(device);
+  const jit::DeviceScope scope(jit::device_at(0));
   const test::Stream stream;
   const tooling::DeviceMemory memory(3 * kRowBytes);
   check(driver().fill(reinterpret_cast<CUdeviceptr>(memory.data()), 0x3f, 3 * kRowBytes), "fill");
@@ -120,26 +103,25 @@ int run() {
   stream.synchronize();
   const std::int64_t free_after_first = free_memory();
 
-  BareLaunch launch(args, device, stream);
+  auto launch = bare_launch(args, scope, stream);
   Cost bare;
   Cost ours;
   Cost varied;
+  int unseen = 0;
   for (int burst = 0; burst < 1000; ++burst) {
     if (burst == 100) bare = ours = varied = {};  // the driver grows its own queues at first
     bare.measure(100, [&] { launch(); });
     stream.synchronize();
+    args.eps = 1e-6;
     ours.measure(100, call);
     stream.synchronize();
     // Another eps makes it a call that the library has not seen, and must check and plan in full.
     varied.measure(100, [&] {
-      args.eps *= 1 + 1e-9;
+      args.eps = 1e-5 + 1e-12 * ++unseen;
       call();
     });
     stream.synchronize();
   }
-  { Cost a, b, c, d, e; CUcontext cx; CUdevice dv; BareLaunch k(args, device, stream); k.function_ = (CUfunction)k.kk; //EXP
-    for (int i = 0; i < 300; ++i) { a.measure(100, [&] { driver().current_context(&cx); }); b.measure(100, [&] { driver().stream_context(stream, &cx); }); c.measure(100, [&] { driver().current_device(&dv); }); d.measure(100, [&] { k(); }); stream.synchronize(); e.measure(100, [&] { launch(); }); stream.synchronize(); } //EXP
-    std::cout << "cur " << a.median() << " sctx " << b.median() << " dev " << c.median() << " CUkernel " << d.median() << " CUfunction " << e.median() << " "; } //EXP
   std::cout << Json{{"first_call", context.counters().compiles > 0 ? "cold" : "from disk"},
                     {"first_call_ms", first.median() / 1000},
                     {"device_bytes_first_call", free_before - free_after_first},
@@ -151,7 +133,8 @@ int run() {
                     {"lathe_allocations", ours.allocations + varied.allocations}}
             << "\n";
   // The first call allocates, which shows that the count works.
-  return first.allocations > 0 && ours.allocations + varied.allocations <= 2 * bare.allocations ? 0 : 1;
+  return first.allocations > 0 && ours.allocations + varied.allocations <= 2 * bare.allocations ? 0
+                                                                                                : 1;
 }
 
 }  // namespace

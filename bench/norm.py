@@ -15,12 +15,22 @@ from bench.case import Call, Case, Family, Inputs
 EPS = 1e-6
 _BACKWARD_SHAPES = ["4096x4096", "16384x7168", "262144x128", "8192x4099"]
 _SHAPES = {
-    "rms_norm": ["1x4096", "32x7168", "512x4096", "4096x4096", "16384x7168", "262144x128", "8192x4099", "8x131072", "2048x65536"],
+    "rms_norm": [
+        "1x4096",
+        "32x7168",
+        "512x4096",
+        "4096x4096",
+        "16384x7168",
+        "262144x128",
+        "8192x4099",
+        "8x131072",
+        "2048x65536",
+    ],
     "add_rms_norm": ["32x7168", "16384x7168"],
     "layer_norm": ["32768x768", "4096x4096", "8192x4099"],
     "rms_norm_backward": _BACKWARD_SHAPES,
     "layer_norm_backward": _BACKWARD_SHAPES,
-}  # fmt: skip
+}
 _ARGUMENTS = {
     "rms_norm": ("x", "weight"),
     "add_rms_norm": ("x", "residual", "weight"),
@@ -110,7 +120,13 @@ def _make_case(op: str, shape: str, dtype: str) -> Case:
     def reference(inputs: Inputs) -> Sequence[Tensor]:
         return _bind(_eager, op, {name: tensor.double() for name, tensor in inputs.items()})()
 
-    libraries = {"lathe": _lathe, "eager": _eager, "compile": _compiled, "liger": _liger, "fla": _fla}
+    libraries = {
+        "lathe": _lathe,
+        "eager": _eager,
+        "compile": _compiled,
+        "liger": _liger,
+        "fla": _fla,
+    }
     problem = {"op": op.removeprefix("add_"), "rows": rows, "hidden": hidden, "dtype": dtype}
     return Case(
         op,

@@ -27,19 +27,24 @@ def table_row(case: Report) -> str:
     def cell(name: str) -> str:
         if name not in times:
             return "failed" if "failed" in case["results"].get(name, {}) else "skipped"
-        return f"**{times[name]:.2f}**" if times[name] == min(times.values()) else f"{times[name]:.2f}"
+        return (
+            f"**{times[name]:.2f}**" if times[name] == min(times.values()) else f"{times[name]:.2f}"
+        )
 
     cells = [f"`{case['op']}`", case["shape"], f"{case['floor_us']:.2f}", *map(cell, LABELS)]
     return f"| {' | '.join(cells)} |"
 
 
 def table_head() -> str:
-    return f"| Op | Shape | Floor | {' | '.join(LABELS.values())} |\n|---|---|{'--:|' * (len(LABELS) + 1)}"
+    names = " | ".join(LABELS.values())
+    return f"| Op | Shape | Floor | {names} |\n|---|---|{'--:|' * (len(LABELS) + 1)}"
 
 
 def table(report: Report) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    caption = f"Microseconds for one call in {report['dtype']} on an {report['gpu']}. With {versions}."
+    caption = (
+        f"Microseconds for one call in {report['dtype']} on an {report['gpu']}. With {versions}."
+    )
     return "\n".join([caption, "", table_head(), *map(table_row, report["cases"])]) + "\n"
 
 
@@ -58,9 +63,13 @@ def _draw_chart(report: Report, path: Path) -> None:
         for time, shift, colour, label in bars:
             ratio = time / case["floor_us"]
             axes.barh(row + shift, ratio, 0.4, color=colour, label=label if row == 0 else None)
-        axes.text(times[peer] / case["floor_us"], row + 0.25, f" {LABELS[peer]}", va="center", size=7)
+        axes.text(
+            times[peer] / case["floor_us"], row + 0.25, f" {LABELS[peer]}", va="center", size=7
+        )
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(timed)), [f"{case['op']} {case['shape']}" for case, _ in timed], size=8)
+    axes.set_yticks(
+        range(len(timed)), [f"{case['op']} {case['shape']}" for case, _ in timed], size=8
+    )
     axes.set_ylim(len(timed) - 0.4, -0.6)
     axes.margins(x=0.15)
     axes.set_xlabel("Time over that of a copy of as many bytes (shorter is faster)")

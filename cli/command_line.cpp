@@ -67,19 +67,23 @@ void add_problem(CLI::App& verb, Options& options, const Json& ops) {
       std::string flag = "--" + name;
       std::replace(flag.begin(), flag.end(), '_', '-');
       const bool is_flag = field["default"].is_boolean();
-      const std::string help = plain(field["help"]) +
-                               (field["values"].empty() ? "" : ": " + plain(field["values"]));
+      const std::string help =
+          plain(field["help"]) + (field["values"].empty() ? "" : ": " + plain(field["values"]));
       const auto set = [&options, name, is_flag](const std::string& value) {
         options.fields[name] = is_flag && (value.empty() || value == "{}") ? "true" : value;
       };
-      add_text(verb, flag, help, set)->expected(is_flag ? 0 : 1, 1)->type_name("")->group("Problem");
+      add_text(verb, flag, help, set)
+          ->expected(is_flag ? 0 : 1, 1)
+          ->type_name("")
+          ->group("Problem");
     }
   }
 }
 
 int report_failure(const Failure& failure, bool as_json) {
   std::cerr << "lathe: " << failure.what() << "\n";
-  if (as_json) print_json({{"error", failure.what()}, {"status", lathe_status_name(failure.status)}});
+  if (as_json)
+    print_json({{"error", failure.what()}, {"status", lathe_status_name(failure.status)}});
   return failure.status == LATHE_ERROR_INVALID_ARGUMENT ? kWrongCall : kFailed;
 }
 
@@ -90,17 +94,21 @@ int run(int argc, const char* const* argv) {
   app.footer(kFooter)->require_subcommand(0, 1);
   app.set_version_flag("--version", lathe_version());
 
-  CLI::App& warm = add_verb(app, options, "warmup",
-                            "Compile a manifest's kernels into the cache; needs no GPU", kWarmupFooter);
-  warm.add_option("manifest", options.manifests, "Manifest files, or - for standard input")->required();
-  warm.add_option("--target", options.targets, "Such as sm_90; repeatable. Default: the GPUs present")
+  CLI::App& warm =
+      add_verb(app, options, "warmup", "Compile a manifest's kernels into the cache; needs no GPU",
+               kWarmupFooter);
+  warm.add_option("manifest", options.manifests, "Manifest files, or - for standard input")
+      ->required();
+  warm.add_option("--target", options.targets,
+                  "Such as sm_90; repeatable. Default: the GPUs present")
       ->allow_extra_args(false)
       ->delimiter(',');
   warm.add_option("-j,--jobs", options.jobs, "Parallel compiles. Default: one for each core")
       ->check(CLI::Range(1, 1024));
 
-  CLI::App& show = add_verb(app, options, "explain",
-                            "Show a problem's plan, registers, spills and shared memory", kExplainFooter);
+  CLI::App& show =
+      add_verb(app, options, "explain",
+               "Show a problem's plan, registers, spills and shared memory", kExplainFooter);
   add_problem(show, options, ops);
   add_text(show, "--target", "Such as sm_90. Default: the first GPU",
            [&options](const std::string& value) { options.targets = {value}; });

@@ -21,7 +21,8 @@ std::string problem_text(const Json& problem) {
 
 void print_timing(const Json& result, double floor) {
   const double time = result["us"];
-  std::printf("%10.2f us  %5.2f x floor  %s%s\n", time, time / floor, plain(result["config"]).c_str(),
+  std::printf("%10.2f us  %5.2f x floor  %s%s\n", time, time / floor,
+              plain(result["config"]).c_str(),
               result["correct"].get<bool>() ? "" : "  WRONG RESULT");
 }
 
@@ -45,7 +46,8 @@ void print_warmup(const Json& report) {
   std::printf("%d kernels for %s in %s: %d compiled, %d already cached, %d failed (%.1f s)\n",
               report["kernels"].get<int>(), plain(report["targets"]).c_str(),
               plain(report["cache_dir"]).c_str(), report["compiled"].get<int>(),
-              report["cached"].get<int>(), report["failed"].get<int>(), report["seconds"].get<double>());
+              report["cached"].get<int>(), report["failed"].get<int>(),
+              report["seconds"].get<double>());
 }
 
 void print_explain(const Json& report, bool with_configs) {
@@ -91,7 +93,8 @@ void print_bench(const Json& report) {
 
 void print_doctor(const Json& report) {
   const auto print_part = [](const char* label, const Json& part, const auto& describe) {
-    print_line(label, part.contains("problem") ? "PROBLEM: " + plain(part["problem"]) : describe(part));
+    print_line(label,
+               part.contains("problem") ? "PROBLEM: " + plain(part["problem"]) : describe(part));
   };
   print_line("lathe", plain(report["version"]));
   print_part("driver", report["driver"], [](const Json& driver) {
@@ -104,7 +107,8 @@ void print_doctor(const Json& report) {
     });
   }
   print_part("nvrtc", report["nvrtc"], [](const Json& nvrtc) {
-    return plain(nvrtc["version"]) + " at " + plain(nvrtc["path"]) + ", for " + plain(nvrtc["targets"]);
+    return plain(nvrtc["version"]) + " at " + plain(nvrtc["path"]) + ", for " +
+           plain(nvrtc["targets"]);
   });
   print_part("cache", report["cache"], [](const Json& cache) {
     return plain(cache["path"]) + (cache["exists"] == false     ? " (not created yet)"

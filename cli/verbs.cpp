@@ -82,12 +82,17 @@ int warmup(const Options& options) {
   }
   std::vector<const char*> targets;
   for (const std::string& target : options.targets) targets.push_back(target.c_str());
-  const lathe_warmup_args args{sizeof(args),   manifests.data(),
-                               manifests.size(), targets.data(),
-                               targets.size(), options.jobs,
-                               options.json ? nullptr : show_progress, nullptr};
+  const lathe_warmup_args args{sizeof(args),
+                               manifests.data(),
+                               manifests.size(),
+                               targets.data(),
+                               targets.size(),
+                               options.jobs,
+                               options.json ? nullptr : show_progress,
+                               nullptr};
   const Json report = run(
-      options, [&](lathe_context* context, char** text) { return lathe_warmup(context, &args, text); },
+      options,
+      [&](lathe_context* context, char** text) { return lathe_warmup(context, &args, text); },
       print_warmup);
   return report["failed"] == 0 ? 0 : kFailed;
 }
@@ -101,7 +106,8 @@ int explain(const Options& options) {
                                 options.source,
                                 options.plan_only};
   run(
-      options, [&](lathe_context* context, char** text) { return lathe_explain(context, &args, text); },
+      options,
+      [&](lathe_context* context, char** text) { return lathe_explain(context, &args, text); },
       [&](const Json& report) { print_explain(report, options.configs); });
   return 0;
 }
@@ -111,7 +117,8 @@ int bench(const Options& options) {
   const lathe_bench_args args{sizeof(args), problem.c_str(), text_or_null(options.config),
                               options.sweep, options.device};
   const Json report = run(
-      options, [&](lathe_context* context, char** text) { return lathe_bench(context, &args, text); },
+      options,
+      [&](lathe_context* context, char** text) { return lathe_bench(context, &args, text); },
       print_bench);
   const Json sweep = report.value("sweep", Json::array());
   const auto is_correct = [](const Json& result) { return result["correct"].get<bool>(); };

@@ -35,7 +35,8 @@ struct Options {
 };
 
 struct Failure : std::runtime_error {
-  Failure(lathe_status code, const std::string& message) : std::runtime_error(message), status(code) {}
+  Failure(lathe_status code, const std::string& message)
+      : std::runtime_error(message), status(code) {}
   lathe_status status;
 };
 

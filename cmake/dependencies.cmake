@@ -1,8 +1,8 @@
 # The library needs headers only: libcuda and libnvrtc are opened at run time.
 
 # cuda.h and nvrtc.h come from a toolkit, or from NVIDIA's wheels, which scripts/setup.sh and pip
-# put in a nvidia/cu13 folder.
-file(GLOB wheel_roots "${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/nvidia/cu13")
+# put under a folder named nvidia.
+file(GLOB wheel_roots "${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/nvidia/cu*")
 foreach(prefix IN LISTS CMAKE_PREFIX_PATH)
   list(APPEND wheel_roots "${prefix}/nvidia/cu13")
 endforeach()

@@ -15,14 +15,14 @@ static float x[COUNT], weight[HIDDEN], y[COUNT];
  * builds and starts on a machine without one. */
 static void* driver;
 #define QUOTE(name) #name
-#define CUDA(name, ...)                                    \
-  do {                                                     \
-    __typeof__(&(name)) function;                          \
-    *(void**)&function = dlsym(driver, QUOTE(name));       \
+#define CUDA(name, ...)                                       \
+  do {                                                        \
+    __typeof__(&(name)) function;                             \
+    *(void**)&function = dlsym(driver, QUOTE(name));          \
     if (!function || function(__VA_ARGS__) != CUDA_SUCCESS) { \
-      fprintf(stderr, "%s failed\n", #name);               \
-      exit(EXIT_FAILURE);                                  \
-    }                                                      \
+      fprintf(stderr, "%s failed\n", #name);                  \
+      exit(EXIT_FAILURE);                                     \
+    }                                                         \
   } while (0)
 
 static void check(lathe_status status) {

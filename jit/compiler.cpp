@@ -67,7 +67,8 @@ class Program {
 };
 
 // NVRTC's first compile takes these signals over, and gives them back without their flags. It runs
-// alone, and then they are put right. An empty compile beforehand would do too, but delay the first.
+// alone, and then they are put right. An empty compile beforehand would do too, but delay the
+// first.
 nvrtcResult compile_keeping_signals(const Nvrtc& api, Program& program, const Source& source) {
   static std::mutex mutex;
   static auto& started = *new std::set<const Nvrtc*>;
@@ -129,7 +130,8 @@ bool supports(const Nvrtc& compiler, const Architecture& architecture) {
   compiler.count_targets(&count);
   std::vector<int> targets(count);
   compiler.list_targets(targets.data());
-  return std::count(targets.begin(), targets.end(), 10 * architecture.major + architecture.minor) > 0;
+  return std::count(targets.begin(), targets.end(), 10 * architecture.major + architecture.minor) >
+         0;
 }
 
 cache::Entry compile(const Nvrtc& compiler, const Source& source) {
@@ -148,8 +150,8 @@ cache::Entry compile(const Nvrtc& compiler, const Source& source) {
   const int error = pthread_create(&thread, &attributes, run, &task);
   pthread_attr_destroy(&attributes);
   if (error != 0) {
-    fail(LATHE_ERROR_OUT_OF_MEMORY, "could not start the compiler's thread: ",
-         std::generic_category().message(error));
+    fail(LATHE_ERROR_OUT_OF_MEMORY,
+         "could not start the compiler's thread: ", std::generic_category().message(error));
   }
   pthread_join(thread, nullptr);
   return task.get_future().get();

@@ -102,31 +102,36 @@ DeviceScope::DeviceScope(CUstream stream, const void* data) {
     device_ = thread_device >= 0 ? &device_at(thread_device) : &device_holding(data);
     wanted = primary_context(*device_);
   }
-  if (wanted != current) push(wanted);
-
   if (all.size() == 1) device_ = all.data();
-  if (device_ != nullptr) return;
-  CUdevice handle = -1;
-  const CUresult result = api.current_device(&handle);
-  for (const Device& device : all) {
-    if (result == CUDA_SUCCESS && device.handle == handle) device_ = &device;
-  }
-  if (device_ == nullptr) {
-    if (pushed_) api.pop_context(&wanted);
-    fail_driver_call(result, "find the context's GPU");
-  }
+  enter(wanted, current);
 }
 
-DeviceScope::DeviceScope(const Device& device) : device_(&device) { push(primary_context(device)); }
+DeviceScope::DeviceScope(const Device& device) : device_(&device) {
+  enter(primary_context(device), nullptr);
+}
 
 DeviceScope::~DeviceScope() {
   CUcontext context = nullptr;
   if (pushed_) driver().pop_context(&context);
 }
 
-void DeviceScope::push(CUcontext context) {
-  check(driver().push_context(context), "switch the CUDA context");
-  pushed_ = true;
+void DeviceScope::enter(CUcontext wanted, CUcontext current) {
+  const Driver& api = driver();
+  check(api.context_id(wanted, &context_id_), "identify the CUDA context");
+  if (wanted != current) {
+    check(api.push_context(wanted), "switch the CUDA context");
+    pushed_ = true;
+  }
+  if (device_ != nullptr) return;
+  CUdevice handle = -1;
+  const CUresult result = api.current_device(&handle);
+  for (const Device& device : devices()) {
+    if (result == CUDA_SUCCESS && device.handle == handle) device_ = &device;
+  }
+  if (device_ == nullptr) {
+    if (pushed_) api.pop_context(&wanted);
+    fail_driver_call(result, "find the context's GPU");
+  }
 }
 
 }  // namespace lathe::jit

@@ -40,10 +40,14 @@ class DeviceScope {
 
   const Device& device() const { return *device_; }
 
+  // Unlike a context's address, this is never used again, not even after a reset of the device.
+  unsigned long long context_id() const { return context_id_; }
+
  private:
-  void push(CUcontext context);
+  void enter(CUcontext wanted, CUcontext current);
 
   const Device* device_ = nullptr;
+  unsigned long long context_id_ = 0;
   bool pushed_ = false;
 };
 

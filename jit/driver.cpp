@@ -50,8 +50,8 @@ Driver load() {
   CUresult result = api.init(0);
   if (result == CUDA_SUCCESS) result = api.get_version(&api.version);
   if (result != CUDA_SUCCESS) {
-    fail(LATHE_ERROR_NO_DRIVER, "the CUDA driver ", api.path, " did not start: ",
-         describe(api, result), ". Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
+    fail(LATHE_ERROR_NO_DRIVER, "the CUDA driver ", api.path,
+         " did not start: ", describe(api, result), ". Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
   }
   return api;
 }

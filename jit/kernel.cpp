@@ -7,17 +7,15 @@ namespace lathe::jit {
 Source render(const Kernel& kernel, const Architecture& architecture) {
   const KernelTemplate& from = *kernel.source;
   const Specialisation special = from.specialise(kernel);
-  const std::string bounds = special.resident_blocks == 0
-                                 ? concat(kernel.threads)
-                                 : concat(kernel.threads, ", ", special.resident_blocks);
+  const std::string bounds = concat(kernel.threads, ", ", special.resident_blocks);
   // The driver would not notice Params of another size than the host's, hence the assertion.
-  std::string text = concat(
-      "#include \"", from.header, "\"\n\nusing namespace lathe;\n\n",                      //
-      "constexpr ", from.config_type, " kConfig", special.initializer, ";\n",              //
-      "static_assert(sizeof(", from.params_type, ") == ", from.params_bytes, ");\n\n",     //
-      "extern \"C\" __global__ void __launch_bounds__(", bounds, ")\n",                    //
-      special.name, "(const __grid_constant__ ", from.params_type, " params) {\n  ",       //
-      from.function, "<kConfig>(params);\n}\n");
+  std::string text =
+      concat("#include \"", from.header, "\"\n\nusing namespace lathe;\n\n",                   //
+             "constexpr ", from.config_type, " kConfig", special.initializer, ";\n",           //
+             "static_assert(sizeof(", from.params_type, ") == ", from.params_bytes, ");\n\n",  //
+             "extern \"C\" __global__ void __launch_bounds__(", bounds, ")\n",                 //
+             special.name, "(const __grid_constant__ ", from.params_type, " params) {\n  ",    //
+             from.function, "<kConfig>(params);\n}\n");
   return make_source(special.op, special.name, std::move(text), architecture);
 }
 

@@ -18,7 +18,9 @@ struct Specialisation {
   std::string op;
   std::string name;
   std::string initializer;  // of the Config, as C++
-  int resident_blocks = 0;  // the compiler must leave registers for this many on an SM
+  // The compiler must leave registers for this many blocks on an SM. Told nothing, ptxas guesses,
+  // and saves registers by delaying loads or by spilling.
+  int resident_blocks = 1;
 };
 
 struct KernelTemplate {

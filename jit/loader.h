@@ -1,6 +1,8 @@
 // Hands a cubin to the driver.
 #pragma once
 
+#include <array>
+
 #include "cache/entry.h"
 #include "jit/device.h"
 
@@ -8,12 +10,31 @@ namespace lathe::jit {
 
 // The kernel, fully loaded in the current context and with its attributes set for `device`. It
 // stays loaded for good, since graphs may refer to it; loading the same cubin again costs nothing.
-CUkernel load_kernel(const cache::Entry& entry, const Device& device, unsigned cluster,
-                     unsigned shared_bytes);
+CUfunction load_kernel(const cache::Entry& entry, const Device& device, unsigned cluster,
+                       unsigned shared_bytes);
 
-// `params` points to the kernel's one argument. On architectures that have it, the kernel may start
-// before the one before it has finished, and must call ptx::wait_for_prior_grid.
-void launch_kernel(CUkernel kernel, const Device& device, unsigned blocks, unsigned threads,
-                   unsigned cluster, unsigned shared_bytes, const void* params, CUstream stream);
+// A launch in the driver's terms, good for the context that its function was loaded in. Where the
+// architecture allows, the kernel may start before the one before it has finished, and must call
+// ptx::wait_for_prior_grid.
+class ReadyLaunch {
+ public:
+  ReadyLaunch() = default;
+  ReadyLaunch(CUfunction function, const Device& device, unsigned blocks, unsigned threads,
+              unsigned cluster, unsigned shared_bytes);
+
+  // `params` points to the kernel's one argument.
+  void operator()(const void* params, CUstream stream) {
+    void* argument = const_cast<void*>(params);
+    config_.hStream = stream;
+    config_.attrs = attributes_.data();
+    check(launch_(&config_, function_, &argument, nullptr), "launch a kernel");
+  }
+
+ private:
+  decltype(Driver::launch) launch_ = nullptr;
+  CUfunction function_ = nullptr;
+  CUlaunchConfig config_{};
+  std::array<CUlaunchAttribute, 2> attributes_{};
+};
 
 }  // namespace lathe::jit

@@ -55,7 +55,7 @@ std::optional<Nvrtc> open(const std::string& path, std::string& reasons) {
   if (library == nullptr) return std::nullopt;
   Nvrtc api;
   bool whole = true;
-#define LATHE_FIND(field, name)                                              \
+#define LATHE_FIND(field, name)                                               \
   api.field = reinterpret_cast<decltype(api.field)>(::dlsym(library, #name)); \
   whole = whole && api.field != nullptr;
   LATHE_NVRTC_FUNCTIONS(LATHE_FIND)

@@ -2,10 +2,10 @@
 
 #include <bit>
 
-#include "jit/loader.h"
-
 namespace lathe::jit {
 namespace {
+
+std::atomic<std::uint64_t> last_id = 0;
 
 std::uint64_t hash_of(const Kernel& kernel) {
   std::uint64_t mixed = reinterpret_cast<std::uintptr_t>(kernel.source);
@@ -15,32 +15,43 @@ std::uint64_t hash_of(const Kernel& kernel) {
 
 }  // namespace
 
-Runtime::Slot* Runtime::find(const std::atomic<Slot*>& bucket, const Kernel& kernel, int device) {
+Runtime::Runtime(Settings settings) : id_(++last_id), binaries_(std::move(settings)) {}
+
+Runtime::Slot* Runtime::find(const std::atomic<Slot*>& bucket, const Kernel& kernel,
+                             const DeviceScope& scope) {
   Slot* slot = bucket.load(std::memory_order_acquire);
-  while (slot != nullptr && (slot->device != device || slot->kernel != kernel)) slot = slot->next;
+  while (slot != nullptr && (slot->context_id != scope.context_id() || slot->kernel != kernel)) {
+    slot = slot->next;
+  }
   return slot;
 }
 
-CUkernel Runtime::load(const Kernel& kernel, const Device& device) {
+ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
+  const Kernel& kernel = launch.kernel;
   std::atomic<Slot*>& bucket = buckets_[hash_of(kernel) >> (64 - kBucketBits)];
-  const Slot* slot = find(bucket, kernel, device.ordinal);
-  CUkernel handle = slot == nullptr ? nullptr : slot->handle.load(std::memory_order_acquire);
-  if (handle == nullptr) return load_missing(bucket, kernel, device);
-  binaries_.counters().memory_hits.fetch_add(1, std::memory_order_relaxed);
-  return handle;
+  const Slot* slot = find(bucket, kernel, scope);
+  CUfunction handle = slot == nullptr ? nullptr : slot->handle.load(std::memory_order_acquire);
+  if (handle == nullptr) {
+    handle = load_missing(bucket, kernel, scope);
+  } else {
+    count_hit();
+  }
+  return {handle,         scope.device(), launch.blocks,
+          kernel.threads, kernel.cluster, kernel.shared_bytes};
 }
 
-CUkernel Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
-                               const Device& device) {
+CUfunction Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
+                                 const DeviceScope& scope) {
+  const Device& device = scope.device();
   const Source source = render(kernel, *device.target().architecture);
   const std::string key = source.key().hex();
   Slot* slot = nullptr;
   Build* build = nullptr;
   {
     const std::scoped_lock lock(inserting_);
-    slot = find(bucket, kernel, device.ordinal);
+    slot = find(bucket, kernel, scope);
     if (slot == nullptr) {
-      slot = &slots_.emplace_back(kernel, device.ordinal, bucket.load());
+      slot = &slots_.emplace_back(kernel, scope.context_id(), bucket.load());
       bucket.store(slot, std::memory_order_release);
     }
     build = &builds_[key];
@@ -55,20 +66,9 @@ CUkernel Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
     binaries_.serve(source, driver().major(), load_entry);
   } else {
     if (slot->handle == nullptr) load_entry(*build->entry);
-    ++binaries_.counters().memory_hits;
+    count_hit();
   }
   return slot->handle;
-}
-
-void Runtime::launch(std::span<const Launch> launches, const void* const* params,
-                     const Device& device, CUstream stream) {
-  std::array<CUkernel, kMaxLaunches> handles{};
-  for (std::size_t i = 0; i < launches.size(); ++i) handles.at(i) = load(launches[i].kernel, device);
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    const Kernel& kernel = launches[i].kernel;
-    launch_kernel(handles[i], device, launches[i].blocks, kernel.threads, kernel.cluster,
-                  kernel.shared_bytes, params[i], stream);
-  }
 }
 
 }  // namespace lathe::jit

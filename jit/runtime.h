@@ -6,44 +6,41 @@
 #include <deque>
 #include <map>
 #include <mutex>
-#include <span>
 
 #include "jit/binaries.h"
-#include "jit/device.h"
 #include "jit/kernel.h"
+#include "jit/loader.h"
 
 namespace lathe::jit {
 
 class Runtime {
  public:
-  explicit Runtime(Settings settings) : binaries_(std::move(settings)) {}
+  explicit Runtime(Settings settings);
 
+  // No other Runtime of the process has it.
+  std::uint64_t id() const { return id_; }
   Binaries& binaries() { return binaries_; }
   const Binaries& binaries() const { return binaries_; }
 
   // A hit takes no lock and allocates nothing. Threads that miss together compile once.
-  // The device's context must be current, here and in launch.
-  CUkernel load(const Kernel& kernel, const Device& device);
+  // An op readies all its launches before the first, so that a miss leaves its outputs alone.
+  ReadyLaunch ready(const Launch& launch, const DeviceScope& scope);
 
-  // Loads all kernels before it launches the first, so that a miss leaves the outputs alone.
-  // `params` holds one pointer for each launch.
-  void launch(std::span<const Launch> launches, const void* const* params, const Device& device,
-              CUstream stream);
-
-  static constexpr std::size_t kMaxLaunches = 4;
+  // For a launch that an op has kept from an earlier call.
+  void count_hit() { binaries_.counters().memory_hits.fetch_add(1, std::memory_order_relaxed); }
 
  private:
   struct Slot {
-    Slot(const Kernel& wanted, int ordinal, Slot* older)
-        : kernel(wanted), device(ordinal), next(older) {}
+    Slot(const Kernel& wanted, unsigned long long context, Slot* older)
+        : kernel(wanted), context_id(context), next(older) {}
 
     const Kernel kernel;
-    const int device;
+    const unsigned long long context_id;
     Slot* const next;
-    std::atomic<CUkernel> handle = nullptr;
+    std::atomic<CUfunction> handle = nullptr;
   };
 
-  // One cubin, which every device of its architecture shares.
+  // One cubin, which every CUDA context of its architecture shares.
   struct Build {
     std::mutex mutex;
     std::optional<cache::Entry> entry;
@@ -51,9 +48,12 @@ class Runtime {
 
   static constexpr int kBucketBits = 10;
 
-  static Slot* find(const std::atomic<Slot*>& bucket, const Kernel& kernel, int device);
-  CUkernel load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel, const Device& device);
+  static Slot* find(const std::atomic<Slot*>& bucket, const Kernel& kernel,
+                    const DeviceScope& scope);
+  CUfunction load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
+                          const DeviceScope& scope);
 
+  std::uint64_t id_;
   Binaries binaries_;
   std::array<std::atomic<Slot*>, 1 << kBucketBits> buckets_{};
   std::mutex inserting_;

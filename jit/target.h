@@ -23,11 +23,6 @@ struct Architecture {
 struct Target {
   const Architecture* architecture;
   int sm_count;
-
-  // The most blocks of this size that can be on the chip together.
-  unsigned resident_blocks(int threads) const {
-    return sm_count * (architecture->threads_per_sm / threads);
-  }
 };
 
 std::span<const Architecture> architectures();

@@ -16,7 +16,7 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(lathe_test_support STATIC ${support_sources})
 target_link_libraries(lathe_test_support PUBLIC lathe lathe_core Catch2::Catch2)
 target_compile_definitions(lathe_test_support PUBLIC
-  LATHE_EMULATOR_PATH="$<TARGET_FILE:lathe_emulator>")
+  LATHE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LATHE_EMULATOR_PATH="$<TARGET_FILE:lathe_emulator>")
 add_dependencies(lathe_test_support lathe_emulator)
 
 foreach(suite host device)
@@ -27,3 +27,26 @@ endforeach()
 
 add_executable(host_cost ../bench/host_cost.cpp)
 target_link_libraries(host_cost PRIVATE lathe_test_support)
+
+# Every run starts from an empty cache: the emulator's own sources are in no key.
+set(cache "${CMAKE_CURRENT_BINARY_DIR}/cache")
+add_test(NAME empty_cache COMMAND "${CMAKE_COMMAND}" -E rm -rf "${cache}")
+set_tests_properties(empty_cache PROPERTIES FIXTURES_SETUP cache)
+
+function(lathe_test name label device)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS ${label} FIXTURES_REQUIRED cache SKIP_RETURN_CODE 77
+    ENVIRONMENT "LATHE_CACHE_DIR=${cache};LATHE_TEST_DEVICE=${device}")
+endfunction()
+
+lathe_test(host host none host_tests "~[.]~[cubins]")
+lathe_test(host_first_compile host none host_tests [first])
+lathe_test(host_cubins host none host_tests [cubins])
+
+foreach(label emulated gpu)
+  string(REPLACE emulated emulator device ${label})
+  lathe_test(${label}_forward ${label} ${device} device_tests [forward])
+  lathe_test(${label}_backward ${label} ${device} device_tests [backward])
+  lathe_test(${label}_rest ${label} ${device} device_tests "~[forward]~[backward]")
+endforeach()
+lathe_test(emulated_allocations emulated emulator host_cost)

@@ -108,7 +108,8 @@ typedef struct lathe_context lathe_context;
 typedef enum lathe_jit {
   LATHE_JIT_DEFAULT = 0, /* as the variable LATHE_JIT says, else on */
   LATHE_JIT_ON = 1,
-  LATHE_JIT_OFF = 2 /* ops and prepare fail on a kernel that is not cached; warm-up still compiles */
+  LATHE_JIT_OFF =
+      2 /* ops and prepare fail on a kernel that is not cached; warm-up still compiles */
 } lathe_jit;
 
 typedef enum lathe_log_level {

@@ -1,5 +1,5 @@
 // The floor of a memory-bound op: a copy that moves as many bytes and does nothing else. It starts
-// as early as the ops do, so that neither gains from that in a comparison.
+// as early and prefetches as far as the ops do, so that neither gains from that in a comparison.
 #pragma once
 
 #include "bench/floor.h"
@@ -12,10 +12,13 @@ LATHE_INLINE void copy_words(const FloorParams& p) {
   constexpr u64 kBlockWords = C.threads * C.items;
   const u64 block_start = ptx::block_index() * kBlockWords;
   const u64 first = block_start + ptx::thread_index();
-  if (ptx::block_index() < p.early_blocks && ptx::thread_index() == 0) {
-    const u64 words = smaller(kBlockWords, p.words - block_start);
-    ptx::prefetch_to_l2(p.source + block_start, static_cast<u32>(words * kWordBytes));
-  }
+  const auto prefetch = [&](u64 start) {
+    if (ptx::thread_index() != 0 || start >= p.words) return;
+    const u64 words = smaller(kBlockWords, p.words - start);
+    ptx::prefetch_to_l2(p.source + start, static_cast<u32>(words * kWordBytes));
+  };
+  if (ptx::block_index() < p.blocks_ahead) prefetch(block_start);
+  prefetch(block_start + p.blocks_ahead * kBlockWords);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
 

@@ -14,7 +14,7 @@ struct FloorParams {
   const Word* source;
   Word* destination;
   u64 words;
-  u32 early_blocks;  // those that may start while the kernel before still runs
+  u32 blocks_ahead;  // how far ahead a block prefetches for another
 };
 
 }  // namespace lathe::bench

@@ -50,7 +50,7 @@ LATHE_INLINE void store(T* address, T value) {
   *address = value;
 }
 
-// With no cache hint: on Hopper, L1::no_allocate and .cs both cost a copy 3% of its bandwidth.
+// With no cache hint: on Hopper, L1::no_allocate and .cs both cost a copy 2 to 3% of its bandwidth.
 LATHE_INLINE Word load_word(const void* address) {
   Word word;
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -75,9 +75,10 @@ LATHE_INLINE void prefetch_to_l2(const void* address, u32 bytes) {
 
 // ---- Asynchronous copies from global to shared memory
 
-// Copies one word, or writes zeros and reads nothing if `wanted` is false.
+// Copies one word, or writes zeros and reads nothing if `wanted` is false. It goes through L1:
+// with .cg, a backward norm on an H100 took 9% longer.
 LATHE_INLINE void copy_async(Word* shared, const void* global, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                "l"(global), "r"(wanted ? 16 : 0)
                : "memory");
 }

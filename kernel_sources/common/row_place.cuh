@@ -56,7 +56,8 @@ struct Place {
   // that the aligned words around any vector lie inside the row, at whatever address.
   LATHE_INLINE void peel_for(const char* row) {
     if constexpr (kPeeled) {
-      start = kVector + static_cast<int>(-reinterpret_cast<u64>(row) % kWordBytes) / size_of(L.dtype);
+      start =
+          kVector + static_cast<int>(-reinterpret_cast<u64>(row) % kWordBytes) / size_of(L.dtype);
       count = larger(L.hidden - kVector - start, 0) / kVector;
     }
   }
@@ -92,10 +93,12 @@ struct Place {
   // Asks L2 for the whole words of this block's share of the first tile of a row of T.
   template <DType T = L.dtype>
   LATHE_INLINE void prefetch(const char* row) const {
-    constexpr int kShare = smaller(L.hidden / L.cluster, (L.threads * L.items + 2) * kVector) * size_of(T);
+    constexpr int kShare =
+        smaller(L.hidden / L.cluster, (L.threads * L.items + 2) * kVector) * size_of(T);
     constexpr int kBytes = L.cluster == 1 ? kShare : kShare & -kWordBytes;
     row += ptx::block_index() % L.cluster * kBytes;
-    const int skip = L.cut == Cut::aligned ? 0 : static_cast<int>(-reinterpret_cast<u64>(row) % kWordBytes);
+    const int skip =
+        L.cut == Cut::aligned ? 0 : static_cast<int>(-reinterpret_cast<u64>(row) % kWordBytes);
     if (kBytes - skip >= kWordBytes) ptx::prefetch_to_l2(row + skip, (kBytes - skip) & -kWordBytes);
   }
 };

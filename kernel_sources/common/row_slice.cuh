@@ -96,7 +96,8 @@ struct RowSlice {
 
   static LATHE_INLINE int misalignment(const char* row, const At& at) {
     if (L.cut == Cut::aligned) return 0;
-    return static_cast<int>(reinterpret_cast<u64>(row) + at.start * kSize) & (kPieceBytes - 1) & -kSize;
+    return static_cast<int>(reinterpret_cast<u64>(row) + at.start * kSize) & (kPieceBytes - 1) &
+           -kSize;
   }
 
   // Bytes from an item's first element to another: a constant, but for the ends.
@@ -120,18 +121,24 @@ struct RowSlice {
                at.holds_whole(item) && misalignment(row, at) == 0);
   }
 
+  // Chooses between values, not between indices, which would move the array to the stack.
+  template <int kCount>
+  static LATHE_INLINE void drop_parts_if(u32* parts, bool wanted) {
+#pragma unroll
+    for (int i = 0; i < kParts + kCount; ++i) {
+      const u32 kept = parts[i];
+      const u32 moved = parts[i + kCount];
+      parts[i] = wanted ? moved : kept;
+    }
+  }
+
   // Loads the aligned pieces around a vector, and shifts it into place.
   LATHE_INLINE void load_shifted(const char* row, const At& at, int item) {
     const int shift = misalignment(row, at);
     u32 wide[kParts + kPieceParts];
     load_parts(wide, row + (at.column(item) * kSize - shift), at.holds_whole(item));
-#pragma unroll
-    for (int parts = kPieceParts / 2; parts > 0; parts /= 2) {
-#pragma unroll
-      for (int i = 0; i < kParts + parts; ++i) {
-        wide[i] = (shift & (4 * parts)) != 0 ? wide[i + parts] : wide[i];
-      }
-    }
+    if constexpr (kPieceParts > 2) drop_parts_if<2>(wide, (shift & 8) != 0);
+    if constexpr (kPieceParts > 1) drop_parts_if<1>(wide, (shift & 4) != 0);
 #pragma unroll
     for (int i = 0; i < kParts; ++i) {
       part[item][i] = ptx::funnel_right(wide[i], wide[i + 1], shift % 4 * 8);

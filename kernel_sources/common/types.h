@@ -14,6 +14,9 @@ enum class DType : int { none, f16, bf16, f32, f64 };
 constexpr int kWarpSize = 32;
 constexpr int kWordBytes = 16;
 
+// How far streaming kernels prefetch ahead. On an H100, 1 to 4 MiB do alike, and 8 MiB do harm.
+constexpr int kPrefetchBytes = 2 << 20;
+
 // The widest access that one thread can make.
 struct alignas(kWordBytes) Word {
   u32 part[4];

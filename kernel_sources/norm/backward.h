@@ -24,7 +24,9 @@ struct BackwardConfig {
   int stages;    // rows in flight through shared memory; 0 for a row of several tiles
   int resident;  // blocks that share an SM
 
-  constexpr int stage_words() const { return options.inputs() * layout.items * layout.block_threads(); }
+  constexpr int stage_words() const {
+    return options.inputs() * layout.items * layout.block_threads();
+  }
 
   // After the last row, the stages' memory is ColumnSums' scratch.
   constexpr int shared_bytes() const {

@@ -66,7 +66,8 @@ struct ColumnSums {
       }
 #pragma unroll
       for (int e = 0; e < At::width(i); e += kRun) {
-        if (at.holds(i, e)) ptx::store(reinterpret_cast<Run*>(partial + at.column(i, e)), runs[e / kRun]);
+        if (at.holds(i, e))
+          ptx::store(reinterpret_cast<Run*>(partial + at.column(i, e)), runs[e / kRun]);
       }
     }
   }

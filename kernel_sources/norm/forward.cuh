@@ -44,12 +44,12 @@ struct Forward {
   // Later ones find that another block has asked for theirs, so that a load waits for L2 alone.
   LATHE_INLINE void prefetch_ahead(const At& at, u32 number) const {
     if (!at.live || !at.leads()) return;
-    if (number < p.early_rows) prefetch(at, index);
+    if (index.token < p.tokens_ahead) prefetch(at, index);
     if (index.token == 0) {
       if constexpr (kWeighted) at.template prefetch<O.weight>(address(p.weight));
       if constexpr (kBiased) at.template prefetch<O.bias>(address(p.bias));
     }
-    if (p.tokens_ahead != 0 && number + p.tokens_ahead * p.heads < p.rows) {
+    if (p.tokens_ahead * p.heads < p.rows - number) {
       prefetch(at, {index.token + p.tokens_ahead, index.head});
     }
   }

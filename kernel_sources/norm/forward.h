@@ -38,8 +38,7 @@ struct ForwardParams {
   double eps;
   u32 rows;
   u32 heads;
-  u32 early_rows;    // those that prefetch for themselves
-  u32 tokens_ahead;  // how far ahead a row prefetches for another; 0 for not at all
+  u32 tokens_ahead;  // how far ahead a row prefetches for another
 };
 
 }  // namespace lathe::norm

@@ -36,7 +36,8 @@ LATHE_INLINE void sum_partials(const SumParams& p) {
   ptx::release_next_grid();
 
   T sums[kPerWord] = {};
-  for (u32 first = thread / kWords; first < p.parts && word < p.words; first += kInFlight * kShares) {
+  for (u32 first = thread / kWords; first < p.parts && word < p.words;
+       first += kInFlight * kShares) {
     Word loaded[kInFlight] = {};
 #pragma unroll
     for (u32 i = 0; i < kInFlight; ++i) {

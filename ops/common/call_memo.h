@@ -2,9 +2,9 @@
 // pointers, and checking and planning each anew would cost more than 0.3 us.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
-#include <cstring>
 #include <initializer_list>
 
 #include "common/types.h"
@@ -44,7 +44,8 @@ class Signature {
     usable_ = usable_ && start != 0 && rank <= LATHE_MAX_RANK && tensor_count_ < kMaxTensors &&
               word_count_ + 1 + 2 * rank <= kMaxWords;
     if (!usable_) return;
-    add(u64{static_cast<u32>(tensor.dtype)} << 32 | position_ << 16 | rank << 8 | start % kWordBytes);
+    add(u64{static_cast<u32>(tensor.dtype)} << 32 | position_ << 16 | rank << 8 |
+        start % kWordBytes);
     std::uint64_t last = 0;
     for (unsigned axis = 0; axis < rank; ++axis) {
       add(tensor.shape[axis]);
@@ -57,10 +58,10 @@ class Signature {
 
   // Two tensors must be apart, or lie to each other exactly as they did in the checked call.
   bool is_covered_by(const Signature& checked) const {
-    if (word_count_ != checked.word_count_ ||
-        std::memcmp(words_.data(), checked.words_.data(), word_count_ * sizeof(words_[0])) != 0) {
-      return false;
-    }
+    if (word_count_ != checked.word_count_) return false;
+    std::uint64_t differing = 0;
+    for (unsigned i = 0; i < word_count_; ++i) differing |= words_[i] ^ checked.words_[i];
+    if (differing != 0) return false;
     for (unsigned i = 1; i < tensor_count_; ++i) {
       for (unsigned j = 0; j < i; ++j) {
         if (starts_[i] < ends_[j] && starts_[j] < ends_[i] &&
@@ -96,16 +97,17 @@ class CallMemo {
     return nullptr;
   }
 
-  // Replaces the oldest entry.
-  Value* remember(const Signature& checked, const Value& value) {
+  // Takes over the oldest entry, and returns its value for the caller to fill in.
+  Value& remember(const Signature& checked) {
     const unsigned i = next_;
     next_ = (next_ + 1) % kEntries;
     count_ = larger(count_, i + 1);
     hashes_[i] = checked.hash_;
-    entries_[i].signature = checked;
-    entries_[i].value = value;
-    if (!checked.usable_) entries_[i].signature.word_count_ = 0;
-    return &entries_[i].value;
+    Signature& kept = entries_[i].signature;
+    kept.word_count_ = checked.usable_ ? checked.word_count_ : 0;
+    std::copy_n(checked.words_.begin(), kept.word_count_, kept.words_.begin());
+    std::copy_n(checked.starts_.begin(), checked.tensor_count_, kept.starts_.begin());
+    return entries_[i].value;
   }
 
  private:

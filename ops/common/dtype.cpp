@@ -32,7 +32,8 @@ std::uint16_t f16_bits(float value) {
 
 float f16_value(std::uint32_t bits) {
   const std::uint32_t special = (bits & 0x7c00U) == 0x7c00U ? 0x7f800000U : 0;
-  return std::bit_cast<float>((bits & 0x8000U) << 16 | (bits & 0x7fffU) << 13 | special) / kF16Scale;
+  return std::bit_cast<float>((bits & 0x8000U) << 16 | (bits & 0x7fffU) << 13 | special) /
+         kF16Scale;
 }
 
 template <class T>

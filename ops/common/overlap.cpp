@@ -21,7 +21,8 @@ bool overlaps_itself(const Region& r) {
 bool interleave(const Region& a, std::int64_t a_bytes, const Region& b, std::int64_t b_bytes,
                 std::int64_t period) {
   if (period == 0) return false;
-  const std::int64_t gap = (static_cast<std::int64_t>(b.start - a.start) % period + period) % period;
+  const std::int64_t gap =
+      (static_cast<std::int64_t>(b.start - a.start) % period + period) % period;
   return gap >= a_bytes && gap + b_bytes <= period;
 }
 

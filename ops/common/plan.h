@@ -13,7 +13,9 @@ struct Plan {
   std::size_t count = 0;
   std::size_t workspace_bytes = 0;
 
-  void add(const jit::Kernel& kernel, std::uint32_t blocks) { slots.at(count++) = {kernel, blocks}; }
+  void add(const jit::Kernel& kernel, std::uint32_t blocks) {
+    slots.at(count++) = {kernel, blocks};
+  }
   std::span<const jit::Launch> launches() const { return {slots.data(), count}; }
 };
 

@@ -67,7 +67,8 @@ void require_shape(const Argument& argument, std::span<const std::int64_t> expec
                    const char* reason) {
   const std::span<const std::int64_t> shape = argument.shape();
   bool same = shape.size() == expected.size();
-  for (std::size_t axis = 0; same && axis < shape.size(); ++axis) same = shape[axis] == expected[axis];
+  for (std::size_t axis = 0; same && axis < shape.size(); ++axis)
+    same = shape[axis] == expected[axis];
   if (!same) {
     reject(argument.name, " must have the shape ", shape_text(expected), " (", reason, "), got ",
            shape_text(shape));

@@ -72,14 +72,16 @@ Examined::Examined(Kind kind, const lathe_norm_backward_args& args, ops::Data da
   rows.parameter(dweight, Access::write);
   rows.parameter(dbias, Access::write);
   problem = {rows.problem(args.batch_invariant != 0),
-                             {.centred = kind == Kind::layer,
-                              .weight = weight.dtype(),
-                              .weight_offset = args.weight_offset != 0,
-                              .residual = dresidual.present(),
-                              .dx = dx.present(),
-                              .dweight = dweight.present(),
-                              .dbias = dbias.present()},
-                             dweight.dtype(), dbias.dtype(), rows.weight_heads()};
+             {.centred = kind == Kind::layer,
+              .weight = weight.dtype(),
+              .weight_offset = args.weight_offset != 0,
+              .residual = dresidual.present(),
+              .dx = dx.present(),
+              .dweight = dweight.present(),
+              .dbias = dbias.present()},
+             dweight.dtype(),
+             dbias.dtype(),
+             rows.weight_heads()};
   params.eps = args.eps;
   params.rows_per_weight = static_cast<u32>(problem.rows / problem.weight_heads);
   params.heads = rows.heads();
@@ -132,8 +134,9 @@ void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_backward_args& ar
   call.params.partial_dbias =
       static_cast<Word*>(args.workspace) + u64{sum.parts} * sum.words * options.dweight;
   // With no rows, the plan is the sum alone, which then writes zeros.
-  const std::array<const void*, 2> params{&call.params, &sum};
-  runtime.launch(planned.launches(), &params[problem.rows > 0 ? 0 : 1], scope.device(), stream);
+  jit::ReadyLaunch last = runtime.ready(planned.launches().back(), scope);
+  if (planned.count == 2) runtime.ready(planned.launches().front(), scope)(&call.params, stream);
+  last(writes_gradients ? static_cast<const void*>(&sum) : &call.params, stream);
 }
 
 }  // namespace lathe::norm

@@ -13,8 +13,8 @@ jit::Specialisation specialise(const jit::Kernel& kernel) {
       concat(op, shape_name(layout),
              parameter_name(options.weight_offset != 0 ? "1w" : "w", options.weight, layout),
              options.residual != 0 ? "_add" : "", options.dx != 0 ? "_dx" : "",
-             options.dweight != 0 ? "_dw" : "", options.dbias != 0 ? "_db" : "", layout_name(layout),
-             "_s", stages, "_x", resident);
+             options.dweight != 0 ? "_dw" : "", options.dbias != 0 ? "_db" : "",
+             layout_name(layout), "_s", stages, "_x", resident);
   const auto initializer = jit::Initializer()
                                .add("layout", initializer_of(layout))
                                .add("options", jit::Initializer()
@@ -55,9 +55,12 @@ int registers_needed(const BackwardConfig& config) {
   const RowLayout& layout = config.layout;
   const BackwardOptions& options = config.options;
   const int unpacked = parameter_registers(layout, accumulator_of(layout.dtype));
-  const int vectors_held = 2 + options.parameter_gradients() + (options.weight == DType::none ? 0 : 1);
-  const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.cut == Cut::aligned ? 0 : 20);
-  return fixed + layout.items * (unpacked * vectors_held + 4 * options.residual);
+  const int vectors_held =
+      2 + options.parameter_gradients() + (options.weight == DType::none ? 0 : 1);
+  const int fixed =
+      24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.cut == Cut::aligned ? 0 : 16);
+  return fixed + 8 * layout.ends() +
+         layout.items * (unpacked * vectors_held + 4 * options.residual);
 }
 
 }  // namespace
@@ -66,30 +69,43 @@ const char* backward_name(Kind kind) {
   return kind == Kind::rms ? "rms_norm_backward" : "layer_norm_backward";
 }
 
+// From sweeps on an H100: an SM wants as many threads as its registers allow, up to 1024, in the
+// smallest cluster that holds the row. Two stages are enough to cover the latency.
 BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& architecture) {
-  const int max_cluster = std::min(architecture.max_cluster, 8);
+  constexpr int kStages = 2;
+  const int max_cluster = std::min(architecture.max_cluster, kPortableCluster);
+  const int vectors = problem.vectors();
+  const auto is_legal = [&](BackwardConfig config) {
+    // Both cuts must fit, or the layout could depend on the address.
+    if (problem.batch_invariant) config.layout.cut = Cut::fixed;
+    return objection(config, architecture) == nullptr;
+  };
   for (int cluster = 1; cluster <= max_cluster; cluster *= 2) {
-    for (const int items : {2, 4}) {
-      for (const int stages : {2}) {
-        const BackwardConfig config{
-            fill_block(fit_layout(problem, problem.vectors() <= 32 ? 1 : items, cluster), 512),
-            problem.options, stages, 1};
-        if (objection(config, architecture) == nullptr) return config;
+    for (const int items : {vectors <= kWarpSize ? 1 : 2, 4}) {
+      const RowLayout layout =
+          fill_block(fit_layout(problem, items, cluster), cluster == 1 ? 256 : 0);
+      for (int resident = std::min(4, 1024 / layout.block_threads()); resident > 0; --resident) {
+        const BackwardConfig config{layout, problem.options, kStages, resident};
+        if (is_legal(config)) return config;
       }
     }
   }
-  return {tiled_layout(problem, 256, 2, max_cluster), problem.options, 0, 1};
+  return {tiled_layout(problem, 256, 1, max_cluster), problem.options, 0, 2};
 }
 
 std::vector<BackwardConfig> candidates(const BackwardProblem& problem) {
   std::vector<BackwardConfig> configs;
   for (const RowLayout& layout : candidate_layouts(problem, {256, 512})) {
     for (const int resident : {1, 2, 3, 4}) {
-      if (layout.tiles() > 1 && resident < 3) configs.push_back({layout, problem.options, 0, resident});
+      if (layout.tiles() > 1 && resident < 3)
+        configs.push_back({layout, problem.options, 0, resident});
       // An SM with few threads idles, and a cluster is worth its cost only to wide blocks.
       const int least_threads = layout.cluster == 1 ? 1 : 128;
-      if (layout.tiles() > 1 || layout.threads < least_threads || layout.block_threads() * resident < 256) continue;
-      for (const int stages : {2, 3}) configs.push_back({layout, problem.options, stages, resident});
+      if (layout.tiles() > 1 || layout.threads < least_threads ||
+          layout.block_threads() * resident < 256)
+        continue;
+      for (const int stages : {2, 3})
+        configs.push_back({layout, problem.options, stages, resident});
     }
   }
   return configs;
@@ -153,8 +169,8 @@ ops::Plan plan(const BackwardProblem& problem, const BackwardConfig& config,
                       gradients == 2 ? problem.dbias : DType::none};
   const std::int64_t words = partial_words(problem);
   result.add({kSumTemplate, sum, SumConfig::kThreads, 1, SumConfig::kSharedBytes},
-             static_cast<std::uint32_t>(
-                 gradients * ceil_div<std::int64_t>(words, SumConfig::kWordsPerBlock)));
+             static_cast<std::uint32_t>(gradients *
+                                        ceil_div<std::int64_t>(words, SumConfig::kWordsPerBlock)));
   result.workspace_bytes = gradients * parts * words * kWordBytes;
   return result;
 }

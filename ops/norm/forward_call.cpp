@@ -31,7 +31,8 @@ void check_options(Kind kind, const lathe_norm_args& args) {
   }
 }
 
-ForwardProblem examine(Kind kind, const lathe_norm_args& args, ops::Data data, ForwardParams& params) {
+ForwardProblem examine(Kind kind, const lathe_norm_args& args, ops::Data data,
+                       ForwardParams& params) {
   const ops::Argument x{"x", args.x};
   const ops::Argument out{"out", args.out};
   const ops::Argument residual{"residual", args.residual};
@@ -68,27 +69,25 @@ ForwardProblem examine(Kind kind, const lathe_norm_args& args, ops::Data data, F
 ops::Signature signature_of(Kind kind, const lathe_norm_args& a) {
   return {{static_cast<int>(kind), std::bit_cast<std::int64_t>(a.eps), a.axes, a.weight_offset,
            a.gate_mode, a.rounding, a.batch_invariant, a.reserved},
-          {&a.x, &a.out, &a.weight, &a.bias, &a.residual, &a.residual_out, &a.gate, &a.rstd, &a.mean,
-           &a.variance}};
+          {&a.x, &a.out, &a.weight, &a.bias, &a.residual, &a.residual_out, &a.gate, &a.rstd,
+           &a.mean, &a.variance}};
 }
 
-// A call that has passed its checks, and its plan for the device that it last ran on.
+// A call that has passed its checks, and its launch for where it last ran.
 struct CheckedCall {
   ForwardProblem problem{};
   ForwardParams params{};
-  const jit::Device* planned_for = nullptr;
-  jit::Launch launch;
+  std::uint64_t runtime_id = 0;
+  unsigned long long context_id = 0;
+  jit::ReadyLaunch launch;
 
-  void plan_for(const jit::Device& device, const char* forced) {
-    const jit::Target target = device.target();
+  [[gnu::noinline]] void make_ready(jit::Runtime& runtime, const jit::DeviceScope& scope,
+                                    const char* forced) {
+    const jit::Target target = scope.device().target();
     const ForwardConfig config = config_for(problem, *target.architecture, forced);
-    launch = plan(problem, config, target).launches()[0];
-    planned_for = forced == nullptr ? &device : nullptr;
-    params.rows = static_cast<u32>(problem.rows);
-    params.early_rows = target.resident_blocks(config.layout.block_threads()) * config.layout.rows / config.layout.cluster;
-    { static const char* a = std::getenv("LATHE_A"); //EXP
-    if (a && std::atoi(a) > 0) { params.tokens_ahead = std::atoi(a) * 1024 / (problem.hidden * 2 * (1 + problem.options.residual)); params.early_rows = params.tokens_ahead; } //EXP
-    if (a && std::atoi(a) < 0) params.early_rows = 0; } //EXP
+    launch = runtime.ready(plan(problem, config, target).launches()[0], scope);
+    runtime_id = forced == nullptr ? runtime.id() : 0;
+    context_id = scope.context_id();
   }
 
   void point_at(const lathe_norm_args& args) {
@@ -105,6 +104,22 @@ struct CheckedCall {
   }
 };
 
+// Null for no rows.
+[[gnu::noinline]] CheckedCall* check_anew(ops::CallMemo<CheckedCall>& memo,
+                                          const ops::Signature& signature, Kind kind,
+                                          const lathe_norm_args& args) {
+  ForwardParams params{};
+  const ForwardProblem problem = examine(kind, args, ops::Data::needed, params);
+  if (problem.rows == 0) return nullptr;
+  params.rows = static_cast<u32>(problem.rows);
+  params.tokens_ahead = ceil_div(rows_ahead(problem), params.heads);
+  CheckedCall& call = memo.remember(signature);
+  call.problem = problem;
+  call.params = params;
+  call.runtime_id = 0;
+  return &call;
+}
+
 }  // namespace
 
 ForwardProblem describe(Kind kind, const lathe_norm_args& args) {
@@ -116,19 +131,17 @@ void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_args& args, CUstr
   thread_local ops::CallMemo<CheckedCall> memo;
   const ops::Signature signature = signature_of(kind, args);
   CheckedCall* call = memo.find(signature);
-  if (call == nullptr) {
-    CheckedCall fresh;
-    fresh.problem = examine(kind, args, ops::Data::needed, fresh.params);
-    if (fresh.problem.rows == 0) return;
-    call = memo.remember(signature, fresh);
-  }
+  if (call == nullptr) call = check_anew(memo, signature, kind, args);
+  if (call == nullptr) return;
   const jit::DeviceScope scope(stream, args.x.data);
-  if (call->planned_for != &scope.device() || args.config != nullptr) {
-    call->plan_for(scope.device(), args.config);
+  if (call->runtime_id == runtime.id() && call->context_id == scope.context_id() &&
+      args.config == nullptr) {
+    runtime.count_hit();
+  } else {
+    call->make_ready(runtime, scope, args.config);
   }
   call->point_at(args);
-  const void* params = &call->params;
-  runtime.launch({&call->launch, 1}, &params, scope.device(), stream);
+  call->launch(&call->params, stream);
 }
 
 }  // namespace lathe::norm

@@ -14,8 +14,8 @@ jit::Specialisation specialise(const jit::Kernel& kernel) {
       op, shape_name(layout),
       parameter_name(options.weight_offset != 0 ? "1w" : "w", options.weight, layout),
       parameter_name("b", options.bias, layout), options.residual != 0 ? "_add" : "",
-      kGateNames.at(static_cast<std::size_t>(options.gate)), options.round_twice != 0 ? "_twice" : "",
-      layout_name(layout), early != 0 ? "_early" : "");
+      kGateNames.at(static_cast<std::size_t>(options.gate)),
+      options.round_twice != 0 ? "_twice" : "", layout_name(layout), early != 0 ? "_early" : "");
   const auto initializer = jit::Initializer()
                                .add("layout", initializer_of(layout))
                                .add("options", jit::Initializer()
@@ -27,23 +27,25 @@ jit::Specialisation specialise(const jit::Kernel& kernel) {
                                                    .add("gate", "norm::Gate", options.gate)
                                                    .add("round_twice", options.round_twice))
                                .add("early", early);
-  // Left to itself, ptxas saves registers by moving the early loads back behind the row's.
-  return {op, name, initializer.text(), early};
+  return {op, name, initializer.text()};
 }
 
 constexpr jit::KernelTemplate kTemplate{"norm/forward.cuh",    "norm::forward",
                                         "norm::ForwardConfig", "norm::ForwardParams",
                                         sizeof(ForwardParams), specialise};
 
+int rows_held(const ForwardOptions& options) {
+  return 1 + options.residual + (options.gate == Gate::none ? 0 : 1);
+}
+
 // An upper estimate, which the tests hold against ptxas's reports.
 int registers_needed(const ForwardConfig& config) {
   const auto& [layout, options, early] = config;
-  const int rows_held = 1 + options.residual + (options.gate == Gate::none ? 0 : 1);
   const int parameters =
       parameter_registers(layout, options.weight) + parameter_registers(layout, options.bias);
-  const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.cut == Cut::aligned ? 0 : 8) +
-                    (options.gate == Gate::none ? 0 : 8);
-  return fixed + 4 * rows_held * layout.slots() + 4 * layout.items +
+  const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) +
+                    (layout.cut == Cut::aligned ? 0 : 8) + (options.gate == Gate::none ? 0 : 8);
+  return fixed + 4 * rows_held(options) * layout.slots() + 4 * layout.items +
          parameters * (early != 0 ? layout.items : 1);
 }
 
@@ -51,22 +53,42 @@ int registers_needed(const ForwardConfig& config) {
 
 const char* forward_name(Kind kind) { return kind == Kind::rms ? "rms_norm" : "layer_norm"; }
 
+// The thresholds come from sweeps on an H100. With the rows prefetched into L2, most layouts are
+// within 3% of the best; the gains named here are against the next simpler rule.
 ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& architecture) {
-  const int max_cluster = std::min(architecture.max_cluster, 8);
+  constexpr int kWideBlock = 256;
+  const int max_cluster = std::min(architecture.max_cluster, kPortableCluster);
   const int vectors = problem.vectors();
-  const bool few = planned_rows(problem) * vectors <= (1 << 17);
-  const bool peeled = problem.bare_layout().cut == Cut::peeled;
-  const bool light = problem.options.centred == 0 && !peeled;
-  int items = vectors <= 32 ? 1 : few || (light && vectors > 128 && vectors <= 512) ? 2 : 4;
+  // Peeling costs each thread the same, so it pays to have fewer of them (15% at 131072x100).
+  // This looks at the width alone, since with batch_invariant the address must not matter.
+  const bool ragged = problem.hidden * size_of(problem.dtype) % kWordBytes != 0;
+  const bool many = planned_rows(problem) * vectors > (1 << 17);
+  int items = vectors <= kWarpSize && !ragged ? 1 : 2;
+  // A row of up to four vectors a lane stays in one warp, and needs no barrier.
+  if (many && vectors > 2 * kWarpSize && vectors <= 4 * kWarpSize && !ragged) items = 4;
+  if (many && ragged && vectors > 8 * kWarpSize) items = 4;
+
   int cluster = 1;
-  while (cluster < max_cluster && vectors > cluster * items * 256) cluster *= 2;
-  if (vectors > cluster * items * 256) items = 4;
+  while (cluster < max_cluster && vectors > cluster * items * kWideBlock) cluster *= 2;
   for (; items <= 16; items *= 2) {
-    const RowLayout layout = fill_block(fit_layout(problem, items, cluster), vectors <= 32 ? 256 : 128);
-    const ForwardConfig config{layout, problem.options, few ? items <= 2 : problem.options.centred == 0 && cluster == 1 && items <= 4};
-    if (objection(config, architecture) == nullptr) return config;
+    const RowLayout layout = fit_layout(problem, items, cluster);
+    if (layout.threads > kWideBlock && items < 16) continue;
+    for (const int early : {1, 0}) {
+      const ForwardConfig config{fill_block(layout, layout.threads <= kWarpSize ? kWideBlock : 128),
+                                 problem.options, early};
+      // Both cuts must fit, or the layout could depend on the address.
+      ForwardConfig misaligned = config;
+      if (problem.batch_invariant) misaligned.layout.cut = Cut::fixed;
+      if (objection(misaligned, architecture) == nullptr) return config;
+    }
   }
   return {tiled_layout(problem, 512, 2, max_cluster), problem.options, 0};
+}
+
+std::uint32_t rows_ahead(const ForwardProblem& problem) {
+  const std::int64_t row_bytes =
+      std::int64_t{rows_held(problem.options)} * problem.hidden * size_of(problem.dtype);
+  return static_cast<std::uint32_t>(ceil_div<std::int64_t>(kPrefetchBytes, row_bytes));
 }
 
 std::vector<ForwardConfig> candidates(const ForwardProblem& problem) {

@@ -34,7 +34,8 @@ RowLayout tiled_layout(const RowProblem& problem, int threads, int items, int cl
 RowLayout fit_layout(const RowProblem& problem, int items, int cluster) {
   const RowLayout bare = problem.bare_layout();
   const int vectors = bare.vectors();
-  const int threads = whole_teams(std::max(ceil_div(vectors, items * cluster), least_threads(bare)));
+  const int threads =
+      whole_teams(std::max(ceil_div(vectors, items * cluster), least_threads(bare)));
   return tiled_layout(problem, threads, ceil_div(vectors, threads * cluster), cluster);
 }
 
@@ -109,8 +110,8 @@ std::string shape_name(const RowLayout& layout) {
 
 std::string layout_name(const RowLayout& layout) {
   constexpr std::array kCutNames{"", "_peeled", "_fixed"};
-  return concat(kCutNames.at(static_cast<std::size_t>(layout.cut)), "_t", layout.threads, "_i", layout.items,
-                layout.cluster == 1 ? "" : concat("_c", layout.cluster),
+  return concat(kCutNames.at(static_cast<std::size_t>(layout.cut)), "_t", layout.threads, "_i",
+                layout.items, layout.cluster == 1 ? "" : concat("_c", layout.cluster),
                 layout.rows == 1 ? "" : concat("_r", layout.rows));
 }
 

@@ -11,6 +11,9 @@ namespace lathe::norm {
 
 constexpr int kRegistersPerSm = 65536;
 
+// A larger cluster needs a card with large groups of SMs, so it is only ever forced.
+constexpr int kPortableCluster = 8;
+
 // The row count rounded up to a power of two. A Config may depend on the rows through this alone,
 // so that a sweep over the powers of two meets every Config.
 std::int64_t planned_rows(const RowProblem& problem);

@@ -74,28 +74,27 @@ BackwardProblem backward_problem(const Spec& spec) {
 
 template <auto kProblemOf>
 ops::Op make_op(const char* name, const char* summary, std::vector<Field> fields) {
-  return {
-      name,
-      summary,
-      std::move(fields),
-      [](const Spec& spec, const jit::Target& target, const char* config) {
-        const auto problem = kProblemOf(spec);
-        return plan(problem, config_for(problem, *target.architecture, config), target);
-      },
-      [](const Spec& spec, const jit::Architecture& architecture) {
-        return legal_configs(kProblemOf(spec), architecture);
-      },
-      [](const Spec& spec, const jit::Architecture& architecture) {
-        std::vector<jit::Kernel> kernels;
-        sweep_plans(kProblemOf(spec), kMaxRows, jit::typical_target(architecture), nullptr,
-                    [&](const ops::Plan& planned) {
-                      for (const jit::Launch& launch : planned.launches()) {
-                        kernels.push_back(launch.kernel);
-                      }
-                    });
-        return kernels;
-      },
-      [](const Spec& spec) { return workload_for(kProblemOf(spec)); }};
+  return {name,
+          summary,
+          std::move(fields),
+          [](const Spec& spec, const jit::Target& target, const char* config) {
+            const auto problem = kProblemOf(spec);
+            return plan(problem, config_for(problem, *target.architecture, config), target);
+          },
+          [](const Spec& spec, const jit::Architecture& architecture) {
+            return legal_configs(kProblemOf(spec), architecture);
+          },
+          [](const Spec& spec, const jit::Architecture& architecture) {
+            std::vector<jit::Kernel> kernels;
+            sweep_plans(kProblemOf(spec), kMaxRows, jit::typical_target(architecture), nullptr,
+                        [&](const ops::Plan& planned) {
+                          for (const jit::Launch& launch : planned.launches()) {
+                            kernels.push_back(launch.kernel);
+                          }
+                        });
+            return kernels;
+          },
+          [](const Spec& spec) { return workload_for(kProblemOf(spec)); }};
 }
 
 std::int64_t bias_by_default(Kind kind) { return kind == Kind::layer ? Field::kSame : 0; }
@@ -117,7 +116,8 @@ ops::Op backward_op(Kind kind) {
       fields_with(
           {{"dx", FieldKind::flag, 1, "compute the input's gradient"},
            {"dweight", FieldKind::parameter, Field::kSame, "dtype of the weight's gradient"},
-           {"dbias", FieldKind::parameter, bias_by_default(kind), "dtype of the bias's gradient"}}));
+           {"dbias", FieldKind::parameter, bias_by_default(kind),
+            "dtype of the bias's gradient"}}));
 }
 
 }  // namespace lathe::norm

@@ -18,7 +18,11 @@ ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& arc
 std::vector<ForwardConfig> candidates(const ForwardProblem& problem);
 const char* objection(const ForwardConfig& config, const jit::Architecture& architecture);
 std::array<ops::Knob, 5> knobs(ForwardConfig& config);
-ops::Plan plan(const ForwardProblem& problem, const ForwardConfig& config, const jit::Target& target);
+ops::Plan plan(const ForwardProblem& problem, const ForwardConfig& config,
+               const jit::Target& target);
+
+// How far ahead of its own a row's block prefetches.
+std::uint32_t rows_ahead(const ForwardProblem& problem);
 
 const char* backward_name(Kind kind);
 BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& architecture);
@@ -60,7 +64,8 @@ std::vector<std::string> legal_configs(const Problem& problem,
   for (auto& config : configs) {
     if (objection(config, architecture) != nullptr) continue;
     std::string text = ops::knobs_text(knobs(config));
-    if (std::find(texts.begin(), texts.end(), text) == texts.end()) texts.push_back(std::move(text));
+    if (std::find(texts.begin(), texts.end(), text) == texts.end())
+      texts.push_back(std::move(text));
   }
   return texts;
 }

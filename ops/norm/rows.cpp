@@ -48,7 +48,8 @@ unsigned Rows::check_like_x(const ops::Argument& argument) const {
     merging = tensor.strides[axis] * tensor.shape[axis];
   }
   if ((breaks & (breaks - 1)) != 0) {
-    reject(argument.name, " has the strides ", ops::shape_text({tensor.strides, argument.shape().size()}),
+    reject(argument.name, " has the strides ",
+           ops::shape_text({tensor.strides, argument.shape().size()}),
            ", but its rows may have two strides at most; make it contiguous");
   }
   return breaks;
@@ -58,7 +59,8 @@ void Rows::check_parameter(const ops::Argument& argument) {
   ops::check_optional(argument, data_);
   if (!argument.present()) return;
   if (row_axes_ > 0 && argument.tensor.rank == axes_ + 1) {
-    ops::require_shape(argument, x_.shape().last(axes_ + 1), "the heads and the normalised axes of x");
+    ops::require_shape(argument, x_.shape().last(axes_ + 1),
+                       "the heads and the normalised axes of x");
     weight_heads_ = larger<std::int64_t>(argument.tensor.shape[0], 1);
   } else {
     ops::require_shape(argument, x_.shape().last(axes_), "the normalised axes of x");
@@ -83,8 +85,9 @@ void Rows::choose_axes(unsigned breaks) {
   head_axis_ = innermost;
   token_axis_ = weight_heads_ > 1 ? next_axis(innermost) : std::countr_zero(breaks);
   if (breaks != 0 && breaks != 1U << token_axis_) {
-    reject("the rows of x and the tensors like it must merge into the same two strides, "
-           "[tokens, heads]; make them contiguous");
+    reject(
+        "the rows of x and the tensors like it must merge into the same two strides, "
+        "[tokens, heads]; make them contiguous");
   }
   for (int axis = token_axis_ + 1; axis < row_axes_; ++axis) heads_ *= x_.tensor.shape[axis];
   tokens_ = rows_ / heads_;
@@ -94,7 +97,9 @@ RowView Rows::like_x(const ops::Argument& argument, Access access) {
   if (!argument.present()) return {};
   const lathe_tensor& tensor = argument.tensor;
   const int size = size_of(x_.dtype());
-  const auto stride = [&](int axis) { return axis < 0 || rows_ == 0 ? 0 : tensor.strides[axis] * size; };
+  const auto stride = [&](int axis) {
+    return axis < 0 || rows_ == 0 ? 0 : tensor.strides[axis] * size;
+  };
   const RowView view{static_cast<char*>(tensor.data), stride(token_axis_), stride(head_axis_)};
   const auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
   address_bits_ |= start | view.token_stride | view.head_stride;

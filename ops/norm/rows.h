@@ -15,7 +15,8 @@ enum class Access { read, write };
 class Rows {
  public:
   // The tensors are listed here first, since the axes must merge alike in all of them.
-  Rows(const ops::Argument& x, int axes, ops::Data data, std::initializer_list<ops::Argument> like_x,
+  Rows(const ops::Argument& x, int axes, ops::Data data,
+       std::initializer_list<ops::Argument> like_x,
        std::initializer_list<ops::Argument> parameters);
 
   RowView like_x(const ops::Argument& argument, Access access);

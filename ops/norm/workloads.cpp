@@ -59,10 +59,11 @@ ops::Workload workload_for(const ForwardProblem& problem) {
   const bool added = options.residual != 0;
   const bool gated = options.gate != Gate::none;
   ops::Workload workload;
-  workload.buffers = {like_x(problem, true, false),  like_x(problem, true, true),
-                      like_x(problem, added, false), like_x(problem, added, true),
-                      like_x(problem, gated, false), parameter(problem, options.weight, false),
-                      parameter(problem, options.bias, false)};
+  workload.buffers = {
+      like_x(problem, true, false),           like_x(problem, true, true),
+      like_x(problem, added, false),          like_x(problem, added, true),
+      like_x(problem, gated, false),          parameter(problem, options.weight, false),
+      parameter(problem, options.bias, false)};
   workload.least_bytes = least_bytes(problem, 2 + (added ? 2 : 0) + (gated ? 1 : 0));
 
   workload.run = [=, buffers = workload.buffers](const ops::Call& call) {
@@ -107,16 +108,16 @@ ops::Workload workload_for(const BackwardProblem& problem) {
   // The formulas hold for any statistics, so these are drawn like the other inputs.
   const DType statistics = accumulator_of(problem.dtype);
   ops::Workload workload;
-  workload.buffers = {like_x(problem, true, false),
-                      like_x(problem, true, false),
-                      like_x(problem, options.residual != 0, false),
-                      like_x(problem, options.dx != 0, true),
-                      parameter(problem, options.weight, false),
-                      parameter(problem, problem.dweight, true),
-                      parameter(problem, problem.dbias, true),
-                      options.centred != 0 ? ops::Buffer{statistics, problem.rows, false, 0, 0.1}
-                                           : ops::Buffer{},
-                      {statistics, problem.rows, false, 1, 0.1}};
+  workload.buffers = {
+      like_x(problem, true, false),
+      like_x(problem, true, false),
+      like_x(problem, options.residual != 0, false),
+      like_x(problem, options.dx != 0, true),
+      parameter(problem, options.weight, false),
+      parameter(problem, problem.dweight, true),
+      parameter(problem, problem.dbias, true),
+      options.centred != 0 ? ops::Buffer{statistics, problem.rows, false, 0, 0.1} : ops::Buffer{},
+      {statistics, problem.rows, false, 1, 0.1}};
   workload.least_bytes = least_bytes(problem, options.inputs() + options.dx);
 
   workload.run = [=, buffers = workload.buffers](const ops::Call& call) {

@@ -26,7 +26,7 @@ constexpr jit::KernelTemplate kFloorTemplate{"bench/floor.cuh",    "bench::copy_
                                              sizeof(FloorParams),  specialise_floor};
 
 // The best of a few copy kernels. They overwrite the inputs, so this comes last.
-double time_floor(jit::Runtime& runtime, const jit::Device& device, const Timer& timer,
+double time_floor(jit::Runtime& runtime, const jit::DeviceScope& scope, const Timer& timer,
                   const BenchData& data, std::int64_t bytes) {
   const auto words = ceil_div<u64>(bytes, u64{2} * kWordBytes);
   double best = std::numeric_limits<double>::infinity();
@@ -34,14 +34,14 @@ double time_floor(jit::Runtime& runtime, const jit::Device& device, const Timer&
     const auto blocks = ceil_div<u64>(words, static_cast<u64>(config.threads) * config.items);
     const jit::Launch launch{{kFloorTemplate, config, config.threads, 1, 0},
                              static_cast<std::uint32_t>(blocks)};
-    runtime.load(launch.kernel, device);
+    const u32 blocks_ahead = kPrefetchBytes / (config.threads * config.items * kWordBytes);
+    jit::ReadyLaunch copy = runtime.ready(launch, scope);
     best = std::min(best, timer.microseconds(data.sets(), [&](int set) {
       char* memory = data.set_memory(set);
       const FloorParams params{reinterpret_cast<Word*>(memory),
                                reinterpret_cast<Word*>(memory + data.set_bytes() / 2), words,
-                               device.target().resident_blocks(config.threads)};
-      const void* erased = &params;
-      runtime.launch({&launch, 1}, &erased, device, timer.stream());
+                               blocks_ahead};
+      copy(&params, timer.stream());
     }));
   }
   return best;
@@ -71,7 +71,7 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
   const DeviceMemory workspace(workspace_bytes);
   run_in_parallel(plans.size(), usable_cores(), [&](std::size_t i) {
     const jit::DeviceScope helper_scope(device);
-    for (const jit::Launch& launch : plans[i].launches()) runtime.load(launch.kernel, device);
+    for (const jit::Launch& launch : plans[i].launches()) runtime.ready(launch, helper_scope);
   });
 
   const Timer timer;
@@ -94,7 +94,7 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
               {"target", target.architecture->name},
               {"bytes", workload.least_bytes},
               {"sets", data.sets()},
-              {"floor_us", time_floor(runtime, device, timer, data, workload.least_bytes)}};
+              {"floor_us", time_floor(runtime, scope, timer, data, workload.least_bytes)}};
   report.update(results.front());
   if (args.sweep != 0) {
     results.erase(results.begin());

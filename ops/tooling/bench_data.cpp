@@ -71,7 +71,8 @@ BenchData::BenchData(const ops::Workload& workload)
 
 std::vector<void*> BenchData::buffers(int set) const {
   std::vector<void*> pointers;
-  for (std::size_t i = 0; i < patterns_.size(); ++i) pointers.push_back(set_memory(set) + offsets_[i]);
+  for (std::size_t i = 0; i < patterns_.size(); ++i)
+    pointers.push_back(set_memory(set) + offsets_[i]);
   return pointers;
 }
 
@@ -132,7 +133,8 @@ Accuracy BenchData::check_outputs() const {
   for (const ops::Expectation& expected : expected_) {
     const DType dtype = workload_.buffers[expected.buffer].dtype;
     std::vector<char> bytes(expected.values.size() * size_of(dtype));
-    const char* source = set_memory(0) + offsets_[expected.buffer] + expected.first * size_of(dtype);
+    const char* source =
+        set_memory(0) + offsets_[expected.buffer] + expected.first * size_of(dtype);
     check(driver().copy_to_host(bytes.data(), address_of(source), bytes.size()), "read an output");
     Sums& sum = sums[expected.buffer];
     sum.roundings = expected.roundings;

@@ -63,8 +63,9 @@ Json check_compiler(int driver_major) {
 Json check_cache(const jit::Settings& settings) {
   if (!settings.store) {
     return {{"found", false},
-            {"problem", "there is no cache folder, so every process compiles its kernels again. "
-                        "Set LATHE_CACHE_DIR, XDG_CACHE_HOME or HOME."}};
+            {"problem",
+             "there is no cache folder, so every process compiles its kernels again. "
+             "Set LATHE_CACHE_DIR, XDG_CACHE_HOME or HOME."}};
   }
   const std::filesystem::path& directory = settings.store->directory();
   std::error_code unused;
@@ -75,11 +76,13 @@ Json check_cache(const jit::Settings& settings) {
   const bool is_folder = std::filesystem::is_directory(nearest, unused);
   const bool writable = is_folder && ::access(nearest.c_str(), W_OK | X_OK) == 0;
   const bool exists = is_folder && nearest == directory;
-  Json found{{"found", true}, {"path", directory.string()}, {"exists", exists}, {"writable", writable}};
+  Json found{
+      {"found", true}, {"path", directory.string()}, {"exists", exists}, {"writable", writable}};
   if (!writable && (settings.jit || !exists)) {
-    found["problem"] = concat(nearest.string(), is_folder ? " cannot be written" : " is not a folder",
-                              ", so new kernels are not kept. Set LATHE_CACHE_DIR to another folder, "
-                              "or LATHE_JIT=off to serve from a baked cache.");
+    found["problem"] =
+        concat(nearest.string(), is_folder ? " cannot be written" : " is not a folder",
+               ", so new kernels are not kept. Set LATHE_CACHE_DIR to another folder, "
+               "or LATHE_JIT=off to serve from a baked cache.");
   }
   return found;
 }

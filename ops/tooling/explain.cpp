@@ -37,7 +37,8 @@ Json describe_launch(jit::Binaries& binaries, const lathe_explain_args& args,
   if (args.source != 0) {
     described["options"] = source.options;
     described["source"] = source.text;
-    for (const jit::Header& header : source.headers) described["headers"][header.name] = header.text;
+    for (const jit::Header& header : source.headers)
+      described["headers"][header.name] = header.text;
   }
   return described;
 }

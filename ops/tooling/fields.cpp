@@ -33,9 +33,9 @@ Words words_of(const Field& field) {
 
 std::string properly_spelled(const Field& field, const Json& value) {
   static const auto& aliases = *new std::map<std::string, std::string>{
-      {"float16", "fp16"}, {"f16", "fp16"},    {"half", "fp16"},    {"bfloat16", "bf16"},
-      {"float32", "fp32"}, {"f32", "fp32"},    {"float", "fp32"},   {"float64", "fp64"},
-      {"f64", "fp64"},     {"double", "fp64"}, {"null", "none"},    {"1", "true"},
+      {"float16", "fp16"}, {"f16", "fp16"},    {"half", "fp16"},  {"bfloat16", "bf16"},
+      {"float32", "fp32"}, {"f32", "fp32"},    {"float", "fp32"}, {"float64", "fp64"},
+      {"f64", "fp64"},     {"double", "fp64"}, {"null", "none"},  {"1", "true"},
       {"0", "false"},      {"yes", "true"},    {"no", "false"}};
   std::string word = folded(value.is_string() ? value.get<std::string>() : excerpt(value));
   if (word.starts_with("torch.")) word.erase(0, std::string_view("torch.").size());
@@ -82,7 +82,8 @@ std::int64_t parse_value(const Field& field, const Json& value) {
 
 Json problem_json(const ops::Spec& spec) {
   Json problem{{"op", spec.op->name}};
-  for (const Field& field : spec.op->fields) problem[field.name] = value_json(field, spec[field.name]);
+  for (const Field& field : spec.op->fields)
+    problem[field.name] = value_json(field, spec[field.name]);
   return problem;
 }
 
@@ -97,7 +98,8 @@ Json list_ops() {
           {{"name", field.name},
            {"help", field.help},
            {"values", values},
-           {"default", field.fallback == Field::kRequired ? Json() : value_json(field, field.fallback)},
+           {"default",
+            field.fallback == Field::kRequired ? Json() : value_json(field, field.fallback)},
            {"run_time", field.run_time}});
     }
     listed.push_back({{"name", op.name}, {"summary", op.summary}, {"fields", fields}});

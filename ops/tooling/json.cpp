@@ -25,7 +25,8 @@ std::string to_utf8(std::string_view bytes) {
   const char* encoding = utf16_encoding(bytes);
   if (encoding == nullptr) return std::string(bytes);
   const bool little = encoding == std::string_view("UTF-16LE");
-  if (bytes.size() % 2 != 0) reject("it looks like ", encoding, " but is cut short; save it as UTF-8");
+  if (bytes.size() % 2 != 0)
+    reject("it looks like ", encoding, " but is cut short; save it as UTF-8");
   std::string text;
   for (std::size_t at = 0; at < bytes.size(); at += 2) {
     const unsigned unit = static_cast<unsigned char>(bytes[at + (little ? 0 : 1)]) |
@@ -67,7 +68,8 @@ struct Inspector : nlohmann::json_sax<Json> {
   bool end_object() override { return leave(); }
   bool end_array() override { return leave(); }
   bool key(string_t& name) override {
-    if (!open.back().insert(folded(name)).second) reject("the key ", excerpt(name), " is given twice");
+    if (!open.back().insert(folded(name)).second)
+      reject("the key ", excerpt(name), " is given twice");
     if (open.back().size() > kMaxKeys) reject("an object has more than ", kMaxKeys, " keys");
     return true;
   }

@@ -30,7 +30,8 @@ void check_keys(const Json& object, const std::vector<std::string_view>& known) 
   for (auto item = object.begin(); item != object.end(); ++item) {
     const std::string& key = item.key();
     if (key.starts_with('_') || key == "comment" || key == "$schema") continue;
-    if (std::find(known.begin(), known.end(), key) == known.end()) reject_unknown("key", key, known);
+    if (std::find(known.begin(), known.end(), key) == known.end())
+      reject_unknown("key", key, known);
   }
 }
 
@@ -114,7 +115,8 @@ void expand_document(const Json& document, std::vector<ops::Spec>& specs) {
     reject("\"ops\" must be a list, as in ", kExample);
   }
   for (std::size_t i = 0; i < document["ops"].size(); ++i) {
-    at_place(concat("ops[", i, "]"), [&] { expand_entry(document["ops"][i], Use::manifest, specs); });
+    at_place(concat("ops[", i, "]"),
+             [&] { expand_entry(document["ops"][i], Use::manifest, specs); });
   }
 }
 

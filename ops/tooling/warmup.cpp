@@ -113,15 +113,16 @@ Json warm_up(jit::Binaries& binaries, const lathe_warmup_args& args) {
   };
   Json names = Json::array();
   for (const jit::Architecture* architecture : targets) names.push_back(architecture->name);
-  return {{"kernels", jobs.size()},
-          {"compiled", count("compiled")},
-          {"cached", count("cached")},
-          {"failed", count("failed")},
-          {"skipped", jobs.size() - entries.size()},
-          {"targets", names},
-          {"cache_dir", store->directory().string()},
-          {"seconds", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()},
-          {"entries", entries}};
+  return {
+      {"kernels", jobs.size()},
+      {"compiled", count("compiled")},
+      {"cached", count("cached")},
+      {"failed", count("failed")},
+      {"skipped", jobs.size() - entries.size()},
+      {"targets", names},
+      {"cache_dir", store->directory().string()},
+      {"seconds", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()},
+      {"entries", entries}};
 }
 
 }  // namespace lathe::tooling

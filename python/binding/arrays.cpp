@@ -67,15 +67,16 @@ void Arrays::refuse(const char* name, const std::string& reason) const {
 void Arrays::check_device(const char* name, int type, int ordinal) {
   if (type != kDLCUDA && type != kDLCUDAManaged) {
     const bool on_cpu = type == kDLCPU || type == kDLCUDAHost;
-    refuse(name, std::string("must be on a CUDA device, but is on ") + (on_cpu ? "the CPU" : "another kind"));
+    refuse(name, std::string("must be on a CUDA device, but is on ") +
+                     (on_cpu ? "the CPU" : "another kind"));
   }
   if (device_ < 0) {
     device_ = ordinal;
     first_name_ = name;
   }
   if (ordinal != device_) {
-    refuse(name, "is on cuda:" + std::to_string(ordinal) + ", but " + first_name_ + " is on cuda:" +
-                     std::to_string(device_));
+    refuse(name, "is on cuda:" + std::to_string(ordinal) + ", but " + first_name_ +
+                     " is on cuda:" + std::to_string(device_));
   }
 }
 
@@ -120,7 +121,8 @@ void Arrays::view(const char* name, PyObject* array, lathe_tensor& tensor) {
 
 void Arrays::view_bytes(const char* name, PyObject* array, void*& data, std::size_t& bytes) {
   const DLTensor source = describe(name, array);
-  if (source.ndim != 1 || (source.strides != nullptr && source.shape[0] > 1 && source.strides[0] != 1)) {
+  if (source.ndim != 1 ||
+      (source.strides != nullptr && source.shape[0] > 1 && source.strides[0] != 1)) {
     refuse(name, "must have one axis, and be contiguous");
   }
   data = static_cast<char*>(source.data) + source.byte_offset;

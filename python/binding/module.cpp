@@ -47,8 +47,8 @@ PyObject* add_nvrtc_path(PyObject* const* args, Py_ssize_t count) {
 void raise(lathe_status status, const std::string& message) {
   const Reference errors = own(PyImport_ImportModule("lathe.errors"));
   const Reference text = own(PyUnicode_DecodeFSDefault(message.c_str()));
-  const Reference error = own(
-      PyObject_CallMethod(errors.get(), "from_status", "Os", text.get(), lathe_status_name(status)));
+  const Reference error = own(PyObject_CallMethod(errors.get(), "from_status", "Os", text.get(),
+                                                  lathe_status_name(status)));
   PyErr_SetObject(own(PyObject_Type(error.get())).get(), error.get());
   throw Raised{};
 }
@@ -80,8 +80,15 @@ PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier): Pyth
   using namespace lathe::python;
   static std::array methods{method<configure>("configure"), method<counters>("counters"),
                             method<add_nvrtc_path>("add_nvrtc_path"), PyMethodDef{}};
-  static PyModuleDef definition{PyModuleDef_HEAD_INIT, "lathe._native", nullptr, -1, methods.data(),
-                                nullptr, nullptr, nullptr, nullptr};
+  static PyModuleDef definition{PyModuleDef_HEAD_INIT,
+                                "lathe._native",
+                                nullptr,
+                                -1,
+                                methods.data(),
+                                nullptr,
+                                nullptr,
+                                nullptr,
+                                nullptr};
   Reference module(PyModule_Create(&definition));
   if (!module || PyModule_AddFunctions(module.get(), op_methods()) != 0 ||
       PyModule_AddFunctions(module.get(), tool_methods()) != 0 ||

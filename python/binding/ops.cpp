@@ -17,26 +17,48 @@ struct Field {
   std::size_t offset;
 };
 
-#define FIELD(kind, name) Field{#name, Field::Kind::kind, offsetof(Args, name)}
+#define FIELD(kind, name) \
+  Field { #name, Field::Kind::kind, offsetof(Args, name) }
 
 struct Norm {
   using Args = lathe_norm_args;
-  static constexpr std::array kFields{
-      FIELD(tensor, x), FIELD(tensor, out), FIELD(tensor, weight),
-      FIELD(tensor, bias), FIELD(tensor, residual), FIELD(tensor, residual_out), FIELD(tensor, gate),
-      FIELD(tensor, rstd), FIELD(tensor, mean), FIELD(tensor, variance), FIELD(real, eps),
-      FIELD(integer, axes), FIELD(integer, weight_offset), FIELD(integer, gate_mode),
-      FIELD(integer, rounding), FIELD(integer, batch_invariant), FIELD(text, config)};
+  static constexpr std::array kFields{FIELD(tensor, x),
+                                      FIELD(tensor, out),
+                                      FIELD(tensor, weight),
+                                      FIELD(tensor, bias),
+                                      FIELD(tensor, residual),
+                                      FIELD(tensor, residual_out),
+                                      FIELD(tensor, gate),
+                                      FIELD(tensor, rstd),
+                                      FIELD(tensor, mean),
+                                      FIELD(tensor, variance),
+                                      FIELD(real, eps),
+                                      FIELD(integer, axes),
+                                      FIELD(integer, weight_offset),
+                                      FIELD(integer, gate_mode),
+                                      FIELD(integer, rounding),
+                                      FIELD(integer, batch_invariant),
+                                      FIELD(text, config)};
 };
 
 struct NormBackward {
   using Args = lathe_norm_backward_args;
-  static constexpr std::array kFields{
-      FIELD(tensor, x), FIELD(tensor, dy), FIELD(tensor, dresidual), FIELD(tensor, weight),
-      FIELD(tensor, rstd), FIELD(tensor, mean), FIELD(tensor, variance), FIELD(tensor, dx),
-      FIELD(tensor, dweight), FIELD(tensor, dbias), FIELD(real, eps), FIELD(integer, axes),
-      FIELD(integer, weight_offset), FIELD(integer, batch_invariant), FIELD(text, config),
-      FIELD(workspace, workspace)};
+  static constexpr std::array kFields{FIELD(tensor, x),
+                                      FIELD(tensor, dy),
+                                      FIELD(tensor, dresidual),
+                                      FIELD(tensor, weight),
+                                      FIELD(tensor, rstd),
+                                      FIELD(tensor, mean),
+                                      FIELD(tensor, variance),
+                                      FIELD(tensor, dx),
+                                      FIELD(tensor, dweight),
+                                      FIELD(tensor, dbias),
+                                      FIELD(real, eps),
+                                      FIELD(integer, axes),
+                                      FIELD(integer, weight_offset),
+                                      FIELD(integer, batch_invariant),
+                                      FIELD(text, config),
+                                      FIELD(workspace, workspace)};
 };
 
 struct Workspace {
@@ -57,7 +79,8 @@ void set_field(const char* op, const Field& field, PyObject* value, void* member
   } else if (field.kind == Field::Kind::integer) {
     const long number = PyLong_AsLong(value);
     require_number(number == -1);
-    *static_cast<int32_t*>(member) = static_cast<int32_t>(std::clamp<long>(number, INT_MIN, INT_MAX));
+    *static_cast<int32_t*>(member) =
+        static_cast<int32_t>(std::clamp<long>(number, INT_MIN, INT_MAX));
   } else if (value == Py_None) {
     return;
   } else if (field.kind == Field::Kind::tensor) {
@@ -97,9 +120,10 @@ struct Op {
 
   static PyObject* workspace_size(PyObject* const* values, Py_ssize_t count) {
     std::size_t bytes = 0;
-    call_op<Family>(kName, values, count, [&](lathe_context* held, auto* args, lathe_stream stream) {
-      return kWorkspaceSize(held, args, 0, stream, &bytes);
-    });
+    call_op<Family>(kName, values, count,
+                    [&](lathe_context* held, auto* args, lathe_stream stream) {
+                      return kWorkspaceSize(held, args, 0, stream, &bytes);
+                    });
     return PyLong_FromSize_t(bytes);
   }
 };

@@ -33,7 +33,8 @@ int32_t number_of(PyObject* object) {
 }
 
 // Lets Ctrl-C stop a warm-up. Python runs signal handlers on the main thread alone.
-int32_t check_for_interrupt(void* /*user*/, int64_t /*done*/, int64_t /*total*/, const char* /*kernel*/) {
+int32_t check_for_interrupt(void* /*user*/, int64_t /*done*/, int64_t /*total*/,
+                            const char* /*kernel*/) {
   if (PyGILState_GetThisThreadState() == nullptr) return 0;
   const PyGILState_STATE state = PyGILState_Ensure();
   const int32_t interrupted = PyErr_CheckSignals();
@@ -49,8 +50,9 @@ PyObject* warmup(PyObject* const* values, Py_ssize_t count) {
   require_count(static_cast<Py_ssize_t>(texts.size()), paths.size());
   std::vector<lathe_manifest> manifests(paths.size());
   for (std::size_t i = 0; i < paths.size(); ++i) manifests[i] = {paths[i], texts[i]};
-  const lathe_warmup_args args{sizeof(args), manifests.data(), manifests.size(), targets.data(),
-                               targets.size(), number_of(values[3]), check_for_interrupt, nullptr};
+  const lathe_warmup_args args{sizeof(args),        manifests.data(), manifests.size(),
+                               targets.data(),      targets.size(),   number_of(values[3]),
+                               check_for_interrupt, nullptr};
   Reference report = own(
       report_of([&](lathe_context* held, char** text) { return lathe_warmup(held, &args, text); }));
   return PyErr_Occurred() == nullptr ? report.release() : nullptr;
@@ -58,19 +60,23 @@ PyObject* warmup(PyObject* const* values, Py_ssize_t count) {
 
 PyObject* explain(PyObject* const* values, Py_ssize_t count) {
   require_count(count, 5);
-  const lathe_explain_args args{sizeof(args), text_of(values[0]), text_of(values[1]),
+  const lathe_explain_args args{sizeof(args),       text_of(values[0]),   text_of(values[1]),
                                 text_of(values[2]), number_of(values[3]), number_of(values[4])};
-  return report_of([&](lathe_context* held, char** text) { return lathe_explain(held, &args, text); });
+  return report_of(
+      [&](lathe_context* held, char** text) { return lathe_explain(held, &args, text); });
 }
 
 PyObject* bench(PyObject* const* values, Py_ssize_t count) {
   require_count(count, 4);
   const lathe_bench_args args{sizeof(args), text_of(values[0]), text_of(values[1]),
                               number_of(values[2]), number_of(values[3])};
-  return report_of([&](lathe_context* held, char** text) { return lathe_bench(held, &args, text); });
+  return report_of(
+      [&](lathe_context* held, char** text) { return lathe_bench(held, &args, text); });
 }
 
-PyObject* doctor(PyObject* const* /*values*/, Py_ssize_t /*count*/) { return report_of(lathe_doctor); }
+PyObject* doctor(PyObject* const* /*values*/, Py_ssize_t /*count*/) {
+  return report_of(lathe_doctor);
+}
 
 PyObject* command_line(PyObject* const* values, Py_ssize_t count) {
   std::vector<const char*> words{"lathe"};
@@ -81,9 +87,9 @@ PyObject* command_line(PyObject* const* values, Py_ssize_t count) {
 }  // namespace
 
 PyMethodDef* tool_methods() {
-  static std::array methods{method<warmup>("warmup"), method<explain>("explain"),
-                            method<bench>("bench"), method<doctor>("doctor"),
-                            method<command_line>("command_line"), PyMethodDef{}};
+  static std::array methods{
+      method<warmup>("warmup"), method<explain>("explain"),           method<bench>("bench"),
+      method<doctor>("doctor"), method<command_line>("command_line"), PyMethodDef{}};
   return methods.data();
 }
 

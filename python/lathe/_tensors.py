@@ -1,38 +1,16 @@
-"""What _arrays.py does, for PyTorch."""
+"""Allocation and streams for PyTorch's tensors, as _arrays.py has them for other arrays."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 
 def empty(like: Tensor, shape: tuple[int, ...] | None = None, dtype: str | None = None) -> Tensor:
     kind = None if dtype is None else getattr(torch, dtype)
     return like.new_empty(like.shape if shape is None else shape, dtype=kind)
-
-
-def needs_grad(*tensors: Any) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and getattr(tensor, "requires_grad", False):
-                return True
-    return False
-
-
-def is_traced(x: Tensor) -> bool:
-    """Whether the call must go through PyTorch's dispatcher, which eager calls are spared."""
-    return torch.compiler.is_compiling() or type(x) not in _PLAIN_TYPES
-
-
-def mark_written(*tensors: Any) -> None:
-    """Lets autograd notice if it had saved one of these."""
-    for tensor in tensors:
-        if isinstance(tensor, Tensor) and not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
 
 
 class Exported:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
 from lathe import _arrays, _native
@@ -51,6 +52,17 @@ class BackwardOptions(TypedDict, total=False):
     stream: int | None
 
 
+def _may_skip_dispatcher(torch: Any, x: Any, others: tuple[Any, ...]) -> bool:
+    """Whether nothing in PyTorch, such as autograd or a tracer, needs to see this call."""
+    if torch.compiler.is_dynamo_compiling() or type(x) is not torch.Tensor:
+        return False
+    if torch.is_grad_enabled() and (x.requires_grad or _arrays.any_requires_grad(others)):
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return False
+    return hasattr(x, "__dlpack_c_exchange_api__")
+
+
 def _forward(
     op: str,
     x: Any,
@@ -73,36 +85,62 @@ def _forward(
     config: str | None = None,
     stream: int | None = None,
 ) -> Any:
+    # One flat function, since each further call or tuple would show in the host time.
     if gate_mode not in GATE_MODES:
         raise ArgumentError(f"{op}: gate_mode must be one of {[*GATE_MODES]}, got {gate_mode!r}")
     if rounding not in _ROUNDINGS:
         raise ArgumentError(f"{op}: rounding must be one of {[*_ROUNDINGS]}, got {rounding!r}")
     mode = 0 if gate is None else GATE_MODES[gate_mode]
-    settings = (eps, axes, weight_offset, mode, _ROUNDINGS[rounding], batch_invariant, config)
-    if _arrays.is_torch(x):
+    twice = _ROUNDINGS[rounding]
+
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(x, torch.Tensor):
+        _arrays.require_array(op, "x", x)
+        stream = _arrays.current_stream(x) if stream is None else stream
+        empty_like = _arrays.empty
+    elif _may_skip_dispatcher(torch, x, (weight, bias, residual, gate)):
+        empty_like = torch.empty_like
+        if not (out is residual_out is rstd is mean is variance is None):
+            _arrays.mark_written(torch, out, residual_out, rstd, mean, variance)
+    else:
         import lathe.torch_ops as torch_ops
 
         inputs = (x, weight, bias, residual, gate)
         outputs = (out, residual_out, rstd, mean, variance)
-        out, residual_out = torch_ops.forward(op, inputs, outputs, settings, stream)
-    else:
-        _arrays.require_array(op, "x", x)
-        if out is None:
-            out = _arrays.empty(x)
-        if residual is not None and residual_out is None:
-            residual_out = _arrays.empty(x)
-        tensors = (x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance)
-        _arrays.call(getattr(_native, op), stream, *tensors, *settings)
+        settings = (eps, axes, weight_offset, mode, twice, batch_invariant, config)
+        out, residual_out = torch_ops.dispatch(op, inputs, outputs, settings, stream)
+        return out if residual is None else (out, residual_out)
+
+    if out is None:
+        out = empty_like(x)
+    if residual is not None and residual_out is None:
+        residual_out = empty_like(x)
+    getattr(_native, op)(
+        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance,
+        eps, axes, weight_offset, mode, twice, batch_invariant, config,
+    )  # fmt: skip
     return out if residual is None else (out, residual_out)
 
 
 @overload
 def rms_norm(
-    x: Array, weight: Any = None, eps: float = ..., *, bias: Any = None, residual: None = None, **options: Unpack[Options]
+    x: Array,
+    weight: Any = None,
+    eps: float = ...,
+    *,
+    bias: Any = None,
+    residual: None = None,
+    **options: Unpack[Options],
 ) -> Array: ...
 @overload
 def rms_norm(
-    x: Array, weight: Any = None, eps: float = ..., *, bias: Any = None, residual: Array, **options: Unpack[Options]
+    x: Array,
+    weight: Any = None,
+    eps: float = ...,
+    *,
+    bias: Any = None,
+    residual: Array,
+    **options: Unpack[Options],
 ) -> tuple[Array, Array]: ...
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, **options: Any) -> Any:
     """x * rsqrt(mean(x^2) + eps) * weight, over the last axis. See `Options` for the keywords.
@@ -114,13 +152,27 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, **options: Any) -> A
 
 @overload
 def layer_norm(
-    x: Array, weight: Any = None, bias: Any = None, eps: float = ..., *, residual: None = None, **options: Unpack[Options]
+    x: Array,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = ...,
+    *,
+    residual: None = None,
+    **options: Unpack[Options],
 ) -> Array: ...
 @overload
 def layer_norm(
-    x: Array, weight: Any = None, bias: Any = None, eps: float = ..., *, residual: Array, **options: Unpack[Options]
+    x: Array,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = ...,
+    *,
+    residual: Array,
+    **options: Unpack[Options],
 ) -> tuple[Array, Array]: ...
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, **options: Any) -> Any:
+def layer_norm(
+    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, **options: Any
+) -> Any:
     """(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias. Otherwise as `rms_norm`."""
     return _forward("layer_norm", x, weight, eps, bias, **options)
 
@@ -148,16 +200,19 @@ def backward(
 ) -> tuple[Any, Any, Any]:
     _arrays.require_array(op, "x", x)
     framework: Any = _arrays
-    if _arrays.is_torch(x):
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
         import lathe._tensors as tensors
 
         framework = tensors
-        tensors.mark_written(dx, dweight, dbias)
+        _arrays.mark_written(torch, dx, dweight, dbias)
 
     def parameter_gradient(given: Any, by_default: bool) -> Any:
         wanted = by_default if given is None else given
         if wanted is True:
-            return framework.empty(x, x.shape[-axes:]) if weight is None else framework.empty(weight)
+            return (
+                framework.empty(x, x.shape[-axes:]) if weight is None else framework.empty(weight)
+            )
         return None if wanted is False else wanted
 
     if weight is not None:

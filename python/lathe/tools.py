@@ -69,7 +69,9 @@ def warmup(
     no GPU is needed. Raises if a kernel could not be compiled or stored.
     """
     paths = tuple(os.fsencode(m) if isinstance(m, str | os.PathLike) else None for m in manifests)
-    texts = tuple(None if isinstance(m, str | os.PathLike) else _manifest_text(m) for m in manifests)
+    texts = tuple(
+        None if isinstance(m, str | os.PathLike) else _manifest_text(m) for m in manifests
+    )
     names = (targets,) if isinstance(targets, str) else tuple(targets)
     report: Report = json.loads(_native.warmup(paths, texts, names, jobs))
     for entry in report["entries"]:

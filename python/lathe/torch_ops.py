@@ -1,6 +1,6 @@
 """Registers the norms as `torch.ops.lathe.*`, for autograd, `torch.compile` and `torch.export`.
 
-The functions of `lathe` import this when they first meet a tensor.
+The functions of `lathe` import this when they first need it.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lathe import _native, _tensors, norm
+from lathe import _arrays, _native, _tensors, norm
 from lathe.errors import ArgumentError
 
 _INPUTS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? gate"
@@ -31,42 +31,40 @@ _library = torch.library.Library("lathe", "DEF")  # type: ignore[no-untyped-call
 
 
 def _launch(
-    op: str, inputs: tuple[Any, ...], outputs: tuple[Any, ...], settings: tuple[Any, ...], stream: int | None = None
+    op: str, inputs: tuple[Any, ...], outputs: tuple[Any, ...], settings: tuple[Any, ...]
 ) -> None:
     x, weight, bias, residual, gate = inputs
     out, residual_out, rstd, mean, variance = outputs
-    _tensors.call(
-        getattr(_native, op), stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, *settings
-    )  # fmt: skip
+    tensors = (x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance)
+    _tensors.call(getattr(_native, op), None, *tensors, *settings)
 
 
-def forward(
-    op: str, inputs: tuple[Any, ...], outputs: tuple[Any, ...], settings: tuple[Any, ...], stream: int | None
+def dispatch(
+    op: str,
+    inputs: tuple[Any, ...],
+    outputs: tuple[Any, ...],
+    settings: tuple[Any, ...],
+    stream: int | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes the shortest way that autograd and tracing allow. Returns out and residual_out."""
+    """Calls the registered op that fits. Returns out and residual_out."""
     x, _, _, residual, _ = inputs
     out, residual_out, rstd, mean, variance = outputs
-    given = not (out is residual_out is rstd is mean is variance is None)
-    needs_grad = _tensors.needs_grad(*inputs)
-    dispatched = needs_grad or _tensors.is_traced(x)
-    if dispatched and stream is not None:
-        raise ArgumentError(f"{op}: under autograd or tracing, set the stream with torch.cuda.stream")
-    if dispatched and not given:
-        return getattr(torch.ops.lathe, op)(*inputs, *settings)[:2]  # type: ignore[no-any-return]
-    if needs_grad:
+    if stream is not None:
+        raise ArgumentError(
+            f"{op}: under autograd or tracing, set the stream with torch.cuda.stream"
+        )
+    if out is residual_out is rstd is mean is variance is None:
+        out, residual_out, _, _ = getattr(torch.ops.lathe, op)(*inputs, *settings)
+        return out, residual_out
+    if torch.is_grad_enabled() and _arrays.any_requires_grad(inputs):
         raise ArgumentError(f"{op}: outputs cannot be given under autograd; use torch.no_grad()")
-
-    if given and not dispatched:
-        _tensors.mark_written(*outputs)
     if out is None:
         out = torch.empty_like(x)
     if residual is not None and residual_out is None:
         residual_out = torch.empty_like(x)
-    outputs = (out, residual_out, rstd, mean, variance)
-    if dispatched:
-        getattr(torch.ops.lathe, f"{op}_out")(*inputs, *outputs, *settings)
-    else:
-        _launch(op, inputs, outputs, settings, stream)
+    getattr(torch.ops.lathe, f"{op}_out")(
+        *inputs, out, residual_out, rstd, mean, variance, *settings
+    )
     return out, residual_out
 
 
@@ -86,20 +84,28 @@ def _allocate_outputs(op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor,
 def _run_forward(op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     out, total, rstd, mean = results = _allocate_outputs(op, *arguments)
     has_residual = arguments[3] is not None
-    outputs = (out, total if has_residual else None, rstd, mean if op == "layer_norm" else None, None)
+    outputs = (
+        out,
+        total if has_residual else None,
+        rstd,
+        mean if op == "layer_norm" else None,
+        None,
+    )
     _launch(op, arguments[:5], outputs, arguments[5:])
     return results
 
 
 def _run_forward_into(op: str, *arguments: Any) -> None:
-    _tensors.mark_written(*arguments[5:10])
+    _arrays.mark_written(torch, *arguments[5:10])
     _launch(op, arguments[:5], arguments[5:10], arguments[10:])
 
 
 def _allocate_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     _, x, _, _, weight, bias, _, wanted, *_ = arguments
     models = (x, weight, bias)
-    return tuple(_tensors.empty(m) if w else x.new_empty(0) for m, w in zip(models, wanted, strict=True))
+    return tuple(
+        _tensors.empty(m) if w else x.new_empty(0) for m, w in zip(models, wanted, strict=True)
+    )
 
 
 def _run_backward(op: str, *arguments: Any) -> tuple[Tensor, ...]:

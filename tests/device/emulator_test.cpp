@@ -54,8 +54,9 @@ TEST_CASE("emulator: a write past a row is a fault", "[emulator]") {
 TEST_CASE("emulator: a misaligned load is a fault", "[emulator]") {
   if (skip_without_emulator("emulator: a misaligned load")) return;
   CHECK_CONTAINS(fault_of("store_word(data, load_word(data + 1));"), "misaligned load of 16 bytes");
-  CHECK_CONTAINS(fault_of("copy_async(reinterpret_cast<Word*>(shared + 1), data, true);", {1, 1, 1, 64}),
-                 "misaligned");
+  CHECK_CONTAINS(
+      fault_of("copy_async(reinterpret_cast<Word*>(shared + 1), data, true);", {1, 1, 1, 64}),
+      "misaligned");
 }
 
 TEST_CASE("emulator: an async copy lands only at its wait", "[emulator]") {
@@ -71,8 +72,9 @@ TEST_CASE("emulator: an async copy lands only at its wait", "[emulator]") {
     store(data + 6, shared[0]);)",
                          {1, 1, 1, 16});
   CHECK(kernel.run({9, 0, 0, 0, 0, 0, 0}) == std::vector<u32>{9, 0, 0, 0, kNan, kNan, 9});
-  CHECK_CONTAINS(fault_of("copy_async(reinterpret_cast<Word*>(shared), data, true);", {1, 1, 1, 16}),
-                 "copies in flight");
+  CHECK_CONTAINS(
+      fault_of("copy_async(reinterpret_cast<Word*>(shared), data, true);", {1, 1, 1, 16}),
+      "copies in flight");
 }
 
 TEST_CASE("emulator: deadlocks and broken protocols are faults", "[emulator]") {
@@ -81,13 +83,15 @@ TEST_CASE("emulator: deadlocks and broken protocols are faults", "[emulator]") {
   CHECK_CONTAINS(fault_of("if (t > 0) shuffle(t, 1);"), "deadlock at a shuffle");
   CHECK_CONTAINS(fault_of("store(data, t);", {}, false), "store before wait_for_prior_grid");
   const std::string start = "u64* barrier = reinterpret_cast<u64*>(shared); init_barrier(barrier);";
-  const std::string send = "send_to_block(1 - b, reinterpret_cast<float*>(shared + 2), 1.0F, barrier);";
+  const std::string send =
+      "send_to_block(1 - b, reinterpret_cast<float*>(shared + 2), 1.0F, barrier);";
   const std::string meet = "cluster_arrive(); cluster_wait();";
   const Geometry pair{2, 1, 2, 16};
   CHECK_CONTAINS(fault_of(start + send, pair), "before its init");
   CHECK_CONTAINS(fault_of(start + meet + "if (b == 0) " + send, pair), "finished block");
-  CHECK_CONTAINS(fault_of(start + meet + send + "expect_bytes(barrier, 8); wait_for_phase(barrier, 0);", pair),
-                 "deadlock at wait_for_phase");
+  CHECK_CONTAINS(
+      fault_of(start + meet + send + "expect_bytes(barrier, 8); wait_for_phase(barrier, 0);", pair),
+      "deadlock at wait_for_phase");
 }
 
 TEST_CASE("emulator: a launch past the device's limits is refused", "[emulator]") {

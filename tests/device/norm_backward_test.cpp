@@ -30,12 +30,14 @@ TEST_CASE("backward: real widths, and rows too long for one block or for the chi
     check_backward({.kind = Kind::layer, .shape = {many_rows(7), 1, hidden}});
   }
   check_backward({.shape = {many_rows(1), 1, 32768}});
-  check_backward({.kind = Kind::layer, .dtype = DType::f32, .shape = {5, 1, 300001}, .residual = true});
+  check_backward(
+      {.kind = Kind::layer, .dtype = DType::f32, .shape = {5, 1, 300001}, .residual = true});
 }
 
 TEST_CASE("backward: every legal config, on every GPU", "[backward][configs]") {
-  NormCase given = GENERATE(NormCase{.shape = {1, 1, 2056}},
-                            NormCase{.kind = Kind::layer, .dtype = DType::f32, .shape = {1, 1, 59}});
+  NormCase given =
+      GENERATE(NormCase{.shape = {1, 1, 2056}},
+               NormCase{.kind = Kind::layer, .dtype = DType::f32, .shape = {1, 1, 59}});
   for (const jit::Device& device : jit::devices()) {
     const jit::DeviceScope scope(device);
     given.shape.tokens = many_rows(given.shape.hidden > 100 ? 7 : 100);
@@ -64,13 +66,22 @@ TEST_CASE("backward: each gradient is optional, with a dtype of its own", "[back
   check_backward({.shape = shape, .weight = DType::none});
   check_backward({.shape = shape, .weight = DType::f32, .weight_offset = true});
   check_backward({.shape = shape, .dx = false});
-  check_backward({.kind = Kind::layer, .shape = shape, .bias = DType::none, .dweight = DType::none});
-  check_backward({.kind = Kind::layer, .shape = shape, .bias = DType::f32, .dx = false, .dweight = DType::none});
+  check_backward(
+      {.kind = Kind::layer, .shape = shape, .bias = DType::none, .dweight = DType::none});
+  check_backward({.kind = Kind::layer,
+                  .shape = shape,
+                  .bias = DType::f32,
+                  .dx = false,
+                  .dweight = DType::none});
   check_backward({.kind = Kind::layer, .shape = shape, .bias = DType::f16, .dweight = DType::f32});
 }
 
 TEST_CASE("backward: LayerNorm takes the variance in place of rstd", "[backward]") {
-  check_backward({.kind = Kind::layer, .dtype = DType::f32, .shape = {40, 1, 128}, .from_variance = true, .eps = 0.1});
+  check_backward({.kind = Kind::layer,
+                  .dtype = DType::f32,
+                  .shape = {40, 1, 128},
+                  .from_variance = true,
+                  .eps = 0.1});
 }
 
 TEST_CASE("backward: the residual's gradient is added, in place too", "[backward]") {
@@ -83,8 +94,12 @@ TEST_CASE("backward: the residual's gradient is added, in place too", "[backward
 TEST_CASE("backward: heads with two strides, with shared or own weights", "[backward]") {
   const bool per_head = GENERATE(false, true);
   check_backward({.shape = {300, 4, 128}, .per_head = per_head, .in = {0, 128, 64}});
-  check_backward({.kind = Kind::layer, .shape = {300, 3, 100}, .per_head = per_head, .in = {1, 3, 5},
-                  .out = {2, 1, 0}, .parameters = {3, 2}});
+  check_backward({.kind = Kind::layer,
+                  .shape = {300, 3, 100},
+                  .per_head = per_head,
+                  .in = {1, 3, 5},
+                  .out = {2, 1, 0},
+                  .parameters = {3, 2}});
   // More heads than the chip has room for blocks.
   check_backward({.shape = {2, 300, 128}, .per_head = per_head});
 }
@@ -92,14 +107,19 @@ TEST_CASE("backward: heads with two strides, with shared or own weights", "[back
 TEST_CASE("backward: every offset of the inputs from the output", "[backward]") {
   const bool batch_invariant = GENERATE(false, true);
   for (int offset = 0; offset < 8; ++offset) {
-    check_backward({.kind = Kind::layer, .shape = {300, 1, 264}, .batch_invariant = batch_invariant,
-                    .in = {offset}, .out = {1, 0, offset / 2}, .parameters = {7 - offset}});
+    check_backward({.kind = Kind::layer,
+                    .shape = {300, 1, 264},
+                    .batch_invariant = batch_invariant,
+                    .in = {offset},
+                    .out = {1, 0, offset / 2},
+                    .parameters = {7 - offset}});
   }
 }
 
 TEST_CASE("backward: 262144x128 keeps its partial sums in fp32", "[backward][large]") {
   if (skip_without_gpu("backward: 262144x128")) return;
-  check_backward({.kind = Kind::layer, .shape = {262144, 1, 128}, .bias = DType::f32, .dweight = DType::f32});
+  check_backward(
+      {.kind = Kind::layer, .shape = {262144, 1, 128}, .bias = DType::f32, .dweight = DType::f32});
 }
 
 TEST_CASE("backward: the workspace does not grow with the rows", "[backward]") {
@@ -107,7 +127,8 @@ TEST_CASE("backward: the workspace does not grow with the rows", "[backward]") {
   const lathe_norm_backward_args args = run.args();
   const auto bytes_for = [&](std::int64_t max_rows) {
     std::size_t bytes = 0;
-    require_ok(lathe_layer_norm_backward_workspace_size(shared_context(), &args, max_rows, nullptr, &bytes));
+    require_ok(lathe_layer_norm_backward_workspace_size(shared_context(), &args, max_rows, nullptr,
+                                                        &bytes));
     return bytes;
   };
   CHECK(bytes_for(1) > 0);
@@ -115,9 +136,11 @@ TEST_CASE("backward: the workspace does not grow with the rows", "[backward]") {
   CHECK(bytes_for(norm::kMaxRows) <= std::size_t{32} << 20);
 }
 
-TEST_CASE("backward: with batch_invariant, a row of dx does not depend on its batch", "[backward]") {
+TEST_CASE("backward: with batch_invariant, a row of dx does not depend on its batch",
+          "[backward]") {
   const std::int64_t hidden = GENERATE(128, 769);
-  NormCase given{.kind = Kind::layer, .dtype = DType::f32, .shape = {1, 1, hidden}, .batch_invariant = true};
+  NormCase given{
+      .kind = Kind::layer, .dtype = DType::f32, .shape = {1, 1, hidden}, .batch_invariant = true};
   BackwardRun first(given);
   check_run(first);
   for (const std::int64_t rows : {std::int64_t{2}, std::int64_t{7}, many_rows(40)}) {
@@ -125,7 +148,8 @@ TEST_CASE("backward: with batch_invariant, a row of dx does not depend on its ba
     given.in.token_gap = rows == 7 ? 1 : 0;
     BackwardRun run(given);
     run.weight.set_row(0, first.weight.given(0));
-    for (const auto array : {&BackwardRun::x, &BackwardRun::dy, &BackwardRun::mean, &BackwardRun::spread}) {
+    for (const auto array :
+         {&BackwardRun::x, &BackwardRun::dy, &BackwardRun::mean, &BackwardRun::spread}) {
       (run.*array).set_row(rows - 1, (first.*array).given(0));
     }
     check_run(run);

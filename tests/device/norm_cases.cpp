@@ -62,15 +62,16 @@ const Context& shared_context() {
 }
 
 Json NormCase::problem(bool backward) const {
-  Json fields{{"op", concat(kind == Kind::rms ? "rms_norm" : "layer_norm", backward ? "_backward" : "")},
-              {"rows", std::max<std::int64_t>(shape.rows(), 1)},
-              {"hidden", shape.hidden},
-              {"dtype", ops::name_of(dtype)},
-              {"weight", ops::name_of(weight)},
-              {"weight_offset", weight_offset},
-              {"residual", residual},
-              {"batch_invariant", batch_invariant},
-              {backward ? "dbias" : "bias", ops::name_of(bias)}};
+  Json fields{
+      {"op", concat(kind == Kind::rms ? "rms_norm" : "layer_norm", backward ? "_backward" : "")},
+      {"rows", std::max<std::int64_t>(shape.rows(), 1)},
+      {"hidden", shape.hidden},
+      {"dtype", ops::name_of(dtype)},
+      {"weight", ops::name_of(weight)},
+      {"weight_offset", weight_offset},
+      {"residual", residual},
+      {"batch_invariant", batch_invariant},
+      {backward ? "dbias" : "bias", ops::name_of(bias)}};
   if (backward) {
     fields.update({{"dx", dx}, {"dweight", ops::name_of(dweight)}});
   } else {
@@ -81,7 +82,9 @@ Json NormCase::problem(bool backward) const {
 }
 
 std::string NormCase::text() const {
-  const auto spacing = [](Spacing s) { return concat(s.offset, "/", s.head_gap, "/", s.token_gap); };
+  const auto spacing = [](Spacing s) {
+    return concat(s.offset, "/", s.head_gap, "/", s.token_gap);
+  };
   return concat(problem(false).dump(), " heads=", shape.heads, " per_head=", per_head,
                 " in_place=", in_place, " dx=", dx, " dweight=", ops::name_of(dweight),
                 " in=", spacing(in), " out=", spacing(out), " parameters=", spacing(parameters),
@@ -138,14 +141,15 @@ lathe_status ForwardRun::call(const lathe_norm_args& with, lathe_context* contex
 }
 
 void ForwardRun::verify() {
-  const norm::ForwardOptions options{c.kind == Kind::layer, c.weight, c.bias, c.weight_offset,
-                                     c.residual, static_cast<norm::Gate>(c.gate), c.rounding};
+  const norm::ForwardOptions options{
+      c.kind == Kind::layer,           c.weight,  c.bias, c.weight_offset, c.residual,
+      static_cast<norm::Gate>(c.gate), c.rounding};
   Comparison outputs("y", c.dtype, c.dtype, c.rounding == LATHE_ROUND_TWICE ? 3 : 1);
   Comparison statistics("statistics", accumulator_of(c.dtype), c.dtype);
   bool sums_exact = true;
   for (std::int64_t row = 0; row < c.shape.rows(); ++row) {
-    const norm::ForwardRow given{x.given(row), residual.given(row), gate.given(row), weight.given(row),
-                                 bias.given(row)};
+    const norm::ForwardRow given{x.given(row), residual.given(row), gate.given(row),
+                                 weight.given(row), bias.given(row)};
     const norm::ForwardResult expected = norm::reference_forward(options, c.dtype, c.eps, given);
     outputs.add(output().result(row), expected.y,
                 largest(expected.y) + largest(given.bias) * std::max(1.0, largest(given.gate)));
@@ -181,7 +185,8 @@ BackwardRun::BackwardRun(const NormCase& given)
   norm::ForwardOptions options{};
   options.centred = c.kind == Kind::layer;
   for (std::int64_t row = 0; row < c.shape.rows(); ++row) {
-    const auto forward = norm::reference_forward(options, c.dtype, c.eps, {x.given(row), {}, {}, {}, {}});
+    const auto forward =
+        norm::reference_forward(options, c.dtype, c.eps, {x.given(row), {}, {}, {}, {}});
     mean.set_row(row, {forward.mean});
     spread.set_row(row, {c.from_variance ? forward.variance : forward.rstd});
   }
@@ -190,7 +195,8 @@ BackwardRun::BackwardRun(const NormCase& given)
   require_ok((c.kind == Kind::rms ? lathe_rms_norm_backward_workspace_size
                                   : lathe_layer_norm_backward_workspace_size)(
       shared_context(), &shapes, 0, nullptr, &bytes));
-  workspace = Array(only_if(bytes > 0, DType::f32), {1, 1, static_cast<std::int64_t>(bytes / 4)}, Role::output);
+  workspace = Array(only_if(bytes > 0, DType::f32), {1, 1, static_cast<std::int64_t>(bytes / 4)},
+                    Role::output);
 }
 
 std::vector<Array*> BackwardRun::arrays() {
@@ -222,7 +228,8 @@ lathe_norm_backward_args BackwardRun::args() const {
 
 lathe_status BackwardRun::call(const lathe_norm_backward_args& with, lathe_context* context,
                                lathe_stream stream) const {
-  return (c.kind == Kind::rms ? lathe_rms_norm_backward : lathe_layer_norm_backward)(context, &with, stream);
+  return (c.kind == Kind::rms ? lathe_rms_norm_backward : lathe_layer_norm_backward)(context, &with,
+                                                                                     stream);
 }
 
 void BackwardRun::verify() {
@@ -237,7 +244,10 @@ void BackwardRun::verify() {
   Comparison inputs("dx", c.dtype, c.dtype);
   for (std::int64_t row = 0; row < c.shape.rows(); ++row) {
     const double saved = spread.given(row)[0];
-    const norm::BackwardRow given{x.given(row), dy.given(row), dresidual.given(row), weight.given(row),
+    const norm::BackwardRow given{x.given(row),
+                                  dy.given(row),
+                                  dresidual.given(row),
+                                  weight.given(row),
                                   options.centred != 0 ? mean.given(row)[0] : 0,
                                   c.from_variance ? 1 / std::sqrt(saved + c.eps) : saved};
     Values row_dweight(c.shape.hidden);
@@ -262,7 +272,8 @@ void BackwardRun::verify() {
   };
   check_gradient("dweight", dweight, expected_dweight);
   check_gradient("dbias", dbias, expected_dbias);
-  CHECK((x.unchanged() && weight.unchanged() && dresidual.unchanged() && (c.in_place || dy.unchanged())));
+  CHECK((x.unchanged() && weight.unchanged() && dresidual.unchanged() &&
+         (c.in_place || dy.unchanged())));
 }
 
 void check_run(ForwardRun& run) { check_twice(run); }

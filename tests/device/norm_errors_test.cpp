@@ -30,7 +30,9 @@ struct Refusals {
   }
 };
 
-void advance(lathe_tensor& tensor, int bytes) { tensor.data = static_cast<char*>(tensor.data) + bytes; }
+void advance(lathe_tensor& tensor, int bytes) {
+  tensor.data = static_cast<char*>(tensor.data) + bytes;
+}
 
 }  // namespace
 
@@ -40,12 +42,16 @@ TEST_CASE("errors: forward's shapes, dtypes, strides and pointers", "[errors]") 
   refuses("out is required", [](auto& a) { a.out = {}; });
   refuses("x has a null data pointer", [](auto& a) { a.x.data = nullptr; });
   refuses("weight has a null data pointer", [](auto& a) { a.weight.data = nullptr; });
-  refuses("out must have the shape [4, 2, 256] (that of x), got [4, 2, 128]", [](auto& a) { a.out.shape[2] = 128; });
-  refuses("residual must have the dtype bf16 (that of x), got fp16", [](auto& a) { a.residual.dtype = LATHE_FP16; });
-  refuses("x must have the dtype fp16, bf16, fp32 or fp64, got the value 77", [](auto& a) { a.x.dtype = 77; });
+  refuses("out must have the shape [4, 2, 256] (that of x), got [4, 2, 128]",
+          [](auto& a) { a.out.shape[2] = 128; });
+  refuses("residual must have the dtype bf16 (that of x), got fp16",
+          [](auto& a) { a.residual.dtype = LATHE_FP16; });
+  refuses("x must have the dtype fp16, bf16, fp32 or fp64, got the value 77",
+          [](auto& a) { a.x.dtype = 77; });
   refuses("weight must have the dtype", [](auto& a) { a.weight.dtype = LATHE_DTYPE_NONE; });
   refuses("weight must have the shape [256]", [](auto& a) { a.weight.shape[0] = 255; });
-  refuses("weight must have the shape [2, 256]", [](auto& a) { a.weight = lathe_matrix(a.weight.data, LATHE_BF16, 4, 256); });
+  refuses("weight must have the shape [2, 256]",
+          [](auto& a) { a.weight = lathe_matrix(a.weight.data, LATHE_BF16, 4, 256); });
   refuses("x must have the stride 1 on axis 2", [](auto& a) { a.x.strides[2] = 2; });
   refuses("x has a negative stride", [](auto& a) { a.x.strides[0] = -512; });
   refuses("x has a negative size", [](auto& a) { a.x.shape[0] = -1; });
@@ -57,8 +63,11 @@ TEST_CASE("errors: forward's shapes, dtypes, strides and pointers", "[errors]") 
   refuses("axes must be from 1 to the rank of x, 3, got 4", [](auto& a) { a.axes = 4; });
   refuses("axes must be from 1", [](auto& a) { a.axes = INT32_MIN; });
   refuses("rstd must have the dtype fp32", [](auto& a) { a.rstd.dtype = LATHE_BF16; });
-  refuses("rstd must have one element for each of the 8 rows", [](auto& a) { a.rstd.shape[0] = 3; });
-  refuses("two strides at most", [](auto& a) { a.x = {a.x.data, LATHE_BF16, 4, {2, 2, 2, 8}, {900, 100, 10, 1}}; });
+  refuses("rstd must have one element for each of the 8 rows",
+          [](auto& a) { a.rstd.shape[0] = 3; });
+  refuses("two strides at most", [](auto& a) {
+    a.x = {a.x.data, LATHE_BF16, 4, {2, 2, 2, 8}, {900, 100, 10, 1}};
+  });
 }
 
 TEST_CASE("errors: forward's options", "[errors]") {
@@ -76,7 +85,8 @@ TEST_CASE("errors: forward's options", "[errors]") {
   refuses("weight_offset needs weight", [](auto& a) { a.weight = {}, a.weight_offset = 1; });
   refuses("config has 'thread=32'", [](auto& a) { a.config = "thread=32"; });
   refuses("expected a whole number", [](auto& a) { a.config = "threads=32};int x"; });
-  refuses("threads must be a power of two or a multiple of 32", [](auto& a) { a.config = "threads=48"; });
+  refuses("threads must be a power of two or a multiple of 32",
+          [](auto& a) { a.config = "threads=48"; });
   refuses("no cluster of that size", [](auto& a) { a.config = "cluster=32"; });
   CHECK(lathe_rms_norm(shared_context(), nullptr, nullptr) == LATHE_ERROR_INVALID_ARGUMENT);
   CHECK_CONTAINS(lathe_last_error(), "args is null");
@@ -91,7 +101,8 @@ TEST_CASE("errors: buffers that overlap", "[errors]") {
   refuses("residual_out overlaps out", [](auto& a) { a.residual_out = a.out; });
   refuses("out overlaps weight", [](auto& a) { a.weight.data = a.out.data; });
   refuses("rstd overlaps x", [](auto& a) { a.rstd.data = a.x.data; });
-  refuses("out is an output, but its strides make its rows overlap", [](auto& a) { a.out.strides[0] = 0; });
+  refuses("out is an output, but its strides make its rows overlap",
+          [](auto& a) { a.out.strides[0] = 0; });
   refuses("out is an output", [](auto& a) { a.out.strides[1] = 255; });
 }
 
@@ -131,7 +142,8 @@ TEST_CASE("errors: backward", "[errors]") {
   refuses("layer_norm_backward: dy is required", [](auto& a) { a.dy = {}; });
   refuses("dy must have the shape", [](auto& a) { a.dy.shape[0] = 3; });
   refuses("dx must have the dtype bf16", [](auto& a) { a.dx.dtype = LATHE_FP32; });
-  refuses("dbias must have the shape [256]", [](auto& a) { a.dbias = lathe_matrix(a.dbias.data, LATHE_BF16, 2, 256); });
+  refuses("dbias must have the shape [256]",
+          [](auto& a) { a.dbias = lathe_matrix(a.dbias.data, LATHE_BF16, 2, 256); });
   refuses("mean is required", [](auto& a) { a.mean = {}; });
   refuses("either rstd or variance", [](auto& a) { a.rstd = {}; });
   refuses("either rstd or variance", [](auto& a) { a.variance = a.rstd; });
@@ -139,7 +151,8 @@ TEST_CASE("errors: backward", "[errors]") {
   refuses("dresidual needs dx", [](auto& a) { a.dresidual = a.dy, a.dx = {}; });
   refuses("workspace must have", [](auto& a) { a.workspace_bytes -= 1; });
   refuses("got a null pointer", [](auto& a) { a.workspace = nullptr; });
-  refuses("workspace must be aligned", [](auto& a) { a.workspace = static_cast<char*>(a.workspace) + 4; });
+  refuses("workspace must be aligned",
+          [](auto& a) { a.workspace = static_cast<char*>(a.workspace) + 4; });
   refuses("workspace overlaps x", [](auto& a) { a.workspace = a.x.data; });
   refuses("dbias overlaps dweight", [](auto& a) { a.dbias = a.dweight; });
 }

@@ -28,12 +28,17 @@ TEST_CASE("forward: real widths, and rows too long for one block or for the chip
     check_forward({.shape = {hidden < 10000 ? 9 : 2, 1, hidden}});
   }
   check_forward({.kind = Kind::layer, .shape = {2, 1, 65537}});
-  check_forward({.kind = Kind::layer, .dtype = DType::f64, .shape = {2, 1, 300000}, .residual = true, .in_place = true});
+  check_forward({.kind = Kind::layer,
+                 .dtype = DType::f64,
+                 .shape = {2, 1, 300000},
+                 .residual = true,
+                 .in_place = true});
 }
 
 TEST_CASE("forward: every legal config, on every GPU", "[forward][configs]") {
-  NormCase given = GENERATE(NormCase{.shape = {5, 1, 1032}, .weight = DType::none},
-                            NormCase{.kind = Kind::layer, .dtype = DType::f32, .shape = {5, 1, 523}});
+  NormCase given =
+      GENERATE(NormCase{.shape = {5, 1, 1032}, .weight = DType::none},
+               NormCase{.kind = Kind::layer, .dtype = DType::f32, .shape = {5, 1, 523}});
   for (const jit::Device& device : jit::devices()) {
     const jit::DeviceScope scope(device);
     const std::vector<std::string> configs = legal_configs(given, false);
@@ -47,15 +52,21 @@ TEST_CASE("forward: every legal config, on every GPU", "[forward][configs]") {
 
 TEST_CASE("forward: the largest cluster", "[forward]") {
   const std::string cluster = std::to_string(current_device().architecture->max_cluster);
-  check_forward({.kind = Kind::layer, .shape = {3, 1, 16000}, .config = "threads=64,items=2,rows=1,cluster=" + cluster});
+  check_forward({.kind = Kind::layer,
+                 .shape = {3, 1, 16000},
+                 .config = "threads=64,items=2,rows=1,cluster=" + cluster});
 }
 
 TEST_CASE("forward: every offset of input, output and weight from a word", "[forward]") {
   const bool batch_invariant = GENERATE(false, true);
   for (int in = 0; in < 8; ++in) {
     for (int out = 0; out < 8; ++out) {
-      check_forward({.kind = Kind::layer, .shape = {3, 1, 264}, .residual = true,
-                     .batch_invariant = batch_invariant, .in = {in, 0, out}, .out = {out, 0, 1},
+      check_forward({.kind = Kind::layer,
+                     .shape = {3, 1, 264},
+                     .residual = true,
+                     .batch_invariant = batch_invariant,
+                     .in = {in, 0, out},
+                     .out = {out, 0, 1},
                      .parameters = {(in + 3 * out) % 8}});
     }
   }
@@ -67,19 +78,41 @@ TEST_CASE("forward: weight and bias are optional, with dtypes of their own", "[f
   check_forward({.shape = shape, .weight = DType::none, .statistics = false});
   check_forward({.shape = shape, .weight = DType::f32, .weight_offset = true});
   check_forward({.kind = Kind::layer, .shape = shape, .weight = DType::none, .bias = DType::f16});
-  check_forward({.kind = Kind::layer, .dtype = DType::f16, .shape = shape, .weight = DType::f64, .bias = DType::none});
-  check_forward({.kind = Kind::layer, .dtype = DType::f32, .shape = shape, .weight = DType::bf16, .bias = DType::f32});
-  check_forward({.kind = Kind::layer, .dtype = DType::f64, .shape = shape, .weight = DType::f16, .bias = DType::f32});
+  check_forward({.kind = Kind::layer,
+                 .dtype = DType::f16,
+                 .shape = shape,
+                 .weight = DType::f64,
+                 .bias = DType::none});
+  check_forward({.kind = Kind::layer,
+                 .dtype = DType::f32,
+                 .shape = shape,
+                 .weight = DType::bf16,
+                 .bias = DType::f32});
+  check_forward({.kind = Kind::layer,
+                 .dtype = DType::f64,
+                 .shape = shape,
+                 .weight = DType::f16,
+                 .bias = DType::f32});
 }
 
 TEST_CASE("forward: heads with two strides, in place, with shared or own weights", "[forward]") {
   const bool per_head = GENERATE(false, true);
   const bool in_place = GENERATE(false, true);
   // Qwen3-Next's q: each head's gate lies between the heads.
-  check_forward({.shape = {5, 4, 256}, .per_head = per_head, .weight_offset = true, .in_place = in_place, .in = {0, 256, 64}});
-  check_forward({.kind = Kind::layer, .shape = {5, 3, 100}, .per_head = per_head, .in_place = in_place,
-                 .in = {1, 3, 5}, .out = {2, 1, 0}, .parameters = {3, 2}});
-  check_forward({.shape = {1, 4, 256}, .per_head = per_head, .weight_offset = true, .in_place = in_place});
+  check_forward({.shape = {5, 4, 256},
+                 .per_head = per_head,
+                 .weight_offset = true,
+                 .in_place = in_place,
+                 .in = {0, 256, 64}});
+  check_forward({.kind = Kind::layer,
+                 .shape = {5, 3, 100},
+                 .per_head = per_head,
+                 .in_place = in_place,
+                 .in = {1, 3, 5},
+                 .out = {2, 1, 0},
+                 .parameters = {3, 2}});
+  check_forward(
+      {.shape = {1, 4, 256}, .per_head = per_head, .weight_offset = true, .in_place = in_place});
 }
 
 TEST_CASE("forward: the residual add, at widths that broke others", "[forward]") {
@@ -91,7 +124,8 @@ TEST_CASE("forward: the residual add, at widths that broke others", "[forward]")
 
 TEST_CASE("forward: gates, with both rounding orders", "[forward]") {
   const lathe_gate gate = GENERATE(LATHE_GATE_SILU, LATHE_GATE_SIGMOID, LATHE_GATE_SILU_BEFORE);
-  check_forward({.shape = {6, 4, 128}, .gate = gate, .rounding = LATHE_ROUND_TWICE, .in = {0, 128}});
+  check_forward(
+      {.shape = {6, 4, 128}, .gate = gate, .rounding = LATHE_ROUND_TWICE, .in = {0, 128}});
   check_forward({.dtype = DType::f32, .shape = {5, 1, 333}, .residual = true, .gate = gate});
   check_forward({.kind = Kind::layer, .dtype = DType::f64, .shape = {5, 1, 64}, .gate = gate});
 }
@@ -103,7 +137,8 @@ TEST_CASE("forward: rounding twice is another result than rounding once", "[forw
   check_run(twice);
   const Values a = once.y.result(0);
   const Values b = twice.y.result(0);
-  const int differing = std::inner_product(a.begin(), a.end(), b.begin(), 0, std::plus(), std::not_equal_to());
+  const int differing =
+      std::inner_product(a.begin(), a.end(), b.begin(), 0, std::plus(), std::not_equal_to());
   CHECK(differing > 4096 / 5);
 }
 
@@ -163,7 +198,8 @@ TEST_CASE("forward: a NaN stays in its row, and zeros stay zeros", "[forward]") 
 TEST_CASE("forward: with batch_invariant, a row's bits do not depend on its batch", "[forward]") {
   const Kind kind = GENERATE(Kind::rms, Kind::layer);
   for (const std::int64_t hidden : {128, 769, 8192}) {
-    const NormCase alone{.kind = kind, .dtype = DType::f32, .shape = {1, 1, hidden}, .batch_invariant = true};
+    const NormCase alone{
+        .kind = kind, .dtype = DType::f32, .shape = {1, 1, hidden}, .batch_invariant = true};
     ForwardRun first(alone);
     check_run(first);
     for (const std::int64_t rows : {2, 7, emulated() ? 70 : 3000}) {

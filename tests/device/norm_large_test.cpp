@@ -31,7 +31,8 @@ class Tiled {
     const std::size_t total = rows * row_bytes_;
     check(driver().copy_on_device(start, address_of(view_.data), kTileRows * row_bytes_), "copy");
     for (std::size_t filled = kTileRows * row_bytes_; filled < total; filled *= 2) {
-      check(driver().copy_on_device(start + filled, start, std::min(filled, total - filled)), "copy");
+      check(driver().copy_on_device(start + filled, start, std::min(filled, total - filled)),
+            "copy");
     }
     view_.data = memory_.data();
     view_.shape[0] = rows;

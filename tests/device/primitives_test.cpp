@@ -69,8 +69,10 @@ void check_arithmetic(T tolerance) {
 }  // namespace
 
 TEST_CASE("primitives: thread_index, block_index, load and store", "[primitives]") {
-  const RawKernel kernel("u32* p = data + b * 64 + t; store(p, load(p) + 1000 * b + 7 * t);", {3, 64});
-  CHECK(kernel.run(counting(192)) == table(192, [](u32 i) { return i + i / 64 * 1000 + i % 64 * 7; }));
+  const RawKernel kernel("u32* p = data + b * 64 + t; store(p, load(p) + 1000 * b + 7 * t);",
+                         {3, 64});
+  CHECK(kernel.run(counting(192)) ==
+        table(192, [](u32 i) { return i + i / 64 * 1000 + i % 64 * 7; }));
 }
 
 TEST_CASE("primitives: load_word, store_word and prefetch_to_l2", "[primitives]") {
@@ -117,8 +119,9 @@ TEST_CASE("primitives: copy_async, commit_copies and wait_for_copies", "[primiti
     store_word(data + 4 * t, slots[32 + t]);
     store_word(data + 128 + 4 * t, first);)",
                          {1, 32, 1, 1024});
-  CHECK(kernel.run(counting(256)) ==
-        table(256, [](u32 i) { return i >= 128 ? i - 128 : i / 4 % 2 == 0 ? i + 128 : 0; }));
+  CHECK(kernel.run(counting(256)) == table(256, [](u32 i) {
+          return i >= 128 ? i - 128 : i / 4 % 2 == 0 ? i + 128 : 0;
+        }));
 }
 
 TEST_CASE("primitives: cluster barriers, mbarriers and send_to_block", "[primitives]") {
@@ -169,15 +172,17 @@ TEST_CASE("primitives: wait_for_prior_grid outlasts release_next_grid", "[primit
 }
 
 TEST_CASE("primitives: funnel_right and the bit casts", "[primitives]") {
-  CHECK(RawKernel("store(data + t, funnel_right(0x89abcdefU, 0x01234567U, t));", {}).run(Words(32)) ==
-        table(32, [](u32 t) { return static_cast<u32>(0x0123456789abcdefU >> t); }));
+  CHECK(
+      RawKernel("store(data + t, funnel_right(0x89abcdefU, 0x01234567U, t));", {}).run(Words(32)) ==
+      table(32, [](u32 t) { return static_cast<u32>(0x0123456789abcdefU >> t); }));
   CHECK(on_device<float>("float_from_bits(bits_of(x) + 1)", {1})[0] == std::nextafter(1.0F, 2.0F));
   CHECK(on_device<double>("double_from_bits(bits_of(x) + 1)", {1})[0] == std::nextafter(1.0, 2.0));
 }
 
 TEST_CASE("primitives: every fp16 value widens exactly", "[primitives]") {
-  const Words got = RawKernel("store(data + b * 256 + t, bits_of(float_from_f16(b * 256 + t)));", {256, 256})
-                        .run(Words(65536));
+  const Words got =
+      RawKernel("store(data + b * 256 + t, bits_of(float_from_f16(b * 256 + t)));", {256, 256})
+          .run(Words(65536));
   int wrong = 0;
   for (u32 bits = 0; bits < 65536; ++bits) {
     const auto expected = static_cast<float>(ops::read_element(DType::f16, &bits, 0));

@@ -85,7 +85,8 @@ TEST_CASE("runtime: a damaged entry is a miss, and is mended", "[runtime]") {
   const std::string good = read_text(only_entry(cache));
   std::string flipped = good;
   flipped[good.size() / 2] ^= 1;
-  for (const std::string& bad : {good.substr(0, good.size() / 2), flipped, std::string(good.size(), 0)}) {
+  for (const std::string& bad :
+       {good.substr(0, good.size() / 2), flipped, std::string(good.size(), 0)}) {
     write_text(only_entry(cache), bad);
     const Context context(cache.path());
     run_and_verify(run, context);
@@ -121,7 +122,8 @@ TEST_CASE("runtime: a cache that cannot be written, or none, does not fail the o
 TEST_CASE("runtime: after prepare, no row count loads anything", "[runtime]") {
   const int gap = GENERATE(0, 1);
   const Context context;
-  lathe_norm_args shapes = ForwardRun({.shape = {1, 1, 2048}, .statistics = false, .in = {0, 0, gap}}).args();
+  lathe_norm_args shapes =
+      ForwardRun({.shape = {1, 1, 2048}, .statistics = false, .in = {0, 0, gap}}).args();
   shapes.x.data = shapes.out.data = shapes.weight.data = nullptr;
   require_ok(lathe_rms_norm_prepare(context, &shapes, 3000, nullptr));
   const lathe_counters prepared = context.counters();
@@ -135,7 +137,8 @@ TEST_CASE("runtime: after prepare, no row count loads anything", "[runtime]") {
 
 TEST_CASE("runtime: a warmed cache serves this card with the JIT off", "[runtime]") {
   const Scratch cache;
-  const Json ops{{{"op", {"layer_norm", "layer_norm_backward"}}, {"hidden", 768}, {"dtype", "bf16"}}};
+  const Json ops{
+      {{"op", {"layer_norm", "layer_norm_backward"}}, {"hidden", 768}, {"dtype", "bf16"}}};
   CHECK(Context(cache.path()).warm_up(ops, {current_device().architecture->name})["failed"] == 0);
   const Context serving(cache.path(), LATHE_JIT_OFF);
   for (const std::int64_t rows : {1, 50, 2100}) {
@@ -195,11 +198,14 @@ TEST_CASE("runtime: an op waits for a kernel that signals early and writes late"
     download(run);
     run.verify();
   };
-  const NormCase given{.kind = Kind::layer, .dtype = DType::f32, .shape = {4, 1, GENERATE(1000, 769)}};
+  const NormCase given{
+      .kind = Kind::layer, .dtype = DType::f32, .shape = {4, 1, GENERATE(1000, 769)}};
   ForwardRun forward(given);
-  for (Array* input : {&forward.x, &forward.weight, &forward.bias}) check_after_late_write(forward, *input);
+  for (Array* input : {&forward.x, &forward.weight, &forward.bias})
+    check_after_late_write(forward, *input);
   BackwardRun backward(given);
-  for (Array* input : {&backward.x, &backward.dy, &backward.weight}) check_after_late_write(backward, *input);
+  for (Array* input : {&backward.x, &backward.dy, &backward.weight})
+    check_after_late_write(backward, *input);
 }
 
 TEST_CASE("runtime: fresh threads that miss together compile once", "[runtime]") {
@@ -284,7 +290,7 @@ TEST_CASE("driver: a kernel is loaded and set up once, and a launch only launche
   const long all = driver_calls();
   require_ok(run.call(args, context));
   CHECK(calls() == std::array{before[0] + 1, before[1] + 1, before[2] + 1, before[3] + 1});
-  CHECK(driver_calls() - all == 3);  // with cuCtxGetCurrent and cuCtxGetDevice
+  CHECK(driver_calls() - all == 4);  // with three questions about the current context
 
   require_ok(run.call(args, Context()));
   CHECK(calls()[0] == before[0] + 1);

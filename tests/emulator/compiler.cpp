@@ -100,21 +100,38 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
   }
 
   const lathe::test::Scratch folder;
-  program->headers["common/ptx.cuh"] = "#include <ptx.cuh>\n";
-  program->headers.try_emplace("common/types.h", read_text(LATHE_SOURCE_DIR "/kernel_sources/common/types.h"));
+  program->headers.erase("common/ptx.cuh");
   for (const auto& [path, text] : program->headers) write_text(folder / path, text);
   write_text(folder / "kernel.cpp",
-             "#include <ptx.cuh>\n" + program->source +
+             "#include \"common/ptx.cuh\"\n" + program->source +
                  "\nextern \"C\" [[gnu::visibility(\"default\")]] const lathe::emulator::Entry " +
-                 lathe::emulator::kEntryName + " = lathe::emulator::entry_of<" + name + ">(\"" + name +
-                 "\");\n");
-  const bool compiled =
-      run({LATHE_HOST_COMPILER, "-std=c++20", "-Og", "-pipe", "-w", "-shared", "-fPIC",
-           "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing", "-ffp-contract=off",
-           "-nostdlib", "-D__CUDA_ARCH__=" + std::to_string(10 * header.architecture), "-I",
-           folder.path(), "-I", std::string(LATHE_SOURCE_DIR) + "/tests/emulator",
-           folder / "kernel.cpp", "-o", folder / "kernel.so", "-lm", "-lc"},
-          folder / "log");
+                 lathe::emulator::kEntryName + " = lathe::emulator::entry_of<" + name + ">(\"" +
+                 name + "\");\n");
+  const bool compiled = run({LATHE_HOST_COMPILER,
+                             "-std=c++20",
+                             "-Og",
+                             "-pipe",
+                             "-w",
+                             "-shared",
+                             "-fPIC",
+                             "-fvisibility=hidden",
+                             "-fno-exceptions",
+                             "-fno-strict-aliasing",
+                             "-ffp-contract=off",
+                             "-nostdlib",
+                             "-D__CUDA_ARCH__=" + std::to_string(10 * header.architecture),
+                             "-I",
+                             folder.path(),
+                             "-I",
+                             std::string(LATHE_SOURCE_DIR) + "/tests/emulator",
+                             "-I",
+                             std::string(LATHE_SOURCE_DIR) + "/kernel_sources",
+                             folder / "kernel.cpp",
+                             "-o",
+                             folder / "kernel.so",
+                             "-lm",
+                             "-lc"},
+                            folder / "log");
   program->log = read_text(folder / "log");
   if (!compiled) return NVRTC_ERROR_COMPILATION;
   const std::string library = read_text(folder / "kernel.so");

@@ -68,10 +68,10 @@ CUresult refuse(CUresult result, std::string reason);
 }  // namespace lathe::emulator
 
 // Opens each driver function: takes the lock, counts the call, and refuses it before cuInit.
-#define LATHE_COUNT_CALL()                                      \
+#define LATHE_COUNT_CALL()                                     \
   const std::scoped_lock lock(lathe::emulator::state().mutex); \
   ++lathe::emulator::state().calls[__func__]
-#define LATHE_ENTER()  \
+#define LATHE_ENTER() \
   LATHE_COUNT_CALL(); \
   if (!lathe::emulator::state().initialised) return CUDA_ERROR_NOT_INITIALIZED
 #define LATHE_ENTER_WITH_CONTEXT() \

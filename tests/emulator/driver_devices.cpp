@@ -33,9 +33,13 @@ CUcontext current_context() { return context_stack.empty() ? nullptr : context_s
 
 bool is_default(CUstream stream) { return reinterpret_cast<std::uintptr_t>(stream) <= 2; }
 
-CUcontext context_of(CUstream stream) { return is_default(stream) ? current_context() : stream->context; }
+CUcontext context_of(CUstream stream) {
+  return is_default(stream) ? current_context() : stream->context;
+}
 
-bool capture_forbids() { return state().captures > 0 && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED; }
+bool capture_forbids() {
+  return state().captures > 0 && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+}
 
 CUresult refuse(CUresult result, std::string reason) {
   last_refusal = {result, std::move(reason)};
@@ -85,7 +89,8 @@ CUresult cuInit(unsigned /*flags*/) {
   const std::string chosen = lathe::environment("LATHE_EMULATED_GPUS");
   std::istringstream list(chosen.empty() ? "90:16,80:5" : chosen);
   CUctx_st gpu{};
-  for (char separator = 0; list >> gpu.architecture >> separator >> gpu.sm_count; list >> separator) {
+  for (char separator = 0; list >> gpu.architecture >> separator >> gpu.sm_count;
+       list >> separator) {
     state().gpus.push_back(gpu);
     ++gpu.device;
   }
@@ -151,6 +156,12 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 CUresult cuCtxGetCurrent(CUcontext* context) {
   LATHE_ENTER();
   *context = current_context();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  LATHE_ENTER();
+  *id = context->device + 1;
   return CUDA_SUCCESS;
 }
 

@@ -30,10 +30,13 @@ unsigned shared_limit(int architecture) {
   return 1024 * (architecture == 80 ? 163 : architecture == 90 || architecture == 100 ? 227 : 99);
 }
 
-unsigned cluster_limit(int architecture) { return architecture < 90 ? 1 : architecture < 120 ? 16 : 8; }
+unsigned cluster_limit(int architecture) {
+  return architecture < 90 ? 1 : architecture < 120 ? 16 : 8;
+}
 
 bool runs_on(const CUkern_st& kernel, const CUctx_st& gpu) {
-  return kernel.architecture / 10 == gpu.architecture / 10 && kernel.architecture <= gpu.architecture;
+  return kernel.architecture / 10 == gpu.architecture / 10 &&
+         kernel.architecture <= gpu.architecture;
 }
 
 const char* past_limits(const CUlaunchConfig& config, const Grid& grid, const CUkern_st& kernel,
@@ -44,8 +47,10 @@ const char* past_limits(const CUlaunchConfig& config, const Grid& grid, const CU
   }
   if (grid.blocks == 0 || grid.blocks > 0x7fffffffU) return "the grid's size is out of range";
   if (grid.threads == 0 || grid.threads > 1024) return "the block's size is out of range";
-  if (grid.shared_bytes > allowed.max_shared_bytes) return "more shared memory than the kernel may have";
-  if (grid.cluster == 0 || grid.cluster > std::min(allowed.max_cluster, cluster_limit(gpu.architecture))) {
+  if (grid.shared_bytes > allowed.max_shared_bytes)
+    return "more shared memory than the kernel may have";
+  if (grid.cluster == 0 ||
+      grid.cluster > std::min(allowed.max_cluster, cluster_limit(gpu.architecture))) {
     return "a larger cluster than the kernel may have";
   }
   if (grid.blocks % grid.cluster != 0) return "the grid is not a whole number of clusters";
@@ -68,8 +73,8 @@ CUresult destroy(Handle handle) {
 
 // As older drivers do, this refuses during a capture unless the thread is in relaxed mode.
 CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option* /*jit_options*/,
-                           void** /*jit_values*/, unsigned /*jit_count*/, CUlibraryOption* /*options*/,
-                           void** /*values*/, unsigned /*count*/) {
+                           void** /*jit_values*/, unsigned /*jit_count*/,
+                           CUlibraryOption* /*options*/, void** /*values*/, unsigned /*count*/) {
   LATHE_ENTER();
   if (capture_forbids()) return refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "load in a capture");
   if (std::memcmp(image, ImageHeader::kMagic.data(), ImageHeader::kMagic.size()) != 0) {
@@ -80,13 +85,13 @@ CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option* 
   const lathe::test::Scratch folder;
   // The loader knows a library by its name, which must therefore never come again.
   const std::string path = folder / (std::to_string(state().calls[__func__]) + ".so");
-  lathe::test::write_text(path, {static_cast<const char*>(image) + sizeof(header), header.library_bytes});
+  lathe::test::write_text(path,
+                          {static_cast<const char*>(image) + sizeof(header), header.library_bytes});
   void* code = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (code == nullptr) return refuse(CUDA_ERROR_INVALID_IMAGE, ::dlerror());
-  *library = reinterpret_cast<CUlibrary>(
-      new CUkern_st{static_cast<const Entry*>(::dlsym(code, kEntryName)),
-                    static_cast<int>(header.architecture),
-                    std::vector<CUkern_st::Attributes>(state().gpus.size())});
+  *library = reinterpret_cast<CUlibrary>(new CUkern_st{
+      static_cast<const Entry*>(::dlsym(code, kEntryName)), static_cast<int>(header.architecture),
+      std::vector<CUkern_st::Attributes>(state().gpus.size())});
   return CUDA_SUCCESS;
 }
 
@@ -125,7 +130,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (gpu == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
   const CUkern_st& kernel = *reinterpret_cast<CUkernel>(function);
   if (!runs_on(kernel, *gpu)) return CUDA_ERROR_NO_BINARY_FOR_GPU;
-  Grid grid{kernel.entry, {}, gpu->device, config->gridDimX, config->blockDimX, 1, config->sharedMemBytes, false};
+  Grid grid{kernel.entry,           {},   gpu->device, config->gridDimX, config->blockDimX, 1,
+            config->sharedMemBytes, false};
   for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
       grid.cluster = attribute.value.clusterDim.x;
@@ -164,7 +170,8 @@ CUresult cuStreamSynchronize(CUstream /*stream*/) {
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
   LATHE_ENTER();
-  if (is_default(stream) || stream->capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (is_default(stream) || stream->capture != nullptr)
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   stream->capture = new CUgraph_st;
   ++state().captures;
   return CUDA_SUCCESS;

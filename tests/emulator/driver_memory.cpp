@@ -37,7 +37,8 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
   if (capture_forbids()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
   if (bytes > kMemoryBytes) return CUDA_ERROR_OUT_OF_MEMORY;
-  *address = reinterpret_cast<CUdeviceptr>(state().memory.allocate(bytes, current_context()->device));
+  *address =
+      reinterpret_cast<CUdeviceptr>(state().memory.allocate(bytes, current_context()->device));
   return CUDA_SUCCESS;
 }
 
@@ -77,7 +78,8 @@ CUresult cuMemcpyDtoD(CUdeviceptr destination, CUdeviceptr source, std::size_t b
 
 CUresult cuMemsetD8(CUdeviceptr destination, unsigned char value, std::size_t bytes) {
   LATHE_ENTER_WITH_CONTEXT();
-  if (!is_allocated(destination, bytes)) return refuse(CUDA_ERROR_INVALID_VALUE, "fill out of bounds");
+  if (!is_allocated(destination, bytes))
+    return refuse(CUDA_ERROR_INVALID_VALUE, "fill out of bounds");
   std::memset(pointer(destination), value, bytes);
   return CUDA_SUCCESS;
 }

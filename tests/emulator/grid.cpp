@@ -173,7 +173,8 @@ class Cluster final : public Machine {
 
   void send_to_block(u32 target, void* slot, u64 bits, u32 bytes, u64* address) override {
     if (target >= grid_.cluster) scheduler_.fail("send to a block outside the cluster");
-    if (blocks_[target].finished_threads == grid_.threads) scheduler_.fail("send to a finished block");
+    if (blocks_[target].finished_threads == grid_.threads)
+      scheduler_.fail("send to a finished block");
     Barrier& barrier = barrier_at(target, address);
     barrier.messages.push_back({shared_[target].data() + shared_offset(slot, bytes), bits, bytes});
     barrier.missing_bytes -= bytes;
@@ -194,8 +195,9 @@ class Cluster final : public Machine {
     }
     const int device = memory_.device_of(address, bytes);
     if (device != grid_.device) {
-      scheduler_.fail(concat(what, " of ", bytes, " bytes at ", address,
-                             device == Memory::kNoDevice ? " is out of bounds" : " is on another GPU"));
+      scheduler_.fail(
+          concat(what, " of ", bytes, " bytes at ", address,
+                 device == Memory::kNoDevice ? " is out of bounds" : " is on another GPU"));
     }
   }
 

@@ -64,11 +64,12 @@ Scheduler::Fault Scheduler::run(u32 threads, bool reverse, const std::function<v
   fault_ = {};
   threads_ = std::vector<Thread>(threads);
   for (u32 i = 0; i < threads; ++i) {
-    threads_[i].fiber = context::fiber(std::allocator_arg, FixedStack{i}, [&](context::fiber&& home) {
-      home_ = std::move(home);
-      body();
-      return std::move(home_);
-    });
+    threads_[i].fiber =
+        context::fiber(std::allocator_arg, FixedStack{i}, [&](context::fiber&& home) {
+          home_ = std::move(home);
+          body();
+          return std::move(home_);
+        });
   }
 
   const u32 warps = ceil_div<u32>(threads, kWarpSize);

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,8 +62,10 @@ class Array:
 
 
 def serve_cpu_tensors(patch):
+    import torch
+
     import lathe.nn
-    from lathe import _tensors
+    from lathe import _native, _tensors
 
     class Exported(_tensors.Exported):
         def __dlpack_device__(self):
@@ -72,6 +75,11 @@ def serve_cpu_tensors(patch):
             storage = self.tensor.untyped_storage()
             return _relabelled(super().__dlpack__(stream), storage.data_ptr(), storage.nbytes())
 
+    def relabelling(function, *arguments):
+        return function(*(Exported(a) if isinstance(a, torch.Tensor) else a for a in arguments))
+
     patch(_tensors, "Exported", Exported)
     patch(_tensors, "call", _tensors.call_by_capsules)
+    for op in ("rms_norm", "layer_norm"):
+        patch(_native, op, partial(relabelling, getattr(_native, op)))
     patch(lathe.nn, "_is_served", lambda x: True)

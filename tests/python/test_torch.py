@@ -44,7 +44,9 @@ def test_results_and_gradients_agree_with_pytorch(device, op, dtype, hidden):
     with torch.no_grad():
         assert torch.equal(getattr(lathe, op)(x, weight, bias=bias, eps=1e-5), y)
     gradients = torch.autograd.grad(y, inputs, dy)
-    for got, expected in zip(gradients, torch.autograd.grad(exact, exact_inputs, dy.double()), strict=True):
+    for got, expected in zip(
+        gradients, torch.autograd.grad(exact, exact_inputs, dy.double()), strict=True
+    ):
         assert_rounded(got, expected)
 
 
@@ -89,7 +91,9 @@ def test_no_second_derivative(device):
 
 
 def test_rounding_twice_is_hugging_faces_order(device):
-    x, weight, gate = (torch.randn(s, device=device).bfloat16() for s in ((64, 128), 128, (64, 128)))
+    x, weight, gate = (
+        torch.randn(s, device=device).bfloat16() for s in ((64, 128), 128, (64, 128))
+    )
     llama = weight * F.rms_norm(x.float(), (128,), eps=1e-6).bfloat16()
     qwen = (llama * F.silu(gate.float())).bfloat16()
     assert (lathe.rms_norm(x, weight, rounding="twice") != llama).float().mean() < 1e-3
@@ -171,6 +175,14 @@ def test_compile_with_gradients_and_dynamic_shapes(device):
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in results))
 
 
+def test_a_tracer_that_runs_real_tensors_sees_the_op(device):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    first, second = (torch.randn(5, 128, device=device) for _ in range(2))
+    traced = make_fx(lambda x: lathe.rms_norm(x, eps=1e-5))(first)
+    assert_rounded(traced(second), reference("rms_norm", second))
+
+
 def test_compile_in_place(device):
     def step(x, residual):
         lathe.rms_norm(x, eps=1e-5, residual=residual, out=x, residual_out=residual)
@@ -240,7 +252,9 @@ def test_cuda_graph_of_a_first_call_and_its_backward(monkeypatch, by_capsules):
         exact_inputs = [t.detach().double().requires_grad_() for t in (x, weight)]
         exact = reference("rms_norm", *exact_inputs)
         assert_rounded(y, exact)
-        for got, expected in zip(gradients, torch.autograd.grad(exact, exact_inputs, dy.double()), strict=True):
+        for got, expected in zip(
+            gradients, torch.autograd.grad(exact, exact_inputs, dy.double()), strict=True
+        ):
             assert_rounded(got, expected)
 
 

@@ -24,7 +24,8 @@ Array::Array(DType dtype, Shape shape, Role role, Spacing spacing)
       head_stride_(shape.hidden + spacing.head_gap),
       token_stride_(shape.heads * head_stride_ + spacing.token_gap) {
   if (dtype == DType::none) return;
-  const std::int64_t end = shape.rows() == 0 ? first_ + 1 : start_of(shape.rows() - 1) + shape.hidden;
+  const std::int64_t end =
+      shape.rows() == 0 ? first_ + 1 : start_of(shape.rows() - 1) + shape.hidden;
   given_.assign((end + (role == Role::output ? kGuardElements : 0)) * size_of(dtype), kPoison);
   memory_ = std::make_unique<tooling::DeviceMemory>(given_.size());
 }
@@ -72,7 +73,8 @@ void Array::download() {
   jit::check(jit::driver().copy_to_host(result_.data(), address, result_.size()), "download");
   std::string outside = result_;
   for (std::int64_t row = 0; row < shape_.rows(); ++row) {
-    std::fill_n(&outside[start_of(row) * size_of(dtype_)], shape_.hidden * size_of(dtype_), kPoison);
+    std::fill_n(&outside[start_of(row) * size_of(dtype_)], shape_.hidden * size_of(dtype_),
+                kPoison);
   }
   const std::size_t first_byte_written_outside = outside.find_first_not_of(kPoison);
   REQUIRE(first_byte_written_outside == std::string::npos);
@@ -82,7 +84,8 @@ lathe_tensor Array::view(int rank) const {
   if (!memory_) return {};
   const std::array shape{shape_.tokens, shape_.heads, shape_.hidden};
   const std::array<std::int64_t, 3> strides{token_stride_, head_stride_, 1};
-  lathe_tensor tensor{memory_->data() + first_ * size_of(dtype_), static_cast<int>(dtype_), rank, {}, {}};
+  lathe_tensor tensor{
+      memory_->data() + first_ * size_of(dtype_), static_cast<int>(dtype_), rank, {}, {}};
   std::copy(shape.end() - rank, shape.end(), tensor.shape);
   std::copy(strides.end() - rank, strides.end(), tensor.strides);
   return tensor;
@@ -103,8 +106,8 @@ void Comparison::add(const Values& got, const Values& expected, double scale) {
     inexact_ += got[i] != ops::round_to(dtype_, expected.at(i)) ? 1 : 0;
     if (std::abs(got[i] - expected[i]) <= step * std::abs(expected[i]) + slack) continue;
     if (wrong_++ == 0) {
-      first_wrong_ = concat(std::setprecision(17), "element ", count_, " (column ", i, ") is ", got[i],
-                            ", not ", expected[i]);
+      first_wrong_ = concat(std::setprecision(17), "element ", count_, " (column ", i, ") is ",
+                            got[i], ", not ", expected[i]);
     }
   }
 }

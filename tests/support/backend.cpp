@@ -39,8 +39,8 @@ bool choose_backend() {
     report_skip("all tests", "no GPU");
     return false;
   }
-  std::cout << "Running on " << (emulated() ? "the CPU: " : "a GPU: ") << jit::devices().front().name
-            << std::endl;
+  std::cout << "Running on " << (emulated() ? "the CPU: " : "a GPU: ")
+            << jit::devices().front().name << std::endl;
   return true;
 }
 
@@ -51,7 +51,9 @@ bool report_skip(const std::string& test, const char* reason) {
   return true;
 }
 
-bool skip_without_gpu(const std::string& test) { return emulated() && report_skip(test, "needs a GPU"); }
+bool skip_without_gpu(const std::string& test) {
+  return emulated() && report_skip(test, "needs a GPU");
+}
 
 bool skip_without_emulator(const std::string& test) {
   return !emulated() && report_skip(test, "needs the emulator");

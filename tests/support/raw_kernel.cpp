@@ -25,8 +25,8 @@ extern "C" __global__ void raw(u32* data) {
 }
 
 void RawKernel::launch(void* data, CUstream stream) const {
-  jit::launch_kernel(kernel_, current_device(), geometry_.blocks, geometry_.threads, geometry_.cluster,
-                     geometry_.shared_bytes, &data, stream);
+  jit::ReadyLaunch(kernel_, current_device(), geometry_.blocks, geometry_.threads,
+                   geometry_.cluster, geometry_.shared_bytes)(&data, stream);
 }
 
 std::vector<u32> RawKernel::run(std::vector<u32> data) const {

@@ -28,7 +28,7 @@ class RawKernel {
 
  private:
   Geometry geometry_;
-  CUkernel kernel_;
+  CUfunction kernel_;
 };
 
 }  // namespace lathe::test

@@ -77,7 +77,9 @@ void store(T* address, T value) {
 
 inline Word load_word(const void* address) { return load(static_cast<const Word*>(address)); }
 inline void store_word(void* address, Word word) { store(static_cast<Word*>(address), word); }
-inline void prefetch_to_l2(const void* address, u32 bytes) { machine->check_prefetch(address, bytes); }
+inline void prefetch_to_l2(const void* address, u32 bytes) {
+  machine->check_prefetch(address, bytes);
+}
 
 inline void copy_async(Word* shared, const void* global, bool wanted) {
   machine->copy_async(shared, global, wanted);

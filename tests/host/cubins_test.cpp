@@ -1,0 +1,65 @@
+// Real cubins, from the real NVRTC, with no GPU.
+#include "cache/store.h"
+#include "jit/compiler.h"
+#include "tests/support/catch.h"
+#include "tests/support/context.h"
+#include "tests/support/scratch.h"
+
+using namespace lathe;
+using namespace lathe::test;
+
+namespace {
+
+void check_no_spills(const char* ops, const std::vector<const char*>& targets) {
+  const Scratch folder;
+  const Json report = Context(folder.path()).warm_up(Json::parse(ops), targets);
+  CHECK(report["compiled"] == report["kernels"]);
+  CHECK(report["kernels"] >= targets.size());
+  for (const Json& entry : report["entries"]) {
+    INFO(entry.dump());
+    REQUIRE(entry["status"] == "compiled");
+    CHECK(entry["registers"] > 0);
+    CHECK(entry["spill_bytes"] == 0);
+    CHECK(entry["stack_bytes"] == 0);
+  }
+  for (const auto& file : std::filesystem::recursive_directory_iterator(folder.path())) {
+    if (file.is_regular_file())
+      CHECK(cache::decode(read_text(file))->binary.starts_with("\177ELF"));
+  }
+}
+
+}  // namespace
+
+TEST_CASE("every target compiles without spills", "[cubins]") {
+  check_no_spills(R"([
+    {"op": ["rms_norm", "layer_norm_backward"], "hidden": [128, 4096, 4099, 131072], "dtype": "bf16"},
+    {"op": ["layer_norm", "rms_norm_backward"], "hidden": [768, 7168], "dtype": ["fp16", "fp32"], "residual": true},
+    {"op": "rms_norm", "hidden": 128, "dtype": "bf16", "gate": "silu", "rounding": "twice"},
+    {"op": ["layer_norm", "layer_norm_backward"], "hidden": 1000, "dtype": "fp64"}])",
+                  {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
+}
+
+TEST_CASE("the options that need the most registers do not spill", "[cubins]") {
+  check_no_spills(R"([
+    {"op": "layer_norm", "hidden": [100, 4099, 16384, 65537], "dtype": ["bf16", "fp64"], "weight": "fp32",
+     "residual": true, "gate": "silu_before", "batch_invariant": [false, true]},
+    {"op": "layer_norm_backward", "hidden": [100, 4099, 16384, 65537], "dtype": ["bf16", "fp64"],
+     "weight": "fp32", "residual": true, "batch_invariant": [false, true]}])",
+                  {"sm_80", "sm_90"});
+}
+
+TEST_CASE("a spill is reported", "[cubins]") {
+  const jit::Source source = jit::make_source("test", "crowded", R"(
+    extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* data) {
+      float values[100];
+      #pragma unroll
+      for (int i = 0; i < 100; ++i) values[i] = data[i];
+      #pragma unroll
+      for (int i = 0; i < 100; ++i) data[i] = values[99 - i];
+    })",
+                                              jit::architecture_named("sm_90"));
+  const cache::Resources resources = jit::compile(jit::nvrtc(jit::kAnyDriver), source).resources;
+  CHECK(resources.registers == 32);
+  CHECK(resources.spill_bytes > 0);
+  CHECK(resources.stack_bytes > 0);
+}
