@@ -26,7 +26,7 @@ class Signature {
   template <class Value>
   friend class CallMemo;
 
-  static constexpr int kMaxWords = 96;
+  static constexpr int kMaxWords = 72;
   static constexpr int kMaxTensors = 12;
 
   Signature() = default;
@@ -111,7 +111,7 @@ class CallMemo {
   }
 
  private:
-  static constexpr unsigned kEntries = 16;
+  static constexpr unsigned kEntries = 8;  // it lives in thread-local storage, so it stays small
 
   struct Entry {
     Signature signature;

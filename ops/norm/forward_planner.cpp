@@ -54,7 +54,7 @@ int registers_needed(const ForwardConfig& config) {
 const char* forward_name(Kind kind) { return kind == Kind::rms ? "rms_norm" : "layer_norm"; }
 
 // The thresholds come from sweeps on an H100. With the rows prefetched into L2, most layouts are
-// within 3% of the best; the gains named here are against the next simpler rule.
+// within 3% of the best.
 ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& architecture) {
   constexpr int kWideBlock = 256;
   const int max_cluster = std::min(architecture.max_cluster, kPortableCluster);
@@ -67,6 +67,8 @@ ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& arc
   // A row of up to four vectors a lane stays in one warp, and needs no barrier.
   if (many && vectors > 2 * kWarpSize && vectors <= 4 * kWarpSize && !ragged) items = 4;
   if (many && ragged && vectors > 8 * kWarpSize) items = 4;
+  // LayerNorm's two rounds make a cluster dearer (5% at 2048x16384).
+  if (many && problem.options.centred != 0 && vectors > 2 * kWideBlock) items = 4;
 
   int cluster = 1;
   while (cluster < max_cluster && vectors > cluster * items * kWideBlock) cluster *= 2;
@@ -122,7 +124,7 @@ std::array<ops::Knob, 5> knobs(ForwardConfig& config) {
 ops::Plan plan(const ForwardProblem& problem, const ForwardConfig& config,
                const jit::Target& /*target*/) {
   const RowLayout& layout = config.layout;
-  // No card holds enough rows for a cluster each to pass the grid's limit, but a sweep does.
+  // A count past the grid's limit must stay past it, for the driver to refuse.
   const std::int64_t blocks = ceil_div<std::int64_t>(problem.rows, layout.rows) * layout.cluster;
   ops::Plan result;
   result.add({kTemplate, config, layout.block_threads(), layout.cluster, layout.reducer_bytes()},

@@ -51,8 +51,9 @@ Json check_compiler(int driver_major) {
   }
   // Only a compile shows whether its builtins are there.
   if (supported != nullptr) {
-    jit::compile(compiler, jit::make_source("doctor", "trial",
-                                            "extern \"C\" __global__ void trial() {}", *supported));
+    jit::compile(compiler,
+                 jit::make_source("doctor", "trial", "extern \"C\" __global__ void trial(int*) {}",
+                                  *supported));
   }
   return {{"found", true},
           {"path", compiler.path},

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "python/binding/arrays.h"
+#include "python/binding/eager.h"
 
 namespace lathe::python {
 namespace {
@@ -93,40 +94,80 @@ void set_field(const char* op, const Field& field, PyObject* value, void* member
   }
 }
 
-template <class Family, class Call>
-void call_op(const char* op, PyObject* const* values, Py_ssize_t count, const Call& call) {
-  require_count(count, 1 + Family::kFields.size());
-  Arrays arrays(op, *values++);
-  typename Family::Args args{};
-  args.struct_size = sizeof(args);
-  for (const Field& field : Family::kFields) {
-    set_field(op, field, *values++, reinterpret_cast<char*>(&args) + field.offset, arrays);
+// One call's arguments, as the op's C struct.
+template <class Family>
+struct Arguments {
+  // The caller has checked the count.
+  Arguments(const char* op, PyObject* const* values) : arrays(op, *values) {
+    args.struct_size = sizeof(args);
+    for (const Field& field : Family::kFields) {
+      set_field(op, field, *++values, reinterpret_cast<char*>(&args) + field.offset, arrays);
+    }
   }
-  call_without_gil([&](lathe_context* held) {
-    // A framework's default stream is that of the arrays' GPU, whichever one is current.
-    const int32_t before = lathe_use_device(arrays.device());
-    const lathe_status status = call(held, &args, arrays.stream());
-    lathe_use_device(before);
-    return status;
-  });
-}
+
+  template <class Function>
+  void pass_to(const Function& function) const {
+    call_without_gil([&](lathe_context* held) {
+      // A framework's default stream is that of the arrays' GPU, whichever one is current.
+      const int32_t before = lathe_use_device(arrays.device());
+      const lathe_status status = function(held, &args, arrays.stream());
+      lathe_use_device(before);
+      return status;
+    });
+  }
+
+  Arrays arrays;
+  typename Family::Args args{};
+};
 
 template <class Family, const char* kName, auto kLaunch, auto kWorkspaceSize>
 struct Op {
   static PyObject* launch(PyObject* const* values, Py_ssize_t count) {
-    call_op<Family>(kName, values, count, kLaunch);
+    require_count(count, 1 + Family::kFields.size());
+    Arguments<Family>(kName, values).pass_to(kLaunch);
     Py_RETURN_NONE;
   }
 
   static PyObject* workspace_size(PyObject* const* values, Py_ssize_t count) {
+    require_count(count, 1 + Family::kFields.size());
     std::size_t bytes = 0;
-    call_op<Family>(kName, values, count,
-                    [&](lathe_context* held, auto* args, lathe_stream stream) {
-                      return kWorkspaceSize(held, args, 0, stream, &bytes);
-                    });
+    Arguments<Family>(kName, values)
+        .pass_to([&](lathe_context* held, auto* args, lathe_stream stream) {
+          return kWorkspaceSize(held, args, 0, stream, &bytes);
+        });
     return PyLong_FromSize_t(bytes);
   }
 };
+
+// A forward norm on PyTorch's tensors, which allocates the outputs that are None. Returns what
+// the Python function does, or None if the call needs PyTorch's dispatcher.
+template <const char* kName, auto kLaunch>
+PyObject* eager_norm(PyObject* const* values, Py_ssize_t count) {
+  enum { kX = 1, kOut, kWeight, kBias, kResidual, kSum, kGate, kRstd, kMean, kVariance };
+  require_count(count, 1 + Norm::kFields.size());
+  const Eager* eager = Eager::for_call(
+      values[kX], {values[kX], values[kWeight], values[kBias], values[kResidual], values[kGate]});
+  if (eager == nullptr) Py_RETURN_NONE;
+
+  Arguments<Norm> call(kName, values);
+  const auto output = [&](const char* name, PyObject* given, lathe_tensor& view) {
+    if (given != Py_None) return Reference(Py_NewRef(given));
+    Reference made = eager->empty_like(values[kX], call.args.x, call.arrays.device());
+    call.arrays.view(name, made.get(), view);
+    return made;
+  };
+  Reference out = output("out", values[kOut], call.args.out);
+  Reference sum;
+  if (values[kResidual] != Py_None)
+    sum = output("residual_out", values[kSum], call.args.residual_out);
+  call.pass_to(kLaunch);
+  eager->mark_written(
+      {values[kOut], values[kSum], values[kRstd], values[kMean], values[kVariance]});
+  return sum ? PyTuple_Pack(2, out.get(), sum.get()) : out.release();
+}
+
+constexpr char kRmsNorm[] = "rms_norm";
+constexpr char kLayerNorm[] = "layer_norm";
 
 }  // namespace
 
@@ -144,6 +185,8 @@ PyMethodDef* op_methods() {
     ADD_OP(Norm, layer_norm)
     ADD_OP(NormBackward, rms_norm_backward)
     ADD_OP(NormBackward, layer_norm_backward)
+    methods.push_back(method<eager_norm<kRmsNorm, lathe_rms_norm>>("rms_norm_eager"));
+    methods.push_back(method<eager_norm<kLayerNorm, lathe_layer_norm>>("layer_norm_eager"));
     methods.emplace_back();
   }
   return methods.data();

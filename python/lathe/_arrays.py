@@ -1,24 +1,10 @@
-"""Allocation and streams for DLPack arrays, and checks that import no framework."""
+"""Allocation and streams for DLPack arrays other than PyTorch's."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from lathe.errors import ArgumentError
-
-
-def any_requires_grad(arrays: tuple[Any, ...]) -> bool:
-    for array in arrays:  # noqa: SIM110 (a generator takes three times as long)
-        if array is not None and getattr(array, "requires_grad", False):
-            return True
-    return False
-
-
-def mark_written(torch: Any, *outputs: object) -> None:
-    """Lets PyTorch's autograd notice if it had saved one of these."""
-    for output in outputs:
-        if output is not None and isinstance(output, torch.Tensor) and not output.is_inference():
-            torch.autograd.graph.increment_version(output)
 
 
 def _cupy_for(array: object) -> Any:
@@ -45,12 +31,8 @@ def require_array(op: str, name: str, array: object) -> None:
         raise ArgumentError(f"{op}: {name} must be a tensor or another DLPack array, got {kind}")
 
 
-def current_stream(array: Any) -> int | None:
-    cupy = _cupy_for(array)
-    return None if cupy is None else int(cupy.cuda.get_current_stream(array.device.id).ptr)
-
-
 def call(function: Callable[..., Any], stream: int | None, x: Any, *rest: object) -> Any:
     """Calls a native op on `stream`, or else on the current stream of x's framework."""
-    stream = current_stream(x) if stream is None else stream
+    if stream is None and (cupy := _cupy_for(x)):
+        stream = cupy.cuda.get_current_stream(x.device.id).ptr
     return function(stream, x, *rest)

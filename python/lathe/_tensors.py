@@ -13,6 +13,13 @@ def empty(like: Tensor, shape: tuple[int, ...] | None = None, dtype: str | None 
     return like.new_empty(like.shape if shape is None else shape, dtype=kind)
 
 
+def mark_written(*outputs: object) -> None:
+    """Lets autograd notice if it had saved one of these."""
+    for output in outputs:
+        if isinstance(output, Tensor) and not output.is_inference():
+            torch.autograd.graph.increment_version(output)
+
+
 class Exported:
     """A tensor as a plain DLPack array. Its own `__dlpack__` refuses if it needs a gradient."""
 

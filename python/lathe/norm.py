@@ -52,23 +52,117 @@ class BackwardOptions(TypedDict, total=False):
     stream: int | None
 
 
-def _may_skip_dispatcher(torch: Any, x: Any, others: tuple[Any, ...]) -> bool:
-    """Whether nothing in PyTorch, such as autograd or a tracer, needs to see this call."""
-    if torch.compiler.is_dynamo_compiling() or type(x) is not torch.Tensor:
-        return False
-    if torch.is_grad_enabled() and (x.requires_grad or _arrays.any_requires_grad(others)):
-        return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return False
-    return hasattr(x, "__dlpack_c_exchange_api__")
+def _code(name: str, value: str, codes: dict[str, int]) -> int:
+    if value not in codes:
+        raise ArgumentError(f"{name} must be one of {[*codes]}, got {value!r}")
+    return codes[value]
 
 
-def _forward(
-    op: str,
-    x: Any,
-    weight: Any,
-    eps: float,
+def _forward(op: str, stream: int | None, *arguments: Any) -> Any:
+    """Whatever is no eager PyTorch call. The arguments are the C struct's fields."""
+    x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, *settings = arguments
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        import lathe.torch_ops as torch_ops
+
+        inputs = (x, weight, bias, residual, gate)
+        outputs = (out, residual_out, rstd, mean, variance)
+        out, residual_out = torch_ops.dispatch(op, inputs, outputs, tuple(settings), stream)
+    else:
+        _arrays.require_array(op, "x", x)
+        if out is None:
+            out = _arrays.empty(x)
+        if residual is not None and residual_out is None:
+            residual_out = _arrays.empty(x)
+        tensors = (x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance)
+        _arrays.call(getattr(_native, op), stream, *tensors, *settings)
+    return out if residual is None else (out, residual_out)
+
+
+# The two functions spell their keywords out and call the extension at once, since a shared helper
+# would add a tenth to a call's host time.
+@overload
+def rms_norm(
+    x: Array,
+    weight: Any = None,
+    eps: float = ...,
+    *,
     bias: Any = None,
+    residual: None = None,
+    **options: Unpack[Options],
+) -> Array: ...
+@overload
+def rms_norm(
+    x: Array,
+    weight: Any = None,
+    eps: float = ...,
+    *,
+    bias: Any = None,
+    residual: Array,
+    **options: Unpack[Options],
+) -> tuple[Array, Array]: ...
+def rms_norm(
+    x: Any,
+    weight: Any = None,
+    eps: float = 1e-6,
+    *,
+    bias: Any = None,
+    residual: Any = None,
+    axes: int = 1,
+    weight_offset: bool = False,
+    gate: Any = None,
+    gate_mode: str = "silu",
+    rounding: str = "once",
+    batch_invariant: bool = False,
+    out: Any = None,
+    residual_out: Any = None,
+    rstd: Any = None,
+    mean: Any = None,
+    variance: Any = None,
+    config: str | None = None,
+    stream: int | None = None,
+) -> Any:
+    """x * rsqrt(mean(x^2) + eps) * weight, over the last axis. See `Options` for the keywords.
+
+    With `residual`, it normalises x + residual, and returns the result and that sum.
+    """
+    arguments = (
+        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps, axes,
+        weight_offset, 0 if gate is None else _code("gate_mode", gate_mode, GATE_MODES),
+        0 if rounding == "once" else _code("rounding", rounding, _ROUNDINGS),
+        batch_invariant, config,
+    )  # fmt: skip
+    torch = sys.modules.get("torch")
+    is_eager = torch is not None and not torch.compiler.is_dynamo_compiling()
+    result = _native.rms_norm_eager(*arguments) if is_eager else None
+    return _forward("rms_norm", *arguments) if result is None else result
+
+
+@overload
+def layer_norm(
+    x: Array,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = ...,
+    *,
+    residual: None = None,
+    **options: Unpack[Options],
+) -> Array: ...
+@overload
+def layer_norm(
+    x: Array,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = ...,
+    *,
+    residual: Array,
+    **options: Unpack[Options],
+) -> tuple[Array, Array]: ...
+def layer_norm(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
     *,
     residual: Any = None,
     axes: int = 1,
@@ -85,96 +179,17 @@ def _forward(
     config: str | None = None,
     stream: int | None = None,
 ) -> Any:
-    # One flat function, since each further call or tuple would show in the host time.
-    if gate_mode not in GATE_MODES:
-        raise ArgumentError(f"{op}: gate_mode must be one of {[*GATE_MODES]}, got {gate_mode!r}")
-    if rounding not in _ROUNDINGS:
-        raise ArgumentError(f"{op}: rounding must be one of {[*_ROUNDINGS]}, got {rounding!r}")
-    mode = 0 if gate is None else GATE_MODES[gate_mode]
-    twice = _ROUNDINGS[rounding]
-
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(x, torch.Tensor):
-        _arrays.require_array(op, "x", x)
-        stream = _arrays.current_stream(x) if stream is None else stream
-        empty_like = _arrays.empty
-    elif _may_skip_dispatcher(torch, x, (weight, bias, residual, gate)):
-        empty_like = torch.empty_like
-        if not (out is residual_out is rstd is mean is variance is None):
-            _arrays.mark_written(torch, out, residual_out, rstd, mean, variance)
-    else:
-        import lathe.torch_ops as torch_ops
-
-        inputs = (x, weight, bias, residual, gate)
-        outputs = (out, residual_out, rstd, mean, variance)
-        settings = (eps, axes, weight_offset, mode, twice, batch_invariant, config)
-        out, residual_out = torch_ops.dispatch(op, inputs, outputs, settings, stream)
-        return out if residual is None else (out, residual_out)
-
-    if out is None:
-        out = empty_like(x)
-    if residual is not None and residual_out is None:
-        residual_out = empty_like(x)
-    getattr(_native, op)(
-        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance,
-        eps, axes, weight_offset, mode, twice, batch_invariant, config,
-    )  # fmt: skip
-    return out if residual is None else (out, residual_out)
-
-
-@overload
-def rms_norm(
-    x: Array,
-    weight: Any = None,
-    eps: float = ...,
-    *,
-    bias: Any = None,
-    residual: None = None,
-    **options: Unpack[Options],
-) -> Array: ...
-@overload
-def rms_norm(
-    x: Array,
-    weight: Any = None,
-    eps: float = ...,
-    *,
-    bias: Any = None,
-    residual: Array,
-    **options: Unpack[Options],
-) -> tuple[Array, Array]: ...
-def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, **options: Any) -> Any:
-    """x * rsqrt(mean(x^2) + eps) * weight, over the last axis. See `Options` for the keywords.
-
-    With `residual`, it normalises x + residual, and returns the result and that sum.
-    """
-    return _forward("rms_norm", x, weight, eps, **options)
-
-
-@overload
-def layer_norm(
-    x: Array,
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = ...,
-    *,
-    residual: None = None,
-    **options: Unpack[Options],
-) -> Array: ...
-@overload
-def layer_norm(
-    x: Array,
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = ...,
-    *,
-    residual: Array,
-    **options: Unpack[Options],
-) -> tuple[Array, Array]: ...
-def layer_norm(
-    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, **options: Any
-) -> Any:
     """(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias. Otherwise as `rms_norm`."""
-    return _forward("layer_norm", x, weight, eps, bias, **options)
+    arguments = (
+        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps, axes,
+        weight_offset, 0 if gate is None else _code("gate_mode", gate_mode, GATE_MODES),
+        0 if rounding == "once" else _code("rounding", rounding, _ROUNDINGS),
+        batch_invariant, config,
+    )  # fmt: skip
+    torch = sys.modules.get("torch")
+    is_eager = torch is not None and not torch.compiler.is_dynamo_compiling()
+    result = _native.layer_norm_eager(*arguments) if is_eager else None
+    return _forward("layer_norm", *arguments) if result is None else result
 
 
 def backward(
@@ -205,7 +220,7 @@ def backward(
         import lathe._tensors as tensors
 
         framework = tensors
-        _arrays.mark_written(torch, dx, dweight, dbias)
+        tensors.mark_written(dx, dweight, dbias)
 
     def parameter_gradient(given: Any, by_default: bool) -> Any:
         wanted = by_default if given is None else given

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lathe import _arrays, _native, _tensors, norm
+from lathe import _native, _tensors, norm
 from lathe.errors import ArgumentError
 
 _INPUTS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? gate"
@@ -56,7 +56,7 @@ def dispatch(
     if out is residual_out is rstd is mean is variance is None:
         out, residual_out, _, _ = getattr(torch.ops.lathe, op)(*inputs, *settings)
         return out, residual_out
-    if torch.is_grad_enabled() and _arrays.any_requires_grad(inputs):
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
         raise ArgumentError(f"{op}: outputs cannot be given under autograd; use torch.no_grad()")
     if out is None:
         out = torch.empty_like(x)
@@ -96,7 +96,7 @@ def _run_forward(op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tens
 
 
 def _run_forward_into(op: str, *arguments: Any) -> None:
-    _arrays.mark_written(torch, *arguments[5:10])
+    _tensors.mark_written(*arguments[5:10])
     _launch(op, arguments[:5], arguments[5:10], arguments[10:])
 
 

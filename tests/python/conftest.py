@@ -37,5 +37,6 @@ def device(monkeypatch):
     torch.manual_seed(0)
     if not emulation.active():
         return "cuda"
-    emulation.serve_cpu_tensors(monkeypatch.setattr)
+    monkeypatch.setattr(emulation.cpu_tensors, "served", True)
+    monkeypatch.setattr("lathe.nn._is_served", lambda x: True)
     return "cpu"

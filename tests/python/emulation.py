@@ -1,13 +1,14 @@
 """Passes CPU arrays off as GPU arrays, for the emulator to work on."""
 
 import ctypes
+import importlib.util
 import os
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 CUDA = 2
+cpu_tensors = None
 _library = None
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -15,24 +16,25 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def start():
-    global _library
+    global _library, cpu_tensors
     default = Path(__file__).parents[2] / "build/lib/liblathe_emulator.so"
     path = os.environ.get("LATHE_EMULATOR", str(default))
     os.environ["LATHE_CUDA_LIBRARY"] = os.environ["LATHE_NVRTC_LIBRARY"] = path
     _library = ctypes.CDLL(path)
+    if importlib.util.find_spec("torch"):
+        cpu_tensors = CpuTensors(importlib.import_module("torch"))
 
 
 def active():
     return _library is not None
 
 
-def _relabelled(capsule, address, size, ordinal=0):
+def _relabel(described, address, size, ordinal=0):
     if size > 0:
         _library.lathe_emulator_adopt(ctypes.c_void_p(address), ctypes.c_size_t(size))
     # A DLTensor starts with its data pointer, and then its device's type and ordinal.
-    place = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
+    place = described + ctypes.sizeof(ctypes.c_void_p)
     (ctypes.c_int32 * 2).from_address(place)[:] = (CUDA, ordinal)
-    return capsule
 
 
 class Array:
@@ -49,7 +51,11 @@ class Array:
 
     def __dlpack__(self, stream):
         whole = self.values if self.values.base is None else self.values.base
-        return _relabelled(self.values.__dlpack__(), whole.ctypes.data, whole.nbytes, self.device)
+        capsule = self.values.__dlpack__()
+        _relabel(
+            _capsule_pointer(capsule, b"dltensor"), whole.ctypes.data, whole.nbytes, self.device
+        )
+        return capsule
 
     def __array_namespace__(self):
         return Array
@@ -61,25 +67,43 @@ class Array:
         return Array(values, device)
 
 
-def serve_cpu_tensors(patch):
-    import torch
+class _ExchangeTable(ctypes.Structure):
+    View = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+    Stream = ctypes.PYFUNCTYPE(
+        ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p)
+    )
+    _fields_ = (("head", ctypes.c_uint64 * 5), ("view", View), ("stream", Stream))
 
-    import lathe.nn
-    from lathe import _native, _tensors
 
-    class Exported(_tensors.Exported):
-        def __dlpack_device__(self):
-            return CUDA, 0
+class CpuTensors:
+    """While `served` is set, PyTorch's DLPack exchange table says that its tensors are on GPU 0.
 
-        def __dlpack__(self, stream):
-            storage = self.tensor.untyped_storage()
-            return _relabelled(super().__dlpack__(stream), storage.data_ptr(), storage.nbytes())
+    lathe looks the table up once, so this stays in place for the whole process.
+    """
 
-    def relabelling(function, *arguments):
-        return function(*(Exported(a) if isinstance(a, torch.Tensor) else a for a in arguments))
+    NAME = b"dlpack_exchange_api"
 
-    patch(_tensors, "Exported", Exported)
-    patch(_tensors, "call", _tensors.call_by_capsules)
-    for op in ("rms_norm", "layer_norm"):
-        patch(_native, op, partial(relabelling, getattr(_native, op)))
-    patch(lathe.nn, "_is_served", lambda x: True)
+    def __init__(self, torch):
+        self.served = False
+        self.real = _ExchangeTable.from_address(
+            _capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__, self.NAME)
+        )
+        self.table = _ExchangeTable(
+            self.real.head, _ExchangeTable.View(self.view), _ExchangeTable.Stream(lambda *_: 0)
+        )
+        new_capsule = ctypes.PYFUNCTYPE(
+            ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+        )(("PyCapsule_New", ctypes.pythonapi))
+        torch.Tensor.__dlpack_c_exchange_api__ = new_capsule(
+            ctypes.addressof(self.table), self.NAME, None
+        )
+        guards = torch._C._dynamo.guards
+        guards._empty_strided_cuda = guards._empty_strided_cpu
+        torch._C._cuda_getDevice = lambda: 0
+
+    def view(self, tensor, described):
+        status = self.real.view(tensor, described)
+        if self.served:
+            storage = tensor.untyped_storage()
+            _relabel(described, storage.data_ptr(), storage.nbytes())
+        return status

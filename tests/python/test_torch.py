@@ -110,6 +110,15 @@ def test_strided_heads_in_place_leave_the_rest_alone(device):
     assert torch.equal(packed[..., 128:], before[..., 128:])
 
 
+def test_eager_outputs_are_laid_out_as_empty_like_would(device):
+    dense = torch.randn(6, 4, 128, device=device)
+    for x in (dense, dense.transpose(0, 1), dense[:, :2], dense[:0], dense[0, 0]):
+        y, total = lathe.rms_norm(x, eps=1e-5, residual=x)
+        assert y.stride() == total.stride() == torch.empty_like(x).stride()
+        assert y.device == x.device and torch.equal(total, 2 * x)
+        torch.testing.assert_close(y, reference("rms_norm", total).float())
+
+
 def test_autograd_notices_an_output_that_it_had_saved(device):
     (scale,) = leaves(device, torch.float32, 128)
     x = torch.randn(2, 128, device=device)

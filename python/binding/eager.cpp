@@ -1,0 +1,89 @@
+#include "python/binding/eager.h"
+
+#include <algorithm>
+
+namespace lathe::python {
+namespace {
+
+Reference find(PyObject* root, std::initializer_list<const char*> path) {
+  Reference found(Py_NewRef(root));
+  for (const char* name : path) {
+    if (found) found.reset(PyObject_GetAttrString(found.get(), name));
+  }
+  PyErr_Clear();
+  return found;
+}
+
+bool says_yes(const Reference& function) {
+  return PyObject_IsTrue(own(PyObject_CallNoArgs(function.get())).get()) != 0;
+}
+
+Reference tuple_of(const int64_t* numbers, int count) {
+  Reference tuple = own(PyTuple_New(count));
+  for (int i = 0; i < count; ++i) {
+    PyTuple_SetItem(tuple.get(), i, own(PyLong_FromLongLong(numbers[i])).release());
+  }
+  return tuple;
+}
+
+}  // namespace
+
+Eager::Eager(PyObject* torch)
+    : tensor_type_(find(torch, {"Tensor"})),
+      empty_like_(find(torch, {"empty_like"})),
+      is_grad_enabled_(find(torch, {"is_grad_enabled"})),
+      count_dispatch_modes_(find(torch, {"_C", "_len_torch_dispatch_stack"})),
+      is_tracing_(find(torch, {"_C", "_is_tracing"})),
+      increment_version_(find(torch, {"_C", "_increment_version"})),
+      empty_strided_(find(torch, {"_C", "_dynamo", "guards", "_empty_strided_cuda"})),
+      current_device_(find(torch, {"_C", "_cuda_getDevice"})),
+      requires_grad_name_(own(PyUnicode_InternFromString("requires_grad"))),
+      dtype_name_(own(PyUnicode_InternFromString("dtype"))),
+      complete_(find(torch, {"Tensor", "__dlpack_c_exchange_api__"}) && empty_like_ &&
+                is_grad_enabled_ && count_dispatch_modes_ && is_tracing_ && increment_version_) {}
+
+const Eager* Eager::for_call(PyObject* x, std::initializer_list<PyObject*> inputs) {
+  static const Eager* eager = nullptr;
+  if (eager == nullptr) {
+    PyObject* torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (torch == nullptr) return nullptr;
+    eager = new Eager(torch);
+  }
+  if (!eager->complete_ || reinterpret_cast<PyObject*>(Py_TYPE(x)) != eager->tensor_type_.get() ||
+      says_yes(eager->count_dispatch_modes_) || says_yes(eager->is_tracing_)) {
+    return nullptr;
+  }
+  const auto requires_grad = [](PyObject* input) {
+    if (input == Py_None) return false;
+    const Reference flag(PyObject_GetAttr(input, eager->requires_grad_name_.get()));
+    if (!flag) PyErr_Clear();
+    return flag.get() == Py_True;
+  };
+  const bool differentiated =
+      says_yes(eager->is_grad_enabled_) && std::any_of(inputs.begin(), inputs.end(), requires_grad);
+  return differentiated ? nullptr : eager;
+}
+
+Reference Eager::empty_like(PyObject* x, const lathe_tensor& view, int device) const {
+  // The allocator that torch.compile's code calls takes 0.9 us less, but knows only one device.
+  const lathe_tensor dense = lathe_contiguous(nullptr, LATHE_FP32, view.rank, view.shape);
+  if (!empty_strided_ || !current_device_ ||
+      !std::equal(view.strides, view.strides + view.rank, dense.strides) ||
+      PyLong_AsLong(own(PyObject_CallNoArgs(current_device_.get())).get()) != device) {
+    return own(PyObject_CallFunctionObjArgs(empty_like_.get(), x, nullptr));
+  }
+  return own(
+      PyObject_CallFunctionObjArgs(empty_strided_.get(), tuple_of(view.shape, view.rank).get(),
+                                   tuple_of(view.strides, view.rank).get(),
+                                   own(PyObject_GetAttr(x, dtype_name_.get())).get(), nullptr));
+}
+
+void Eager::mark_written(std::initializer_list<PyObject*> outputs) const {
+  for (PyObject* output : outputs) {
+    if (output == Py_None || PyObject_IsInstance(output, tensor_type_.get()) != 1) continue;
+    own(PyObject_CallFunctionObjArgs(increment_version_.get(), own(PyTuple_Pack(1, output)).get(),
+                                     nullptr));
+  }
+}
+
+}  // namespace lathe::python

@@ -1,0 +1,39 @@
+// The few things that an eager PyTorch call needs besides DLPack. Done in Python, they would take
+// longer than the launch. Everything is looked up by name, so this is tied to no PyTorch version.
+#pragma once
+
+#include <initializer_list>
+
+#include "python/binding/module.h"
+
+namespace lathe::python {
+
+class Eager {
+ public:
+  // Null if x is no plain tensor, or if autograd or a tracer needs to see a call on these inputs,
+  // or if this PyTorch lacks something. Then the call must go through its dispatcher.
+  static const Eager* for_call(PyObject* x, std::initializer_list<PyObject*> inputs);
+
+  // `view` is that of x, which is on this device.
+  Reference empty_like(PyObject* x, const lathe_tensor& view, int device) const;
+
+  // Lets autograd notice if it had saved one of these. None is passed over.
+  void mark_written(std::initializer_list<PyObject*> outputs) const;
+
+ private:
+  explicit Eager(PyObject* torch);
+
+  Reference tensor_type_;
+  Reference empty_like_;
+  Reference is_grad_enabled_;
+  Reference count_dispatch_modes_;
+  Reference is_tracing_;
+  Reference increment_version_;
+  Reference empty_strided_;  // may be null, as may the next
+  Reference current_device_;
+  Reference requires_grad_name_;
+  Reference dtype_name_;
+  bool complete_;
+};
+
+}  // namespace lathe::python

@@ -1,0 +1,73 @@
+"""The benchmark's command and its drawing."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+
+from bench import report
+
+RESULTS = {
+    "version": 1,
+    "gpu": "Example GPU",
+    "dtype": "bfloat16",
+    "versions": {"torch": "2"},
+    "cases": [
+        {
+            "op": "rms_norm",
+            "shape": "8x64",
+            "floor_us": 1,
+            "results": {
+                "lathe": {"us": 3},
+                "eager": {"us": 2},
+                "liger": {"skipped": "no module"},
+                "fla": {"failed": "wrong result"},
+            },
+        }
+    ],
+}
+
+
+def test_the_docs_are_drawn_from_the_results(tmp_path):
+    page = tmp_path / "performance.md"
+    page.write_text("before\n<!-- table -->\nstale\n<!-- /table -->\nafter\n")
+    report.update_docs(RESULTS, tmp_path)
+    text = page.read_text()
+    assert "| `rms_norm` | 8x64 | 1.00 | 3.00 | **2.00** | skipped | skipped | failed |" in text
+    assert text.startswith("before") and text.endswith("after\n") and "stale" not in text
+    assert "rms_norm 8x64" in (tmp_path / "performance.svg").read_text()
+    with pytest.raises(ValueError, match="version 2"):
+        report.update_docs(RESULTS | {"version": 2}, tmp_path)
+
+
+def test_the_published_table_is_that_of_the_published_results(pytestconfig):
+    docs = pytestconfig.rootpath / "docs"
+    results = json.loads((docs / "performance.json").read_text())
+    assert report.table(results) in (docs / "performance.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--shape", "64"], "ROWSxCOLUMNS"), (["--op", "norm"], "the ops are rms_norm")],
+)
+def test_a_wrong_call_is_refused(pytestconfig, words, message):
+    pytest.importorskip("torch")
+    command = [sys.executable, "-m", "bench", *words]
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert result.returncode == 2 and message in result.stderr
+
+
+@pytest.mark.gpu
+def test_a_wrong_or_missing_contender_gets_no_time():
+    from bench.measure import measure
+    from bench.norm import FAMILY
+
+    case = FAMILY.make_case("rms_norm", "512x1024", "bfloat16")
+    others = {"wrong": lambda inputs: lambda: (inputs["x"],), "gone": lambda _: __import__("gone")}
+    case = dataclasses.replace(case, contenders=case.contenders | others)
+    results = measure(case, ["lathe", "wrong", "gone"])["results"]
+    assert results["lathe"]["us"] > 0
+    assert "wrong result" in results["wrong"]["failed"]
+    assert "'gone'" in results["gone"]["skipped"]
