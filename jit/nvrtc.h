@@ -24,6 +24,7 @@ namespace lathe::jit {
   X(cubin, nvrtcGetCUBIN)
 
 struct Nvrtc {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member
 #define LATHE_DECLARE(field, name) decltype(&(name)) field = nullptr;
   LATHE_NVRTC_FUNCTIONS(LATHE_DECLARE)
 #undef LATHE_DECLARE

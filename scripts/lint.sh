@@ -21,5 +21,5 @@ sources '*.c' '*.cpp' ':!python' | tidy -p build --extra-arg=-Wno-unknown-warnin
 sources 'python/*.cpp' | tidy -p build/wheel --extra-arg=-Wno-unknown-warning-option
 # Kernels are checked as the emulator compiles them, which leaves out the real ptx.cuh's assembly.
 sources '*.cuh' ':!kernel_sources/common/ptx.cuh' |
-  tidy -- -x c++ -std=c++20 -Wall -Wno-pragma-once-outside-header -Itests/emulator -Ikernel_sources
+  tidy -- -x c++ -std=c++20 -Wall -Itests/emulator -Ikernel_sources
 echo "The linters found nothing."

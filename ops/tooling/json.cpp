@@ -76,7 +76,11 @@ struct Inspector : nlohmann::json_sax<Json> {
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
                    const Json::exception& error) override {
     const std::string_view message = error.what();
-    reject("it is not valid JSON: ", message.substr(message.find("] ") + 2, 300));
+    reject("it is not valid JSON: ", message.substr(message.find("] ") + 2, 300),
+           message.find("unexpected '}'") != std::string_view::npos ||
+                   message.find("unexpected ']'") != std::string_view::npos
+               ? ". Is there a comma too many?"
+               : "");
   }
   bool null() override { return true; }
   bool boolean(bool /*value*/) override { return true; }

@@ -50,6 +50,7 @@ def test_lists_multiply_out(cli):
         ("", "it is empty"),
         ("[]", "expected an object"),
         (CLEAN[:-1], "not valid JSON: parse error at line 10"),
+        ('{"version": 1, "ops": [],}', "a comma too many"),
         (CLEAN + "\0junk", "zero byte"),
         (CLEAN.encode("utf-16")[:-1], "cut short"),
         (b'{"version": "\xff"}', "not valid JSON"),

@@ -14,7 +14,7 @@
 // Shows the whole text when it fails.
 #define CHECK_CONTAINS(text, part)                     \
   do {                                                 \
-    const std::string whole_text = (text);             \
+    const std::string& whole_text = (text);            \
     CAPTURE(whole_text);                               \
     CHECK(whole_text.find(part) != std::string::npos); \
   } while (false)
