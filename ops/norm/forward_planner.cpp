@@ -44,7 +44,7 @@ int registers_needed(const ForwardConfig& config) {
   const int parameters =
       parameter_registers(layout, options.weight) + parameter_registers(layout, options.bias);
   const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) +
-                    (layout.cut == Cut::aligned ? 0 : 8) + (options.gate == Gate::none ? 0 : 8);
+                    (layout.cut == Cut::aligned ? 0 : 8) + (options.gate == Gate::none ? 0 : 24);
   return fixed + 4 * rows_held(options) * layout.slots() + 4 * layout.items +
          parameters * (early != 0 ? layout.items : 1);
 }
@@ -84,7 +84,8 @@ ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& arc
       if (objection(misaligned, architecture) == nullptr) return config;
     }
   }
-  return {tiled_layout(problem, 512, 2, max_cluster), problem.options, 0};
+  return {tiled_layout(problem, rows_held(problem.options) == 1 ? 512 : 256, 2, max_cluster),
+          problem.options, 0};
 }
 
 std::uint32_t rows_ahead(const ForwardProblem& problem) {
