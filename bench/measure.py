@@ -68,7 +68,7 @@ def measure(case: Case, contenders: Sequence[str]) -> dict[str, Any]:
     with torch.Stream("cuda"):
         sets = [case.make_inputs() for _ in range(floor["sets"])]
         expected = case.reference(sets[0])
-        for name in contenders:
+        for name in filter(case.contenders.__contains__, contenders):
             try:
                 # Host time shows only where the GPU keeps ahead of it.
                 host = floor["bytes"] <= 1 << 16

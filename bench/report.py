@@ -25,8 +25,10 @@ def table_row(case: Report) -> str:
     times = _times(case)
 
     def cell(name: str) -> str:
+        if name not in case["results"]:
+            return "-"
         if name not in times:
-            return "failed" if "failed" in case["results"].get(name, {}) else "skipped"
+            return "failed" if "failed" in case["results"][name] else "skipped"
         return (
             f"**{times[name]:.2f}**" if times[name] == min(times.values()) else f"{times[name]:.2f}"
         )

@@ -37,7 +37,9 @@ Source make_source(std::string op, std::string name, std::string text,
                    const Architecture& architecture, std::span<const Header> available) {
   Source source{std::move(op), std::move(name), std::move(text), {}, {}, &architecture};
   add_included(source.text, available, source.headers);
-  source.options = {std::string("--gpu-architecture=") + architecture.name, "--std=c++20",
+  // wgmma needs sm_90a, whose cubins run on every card that sm_90's do.
+  const char* suffix = architecture.has_warp_groups() ? "a" : "";
+  source.options = {std::string("--gpu-architecture=") + architecture.name + suffix, "--std=c++20",
                     "--device-as-default-execution-space", "--minimal", "--fmad=false"};
   return source;
 }

@@ -16,6 +16,7 @@ struct Architecture {
   int typical_sm_count;  // for plans made with no GPU
 
   bool has_dependent_launch() const { return major >= 9; }
+  bool has_warp_groups() const { return major == 9; }
 };
 
 // What a planner knows of a GPU. The SM count may shape a grid but never a Config, so that one

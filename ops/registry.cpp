@@ -1,4 +1,5 @@
 #include "ops/common/op.h"
+#include "ops/delta/ops.h"
 #include "ops/norm/ops.h"
 
 namespace lathe::ops {
@@ -9,6 +10,9 @@ std::span<const Op> registry() {
       norm::forward_op(norm::Kind::layer),
       norm::backward_op(norm::Kind::rms),
       norm::backward_op(norm::Kind::layer),
+      delta::decode_op(),
+      delta::prefill_op(),
+      delta::conv_op(),
   };
   return ops;
 }

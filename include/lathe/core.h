@@ -52,7 +52,10 @@ typedef enum lathe_dtype {
   LATHE_FP16 = 1,
   LATHE_BF16 = 2,
   LATHE_FP32 = 3,
-  LATHE_FP64 = 4
+  LATHE_FP64 = 4,
+  LATHE_INT32 = 5,
+  LATHE_INT64 = 6,
+  LATHE_BOOL = 7 /* one byte, true unless it is zero */
 } lathe_dtype;
 
 #define LATHE_MAX_RANK 8
@@ -87,6 +90,36 @@ static inline lathe_tensor lathe_matrix(const void* data, lathe_dtype dtype, int
                                         int64_t columns) {
   const int64_t shape[2] = {rows, columns};
   return lathe_contiguous(data, dtype, 2, shape);
+}
+
+/* `count` columns of the last axis, from `first` on: one part of a packed row. */
+static inline lathe_tensor lathe_columns(lathe_tensor rows, int64_t first, int64_t count) {
+  const int wide = rows.dtype == LATHE_FP64 || rows.dtype == LATHE_INT64;
+  const int half = rows.dtype == LATHE_FP16 || rows.dtype == LATHE_BF16;
+  const int64_t bytes = wide ? 8 : half ? 2 : rows.dtype == LATHE_BOOL ? 1 : 4;
+  if (rows.rank < 1 || rows.rank > LATHE_MAX_RANK || first < 0 || count < 0 ||
+      count > rows.shape[rows.rank - 1] - first) {
+    rows.rank = -1; /* which every op refuses */
+    return rows;
+  }
+  if (rows.data) rows.data = (char*)rows.data + first * rows.strides[rows.rank - 1] * bytes;
+  rows.shape[rows.rank - 1] = count;
+  return rows;
+}
+
+/* Splits the last axis into [heads, the rest]. */
+static inline lathe_tensor lathe_split_heads(lathe_tensor rows, int64_t heads) {
+  const int32_t last = rows.rank - 1;
+  if (last < 0 || last >= LATHE_MAX_RANK - 1 || heads < 1 || rows.shape[last] % heads != 0) {
+    rows.rank = -1;
+    return rows;
+  }
+  rows.shape[last + 1] = rows.shape[last] / heads;
+  rows.strides[last + 1] = rows.strides[last];
+  rows.shape[last] = heads;
+  rows.strides[last] *= rows.shape[last + 1];
+  ++rows.rank;
+  return rows;
 }
 
 /* ---- Streams and devices */

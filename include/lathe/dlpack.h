@@ -13,6 +13,10 @@ static inline lathe_dtype lathe_dtype_from_dlpack(DLDataType dtype) {
   if (dtype.code == kDLFloat && dtype.bits == 16) return LATHE_FP16;
   if (dtype.code == kDLFloat && dtype.bits == 32) return LATHE_FP32;
   if (dtype.code == kDLFloat && dtype.bits == 64) return LATHE_FP64;
+  if (dtype.code == kDLInt && dtype.bits == 32) return LATHE_INT32;
+  if (dtype.code == kDLInt && dtype.bits == 64) return LATHE_INT64;
+  /* 6 is kDLBool, which older headers lack. */
+  if ((dtype.code == 6 || dtype.code == kDLUInt) && dtype.bits == 8) return LATHE_BOOL;
   return LATHE_DTYPE_NONE;
 }
 

@@ -3,6 +3,7 @@
 #define LATHE_LATHE_H
 
 #include "lathe/core.h"
+#include "lathe/delta.h"
 #include "lathe/norm.h"
 #include "lathe/tools.h"
 

@@ -99,6 +99,20 @@ LATHE_INLINE void store_element(const u32* parts, int index, char* address) {
   }
 }
 
+// For a value that all lanes share. Knowing that, the compiler can spare it a register.
+template <class T>
+LATHE_INLINE T uniform(T value) {
+  return static_cast<T>(ptx::shuffle(static_cast<u32>(value), 0));
+}
+
+// Over each run of kLanes neighbouring lanes.
+template <int kLanes>
+LATHE_INLINE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int mask = 1; mask < kLanes; mask *= 2) value += ptx::shuffle_xor(value, mask);
+  return value;
+}
+
 template <class T>
 LATHE_INLINE T sigmoid(T value) {
   return ptx::reciprocal(T{1} + ptx::exp(-value));

@@ -14,7 +14,7 @@ LATHE_INLINE u32 thread_index() { return threadIdx.x; }
 LATHE_INLINE u32 block_index() { return blockIdx.x; }
 
 LATHE_INLINE char* shared_memory() {
-  extern __shared__ Word dynamic_shared[];
+  extern __shared__ __attribute__((aligned(1024))) Word dynamic_shared[];
   return reinterpret_cast<char*>(dynamic_shared);
 }
 
@@ -43,6 +43,13 @@ LATHE_INLINE void release_next_grid() {
 template <class T>
 LATHE_INLINE T load(const T* address) {
   return *address;
+}
+
+// A load that may precede the wait, and so may be stale: good for choosing what to prefetch, and
+// for nothing else. It leaves no line in L1 for a later load to find.
+template <class T>
+LATHE_INLINE T peek(const T* address) {
+  return *const_cast<const volatile T*>(address);
 }
 
 template <class T>
@@ -83,6 +90,13 @@ LATHE_INLINE void copy_async(Word* shared, const void* global, bool wanted) {
                : "memory");
 }
 
+// The same past L1, for kernels whose shared memory leaves little of it.
+LATHE_INLINE void copy_async_past_l1(Word* shared, const void* global, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
 LATHE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are still in flight.
@@ -102,9 +116,132 @@ LATHE_INLINE T shuffle_xor(T value, int mask) {
 
 LATHE_INLINE u32 ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
+LATHE_INLINE void sync_warp() { __syncwarp(); }
+
+// ---- Tensor cores: fp16 operands and fp32 sums
+//
+// A 16x16 tile is four 8x8 quarters: top left, bottom left, top right, bottom right. Lane 4g + q
+// holds row g, columns 2q and 2q + 1 of each, in one register as an operand and in two as a sum.
+
+// Lane 8i + r points to row r of quarter i. With kTransposed, each quarter is transposed.
+template <bool kTransposed>
+LATHE_INLINE void load_quarters(u32 (&tile)[4], const char* row) {
+#define LATHE_LDMATRIX(modifier)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(tile[0]), "=r"(tile[1]), "=r"(tile[2]), "=r"(tile[3])                   \
+               : "r"(shared_address(row))                                                     \
+               : "memory")
+  if constexpr (kTransposed) {
+    LATHE_LDMATRIX(".trans");
+  } else {
+    LATHE_LDMATRIX("");
+  }
+}
+
+// From sm_90 on.
+template <bool kTransposed>
+LATHE_INLINE void store_quarters(char* row, const u32 (&tile)[4]) {
+#define LATHE_STMATRIX(modifier)                                                 \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier                          \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), \
+               "r"(tile[0]), "r"(tile[1]), "r"(tile[2]), "r"(tile[3])            \
+               : "memory")
+  if constexpr (kTransposed) {
+    LATHE_STMATRIX(".trans");
+  } else {
+    LATHE_STMATRIX("");
+  }
+}
+
+// sum += a b^T, for 8 rows of b, whose left and right quarters are given.
+LATHE_INLINE void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 right) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(left), "r"(right));
+}
+
+// ---- Warp groups: four warps together, on sm_90 alone
+//
+// A product has 64x64 sums, 16 rows to a warp, and is 16 deep. Operands in shared memory lie in
+// panels, as common/panel.cuh lays them out, and are named by their address in words.
+
+LATHE_INLINE u32 operand_address(const char* shared) { return shared_address(shared) / kWordBytes; }
+
+// Both strides are those of eight 128-byte rows, and the swizzle is the 128-byte one.
+LATHE_INLINE u64 operand_descriptor(u32 address) {
+  return u64{1} << 62 | u64{64} << 32 | (address + (64 << 16));
+}
+
+#define LATHE_EIGHT(x, i)                                                                     \
+  "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3]), "+f"(x[i + 4]), "+f"(x[i + 5]), \
+      "+f"(x[i + 6]), "+f"(x[i + 7])
+#define LATHE_SUMS(x) LATHE_EIGHT(x, 0), LATHE_EIGHT(x, 8), LATHE_EIGHT(x, 16), LATHE_EIGHT(x, 24)
+#define LATHE_WGMMA                                                                      \
+  "{ .reg .pred adds; setp.ne.u32 adds, %32, 0;\n"                                       \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7, " \
+  "%8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, "  \
+  "%25, %26, %27, %28, %29, %30, %31}, "
+
+// sums = a b^T, or a b with kTransposed, plus what they held if `adds`. Until the wait, neither the
+// sums nor the operands may be touched.
+template <bool kTransposed>
+LATHE_INLINE void start_product(float (&sums)[32], const u32 (&a)[4], u32 b, bool adds) {
+  asm volatile(LATHE_WGMMA "{%33, %34, %35, %36}, %37, adds, 1, 1, %38; }"
+               : LATHE_SUMS(sums)
+               : "r"(u32{adds}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+                 "l"(operand_descriptor(b)), "n"(int{kTransposed}));
+}
+
+LATHE_INLINE void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
+  asm volatile(LATHE_WGMMA "%33, %34, adds, 1, 1, 0, 0; }"
+               : LATHE_SUMS(sums)
+               : "r"(u32{adds}), "l"(operand_descriptor(a)), "l"(operand_descriptor(b)));
+}
+
+// Keeps the compiler from moving work on these registers across a fence or a wait.
+LATHE_INLINE void pin(float (&sums)[32]) { asm volatile("" : LATHE_SUMS(sums)::"memory"); }
+LATHE_INLINE void pin(u32 (&a)[4]) {
+  asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+}
+
+// Between writes to registers and the products that use them.
+LATHE_INLINE void fence_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Between this thread's writes to shared memory and the barrier before products read them.
+LATHE_INLINE void fence_operands() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+LATHE_INLINE void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+LATHE_INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+template <int kRegisters>
+LATHE_INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+LATHE_INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 // ---- Blocks and clusters
 
 LATHE_INLINE void sync_block() { __syncthreads(); }
+
+// Barriers 1 to 15, for whole warps. A round ends when `threads` have synced or arrived.
+LATHE_INLINE void sync_on(u32 barrier, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+LATHE_INLINE void arrive_on(u32 barrier, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 // Orders no memory but the barriers that init_barrier set up before it.
 LATHE_INLINE void cluster_arrive() {
@@ -199,11 +336,42 @@ LATHE_INLINE u32 round_to_bf16_pair(float low, float high) {
 LATHE_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 LATHE_INLINE double fma(double a, double b, double c) { return __fma_rn(a, b, c); }
 
+// It passes over a NaN.
+LATHE_INLINE float max_size(float a, float b) { return ::fmaxf(::fabsf(a), ::fabsf(b)); }
+
+// The same for each half of two pairs of fp16 or bf16.
+template <DType T>
+LATHE_INLINE u32 max_size_pairs(u32 a, u32 b) {
+  if constexpr (T == DType::f16) {
+    asm("{ .reg .b32 x, y; abs.f16x2 x, %0; abs.f16x2 y, %1; max.f16x2 %0, x, y; }"
+        : "+r"(a)
+        : "r"(b));
+  } else {
+    asm("{ .reg .b32 x, y; abs.bf16x2 x, %0; abs.bf16x2 y, %1; max.bf16x2 %0, x, y; }"
+        : "+r"(a)
+        : "r"(b));
+  }
+  return a;
+}
+
 LATHE_INLINE float rsqrt(float value) { return ::rsqrtf(value); }
 LATHE_INLINE double rsqrt(double value) { return ::rsqrt(value); }
-LATHE_INLINE float exp(float value) { return __expf(value); }
 LATHE_INLINE double exp(double value) { return ::exp(value); }
-LATHE_INLINE float reciprocal(float value) { return __fdividef(1.0F, value); }
+LATHE_INLINE float log2(float value) { return __log2f(value); }
+LATHE_INLINE float log1p(float value) { return ::log1pf(value); }
 LATHE_INLINE double reciprocal(double value) { return 1.0 / value; }
+
+// These flush subnormal numbers to zero, which halves the cost of a sigmoid.
+LATHE_INLINE float exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+LATHE_INLINE float exp(float value) { return exp2(value * 1.442695041F); }
+
+LATHE_INLINE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 }  // namespace lathe::ptx

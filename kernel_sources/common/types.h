@@ -9,7 +9,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 // The values are those of lathe_dtype.
-enum class DType : int { none, f16, bf16, f32, f64 };
+enum class DType : int { none, f16, bf16, f32, f64, i32, i64, flag };
 
 constexpr int kWarpSize = 32;
 constexpr int kWordBytes = 16;
@@ -22,7 +22,11 @@ struct alignas(kWordBytes) Word {
   u32 part[4];
 };
 
-constexpr int size_of(DType type) { return type == DType::f64 ? 8 : type == DType::f32 ? 4 : 2; }
+constexpr int size_of(DType type) {
+  if (type == DType::f64 || type == DType::i64) return 8;
+  if (type == DType::f32 || type == DType::i32) return 4;
+  return type == DType::flag ? 1 : 2;
+}
 
 constexpr DType accumulator_of(DType type) { return type == DType::f64 ? DType::f64 : DType::f32; }
 

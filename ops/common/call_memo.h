@@ -26,8 +26,8 @@ class Signature {
   template <class Value>
   friend class CallMemo;
 
-  static constexpr int kMaxWords = 72;
-  static constexpr int kMaxTensors = 12;
+  static constexpr int kMaxWords = 112;
+  static constexpr int kMaxTensors = 16;
 
   Signature() = default;
 

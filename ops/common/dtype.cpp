@@ -11,14 +11,13 @@ namespace lathe::ops {
 namespace {
 
 struct Format {
-  const char* name;
   int fraction_bits;
   int max_exponent;
 };
 
 const Format& format_of(DType type) {
   static constexpr std::array<Format, 5> kFormats{
-      {{"none", 0, 0}, {"fp16", 10, 15}, {"bf16", 7, 127}, {"fp32", 23, 127}, {"fp64", 52, 1023}}};
+      {{0, 0}, {10, 15}, {7, 127}, {23, 127}, {52, 1023}}};
   return kFormats.at(static_cast<std::size_t>(type));
 }
 
@@ -50,7 +49,10 @@ T get(const void* array, std::size_t index) {
 
 }  // namespace
 
-const char* name_of(DType type) { return format_of(type).name; }
+const char* name_of(DType type) {
+  constexpr std::array kNames{"none", "fp16", "bf16", "fp32", "fp64", "int32", "int64", "bool"};
+  return kNames.at(static_cast<std::size_t>(type));
+}
 
 double round_to(DType type, double value) {
   if (type == DType::f64 || value == 0 || !std::isfinite(value)) return value;
@@ -62,6 +64,9 @@ double round_to(DType type, double value) {
 
 void write_element(DType type, void* array, std::size_t index, double value) {
   if (type == DType::f64) return put(array, index, value);
+  if (type == DType::i64) return put(array, index, static_cast<std::int64_t>(value));
+  if (type == DType::i32) return put(array, index, static_cast<std::int32_t>(value));
+  if (type == DType::flag) return put(array, index, static_cast<std::uint8_t>(value));
   const auto single = static_cast<float>(round_to(type, value));
   if (type == DType::f32) return put(array, index, single);
   if (type == DType::f16) return put(array, index, f16_bits(single));
@@ -71,6 +76,9 @@ void write_element(DType type, void* array, std::size_t index, double value) {
 double read_element(DType type, const void* array, std::size_t index) {
   if (type == DType::f64) return get<double>(array, index);
   if (type == DType::f32) return get<float>(array, index);
+  if (type == DType::i64) return static_cast<double>(get<std::int64_t>(array, index));
+  if (type == DType::i32) return get<std::int32_t>(array, index);
+  if (type == DType::flag) return get<std::uint8_t>(array, index);
   const std::uint32_t bits = get<std::uint16_t>(array, index);
   return type == DType::f16 ? f16_value(bits) : std::bit_cast<float>(bits << 16);
 }

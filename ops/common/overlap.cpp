@@ -1,11 +1,16 @@
 #include "ops/common/overlap.h"
 
 #include <numeric>
+#include <utility>
 
 #include "jit/error.h"
 
 namespace lathe::ops {
 namespace {
+
+[[noreturn]] void reject_output(const char* name) {
+  reject(name, " is an output, but its strides make its rows overlap");
+}
 
 bool overlaps_itself(const Region& r) {
   const auto nests = [&](std::int64_t count, std::int64_t stride, std::int64_t other_count,
@@ -40,11 +45,42 @@ bool clash(const Region& a, const Region& b) {
 
 }  // namespace
 
+Region Region::of(const Argument& argument, bool written) {
+  struct Axis {
+    std::int64_t stride;
+    std::int64_t count;
+  };
+  const lathe_tensor& tensor = argument.tensor;
+  Region region = dense(argument.name, tensor.data, size_of(argument.dtype()), written);
+  std::array<Axis, LATHE_MAX_RANK> axes{};
+  int count = 0;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 0) return dense(argument.name, tensor.data, 0, written);
+    if (tensor.shape[axis] == 1 || (tensor.strides[axis] == 0 && !written)) continue;
+    const Axis added{tensor.strides[axis] * region.run_bytes, tensor.shape[axis]};
+    int place = count++;
+    for (; place > 0 && axes[place - 1].stride > added.stride; --place)
+      axes[place] = axes[place - 1];
+    axes[place] = added;
+  }
+  for (const Axis& axis : std::span(axes).first(count)) {
+    if (region.outer_count == 1 && axis.stride == region.run_bytes) {
+      region.run_bytes *= axis.count;
+    } else if (region.outer_count > 1 && axis.stride == region.outer_count * region.outer_stride) {
+      region.outer_count *= axis.count;
+    } else {
+      if (written && overlaps_itself(region)) reject_output(region.name);
+      region.run_bytes = region.token_bytes();
+      region.inner_count = std::exchange(region.outer_count, axis.count);
+      region.inner_stride = std::exchange(region.outer_stride, axis.stride);
+    }
+  }
+  return region;
+}
+
 void OverlapCheck::add(const Region& region) {
   if (region.run_bytes == 0 || region.outer_count == 0) return;
-  if (region.written && overlaps_itself(region)) {
-    reject(region.name, " is an output, but its strides make its rows overlap");
-  }
+  if (region.written && overlaps_itself(region)) reject_output(region.name);
   for (std::size_t i = 0; i < count_; ++i) {
     const Region& other = regions_[i];
     if (clash(other, region)) {
@@ -55,6 +91,18 @@ void OverlapCheck::add(const Region& region) {
     }
   }
   regions_.at(count_++) = region;
+}
+
+void OverlapCheck::add_workspace(void* workspace, std::size_t given, std::size_t needed) {
+  if (needed == 0) return;
+  if (workspace == nullptr || given < needed) {
+    reject("workspace must have ", needed, " bytes, got ",
+           workspace == nullptr ? "a null pointer" : std::to_string(given));
+  }
+  if (reinterpret_cast<std::uintptr_t>(workspace) % kWordBytes != 0) {
+    reject("workspace must be aligned to ", kWordBytes, " bytes, got the address ", workspace);
+  }
+  add(Region::dense("workspace", workspace, static_cast<std::int64_t>(needed), true));
 }
 
 }  // namespace lathe::ops

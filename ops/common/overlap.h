@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 
+#include "ops/common/tensor.h"
+
 namespace lathe::ops {
 
 // Runs of bytes at [outer, inner] positions. An axis of one position has the stride 0.
@@ -22,6 +24,9 @@ struct Region {
     return {name, reinterpret_cast<std::uintptr_t>(data), bytes, 1, 0, 1, 0, written, false};
   }
 
+  // Of a well-formed tensor. If it has more than two strides, the runs take in the narrowest gaps.
+  static Region of(const Argument& argument, bool written);
+
   std::int64_t token_bytes() const { return (inner_count - 1) * inner_stride + run_bytes; }
   std::uintptr_t end() const { return start + (outer_count - 1) * outer_stride + token_bytes(); }
 };
@@ -32,8 +37,11 @@ class OverlapCheck {
   // as q and k in one packed buffer, do not clash.
   void add(const Region& region);
 
+  // Also fails if it is too small or misaligned.
+  void add_workspace(void* workspace, std::size_t given, std::size_t needed);
+
  private:
-  std::array<Region, 16> regions_;
+  std::array<Region, 24> regions_;
   std::size_t count_ = 0;
 };
 

@@ -1,7 +1,9 @@
 // What a planner decides.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <limits>
 #include <span>
 
 #include "jit/kernel.h"
@@ -9,12 +11,16 @@
 namespace lathe::ops {
 
 struct Plan {
-  std::array<jit::Launch, 2> slots;
+  static constexpr std::size_t kMaxLaunches = 4;
+
+  std::array<jit::Launch, kMaxLaunches> slots;
   std::size_t count = 0;
   std::size_t workspace_bytes = 0;
 
-  void add(const jit::Kernel& kernel, std::uint32_t blocks) {
-    slots.at(count++) = {kernel, blocks};
+  // A count past the grid's limit stays past it, for the driver to refuse.
+  void add(const jit::Kernel& kernel, std::int64_t blocks) {
+    constexpr std::int64_t kMost = std::numeric_limits<std::uint32_t>::max();
+    slots.at(count++) = {kernel, static_cast<std::uint32_t>(std::min(blocks, kMost))};
   }
   std::span<const jit::Launch> launches() const { return {slots.data(), count}; }
 };

@@ -7,7 +7,10 @@ namespace lathe::ops {
 static_assert(static_cast<int>(DType::f16) == LATHE_FP16 &&
               static_cast<int>(DType::bf16) == LATHE_BF16 &&
               static_cast<int>(DType::f32) == LATHE_FP32 &&
-              static_cast<int>(DType::f64) == LATHE_FP64);
+              static_cast<int>(DType::f64) == LATHE_FP64 &&
+              static_cast<int>(DType::i32) == LATHE_INT32 &&
+              static_cast<int>(DType::i64) == LATHE_INT64 &&
+              static_cast<int>(DType::flag) == LATHE_BOOL);
 
 std::string shape_text(std::span<const std::int64_t> shape) {
   std::string text;
@@ -18,9 +21,10 @@ std::string shape_text(std::span<const std::int64_t> shape) {
 std::int64_t check_given(const Argument& argument, Data data) {
   constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
   const lathe_tensor& tensor = argument.tensor;
-  if (tensor.dtype < LATHE_FP16 || tensor.dtype > LATHE_FP64) {
-    reject(argument.name, " must have the dtype fp16, bf16, fp32 or fp64, got the value ",
-           tensor.dtype);
+  if (!argument.accepted.hold(argument.dtype())) {
+    const bool known = tensor.dtype >= LATHE_FP16 && tensor.dtype <= LATHE_BOOL;
+    reject(argument.name, " must have the dtype ", argument.accepted.names, ", got ",
+           known ? name_of(argument.dtype()) : concat("the value ", tensor.dtype));
   }
   if (tensor.rank < 0 || tensor.rank > LATHE_MAX_RANK) {
     reject(argument.name, " may have 0 to ", LATHE_MAX_RANK, " axes, got ", tensor.rank);
@@ -72,6 +76,13 @@ void require_shape(const Argument& argument, std::span<const std::int64_t> expec
   if (!same) {
     reject(argument.name, " must have the shape ", shape_text(expected), " (", reason, "), got ",
            shape_text(shape));
+  }
+}
+
+void require_rank(const Argument& argument, int least, int most, const char* axes) {
+  if (argument.tensor.rank < least || argument.tensor.rank > most) {
+    reject(argument.name, " must have the axes ", axes, ", got the shape ",
+           shape_text(argument.shape()));
   }
 }
 

@@ -13,9 +13,24 @@ namespace lathe::ops {
 // Whether a call will touch its tensors, or only asks about their shapes.
 enum class Data { needed, ignored };
 
+// A run of dtypes that an argument may have.
+struct DTypes {
+  DType first;
+  DType last;
+  const char* names;
+
+  bool hold(DType type) const { return type >= first && type <= last; }
+};
+
+inline constexpr DTypes kReals{DType::f16, DType::f64, "fp16, bf16, fp32 or fp64"};
+inline constexpr DTypes kFloats{DType::f16, DType::f32, "fp16, bf16 or fp32"};
+inline constexpr DTypes kIndices{DType::i32, DType::i64, "int32 or int64"};
+inline constexpr DTypes kFlags{DType::flag, DType::flag, "bool"};
+
 struct Argument {
   const char* name;
   const lathe_tensor& tensor;
+  const DTypes& accepted = kReals;
 
   DType dtype() const { return static_cast<DType>(tensor.dtype); }
   bool present() const { return tensor.dtype != LATHE_DTYPE_NONE; }
@@ -40,6 +55,8 @@ void require(const Argument& argument);
 void require_dtype(const Argument& argument, DType expected, const char* reason);
 void require_shape(const Argument& argument, std::span<const std::int64_t> expected,
                    const char* reason);
+
+void require_rank(const Argument& argument, int least, int most, const char* axes);
 
 // The last `axes` axes must be dense and row-major.
 void require_contiguous(const Argument& argument, int axes);

@@ -17,7 +17,8 @@ struct Buffer {
   bool is_output = false;
   double mean = 0;  // of an input's normal distribution
   double deviation = 1;
-  int misalignment = 0;  // bytes past an aligned address
+  int misalignment = 0;              // bytes past an aligned address
+  std::vector<double> pattern = {};  // repeated in place of random values, for indices
 };
 
 // Some elements of an output, as the float64 reference has them.
@@ -44,6 +45,7 @@ using InputReader =
 struct Workload {
   std::vector<Buffer> buffers;
   std::int64_t least_bytes = 0;  // that any kernel for this problem must move
+  double tolerance = 0;          // relative; zero for that of the outputs' roundings
   std::function<void(const Call&)> run;
   std::function<std::vector<Expectation>(const InputReader&)> expect;
 };

@@ -88,18 +88,6 @@ Examined::Examined(Kind kind, const lathe_norm_backward_args& args, ops::Data da
   params.weight_heads = static_cast<u32>(problem.weight_heads);
 }
 
-void check_workspace(const lathe_norm_backward_args& args, std::size_t needed, Rows& rows) {
-  if (needed == 0) return;
-  if (args.workspace == nullptr || args.workspace_bytes < needed) {
-    reject("workspace must have ", needed, " bytes, got ",
-           args.workspace == nullptr ? "a null pointer" : std::to_string(args.workspace_bytes));
-  }
-  if (reinterpret_cast<std::uintptr_t>(args.workspace) % kWordBytes != 0) {
-    reject("workspace must be aligned to 16 bytes, got the address ", args.workspace);
-  }
-  rows.claim_workspace(args.workspace, needed);
-}
-
 }  // namespace
 
 BackwardProblem describe(Kind kind, const lathe_norm_backward_args& args) {
@@ -118,9 +106,9 @@ void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_backward_args& ar
 
   const jit::DeviceScope scope(stream, problem.rows > 0 ? args.x.data : first_gradient);
   const jit::Target target = scope.device().target();
-  const BackwardConfig config = config_for(problem, *target.architecture, args.config);
+  const BackwardConfig config = ops::config_for(problem, *target.architecture, args.config);
   const ops::Plan planned = plan(problem, config, target);
-  check_workspace(args, planned.workspace_bytes, call.rows);
+  call.rows.overlaps().add_workspace(args.workspace, args.workspace_bytes, planned.workspace_bytes);
 
   const SumParams sum{.partials = static_cast<Word*>(args.workspace),
                       .first = static_cast<char*>(first_gradient),

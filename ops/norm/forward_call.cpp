@@ -1,6 +1,6 @@
 #include <bit>
 
-#include "ops/common/call_memo.h"
+#include "ops/common/remembered_launch.h"
 #include "ops/norm/calls.h"
 #include "ops/norm/rows.h"
 
@@ -73,51 +73,17 @@ ops::Signature signature_of(Kind kind, const lathe_norm_args& a) {
            &a.mean, &a.variance}};
 }
 
-// A call that has passed its checks, and its launch for where it last ran.
-struct CheckedCall {
-  ForwardProblem problem{};
-  ForwardParams params{};
-  std::uint64_t runtime_id = 0;
-  unsigned long long context_id = 0;
-  jit::ReadyLaunch launch;
-
-  [[gnu::noinline]] void make_ready(jit::Runtime& runtime, const jit::DeviceScope& scope,
-                                    const char* forced) {
-    const jit::Target target = scope.device().target();
-    const ForwardConfig config = config_for(problem, *target.architecture, forced);
-    launch = runtime.ready(plan(problem, config, target).launches()[0], scope);
-    runtime_id = forced == nullptr ? runtime.id() : 0;
-    context_id = scope.context_id();
-  }
-
-  void point_at(const lathe_norm_args& args) {
-    params.x.data = static_cast<char*>(args.x.data);
-    params.y.data = static_cast<char*>(args.out.data);
-    params.weight.data = static_cast<char*>(args.weight.data);
-    params.bias.data = static_cast<char*>(args.bias.data);
-    params.residual.data = static_cast<char*>(args.residual.data);
-    params.residual_out.data = static_cast<char*>(args.residual_out.data);
-    params.gate.data = static_cast<char*>(args.gate.data);
-    params.rstd = args.rstd.data;
-    params.mean = args.mean.data;
-    params.variance = args.variance.data;
-  }
-};
-
-// Null for no rows.
-[[gnu::noinline]] CheckedCall* check_anew(ops::CallMemo<CheckedCall>& memo,
-                                          const ops::Signature& signature, Kind kind,
-                                          const lathe_norm_args& args) {
-  ForwardParams params{};
-  const ForwardProblem problem = examine(kind, args, ops::Data::needed, params);
-  if (problem.rows == 0) return nullptr;
-  params.rows = static_cast<u32>(problem.rows);
-  params.tokens_ahead = ceil_div(rows_ahead(problem), params.heads);
-  CheckedCall& call = memo.remember(signature);
-  call.problem = problem;
-  call.params = params;
-  call.runtime_id = 0;
-  return &call;
+void point_at(const lathe_norm_args& args, ForwardParams& params) {
+  params.x.data = static_cast<char*>(args.x.data);
+  params.y.data = static_cast<char*>(args.out.data);
+  params.weight.data = static_cast<char*>(args.weight.data);
+  params.bias.data = static_cast<char*>(args.bias.data);
+  params.residual.data = static_cast<char*>(args.residual.data);
+  params.residual_out.data = static_cast<char*>(args.residual_out.data);
+  params.gate.data = static_cast<char*>(args.gate.data);
+  params.rstd = args.rstd.data;
+  params.mean = args.mean.data;
+  params.variance = args.variance.data;
 }
 
 }  // namespace
@@ -128,20 +94,15 @@ ForwardProblem describe(Kind kind, const lathe_norm_args& args) {
 }
 
 void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_args& args, CUstream stream) {
-  thread_local ops::CallMemo<CheckedCall> memo;
-  const ops::Signature signature = signature_of(kind, args);
-  CheckedCall* call = memo.find(signature);
-  if (call == nullptr) call = check_anew(memo, signature, kind, args);
-  if (call == nullptr) return;
-  const jit::DeviceScope scope(stream, args.x.data);
-  if (call->runtime_id == runtime.id() && call->context_id == scope.context_id() &&
-      args.config == nullptr) {
-    runtime.count_hit();
-  } else {
-    call->make_ready(runtime, scope, args.config);
-  }
-  call->point_at(args);
-  call->launch(&call->params, stream);
+  ops::launch_remembered<ForwardProblem, ForwardParams>(
+      runtime, signature_of(kind, args), args.config, stream, args.x.data,
+      [&](ForwardParams& params) {
+        const ForwardProblem problem = examine(kind, args, ops::Data::needed, params);
+        params.rows = static_cast<u32>(problem.rows);
+        params.tokens_ahead = ceil_div(rows_ahead(problem), larger(params.heads, 1U));
+        return problem;
+      },
+      [&](ForwardParams& params) { point_at(args, params); });
 }
 
 }  // namespace lathe::norm

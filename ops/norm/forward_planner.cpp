@@ -1,5 +1,3 @@
-#include <limits>
-
 #include "ops/norm/layouts.h"
 #include "ops/norm/planner.h"
 
@@ -125,12 +123,9 @@ std::array<ops::Knob, 5> knobs(ForwardConfig& config) {
 ops::Plan plan(const ForwardProblem& problem, const ForwardConfig& config,
                const jit::Target& /*target*/) {
   const RowLayout& layout = config.layout;
-  // A count past the grid's limit must stay past it, for the driver to refuse.
-  const std::int64_t blocks = ceil_div<std::int64_t>(problem.rows, layout.rows) * layout.cluster;
   ops::Plan result;
   result.add({kTemplate, config, layout.block_threads(), layout.cluster, layout.reducer_bytes()},
-             static_cast<std::uint32_t>(
-                 std::min<std::int64_t>(blocks, std::numeric_limits<std::uint32_t>::max())));
+             ceil_div<std::int64_t>(problem.rows, layout.rows) * layout.cluster);
   return result;
 }
 

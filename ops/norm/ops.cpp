@@ -1,5 +1,6 @@
 #include "ops/norm/ops.h"
 
+#include "ops/common/make_op.h"
 #include "ops/norm/planner.h"
 #include "ops/norm/workloads.h"
 
@@ -16,7 +17,7 @@ constexpr std::array<const char*, 2> kRoundings{"once", "twice"};
 std::vector<Field> fields_with(std::initializer_list<Field> own) {
   std::vector<Field> fields{
       {"hidden", FieldKind::integer, Field::kRequired, "elements in a row", kMaxHidden},
-      {"dtype", FieldKind::dtype, Field::kRequired, "dtype of the rows"},
+      {"dtype", FieldKind::dtype, Field::kRequired, "dtype of the inputs"},
       {"weight", FieldKind::parameter, Field::kSame, "dtype of the weight"},
       {"weight_offset", FieldKind::flag, 0, "scale by 1 + weight"},
       {"residual", FieldKind::flag, 0, "fused residual add"},
@@ -72,37 +73,12 @@ BackwardProblem backward_problem(const Spec& spec) {
           1};
 }
 
-template <auto kProblemOf>
-ops::Op make_op(const char* name, const char* summary, std::vector<Field> fields) {
-  return {name,
-          summary,
-          std::move(fields),
-          [](const Spec& spec, const jit::Target& target, const char* config) {
-            const auto problem = kProblemOf(spec);
-            return plan(problem, config_for(problem, *target.architecture, config), target);
-          },
-          [](const Spec& spec, const jit::Architecture& architecture) {
-            return legal_configs(kProblemOf(spec), architecture);
-          },
-          [](const Spec& spec, const jit::Architecture& architecture) {
-            std::vector<jit::Kernel> kernels;
-            sweep_plans(kProblemOf(spec), kMaxRows, jit::typical_target(architecture), nullptr,
-                        [&](const ops::Plan& planned) {
-                          for (const jit::Launch& launch : planned.launches()) {
-                            kernels.push_back(launch.kernel);
-                          }
-                        });
-            return kernels;
-          },
-          [](const Spec& spec) { return workload_for(kProblemOf(spec)); }};
-}
-
 std::int64_t bias_by_default(Kind kind) { return kind == Kind::layer ? Field::kSame : 0; }
 
 }  // namespace
 
 ops::Op forward_op(Kind kind) {
-  return make_op<forward_problem>(
+  return ops::make_op<forward_problem>(
       forward_name(kind), kind == Kind::rms ? "RMSNorm" : "LayerNorm",
       fields_with({{"bias", FieldKind::parameter, bias_by_default(kind), "dtype of the bias"},
                    {"gate", FieldKind::choice, 0, "the gate's activation", 0, kGates},
@@ -111,7 +87,7 @@ ops::Op forward_op(Kind kind) {
 }
 
 ops::Op backward_op(Kind kind) {
-  return make_op<backward_problem>(
+  return ops::make_op<backward_problem>(
       backward_name(kind), kind == Kind::rms ? "RMSNorm's gradients" : "LayerNorm's gradients",
       fields_with(
           {{"dx", FieldKind::flag, 1, "compute the input's gradient"},

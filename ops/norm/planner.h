@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "jit/error.h"
-#include "ops/common/knobs.h"
-#include "ops/common/plan.h"
+#include "ops/common/planning.h"
 #include "ops/norm/problem.h"
 
 namespace lathe::norm {
@@ -41,47 +40,5 @@ inline std::int64_t partial_words(const BackwardProblem& problem) {
 // How many blocks or clusters share the rows of one weight head.
 std::uint32_t count_parts(const BackwardProblem& problem, const BackwardConfig& config,
                           const jit::Target& target);
-
-// The planner's choice, changed as `forced` says unless that is null.
-template <class Problem>
-auto config_for(const Problem& problem, const jit::Architecture& architecture, const char* forced) {
-  auto config = choose(problem, architecture);
-  if (forced == nullptr) return config;
-  ops::set_knobs(knobs(config), forced);
-  if (const char* reason = objection(config, architecture)) {
-    reject("config '", forced, "' is not legal on ", architecture.name, ": ", reason);
-  }
-  return config;
-}
-
-// The planner's choice comes first.
-template <class Problem>
-std::vector<std::string> legal_configs(const Problem& problem,
-                                       const jit::Architecture& architecture) {
-  auto configs = candidates(problem);
-  configs.insert(configs.begin(), choose(problem, architecture));
-  std::vector<std::string> texts;
-  for (auto& config : configs) {
-    if (objection(config, architecture) != nullptr) continue;
-    std::string text = ops::knobs_text(knobs(config));
-    if (std::find(texts.begin(), texts.end(), text) == texts.end())
-      texts.push_back(std::move(text));
-  }
-  return texts;
-}
-
-// Visits the plans for 1 to `max_rows` rows. Each row count has the kernels of one of them, and no
-// more workspace. Misaligned rows also get the aligned plans, since a single row may be aligned.
-template <class Problem, class Visit>
-void sweep_plans(Problem problem, std::int64_t max_rows, const jit::Target& target,
-                 const char* forced, const Visit& visit) {
-  for (const bool aligned : {problem.aligned, true}) {
-    problem.aligned = aligned;
-    for (std::int64_t rows = 1; rows < 2 * max_rows; rows *= 2) {
-      problem.rows = std::min(rows, max_rows);
-      visit(plan(problem, config_for(problem, *target.architecture, forced), target));
-    }
-  }
-}
 
 }  // namespace lathe::norm

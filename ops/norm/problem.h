@@ -32,6 +32,9 @@ struct RowProblem {
     return {hidden, dtype, cut, 1, 1, 1, 1};
   }
 
+  static constexpr std::int64_t kMaxCount = kMaxRows;
+  std::int64_t& count() { return rows; }
+
   int vectors() const { return bare_layout().vectors(); }
 };
 

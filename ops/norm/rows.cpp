@@ -150,10 +150,6 @@ void* Rows::statistic(const ops::Argument& argument, Access access) {
   return argument.tensor.data;
 }
 
-void Rows::claim_workspace(void* workspace, std::size_t bytes) {
-  overlaps_.add(ops::Region::dense("workspace", workspace, static_cast<std::int64_t>(bytes), true));
-}
-
 RowProblem Rows::problem(bool batch_invariant) const {
   return {rows_, static_cast<int>(hidden_), x_.dtype(), address_bits_ % kWordBytes == 0,
           batch_invariant};

@@ -22,7 +22,7 @@ class Rows {
   RowView like_x(const ops::Argument& argument, Access access);
   RowView parameter(const ops::Argument& argument, Access access);
   void* statistic(const ops::Argument& argument, Access access);
-  void claim_workspace(void* workspace, std::size_t bytes);
+  ops::OverlapCheck& overlaps() { return overlaps_; }
 
   // Complete once every view has been taken.
   RowProblem problem(bool batch_invariant) const;

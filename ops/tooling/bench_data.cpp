@@ -82,10 +82,11 @@ void BenchData::fill(std::size_t index) {
   std::mt19937_64 random(index);
   std::normal_distribution<double> normal(buffer.mean, buffer.deviation);
   std::vector<double>& pattern = patterns_[index];
-  pattern.resize(std::min(buffer.count, kPatternLength));
+  const bool drawn = buffer.pattern.empty();
+  pattern.resize(drawn ? std::min(buffer.count, kPatternLength) : buffer.pattern.size());
   std::vector<char> bytes(pattern.size() * size_of(buffer.dtype));
   for (std::size_t i = 0; i < pattern.size(); ++i) {
-    ops::write_element(buffer.dtype, bytes.data(), i, normal(random));
+    ops::write_element(buffer.dtype, bytes.data(), i, drawn ? normal(random) : buffer.pattern[i]);
     pattern[i] = ops::read_element(buffer.dtype, bytes.data(), i);
   }
 
@@ -150,7 +151,9 @@ Accuracy BenchData::check_outputs() const {
     if (sums[i].error == 0) continue;
     const double error = std::sqrt(sums[i].error / sums[i].reference);
     accuracy.error = std::isnan(error) ? HUGE_VAL : std::max(accuracy.error, error);
-    accuracy.correct &= error <= tolerance(workload_.buffers[i].dtype, sums[i].roundings);
+    accuracy.correct &= error <= (workload_.tolerance > 0
+                                      ? workload_.tolerance
+                                      : tolerance(workload_.buffers[i].dtype, sums[i].roundings));
   }
   return accuracy;
 }

@@ -22,6 +22,8 @@ Words words_of(const Field& field) {
   Words words;
   if (field.kind == Kind::flag) words = {{"false", 0}, {"true", 1}};
   if (field.kind == Kind::parameter) words = {{"none", 0}, {"same", Field::kSame}};
+  if (field.kind == Kind::integer && field.fallback == Field::kSame)
+    words = {{"same", Field::kSame}};
   if (field.kind == Kind::parameter || field.kind == Kind::dtype) {
     for (const DType type : {DType::f16, DType::bf16, DType::f32, DType::f64}) {
       words.emplace_back(ops::name_of(type), static_cast<std::int64_t>(type));
@@ -70,13 +72,13 @@ Json value_json(const Field& field, std::int64_t value) {
 }  // namespace
 
 std::int64_t parse_value(const Field& field, const Json& value) {
-  if (field.kind == Kind::integer) return parse_integer(field, value);
   const std::string given = properly_spelled(field, value);
   std::string list;
   for (const auto& [word, meaning] : words_of(field)) {
     if (word == given) return meaning;
     append_item(list, word);
   }
+  if (field.kind == Kind::integer) return parse_integer(field, value);
   reject("\"", field.name, "\" must be one of ", list, ", got ", excerpt(value));
 }
 

@@ -114,7 +114,7 @@ DLTensor Arrays::describe_by_capsule(const char* name, PyObject* array) {
 void Arrays::view(const char* name, PyObject* array, lathe_tensor& tensor) {
   const DLTensor source = describe(name, array);
   if (lathe_dtype_from_dlpack(source.dtype) == LATHE_DTYPE_NONE) {
-    refuse(name, "must have the dtype fp16, bf16, fp32 or fp64, got " + dtype_name(source.dtype));
+    refuse(name, "has the dtype " + dtype_name(source.dtype) + ", which lathe does not support");
   }
   if (const char* reason = lathe_tensor_from_dlpack(&source, &tensor)) refuse(name, reason);
 }

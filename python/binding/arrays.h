@@ -31,7 +31,7 @@ class Arrays {
   bool knows_stream_ = false;
   int device_ = -1;
   const char* first_name_ = nullptr;
-  std::array<Reference, 16> capsules_;
+  std::array<Reference, 24> capsules_;
   std::size_t capsule_count_ = 0;
 };
 

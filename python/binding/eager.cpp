@@ -65,12 +65,18 @@ const Eager* Eager::for_call(PyObject* x, std::initializer_list<PyObject*> input
 }
 
 Reference Eager::empty_like(PyObject* x, const lathe_tensor& view, int device) const {
-  // The allocator that torch.compile's code calls takes 0.9 us less, but knows only one device.
   const lathe_tensor dense = lathe_contiguous(nullptr, LATHE_FP32, view.rank, view.shape);
+  if (std::equal(view.strides, view.strides + view.rank, dense.strides))
+    return empty(x, view, device);
+  return own(PyObject_CallFunctionObjArgs(empty_like_.get(), x, nullptr));
+}
+
+Reference Eager::empty(PyObject* x, const lathe_tensor& shaped, int device) const {
+  const lathe_tensor view = lathe_contiguous(nullptr, LATHE_FP32, shaped.rank, shaped.shape);
+  // The allocator that torch.compile's code calls takes 0.9 us less, but knows only one device.
   if (!empty_strided_ || !current_device_ ||
-      !std::equal(view.strides, view.strides + view.rank, dense.strides) ||
       PyLong_AsLong(own(PyObject_CallNoArgs(current_device_.get())).get()) != device) {
-    return own(PyObject_CallFunctionObjArgs(empty_like_.get(), x, nullptr));
+    return own(PyObject_CallMethod(x, "new_empty", "(O)", tuple_of(view.shape, view.rank).get()));
   }
   return own(
       PyObject_CallFunctionObjArgs(empty_strided_.get(), tuple_of(view.shape, view.rank).get(),

@@ -17,6 +17,9 @@ class Eager {
   // `view` is that of x, which is on this device.
   Reference empty_like(PyObject* x, const lathe_tensor& view, int device) const;
 
+  // Contiguous, with the dtype of x.
+  Reference empty(PyObject* x, const lathe_tensor& shaped, int device) const;
+
   // Lets autograd notice if it had saved one of these. None is passed over.
   void mark_written(std::initializer_list<PyObject*> outputs) const;
 

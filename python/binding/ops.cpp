@@ -6,61 +6,10 @@
 
 #include "python/binding/arrays.h"
 #include "python/binding/eager.h"
+#include "python/binding/fields.h"
 
 namespace lathe::python {
 namespace {
-
-struct Field {
-  enum class Kind { tensor, real, integer, text, workspace };
-
-  const char* name;
-  Kind kind;
-  std::size_t offset;
-};
-
-#define FIELD(kind, name) \
-  Field { #name, Field::Kind::kind, offsetof(Args, name) }
-
-struct Norm {
-  using Args = lathe_norm_args;
-  static constexpr std::array kFields{FIELD(tensor, x),
-                                      FIELD(tensor, out),
-                                      FIELD(tensor, weight),
-                                      FIELD(tensor, bias),
-                                      FIELD(tensor, residual),
-                                      FIELD(tensor, residual_out),
-                                      FIELD(tensor, gate),
-                                      FIELD(tensor, rstd),
-                                      FIELD(tensor, mean),
-                                      FIELD(tensor, variance),
-                                      FIELD(real, eps),
-                                      FIELD(integer, axes),
-                                      FIELD(integer, weight_offset),
-                                      FIELD(integer, gate_mode),
-                                      FIELD(integer, rounding),
-                                      FIELD(integer, batch_invariant),
-                                      FIELD(text, config)};
-};
-
-struct NormBackward {
-  using Args = lathe_norm_backward_args;
-  static constexpr std::array kFields{FIELD(tensor, x),
-                                      FIELD(tensor, dy),
-                                      FIELD(tensor, dresidual),
-                                      FIELD(tensor, weight),
-                                      FIELD(tensor, rstd),
-                                      FIELD(tensor, mean),
-                                      FIELD(tensor, variance),
-                                      FIELD(tensor, dx),
-                                      FIELD(tensor, dweight),
-                                      FIELD(tensor, dbias),
-                                      FIELD(real, eps),
-                                      FIELD(integer, axes),
-                                      FIELD(integer, weight_offset),
-                                      FIELD(integer, batch_invariant),
-                                      FIELD(text, config),
-                                      FIELD(workspace, workspace)};
-};
 
 struct Workspace {
   void* data;
@@ -166,6 +115,50 @@ PyObject* eager_norm(PyObject* const* values, Py_ssize_t count) {
   return sum ? PyTuple_Pack(2, out.get(), sum.get()) : out.release();
 }
 
+// The same for an op whose one new tensor is `out`. `shape_of` gives its shape, from the struct.
+template <class Family, class ShapeOf, class Launch>
+PyObject* finish_eagerly(const char* op, const Eager* eager, PyObject* const* values,
+                         PyObject* given, const ShapeOf& shape_of, const Launch& launch,
+                         std::initializer_list<PyObject*> written) {
+  if (eager == nullptr) Py_RETURN_NONE;
+  Arguments<Family> call(op, values);
+  Reference out = given != Py_None
+                      ? Reference(Py_NewRef(given))
+                      : eager->empty(values[1], shape_of(call.args), call.arrays.device());
+  if (given == Py_None) call.arrays.view("out", out.get(), call.args.out);
+  call.pass_to(launch);
+  eager->mark_written(written);
+  return out.release();
+}
+
+PyObject* eager_decode(PyObject* const* values, Py_ssize_t count) {
+  enum { kQ = 1, kK, kV, kOut, kG, kBeta, kALog, kDtBias, kInitial = 10, kFinal, kPool };
+  require_count(count, 1 + GatedDelta::kFields.size());
+  const Eager* eager =
+      Eager::for_call(values[kQ], {values[kQ], values[kK], values[kV], values[kG], values[kBeta],
+                                   values[kALog], values[kDtBias], values[kInitial]});
+  const auto shape_of = [](const lathe_gated_delta_args& args) {
+    lathe_tensor out = args.v;
+    const int heads = out.rank - 2;
+    if (heads >= 0) out.shape[heads] = std::max(out.shape[heads], args.q.shape[heads]);
+    return out;
+  };
+  return finish_eagerly<GatedDelta>("gated_delta_decode", eager, values, values[kOut], shape_of,
+                                    lathe_gated_delta_decode,
+                                    {values[kOut], values[kFinal], values[kPool]});
+}
+
+PyObject* eager_conv(PyObject* const* values, Py_ssize_t count) {
+  enum { kX = 1, kOut, kWeight, kBias, kInitial = 6, kFinal, kPool };
+  require_count(count, 1 + CausalConv::kFields.size());
+  const Eager* eager =
+      Eager::for_call(values[kX], {values[kX], values[kWeight], values[kBias], values[kInitial]});
+  const auto shape_of = [](const lathe_causal_conv1d_args& args) { return args.x; };
+  return finish_eagerly<CausalConv>("causal_conv1d", eager, values, values[kOut], shape_of,
+                                    lathe_causal_conv1d,
+                                    {values[kOut], values[kFinal], values[kPool]});
+}
+
 constexpr char kRmsNorm[] = "rms_norm";
 constexpr char kLayerNorm[] = "layer_norm";
 
@@ -185,6 +178,11 @@ PyMethodDef* op_methods() {
     ADD_OP(Norm, layer_norm)
     ADD_OP(NormBackward, rms_norm_backward)
     ADD_OP(NormBackward, layer_norm_backward)
+    ADD_OP(GatedDelta, gated_delta_decode)
+    ADD_OP(GatedDelta, gated_delta_prefill)
+    ADD_OP(CausalConv, causal_conv1d)
+    methods.push_back(method<eager_decode>("gated_delta_decode_eager"));
+    methods.push_back(method<eager_conv>("causal_conv1d_eager"));
     methods.push_back(method<eager_norm<kRmsNorm, lathe_rms_norm>>("rms_norm_eager"));
     methods.push_back(method<eager_norm<kLayerNorm, lathe_layer_norm>>("layer_norm_eager"));
     methods.emplace_back();

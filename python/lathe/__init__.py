@@ -5,6 +5,7 @@ Importing this touches neither CUDA nor PyTorch.
 
 from lathe import _native
 from lathe._nvrtc import register_wheels as _register_wheels
+from lathe.delta import causal_conv1d, gated_delta_decode, gated_delta_prefill
 from lathe.errors import ArgumentError, Error
 from lathe.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from lathe.tools import Counters, bench, configure, counters, doctor, explain, warmup
@@ -15,10 +16,13 @@ __all__ = [
     "Counters",
     "Error",
     "bench",
+    "causal_conv1d",
     "configure",
     "counters",
     "doctor",
     "explain",
+    "gated_delta_decode",
+    "gated_delta_prefill",
     "layer_norm",
     "layer_norm_backward",
     "rms_norm",

@@ -25,6 +25,10 @@ def empty(like: Any, shape: tuple[int, ...] | None = None, dtype: str | None = N
     return space.empty(shape, dtype=kind, device=like.device)
 
 
+def mark_written(*_outputs: object) -> None:
+    """Only PyTorch needs to be told."""
+
+
 def require_array(op: str, name: str, array: object) -> None:
     if not hasattr(array, "__dlpack__"):
         kind = type(array).__name__

@@ -17,3 +17,10 @@ def from_status(message: str, status: str) -> Error:
     error = (ArgumentError if status == ArgumentError.status else Error)(message)
     error.status = status
     return error
+
+
+def code_of(name: str, value: str, codes: dict[str, int]) -> int:
+    """The C API's number for one of an argument's words."""
+    if value not in codes:
+        raise ArgumentError(f"{name} must be one of {[*codes]}, got {value!r}")
+    return codes[value]

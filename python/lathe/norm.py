@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
 from lathe import _arrays, _native
-from lathe.errors import ArgumentError
+from lathe.errors import code_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,12 +50,6 @@ class BackwardOptions(TypedDict, total=False):
     workspace: Any  # an array of one axis; allocated by default
     config: str | None
     stream: int | None
-
-
-def _code(name: str, value: str, codes: dict[str, int]) -> int:
-    if value not in codes:
-        raise ArgumentError(f"{name} must be one of {[*codes]}, got {value!r}")
-    return codes[value]
 
 
 def _forward(op: str, stream: int | None, *arguments: Any) -> Any:
@@ -128,8 +122,8 @@ def rms_norm(
     """
     arguments = (
         stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps, axes,
-        weight_offset, 0 if gate is None else _code("gate_mode", gate_mode, GATE_MODES),
-        0 if rounding == "once" else _code("rounding", rounding, _ROUNDINGS),
+        weight_offset, 0 if gate is None else code_of("gate_mode", gate_mode, GATE_MODES),
+        0 if rounding == "once" else code_of("rounding", rounding, _ROUNDINGS),
         batch_invariant, config,
     )  # fmt: skip
     torch = sys.modules.get("torch")
@@ -182,8 +176,8 @@ def layer_norm(
     """(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias. Otherwise as `rms_norm`."""
     arguments = (
         stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps, axes,
-        weight_offset, 0 if gate is None else _code("gate_mode", gate_mode, GATE_MODES),
-        0 if rounding == "once" else _code("rounding", rounding, _ROUNDINGS),
+        weight_offset, 0 if gate is None else code_of("gate_mode", gate_mode, GATE_MODES),
+        0 if rounding == "once" else code_of("rounding", rounding, _ROUNDINGS),
         batch_invariant, config,
     )  # fmt: skip
     torch = sys.modules.get("torch")

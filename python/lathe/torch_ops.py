@@ -1,4 +1,4 @@
-"""Registers the norms as `torch.ops.lathe.*`, for autograd, `torch.compile` and `torch.export`.
+"""Registers the ops as `torch.ops.lathe.*`, for autograd, `torch.compile` and `torch.export`.
 
 The functions of `lathe` import this when they first need it.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lathe import _native, _tensors, norm
+from lathe import _inference, _native, _tensors, norm
 from lathe.errors import ArgumentError
 
 _INPUTS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? gate"
@@ -219,4 +219,9 @@ for _op in ("rms_norm", "layer_norm"):
     )
     torch.library.register_autograd(
         f"lathe::{_op}_backward", _refuse_second_derivative, lib=_library
+    )
+
+for _op, _schema in _inference.SCHEMAS.items():
+    _register(
+        _op, f"({_schema}) -> ()", partial(_inference.launch, _tensors, _op, None), lambda *_: None
     )

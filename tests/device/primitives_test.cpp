@@ -75,6 +75,11 @@ TEST_CASE("primitives: thread_index, block_index, load and store", "[primitives]
         table(192, [](u32 i) { return i + i / 64 * 1000 + i % 64 * 7; }));
 }
 
+TEST_CASE("primitives: peek", "[primitives]") {
+  CHECK(RawKernel("store(data + t, 2 * peek(data + t));", {}).run(counting(32)) ==
+        table(32, [](u32 i) { return 2 * i; }));
+}
+
 TEST_CASE("primitives: load_word, store_word and prefetch_to_l2", "[primitives]") {
   const RawKernel kernel(R"(
     prefetch_to_l2(data, 512);
@@ -122,6 +127,93 @@ TEST_CASE("primitives: copy_async, commit_copies and wait_for_copies", "[primiti
   CHECK(kernel.run(counting(256)) == table(256, [](u32 i) {
           return i >= 128 ? i - 128 : i / 4 % 2 == 0 ? i + 128 : 0;
         }));
+}
+
+TEST_CASE("primitives: copy_async_past_l1, sync_warp, sync_on and arrive_on", "[primitives]") {
+  // The second warp hands the first its words, in reverse.
+  const RawKernel kernel(R"(
+    Word* slots = reinterpret_cast<Word*>(shared);
+    if (t >= 32) {
+      copy_async_past_l1(slots + t, data + 4 * (t - 32), t % 2 == 0);
+      commit_copies();
+      wait_for_copies<0>();
+      sync_warp();
+      slots[t - 32] = slots[95 - t];
+      arrive_on(7, 64);
+    } else {
+      sync_on(7, 64);
+      store_word(data + 4 * t, slots[t]);
+    })",
+                         {1, 64, 1, 1024});
+  CHECK(kernel.run(counting(128)) ==
+        table(128, [](u32 i) { return i / 4 % 2 == 1 ? (31 - i / 4) * 4 + i % 4 : 0; }));
+}
+
+TEST_CASE("primitives: max_size, max_size_pairs and log2", "[primitives]") {
+  CHECK(on_device<float>("max_size(x, -2.0F)", {-3, 1, NAN}) == std::vector<float>{3, 2, 2});
+  CHECK(on_device<float>("ptx::log2(x)", {1, 0.25F, 0}) == std::vector<float>{0, -2, -INFINITY});
+  for (const std::string dtype : {"f16", "bf16"}) {
+    const RawKernel kernel("if (t == 0) store(data, max_size_pairs<DType::" + dtype +
+                               ">(load(data), load(data + 1)));",
+                           {});
+    CHECK(kernel.run({0xc1003000U, 0x4000b800U})[0] == 0x41003800U);
+  }
+}
+
+TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitives]") {
+  const bool wgmma = GENERATE(false, true);
+  if (wgmma && !current_device().architecture->has_warp_groups() &&
+      report_skip("primitives: wgmma", "needs sm_90"))
+    return;
+  // Small whole numbers, whose sums fp16 holds exactly.
+  std::mt19937 random(1);
+  std::vector<int> given(2 * 4096);
+  Words words(2 * 2048 + 2 * 2048);
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    given[i] = static_cast<int>(random() % 7) - 3;
+    ops::write_element(DType::f16, words.data(), i, given[i]);
+  }
+  const RawKernel kernel(std::string("constexpr bool kWgmma = ") + (wgmma ? "true" : "false") + R"(;
+    const Panel a{shared_memory()};
+    const auto word = [&](u32 i) { return reinterpret_cast<Word*>((a + i / 512).at(i / 8 % 64, i % 8 * 16)); };
+    for (u32 i = t; i < 1024; i += 128) *word(i) = load_word(data + 4 * i);
+    using P = Products<kWgmma>;
+    P::publish();
+    sync_block();
+    Tile tiles[kTiles];
+    for (int k = 0; k < kTiles; ++k) tiles[k] = a.load<Turn::transposed>(k, warp_in_group());
+    Sums first;
+    Sums second;
+    P::begin(tiles);
+    P::start(first, a, a + 1, false);
+    P::start<Turn::plain>(second, tiles, a + 1, false);
+    P::start<Turn::transposed>(second, tiles, a + 1, true);
+    P::commit();
+    P::wait<0>(first, second);
+    for (int n = 0; n < kTiles; ++n) {
+      (a + 2).store<Turn::plain, kWgmma>(warp_in_group(), n, first.tile(n));
+      (a + 3).store<Turn::transposed, kWgmma>(n, warp_in_group(), second.tile(n));
+    }
+    sync_block();
+    for (u32 i = 1024 + t; i < 2048; i += 128) store_word(data + 4 * i, *word(i));)",
+                         {1, 128, 1, 4 * 8192});
+  const Words got = kernel.run(words);
+  const auto a = [&](int row, int column) { return given[64 * row + column]; };
+  const auto b = [&](int row, int column) { return given[4096 + 64 * row + column]; };
+  int wrong_first = 0;
+  int wrong_second = 0;
+  for (int i = 0; i < 4096; ++i) {
+    int first = 0;
+    int second = 0;
+    for (int k = 0; k < 64; ++k) {
+      first += a(i / 64, k) * b(i % 64, k);
+      second += a(k, i % 64) * (b(i / 64, k) + b(k, i / 64));
+    }
+    wrong_first += ops::read_element(DType::f16, got.data(), 8192 + i) != first ? 1 : 0;
+    wrong_second += ops::read_element(DType::f16, got.data(), 12288 + i) != second ? 1 : 0;
+  }
+  CHECK(wrong_first == 0);
+  CHECK(wrong_second == 0);
 }
 
 TEST_CASE("primitives: cluster barriers, mbarriers and send_to_block", "[primitives]") {
@@ -217,7 +309,11 @@ TEST_CASE("primitives: pairs round to the nearest, ties to even", "[primitives]"
   CHECK(same);
 }
 
-TEST_CASE("primitives: fma, rsqrt, exp and reciprocal", "[primitives]") {
+TEST_CASE("primitives: fma, rsqrt, exp, log1p and reciprocal", "[primitives]") {
+  for (const float x : {1e-10F, 0.3F, 5e8F}) {
+    CHECK(std::abs(on_device<float>("ptx::log1p(x)", {x})[0] / std::log1p(double{x}) - 1) < 1e-6);
+  }
+  CHECK(on_device<float>("ptx::exp2(x)", {0, -3, -INFINITY}) == std::vector<float>{1, 0.125F, 0});
   check_arithmetic<float>(1e-6F);
   check_arithmetic<double>(5e-16);
 }

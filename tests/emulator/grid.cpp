@@ -9,6 +9,7 @@
 
 #include "jit/error.h"
 #include "tests/emulator/scheduler.h"
+#include "tests/emulator/tensor_cores.h"
 
 namespace lathe::emulator {
 namespace {
@@ -36,6 +37,7 @@ struct Thread {
   bool waited_for_prior_grid = false;
   u32 committed_groups = 0;
   std::vector<Copy> copies;
+  Products products;
   u32 cluster_round = 0;
   bool in_cluster_barrier = false;
 };
@@ -43,6 +45,7 @@ struct Thread {
 struct Warp {
   Meeting meeting;
   std::array<std::array<u64, kWarpSize>, 2> offers{};
+  std::array<WarpOperands, 2> operands{};
 };
 
 struct Message {
@@ -69,6 +72,7 @@ struct Barrier {
 
 struct Block {
   Meeting meeting;
+  std::array<Meeting, 16> numbered;
   std::map<std::ptrdiff_t, Barrier> barriers;  // by their offset in shared memory
   u32 finished_threads = 0;
 };
@@ -108,6 +112,11 @@ class Cluster final : public Machine {
     }
   }
 
+  bool check_peek(const void* address, u32 bytes) override {
+    check_range(address, bytes, bytes, "peek");
+    return thread().waited_for_prior_grid;
+  }
+
   void check_prefetch(const void* address, u32 bytes) override {
     if (bytes % kWordBytes != 0) scheduler_.fail("prefetch of a part of a word");
     check_range(address, bytes, kWordBytes, "prefetch");
@@ -137,6 +146,48 @@ class Cluster final : public Machine {
     offers[scheduler_.running() % kWarpSize] = offer;
     meet(warp.meeting, kWarpSize, "a shuffle or vote");
     return offers.data();
+  }
+
+  void load_quarters(u32* tile, const char* row, bool transposed) override {
+    const u64* rows = exchange(shared_offset(row, kWordBytes));
+    emulator::load_quarters(tile, shared_memory(), rows, lane(), transposed);
+    // No lane may go on to overwrite what another has yet to read.
+    exchange(0);
+  }
+
+  void store_quarters(char* row, const u32* tile, bool transposed) override {
+    const u64* rows = exchange(shared_offset(row, kWordBytes));
+    emulator::store_quarters(tile, shared_memory(), rows, lane(), transposed);
+  }
+
+  void multiply_add(float* sum, const u32* a, u32 left, u32 right) override {
+    emulator::multiply_add(sum, gather({a[0], a[1], a[2], a[3], left, right}), lane());
+  }
+
+  void start_product(float* sums, const u32* a, u32 a_address, u32 b_address, bool transposed,
+                     bool adds) override {
+    const auto operand = [&](u32 address) {
+      return Operand{shared_memory(), grid_.shared_bytes, address * kWordBytes};
+    };
+    const Rows rows = a == nullptr ? operand(a_address).rows_of(thread_index())
+                                   : rows_of(gather({a[0], a[1], a[2], a[3]}), lane());
+    thread().products.start(sums, rows, operand(b_address), transposed, adds);
+  }
+
+  void commit_products() override { thread().products.commit(); }
+
+  void wait_for_products(u32 pending) override {
+    thread().products.wait(pending, lane());
+    exchange(0);
+  }
+
+  void join_barrier(u32 barrier, u32 threads, bool waits) override {
+    if (barrier < 1 || barrier > 15 || threads % kWarpSize != 0) scheduler_.fail("no such barrier");
+    // A warp arrives as one.
+    exchange(0);
+    Meeting& meeting = blocks_[rank()].numbered[barrier];
+    const u32 round = meeting.arrive(threads);
+    if (waits) scheduler_.wait_while(meeting.round, round, "sync_on");
   }
 
   void sync_block() override { meet(blocks_[rank()].meeting, grid_.threads, "sync_block"); }
@@ -185,6 +236,16 @@ class Cluster final : public Machine {
   u32 rank() const { return scheduler_.running() / grid_.threads; }
   Thread& thread() { return threads_[scheduler_.running()]; }
 
+  u32 lane() const { return scheduler_.running() % kWarpSize; }
+
+  const WarpOperands& gather(const WarpOperands::value_type& own) {
+    Warp& warp = warps_[scheduler_.running() / kWarpSize];
+    WarpOperands& operands = warp.operands[warp.meeting.round % 2];
+    operands[lane()] = own;
+    meet(warp.meeting, kWarpSize, "a matrix product");
+    return operands;
+  }
+
   void meet(Meeting& meeting, u32 expected, const char* what) {
     scheduler_.wait_while(meeting.round, meeting.arrive(expected), what);
   }
@@ -217,8 +278,12 @@ class Cluster final : public Machine {
 
   void finish_thread() {
     if (!thread().copies.empty()) scheduler_.fail("exit with async copies in flight");
+    if (thread().products.in_flight()) scheduler_.fail("exit with products in flight");
     Block& block = blocks_[rank()];
     if (++block.finished_threads < grid_.threads) return;
+    for (const Meeting& meeting : block.numbered) {
+      if (meeting.arrived != 0) scheduler_.fail("exit with arrivals that nobody waited for");
+    }
     for (const auto& [offset, barrier] : block.barriers) {
       if (!barrier.messages.empty()) scheduler_.fail("exit with messages in flight");
     }

@@ -14,13 +14,24 @@ class Machine {
   virtual char* shared_memory() = 0;
   virtual void wait_for_prior_grid() = 0;
   virtual void check_access(const void* address, u32 bytes, u32 alignment, const char* what) = 0;
+  // Returns whether the thread has waited for the prior grid.
+  virtual bool check_peek(const void* address, u32 bytes) = 0;
   virtual void check_prefetch(const void* address, u32 bytes) = 0;
   virtual void copy_async(Word* shared, const void* global, bool wanted) = 0;
   virtual void commit_copies() = 0;
   virtual void wait_for_copies(u32 pending) = 0;
   // Returns what each of the warp's lanes offered.
   virtual const u64* exchange(u64 offer) = 0;
+  virtual void load_quarters(u32* tile, const char* row, bool transposed) = 0;
+  virtual void store_quarters(char* row, const u32* tile, bool transposed) = 0;
+  virtual void multiply_add(float* sum, const u32* a, u32 left, u32 right) = 0;
+  // `a_address` counts where `a` is null.
+  virtual void start_product(float* sums, const u32* a, u32 a_address, u32 b_address,
+                             bool transposed, bool adds) = 0;
+  virtual void commit_products() = 0;
+  virtual void wait_for_products(u32 pending) = 0;
   virtual void sync_block() = 0;
+  virtual void join_barrier(u32 barrier, u32 threads, bool waits) = 0;
   virtual void cluster_arrive() = 0;
   virtual void cluster_wait() = 0;
   virtual void init_barrier(u64* barrier) = 0;

@@ -35,7 +35,7 @@ def test_the_docs_are_drawn_from_the_results(tmp_path):
     page.write_text("before\n<!-- table -->\nstale\n<!-- /table -->\nafter\n")
     report.update_docs(RESULTS, tmp_path)
     text = page.read_text()
-    assert "| `rms_norm` | 8x64 | 1.00 | 3.00 | **2.00** | skipped | skipped | failed |" in text
+    assert "| `rms_norm` | 8x64 | 1.00 | 3.00 | **2.00** | - | skipped | failed |" in text
     assert text.startswith("before") and text.endswith("after\n") and "stale" not in text
     assert "rms_norm 8x64" in (tmp_path / "performance.svg").read_text()
     with pytest.raises(ValueError, match="version 2"):

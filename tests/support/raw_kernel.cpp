@@ -9,7 +9,7 @@
 namespace lathe::test {
 
 RawKernel::RawKernel(const std::string& body, Geometry geometry, bool waits) : geometry_(geometry) {
-  const std::string text = concat(R"(#include "common/ptx.cuh"
+  const std::string text = concat(R"(#include "common/panel.cuh"
 using namespace lathe;
 extern "C" __global__ void raw(u32* data) {
   using namespace lathe::ptx;

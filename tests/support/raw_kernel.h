@@ -16,7 +16,8 @@ struct Geometry {
   unsigned shared_bytes = 0;
 };
 
-// The body sees `u32* data`, `u32* shared`, its indices `t` and `b`, and lathe::ptx's names.
+// The body sees `u32* data`, `u32* shared`, its indices `t` and `b`, and the names of lathe::ptx
+// and common/panel.cuh.
 class RawKernel {
  public:
   RawKernel(const std::string& body, Geometry geometry, bool waits = true);

@@ -69,6 +69,12 @@ T load(const T* address) {
   return *address;
 }
 
+// Before the wait it is stale, and so nonsense.
+template <class T>
+T peek(const T* address) {
+  return machine->check_peek(address, sizeof(T)) ? *address : static_cast<T>(*address + 1);
+}
+
 template <class T>
 void store(T* address, T value) {
   machine->check_access(address, sizeof(T), alignof(T), "store");
@@ -83,6 +89,10 @@ inline void prefetch_to_l2(const void* address, u32 bytes) {
 
 inline void copy_async(Word* shared, const void* global, bool wanted) {
   machine->copy_async(shared, global, wanted);
+}
+
+inline void copy_async_past_l1(Word* shared, const void* global, bool wanted) {
+  copy_async(shared, global, wanted);
 }
 
 inline void commit_copies() { machine->commit_copies(); }
@@ -109,7 +119,53 @@ inline u32 ballot(bool vote) {
   return mask;
 }
 
+inline void sync_warp() { machine->exchange(0); }
+
+template <bool kTransposed>
+void load_quarters(u32 (&tile)[4], const char* row) {
+  machine->load_quarters(tile, row, kTransposed);
+}
+
+template <bool kTransposed>
+void store_quarters(char* row, const u32 (&tile)[4]) {
+  machine->store_quarters(row, tile, kTransposed);
+}
+
+inline void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 right) {
+  machine->multiply_add(sum, a, left, right);
+}
+
+inline u32 operand_address(const char* shared) { return (shared - shared_memory()) / kWordBytes; }
+
+template <bool kTransposed>
+void start_product(float (&sums)[32], const u32 (&a)[4], u32 b, bool adds) {
+  machine->start_product(sums, a, 0, b, kTransposed, adds);
+}
+
+inline void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
+  machine->start_product(sums, nullptr, a, b, false, adds);
+}
+
+inline void pin(float (&/*sums*/)[32]) {}
+inline void pin(u32 (&/*a*/)[4]) {}
+inline void fence_registers() {}
+inline void fence_operands() {}
+inline void commit_products() { machine->commit_products(); }
+
+template <int kPending>
+void wait_for_products() {
+  machine->wait_for_products(kPending);
+}
+
+template <int kRegisters>
+void give_up_registers() {}
+
+template <int kRegisters>
+void take_registers() {}
+
 inline void sync_block() { machine->sync_block(); }
+inline void sync_on(u32 barrier, u32 threads) { machine->join_barrier(barrier, threads, true); }
+inline void arrive_on(u32 barrier, u32 threads) { machine->join_barrier(barrier, threads, false); }
 inline void cluster_arrive() { machine->cluster_arrive(); }
 inline void cluster_wait() { machine->cluster_wait(); }
 inline void init_barrier(u64* barrier) { machine->init_barrier(barrier); }
@@ -149,10 +205,25 @@ inline u32 round_to_bf16_pair(float low, float high) {
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+inline float max_size(float a, float b) {
+  return __builtin_fmaxf(__builtin_fabsf(a), __builtin_fabsf(b));
+}
+
+template <DType T>
+u32 max_size_pairs(u32 a, u32 b) {
+  const auto size = [](u32 bits) {
+    return (bits & 0x7fffU) > (T == DType::f16 ? 0x7c00U : 0x7f80U) ? 0 : bits & 0x7fffU;
+  };
+  return larger(size(a), size(b)) | larger(size(a >> 16), size(b >> 16)) << 16;
+}
+
 inline float rsqrt(float value) { return 1 / __builtin_sqrtf(value); }
 inline double rsqrt(double value) { return 1 / __builtin_sqrt(value); }
+inline float exp2(float value) { return __builtin_exp2f(value); }
 inline float exp(float value) { return __builtin_expf(value); }
 inline double exp(double value) { return __builtin_exp(value); }
+inline float log2(float value) { return __builtin_log2f(value); }
+inline float log1p(float value) { return __builtin_log1pf(value); }
 inline float reciprocal(float value) { return 1 / value; }
 inline double reciprocal(double value) { return 1 / value; }
 

@@ -1,0 +1,183 @@
+// Matrix products for a group of four warps, by wgmma or, for any card, by mma.sync.
+//
+// A panel is 64x64 16-bit elements in shared memory, at a multiple of 1024 bytes. Word w of row r
+// lies at word w ^ (r % 8), which spreads a tile over all banks. Each warp holds 16 rows of a sum.
+#pragma once
+
+#include "common/numbers.cuh"
+
+namespace lathe {
+
+constexpr int kGroupThreads = 4 * kWarpSize;
+constexpr int kPanelSide = 64;
+constexpr int kPanelRowBytes = 2 * kPanelSide;
+constexpr int kPanelBytes = kPanelSide * kPanelRowBytes;
+constexpr int kTileSide = 16;
+constexpr int kTiles = kPanelSide / kTileSide;  // along a panel's side
+
+LATHE_INLINE u32 lane_index() { return ptx::thread_index() % kWarpSize; }
+LATHE_INLINE u32 warp_in_group() { return ptx::thread_index() / kWarpSize % 4; }
+
+// 16x16 elements over one warp, as ptx.cuh lays them out.
+struct Tile {
+  u32 quarters[4];
+
+  template <DType T = DType::f16>
+  LATHE_INLINE static Tile round(const float* values) {
+    Tile tile;
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) pack_pair<T>(tile.quarters, i, values[i], values[i + 1]);
+    return tile;
+  }
+};
+
+// A warp's 16x64 sums: four tiles of eight values.
+struct Sums {
+  float values[32];
+
+  // Value i is in the lane's upper or lower row, and in this column.
+  static constexpr int half(int i) { return i / 2 % 2; }
+  LATHE_INLINE static u32 row(int i) { return lane_index() / 4 + 8 * half(i); }
+  LATHE_INLINE static u32 column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+  LATHE_INLINE Tile tile(int index) const { return Tile::round(values + 8 * index); }
+};
+
+// sum += a b^T
+LATHE_INLINE void multiply_add(float* sum, const Tile& a, const Tile& b) {
+  ptx::multiply_add(sum, a.quarters, b.quarters[0], b.quarters[2]);
+  ptx::multiply_add(sum + 4, a.quarters, b.quarters[1], b.quarters[3]);
+}
+
+enum class Turn { plain, transposed };
+
+struct Panel {
+  char* start;
+
+  LATHE_INLINE Panel operator+(u32 panels) const { return {start + panels * kPanelBytes}; }
+
+  LATHE_INLINE char* at(u32 row, u32 byte) const {
+    return start + row * kPanelRowBytes + (byte ^ (row % 8 * kWordBytes));
+  }
+
+  // The row and column count in tiles.
+  template <Turn kTurn>
+  LATHE_INLINE Tile load(u32 row, u32 column) const {
+    Tile tile;
+    ptx::load_quarters<kTurn == Turn::transposed>(tile.quarters, row_of_lane<kTurn>(row, column));
+    return tile;
+  }
+
+  template <Turn kTurn, bool kSm90>
+  LATHE_INLINE void store(u32 row, u32 column, const Tile& tile) const {
+    if constexpr (kSm90) {
+      ptx::store_quarters<kTurn == Turn::transposed>(row_of_lane<kTurn>(row, column),
+                                                     tile.quarters);
+    } else {
+      char* rows = start + row * kTileSide * kPanelRowBytes;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const u32 down = kTurn == Turn::plain ? Sums::row(i) : Sums::column(i);
+        const u32 across = kTurn == Turn::plain ? Sums::column(i) : Sums::row(i);
+        char* place = Panel{rows}.at(down, 2 * (column * kTileSide + across));
+        if (kTurn == Turn::transposed) {
+          *reinterpret_cast<u16*>(place) = static_cast<u16>(tile.quarters[i / 2] >> (i % 2 * 16));
+        } else if (i % 2 == 0) {
+          *reinterpret_cast<u32*>(place) = tile.quarters[i / 2];
+        }
+      }
+    }
+  }
+
+ private:
+  template <Turn kTurn>
+  LATHE_INLINE char* row_of_lane(u32 row, u32 column) const {
+    const u32 low = lane_index() / 8 % 2;
+    const u32 high = lane_index() / 16;
+    const u32 down = lane_index() % 8 + 8 * (kTurn == Turn::plain ? low : high);
+    const u32 word = 2 * column + (kTurn == Turn::plain ? high : low);
+    return at(down, word * kWordBytes) + row * kTileSide * kPanelRowBytes;
+  }
+};
+
+// With kWgmma, sums and operands must be left alone from a product's start to its wait.
+template <bool kWgmma>
+struct Products {
+  // sums = a b^T, or a b for a transposed b, plus what they held if `adds`.
+  template <Turn kTurn>
+  LATHE_INLINE static void start(Sums& sums, Tile (&a)[kTiles], Panel b, bool adds) {
+    if constexpr (kWgmma) {
+      constexpr u32 kStep = kTileSide * (kTurn == Turn::plain ? 2 : kPanelRowBytes) / kWordBytes;
+      const u32 address = ptx::operand_address(b.start);
+#pragma unroll
+      for (int k = 0; k < kTiles; ++k) {
+        ptx::start_product<kTurn == Turn::transposed>(sums.values, a[k].quarters,
+                                                      address + k * kStep, adds || k > 0);
+      }
+    } else {
+      if (!adds) sums = {};
+#pragma unroll
+      for (int k = 0; k < kTiles; ++k) {
+#pragma unroll
+        for (int n = 0; n < kTiles; ++n) {
+          multiply_add(sums.values + 8 * n, a[k],
+                       kTurn == Turn::plain ? b.load<kTurn>(n, k) : b.load<kTurn>(k, n));
+        }
+      }
+    }
+  }
+
+  LATHE_INLINE static void start(Sums& sums, Panel a, Panel b, bool adds) {
+    if constexpr (kWgmma) {
+      const u32 left = ptx::operand_address(a.start);
+      const u32 right = ptx::operand_address(b.start);
+#pragma unroll
+      for (int k = 0; k < kTiles; ++k)
+        ptx::start_product(sums.values, left + 2 * k, right + 2 * k, adds || k > 0);
+    } else {
+      Tile tiles[kTiles];
+#pragma unroll
+      for (int k = 0; k < kTiles; ++k) tiles[k] = a.load<Turn::plain>(warp_in_group(), k);
+      start<Turn::plain>(sums, tiles, b, adds);
+    }
+  }
+
+  // Before a batch of products, with every sum and tile that the thread has written for it.
+  template <class... Written>
+  LATHE_INLINE static void begin(Written&... written) {
+    if constexpr (kWgmma) {
+      (pin(written), ...);
+      ptx::fence_registers();
+    }
+  }
+
+  LATHE_INLINE static void commit() {
+    if constexpr (kWgmma) ptx::commit_products();
+  }
+
+  // Waits for all but the last kPending batches, which gives these sums.
+  template <int kPending, class... Results>
+  LATHE_INLINE static void wait(Results&... results) {
+    if constexpr (kWgmma) {
+      ptx::wait_for_products<kPending>();
+      (pin(results), ...);
+    }
+  }
+
+  // After writing to panels, before the barrier that publishes them.
+  LATHE_INLINE static void publish() {
+    if constexpr (kWgmma) ptx::fence_operands();
+  }
+
+ private:
+  LATHE_INLINE static void pin(Sums& sums) { ptx::pin(sums.values); }
+  LATHE_INLINE static void pin(Tile& tile) { ptx::pin(tile.quarters); }
+
+  template <class T, int N>
+  LATHE_INLINE static void pin(T (&several)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) pin(several[i]);
+  }
+};
+
+}  // namespace lathe

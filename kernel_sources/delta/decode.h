@@ -1,0 +1,30 @@
+// What the host and the recurrent kernel agree on.
+#pragma once
+
+#include "delta/rule.h"
+
+namespace lathe::delta {
+
+struct DecodeConfig {
+  RuleShape shape;
+  int aligned;  // q, k and the states move in whole words
+  int threads;
+  int lanes;     // that share a row of the state; this alone decides the order of sums
+  int rows;      // for each thread
+  int prefetch;  // how many MiB ahead
+
+  constexpr int piece_elements() const { return kWordBytes / size_of(shape.state); }
+  constexpr int pieces() const { return ceil_div(shape.key_dim, lanes * piece_elements()); }
+  constexpr int elements() const { return pieces() * piece_elements(); }
+  constexpr int block_rows() const { return threads / lanes * rows; }
+  constexpr int warps() const { return threads / kWarpSize; }
+  constexpr int staged_columns() const { return round_up(lanes * elements(), 4 * kWarpSize); }
+  constexpr int staged_rows() const { return round_up(block_rows(), kWarpSize); }
+  constexpr int shared_bytes() const {
+    return warps() * 4 * (2 * staged_columns() + staged_rows() + 4);
+  }
+  constexpr int blocks_per_head() const { return ceil_div(shape.value_dim, block_rows()); }
+  constexpr int blocks_per_sequence() const { return shape.heads() * blocks_per_head(); }
+};
+
+}  // namespace lathe::delta

@@ -1,0 +1,134 @@
+// The recurrent kernel's place in the grid, and how a token reaches its shared memory.
+#pragma once
+
+#include "common/packed.cuh"
+#include "delta/decode.h"
+#include "delta/gates.cuh"
+#include "delta/sequences.cuh"
+
+namespace lathe::delta {
+
+template <DecodeConfig C>
+struct DecodeBlock {
+  u32 sequence;
+  u32 head;
+  u32 first_row;
+
+  LATHE_INLINE explicit DecodeBlock(u32 block)
+      : sequence(block / C.blocks_per_sequence()),
+        head(block / C.blocks_per_head() % C.shape.heads()),
+        first_row(block % C.blocks_per_head() * C.block_rows()) {}
+
+  // Rows count from the block's first.
+  LATHE_INLINE bool has_row(u32 row) const {
+    return C.shape.value_dim % C.block_rows() == 0 || first_row + row < C.shape.value_dim;
+  }
+
+  LATHE_INLINE char* row_in(const StateView& states, u32 slot, u32 row) const {
+    return state_row<C.shape>(states, slot, head, first_row + row);
+  }
+
+  LATHE_INLINE void prefetch(const Sequences& all) const {
+    const int slot = guess_source(all, sequence);
+    if (slot == kNoSlot) return;
+    const u32 rows = smaller<u32>(C.block_rows(), C.shape.value_dim - first_row);
+    ptx::prefetch_to_l2(row_in(all.source, slot, 0), rows * C.shape.state_row_bytes());
+  }
+};
+
+// A token in shared memory, ready for the state. Columns and rows past the end are zero.
+template <DecodeConfig C>
+struct StagedToken {
+  struct alignas(kWordBytes) Four {
+    float values[4];
+  };
+
+  Four k[C.staged_columns() / 4];
+  Four q[C.staged_columns() / 4];  // with the output's scale
+  float v[C.staged_rows()];
+  float alpha;
+  float beta;
+  int slot;  // for the state after this token
+};
+
+// A token on its way there, spread over one warp.
+template <DecodeConfig C>
+class TokenFetch {
+  static constexpr RuleShape kShape = C.shape;
+  static constexpr int kPieces = C.staged_columns() / (4 * kWarpSize);
+  static constexpr int kValues = C.staged_rows() / kWarpSize;
+  using Piece = Packed<kShape.dtype, 4, C.aligned != 0>;
+  using Value = Packed<kShape.dtype, 1>;
+
+ public:
+  // `number` counts from the sequence's start.
+  LATHE_INLINE void start(const RuleParams& p, const DecodeBlock<C>& block, Span span, int number) {
+    constexpr int kSize = size_of(kShape.dtype);
+    const u32 token = span.first + number;
+    const auto head_of = [&](const TokenView& view, int heads) {
+      return view.at(block.sequence, token, p.head_in(heads, block.head, kShape.heads()));
+    };
+    const char* k = head_of(p.k, kShape.key_heads) + 4 * lane() * kSize;
+    const char* q = head_of(p.q, kShape.query_heads) + 4 * lane() * kSize;
+    const char* v = head_of(p.v, kShape.value_heads) + (block.first_row + lane()) * kSize;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const int left = kShape.key_dim - 4 * (i * kWarpSize + lane());
+      k_[i] = Piece::load(k + 4 * i * kWarpSize * kSize, left);
+      q_[i] = Piece::load(q + 4 * i * kWarpSize * kSize, left);
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const int row = i * kWarpSize + lane();
+      v_[i] = Value::load(v + i * kWarpSize * kSize, row < C.block_rows() && block.has_row(row));
+    }
+    gate_ = GateValue::at(own_gate(p.gates), block.sequence, token, block.head);
+    const Sequences& all = p.sequences;
+    slot_ = all.per_token != 0 ? slot_after(all, block.sequence, number)
+                               : checkpoint_after(p.checkpoints, all, block.sequence, number + 1);
+  }
+
+  LATHE_INLINE void finish(const RuleParams& p, StagedToken<C>& staged) const {
+    const auto put = [&](const Piece* pieces, auto* columns, float scale) {
+      float squares = 0;
+#pragma unroll
+      for (int e = 0; e < 4 * kPieces; ++e) {
+        squares = ptx::fma(pieces[e / 4][e % 4], pieces[e / 4][e % 4], squares);
+      }
+      const float norm = ptx::rsqrt(sum_over_lanes<kWarpSize>(squares) + kL2NormEps);
+      const float by = p.l2norm != 0 ? scale * norm : scale;
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        const Piece& x = pieces[i];
+        columns[i * kWarpSize + lane()] = {{x[0] * by, x[1] * by, x[2] * by, x[3] * by}};
+      }
+    };
+    put(k_, staged.k, 1);
+    put(q_, staged.q, p.scale);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) staged.v[i * kWarpSize + lane()] = v_[i][0];
+    const u32 own = ptx::bits_of(gate_.value(own_gate(p.gates)));
+    GateValues gates;
+#pragma unroll
+    for (int i = 0; i < Gates::kCount; ++i)
+      gates.given[i] = ptx::float_from_bits(ptx::shuffle(own, i));
+    if (lane() != 0) return;
+    staged.alpha = gates.alpha(p.gates);
+    staged.beta = gates.beta(p.gates);
+    staged.slot = slot_;
+  }
+
+ private:
+  LATHE_INLINE static int lane() { return static_cast<int>(ptx::thread_index() % kWarpSize); }
+  LATHE_INLINE static const GateView& own_gate(const Gates& gates) {
+    return gates.views[lane() % Gates::kCount];
+  }
+
+  Piece k_[kPieces];
+  Piece q_[kPieces];
+  Value v_[kValues];
+  GateValue gate_;
+  int slot_ = kNoSlot;
+};
+
+}  // namespace lathe::delta

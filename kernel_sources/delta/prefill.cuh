@@ -1,0 +1,195 @@
+// The gated delta rule in chunks of 64 tokens. docs/delta.md has the formulas.
+//
+// Groups of four warps form a pipeline. One loads a chunk, the next solves it, and each of the
+// others holds 64 rows of the state, fetches their columns of V and writes those of O. Where
+// registers or shared memory are short, one group both loads and solves.
+//
+// Operands are fp16 even for bf16 data: on repeated keys, the terms of a chunk cancel, and U alone
+// in bf16 would cost 1% of the result.
+#pragma once
+
+#include "delta/prefill_load.cuh"
+#include "delta/prefill_solve.cuh"
+#include "delta/prefill_state.cuh"
+
+namespace lathe::delta {
+
+// One group's columns of V and O for a piece of work.
+template <PrefillConfig C>
+class ValueColumns {
+ public:
+  LATHE_INLINE ValueColumns(const RuleParams& p, const Work<C>& work, u32 group)
+      : p_(p), work_(work), first_(static_cast<int>((work.first_panel + group) * kChunk)) {}
+
+  // Not positive for the rows of M, and for a group that has nothing to do.
+  LATHE_INLINE int count() const {
+    constexpr bool kWhole = C.summarises == 0 && C.shape.value_dim % (C.groups * kChunk) == 0;
+    return kWhole ? kChunk : C.shape.value_dim - first_;
+  }
+  LATHE_INLINE int first() const { return first_; }
+
+  // `done` counts the segment's tokens before the chunk.
+  LATHE_INLINE void fetch(Panel to, int done) const {
+    const u32 head = p_.head_in(C.shape.value_heads, work_.head, C.shape.heads());
+    PanelWords::fetch<1>(to, row_in(p_.v, head, done), p_.v.token_stride,
+                         work_.segment.length - done, count());
+    ptx::commit_copies();
+  }
+
+  template <class WordAt>
+  LATHE_INLINE void store(int done, const WordAt& word_at) const {
+    char* to = row_in(p_.out, work_.head, done + PanelWords::row(0)) + 2 * PanelWords::column();
+    Word words[PanelWords::kCount];
+#pragma unroll
+    for (int i = 0; i < PanelWords::kCount; ++i) words[i] = word_at(i);
+#pragma unroll
+    for (int i = 0; i < PanelWords::kCount; ++i) {
+      if (done + PanelWords::row(i) < work_.segment.length &&
+          static_cast<int>(PanelWords::column()) < count()) {
+        ptx::store_word(to, words[i]);
+      }
+      to += PanelWords::kRowStep * p_.out.token_stride;
+    }
+  }
+
+ private:
+  LATHE_INLINE char* row_in(const TokenView& view, u32 head, int done) const {
+    return view.at(work_.segment.sequence, work_.segment.first + done, head) + 2 * first_;
+  }
+
+  const RuleParams& p_;
+  const Work<C>& work_;
+  int first_;
+};
+
+template <PrefillConfig C>
+LATHE_INLINE void start_state(const PrefillParams& p, const Work<C>& work,
+                              const ValueColumns<C>& columns, StatePanel<C>& state) {
+  const Segment& segment = work.segment;
+  if constexpr (C.summarises != 0) {
+    state.set_identity(columns.first() / kChunk - C.value_panels());
+  } else if (is_cut(segment)) {
+    state.template load<DType::f32, C.carry_columns()>(
+        carry_row<C>(p, work.index, work.head, columns.first()), columns.count());
+  } else {
+    const char* rows =
+        state_row<C.shape>(p.rule.sequences.source, segment.source, work.head, columns.first());
+    state.template load<C.shape.state, C.shape.key_dim>(
+        rows, segment.source == kNoSlot ? 0 : columns.count());
+  }
+}
+
+template <PrefillConfig C>
+LATHE_INLINE void carry_states(const PrefillParams& p, u32 group) {
+  const RuleParams& rule = p.rule;
+  Stage<C> stage;
+#pragma unroll
+  for (int i = 0; i < C.stages; ++i) stage.after(i).mark_free();
+  const u32 count = Work<C>::count(p);
+#pragma unroll 1
+  for (u32 number = ptx::block_index(); number < count; number += p.blocks) {
+    Work<C> work(p, number);
+    work.make_uniform();
+    const Segment& segment = work.segment;
+    const ValueColumns<C> columns(rule, work, group);
+    if (!work.runs()) {
+#pragma unroll 1
+      for (int done = 0; C.summarises == 0 && done < segment.length; done += kChunk) {
+        columns.store(done, [](int /*i*/) { return Word{}; });
+      }
+      continue;
+    }
+    // A thread fetches into the very words that it last stored from, so that needs no barrier.
+    if (segment.length > 0) columns.fetch(stage.values(group), 0);
+    StatePanel<C> state;
+    start_state<C>(p, work, columns, state);
+    const auto store_state = [&](const StateView& states, int slot) {
+      if (slot == kNoSlot) return;
+      state.template store<C.shape.state, C.shape.key_dim>(
+          state_row<C.shape>(states, slot, work.head, columns.first()), columns.count());
+    };
+
+#pragma unroll 1
+    for (int done = 0; done < segment.length; done += kChunk) {
+      const Panel values = stage.values(group);
+      const bool goes_on = done + kChunk < segment.length;
+      ptx::wait_for_copies<0>();
+      stage.wait_until_ready(group);
+      if (C.stages > 1 && goes_on) columns.fetch(stage.after(1).values(group), done + kChunk);
+      state.step(stage, values, rule.scale, [&] {
+        if (C.summarises == 0 || C.stages == 1) sync_group(group);
+        if (C.summarises == 0)
+          columns.store(done, [&](int i) { return *PanelWords::in(values, i); });
+      });
+      stage.mark_free();
+      stage = stage.after(1);
+      if (C.stages == 1 && goes_on) columns.fetch(values, done + kChunk);
+      if (C.summarises == 0 && done + kChunk <= segment.length) {
+        const u32 tokens = segment.position + done + kChunk;
+        store_state(rule.checkpoints.states,
+                    checkpoint_after(rule.checkpoints, rule.sequences, segment.sequence, tokens));
+      }
+    }
+
+    if constexpr (C.summarises != 0) {
+      state.template store<DType::f32, C.carry_columns()>(
+          carry_row<C>(p, work.index, work.head, columns.first()),
+          C.carry_rows() - columns.first());
+    } else {
+      store_state(rule.sequences.destination, segment.destination);
+    }
+  }
+}
+
+// Each barrier that frees a stage is met by all, so those left at the end are met too.
+template <PrefillConfig C>
+LATHE_INLINE void solve_chunks() {
+  Stage<C> stage;
+  stage.wait_until_free();
+#pragma unroll 1
+  while (uniform(stage.vectors().exists) != 0) {
+    solve_chunk<C>(stage);
+    stage = stage.after(1);
+    stage.wait_until_free();
+  }
+  if (C.stages > 1) stage.after(1).wait_until_free();
+}
+
+template <PrefillConfig C>
+LATHE_INLINE void load_chunks(const PrefillParams& p) {
+  Loader<C> loader(p);
+  Stage<C> stage;
+#pragma unroll 1
+  for (bool loaded = true; loaded; stage = stage.after(1)) {
+    if (C.loader == 0) stage.wait_until_free();
+    loaded = loader.load_next(stage);
+    if constexpr (C.loader == 0) {
+      sync_group(C.groups);
+      if (loaded) solve_chunk<C>(stage);
+    } else {
+      stage.wait_until_free();
+    }
+  }
+  if (C.stages > 1) stage.wait_until_free();
+}
+
+template <PrefillConfig C>
+LATHE_INLINE void prefill(const PrefillParams& p) {
+  // All groups start with the same share of the 512 registers that a lane has on an SM.
+  constexpr bool kRebalances = C.wgmma != 0 && C.loader != 0;
+  const u32 group = uniform(ptx::thread_index() / kGroupThreads);
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+  if (group < C.groups) {
+    if constexpr (kRebalances) ptx::take_registers<C.groups == 2 ? 192 : 240>();
+    carry_states<C>(p, group);
+  } else if (C.loader != 0 && group == C.groups) {
+    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 80 : 136>();
+    solve_chunks<C>();
+  } else {
+    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 48 : 128>();
+    load_chunks<C>(p);
+  }
+}
+
+}  // namespace lathe::delta

@@ -1,0 +1,92 @@
+// What the host and the chunked kernels agree on. A prefill is up to four launches:
+//
+//   schedule   cuts long sequences into segments, and lists all segments, the long ones first
+//   summarise  works out what each cut segment does to a state: S -> S M + N
+//   chain      applies those in turn, which gives each cut segment its true start
+//   output     runs every segment from its start
+#pragma once
+
+#include "delta/rule.h"
+
+namespace lathe::delta {
+
+constexpr int kChunk = 64;  // tokens; also the rows of the state for one group of warps
+
+struct PrefillConfig {
+  RuleShape shape;
+  int wgmma;
+  int groups;      // of four warps that hold state; one more solves each chunk's triangular system
+  int loader;      // 1: yet another loads the chunks, a step ahead of that one
+  int stages;      // solved chunks in shared memory
+  int ahead;       // chunks whose copies are under way while one is converted
+  int prefetch;    // ask L2 for the next segment's state
+  int summarises;  // rather than gives the output
+
+  static constexpr int kPanelBytes = 2 * kChunk * kChunk;
+  static constexpr int kVectorBytes = 4 * 4 * kChunk + 8;  // four floats a token, and a flag
+
+  constexpr int threads() const { return (groups + 1 + loader) * 4 * kWarpSize; }
+  constexpr int key_panels() const { return ceil_div(shape.key_dim, kChunk); }
+  constexpr int value_panels() const { return ceil_div(shape.value_dim, kChunk); }
+
+  // A carry holds N and then M, padded to whole panels, in fp32.
+  constexpr int carry_columns() const { return key_panels() * kChunk; }
+  constexpr int carry_rows() const { return (value_panels() + key_panels()) * kChunk; }
+  constexpr int carry_bytes() const { return 4 * carry_rows() * carry_columns(); }
+
+  constexpr int blocks_per_head() const {
+    return ceil_div(value_panels() + summarises * key_panels(), groups);
+  }
+  constexpr int blocks_per_segment() const { return shape.heads() * blocks_per_head(); }
+
+  constexpr int loaded_stages() const { return stages + loader + ahead; }
+  constexpr int loaded_panels() const { return (2 - summarises) * key_panels(); }
+  constexpr int panels() const { return loaded_stages() * loaded_panels() + (2 + groups) * stages; }
+  constexpr int shared_bytes() const {
+    return panels() * kPanelBytes + loaded_stages() * kVectorBytes;
+  }
+};
+
+// The schedule needs nothing else.
+struct ScheduleConfig {
+  int shortest_segment;  // in chunks
+};
+
+struct ChainConfig {
+  RuleShape shape;
+
+  static constexpr int kRows = 8;  // of the state, for one block
+
+  constexpr PrefillConfig layout() const { return {shape, 0, 1, 0, 1, 0, 0, 0}; }
+  constexpr int slices() const { return layout().key_panels() <= 2 ? 4 : 2; }
+  constexpr int threads() const { return slices() * layout().carry_columns(); }
+  constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }
+  constexpr int shared_bytes() const { return 4 * kRows * (threads() + layout().carry_columns()); }
+};
+
+struct alignas(kWordBytes) Segment {
+  int sequence;
+  int first;  // token
+  int length;
+  int position;  // of its first token in the sequence
+  int source;
+  int destination;
+  int following;  // segments of its sequence
+  int padding;
+};
+
+// The workspace holds this, the segments, and then a carry for each cut segment and head.
+struct alignas(kWordBytes) Schedule {
+  int segments;
+  int cut_segments;  // they come first
+};
+
+struct PrefillParams {
+  RuleParams rule;
+  Schedule* schedule;
+  char* carries;
+  int split_limit;  // the most cut segments; about as many as run at once
+  u32 blocks;       // of this launch
+};
+
+}  // namespace lathe::delta

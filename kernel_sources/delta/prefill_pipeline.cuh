@@ -1,0 +1,138 @@
+// What the chunked kernel's two kinds of warp group share: work, shared memory and barriers.
+#pragma once
+
+#include "common/panel.cuh"
+#include "delta/segments.cuh"
+
+namespace lathe::delta {
+
+// Some rows of one head's state, through one segment.
+template <PrefillConfig C>
+struct Work {
+  u32 index;  // of the segment
+  u32 head;
+  u32 first_panel;  // of rows
+  Segment segment;
+
+  LATHE_INLINE Work(const PrefillParams& p, u32 number)
+      : index(number / C.blocks_per_segment()),
+        head(number / C.blocks_per_head() % C.shape.heads()),
+        first_panel(number % C.blocks_per_head() * C.groups),
+        segment(ptx::load(segments_in(p) + index)) {}
+
+  LATHE_INLINE static u32 count(const PrefillParams& p) {
+    const int* segments = C.summarises != 0 ? &p.schedule->cut_segments : &p.schedule->segments;
+    return uniform(ptx::load(segments)) * C.blocks_per_segment();
+  }
+
+  // Those of its fields that are needed for each chunk.
+  LATHE_INLINE void make_uniform() {
+    segment = {uniform(segment.sequence),  uniform(segment.first),  uniform(segment.length),
+               uniform(segment.position),  segment.source,          uniform(segment.destination),
+               uniform(segment.following), uniform(segment.padding)};
+  }
+
+  // Nothing follows a sequence's last segment, so it needs no summary.
+  LATHE_INLINE bool runs() const {
+    return segment.padding == 0 && (C.summarises == 0 || segment.following > 0);
+  }
+};
+
+struct alignas(8) Pair {
+  float values[2];
+};
+
+// A number for each token of a chunk.
+struct TokenVector {
+  Pair pairs[kChunk / 2];
+
+  LATHE_INLINE float operator[](u32 token) const { return pairs[token / 2].values[token % 2]; }
+
+  // For the column of a lane's sum i.
+  LATHE_INLINE float for_sum(int i) const {
+    const Pair pair = pairs[i / 4 * 4 + lane_index() % 4];
+    return pair.values[i % 2];
+  }
+};
+
+struct ChunkVectors {
+  TokenVector log2_decay;  // c: summed from the chunk's start
+  TokenVector beta;
+  TokenVector from_start;  // gamma
+  TokenVector to_end;      // exp(c_C - c_i)
+  u32 exists;              // zero after the block's last chunk
+};
+
+// A chunk's place in two rings of fp16 panels: one for what is loaded, one for what is solved.
+template <PrefillConfig C>
+struct Stage {
+  static_assert(sizeof(ChunkVectors) == C.kVectorBytes);
+
+  u32 loaded = 0;
+  u32 solved = 0;
+
+  LATHE_INLINE Panel inverse() const { return panels() + 2 * solved; }  // T B
+  LATHE_INLINE Panel scores() const { return inverse() + 1; }           // Q K^T * Gamma
+  LATHE_INLINE Panel k() const { return panels() + (2 * C.stages + loaded * C.loaded_panels()); }
+  LATHE_INLINE Panel q() const { return k() + C.key_panels(); }
+  LATHE_INLINE ChunkVectors& vectors() const {
+    return reinterpret_cast<ChunkVectors*>((panels() + C.panels()).start)[loaded];
+  }
+  LATHE_INLINE Panel values(u32 group) const {
+    return panels() + (C.panels() - 1 - group * C.stages - solved);
+  }
+
+  LATHE_INLINE Stage after(u32 count) const {
+    return {(loaded + count) % C.loaded_stages(), (solved + count) % C.stages};
+  }
+
+  // Barriers 1 to 3 are the groups' own. The one that frees a stage also hands the solver what the
+  // loader has just converted.
+  LATHE_INLINE void mark_free() const { ptx::arrive_on(4 + solved, C.threads()); }
+  LATHE_INLINE void wait_until_free() const { ptx::sync_on(4 + solved, C.threads()); }
+  LATHE_INLINE void mark_ready(u32 group) const {
+    ptx::arrive_on(6 + 2 * solved + group, 2 * kGroupThreads);
+  }
+  LATHE_INLINE void wait_until_ready(u32 group) const {
+    ptx::sync_on(6 + 2 * solved + group, 2 * kGroupThreads);
+  }
+
+ private:
+  LATHE_INLINE static Panel panels() { return {ptx::shared_memory()}; }
+};
+
+LATHE_INLINE void sync_group(u32 group) { ptx::sync_on(1 + group, kGroupThreads); }
+
+// A group moves a panel as four words for each thread: the same word of every 16th row.
+struct PanelWords {
+  static constexpr int kCount = 4;
+  static constexpr int kRowStep = kPanelSide / kCount;
+
+  LATHE_INLINE static int row(int i) {
+    return static_cast<int>(ptx::thread_index() % kGroupThreads / 8) + i * kRowStep;
+  }
+  LATHE_INLINE static u32 column() { return ptx::thread_index() % 8 * 8; }
+  LATHE_INLINE static Word* in(Panel panel, int i) {
+    return reinterpret_cast<Word*>(panel.at(row(0), 2 * column()) + i * kRowStep * kPanelRowBytes);
+  }
+
+  // Starts copying kPanels panels. Rows and columns past the counts become zero.
+  template <int kPanels>
+  LATHE_INLINE static void fetch(Panel to, const char* first_row, i64 stride, int rows,
+                                 int columns) {
+    const char* from = first_row + row(0) * stride + 2 * column();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const bool inside = columns >= (panel + 1) * kPanelSide ||
+                            static_cast<int>(column()) + panel * kPanelSide < columns;
+        ptx::copy_async_past_l1(in(to + panel, i), from + panel * kPanelRowBytes,
+                                inside && row(i) < rows);
+      }
+      from += kRowStep * stride;
+    }
+  }
+};
+
+}  // namespace lathe::delta

@@ -1,0 +1,24 @@
+// Finds the schedule's segments and their carries in the workspace.
+#pragma once
+
+#include "delta/prefill.h"
+#include "delta/sequences.cuh"
+
+namespace lathe::delta {
+
+LATHE_INLINE Segment* segments_in(const PrefillParams& p) {
+  return reinterpret_cast<Segment*>(p.schedule + 1);
+}
+
+LATHE_INLINE bool is_cut(const Segment& segment) {
+  return segment.position + segment.following > 0;
+}
+
+// After the chain, the rows of N hold the segment's start.
+template <PrefillConfig C>
+LATHE_INLINE char* carry_row(const PrefillParams& p, u32 segment, u32 head, u32 row) {
+  return p.carries + (u64{segment} * C.shape.heads() + head) * C.carry_bytes() +
+         row * C.carry_columns() * 4;
+}
+
+}  // namespace lathe::delta

@@ -1,0 +1,120 @@
+#include <bit>
+
+#include "ops/common/dtype.h"
+#include "ops/delta/planner.h"
+
+namespace lathe::delta {
+namespace {
+
+constexpr int kMaxThreads = 256;
+constexpr int kMaxVector = 8;
+
+// An upper estimate, which the tests hold against ptxas's reports. Left alone, it takes twice this.
+int registers_needed(const ConvConfig& config) {
+  const ConvShape& shape = config.shape;
+  const int inputs =
+      (config.tile + shape.window()) * ceil_div(config.vector * size_of(shape.dtype), 4);
+  return larger(36 + inputs + config.vector * (shape.width + 1), 44 + 11 * config.items);
+}
+
+jit::Specialisation specialise(const jit::Kernel& kernel) {
+  const auto c = kernel.config<ConvConfig>();
+  const ConvShape& shape = c.shape;
+  const char* op = "causal_conv1d";
+  const std::string name = concat(
+      op, "_c", shape.channels, "_w", shape.width, "_", ops::name_of(shape.dtype), "_w",
+      ops::name_of(shape.weight), "_b", ops::name_of(shape.bias), "_s", ops::name_of(shape.state),
+      shape.silu != 0 ? "_silu" : "", c.aligned != 0 ? "" : "_unaligned", "_t", c.threads, "_i",
+      c.items, "_v", c.vector, "x", c.tile, "_p", c.prefetch);
+  return {op, name,
+          jit::Initializer()
+              .add("shape", jit::Initializer()
+                                .add("channels", shape.channels)
+                                .add("width", shape.width)
+                                .add("dtype", "DType", shape.dtype)
+                                .add("weight", "DType", shape.weight)
+                                .add("bias", "DType", shape.bias)
+                                .add("state", "DType", shape.state)
+                                .add("silu", shape.silu))
+              .add("aligned", c.aligned)
+              .add("threads", c.threads)
+              .add("items", c.items)
+              .add("vector", c.vector)
+              .add("tile", c.tile)
+              .add("prefetch", c.prefetch)
+              .text(),
+          (1 << 16) / (c.threads * round_up(registers_needed(c), 8))};
+}
+
+constexpr jit::KernelTemplate kTemplate{"delta/conv.cuh",    "delta::convolve",
+                                        "delta::ConvConfig", "delta::ConvParams",
+                                        sizeof(ConvParams),  specialise};
+
+ConvConfig bare_config(const ConvProblem& problem) {
+  const bool aligned = problem.aligned && problem.shape.channels % kMaxVector == 0;
+  return {problem.shape, aligned, 128, 1, aligned ? 8 / size_of(problem.shape.dtype) : 1, 16, 2};
+}
+
+}  // namespace
+
+ConvConfig choose(const ConvProblem& problem, const jit::Architecture& /*architecture*/) {
+  ConvConfig config = bare_config(problem);
+  if (problem.sequences * problem.shape.channels > 1 << 16) config.items = 4;
+  return config;
+}
+
+std::vector<ConvConfig> candidates(const ConvProblem& problem) {
+  std::vector<ConvConfig> configs;
+  ConvConfig config = bare_config(problem);
+  for (config.threads = 64; config.threads <= kMaxThreads; config.threads *= 2) {
+    for (config.vector = config.aligned != 0 ? 2 : 1; config.vector <= kMaxVector;
+         config.vector *= 2) {
+      for (config.tile = 8; config.tile <= 32; config.tile *= 2) {
+        // The two kinds of block do not affect each other's speed, so their knobs move together.
+        config.items = config.tile / 8;
+        configs.push_back(config);
+      }
+    }
+  }
+  return configs;
+}
+
+const char* objection(const ConvConfig& config, const jit::Architecture& /*architecture*/) {
+  constexpr int kMaxTileBytes = 256;
+  if (config.threads < kWarpSize || config.threads > kMaxThreads ||
+      config.threads % kWarpSize != 0) {
+    return "threads must be a multiple of 32 up to 256";
+  }
+  if (config.items < 1 || config.items > 8) return "items must be from 1 to 8";
+  if (!std::has_single_bit<unsigned>(config.vector) || config.vector > kMaxVector) {
+    return "vector must be 1, 2, 4 or 8";
+  }
+  if (config.aligned == 0 && config.vector > 1) return "misaligned rows need vector=1";
+  if (config.tile < 1 || config.tile > 32) return "tile must be from 1 to 32";
+  if (config.prefetch > 16) return "prefetch may be up to 16";
+  if (config.tile * config.vector * size_of(config.shape.dtype) > kMaxTileBytes) {
+    return "the tile would not fit in the registers";
+  }
+  return nullptr;
+}
+
+std::array<ops::Knob, 5> knobs(ConvConfig& config) {
+  return {{{"threads", &config.threads},
+           {"items", &config.items},
+           {"vector", &config.vector},
+           {"tile", &config.tile},
+           {"prefetch", &config.prefetch}}};
+}
+
+ops::Plan plan(const ConvProblem& problem, const ConvConfig& config,
+               const jit::Target& /*target*/) {
+  const bool tiled = !problem.per_token && problem.tokens > problem.shape.window();
+  const std::int64_t tiles =
+      tiled ? problem.rows * ceil_div<std::int64_t>(problem.tokens, config.tile) : 0;
+  ops::Plan result;
+  result.add({kTemplate, config, config.threads, 1, 0},
+             problem.sequences * config.blocks_per_start() + tiles * config.blocks_per_tile());
+  return result;
+}
+
+}  // namespace lathe::delta

@@ -1,0 +1,50 @@
+// The family's planners, as ops/common/planning.h describes them. They are pure.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "ops/common/planning.h"
+#include "ops/delta/problem.h"
+
+namespace lathe::delta {
+
+DecodeConfig choose(const DecodeProblem& problem, const jit::Architecture& architecture);
+std::vector<DecodeConfig> candidates(const DecodeProblem& problem);
+const char* objection(const DecodeConfig& config, const jit::Architecture& architecture);
+std::array<ops::Knob, 4> knobs(DecodeConfig& config);
+ops::Plan plan(const DecodeProblem& problem, const DecodeConfig& config, const jit::Target& target);
+
+// How a prefill runs. Of this, only `chunked` is compiled in.
+struct PrefillChoice {
+  PrefillConfig chunked;
+  int recurrent;   // the recurrent kernel serves in its place
+  int split;       // long sequences may be cut into segments
+  int persistent;  // one block for each SM, rather than for each piece of work
+};
+
+PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture);
+std::vector<PrefillChoice> candidates(const PrefillProblem& problem);
+const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture);
+std::array<ops::Knob, 8> knobs(PrefillChoice& choice);
+ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
+               const jit::Target& target);
+
+// How many segments the long sequences of a call may be cut into, all together. Zero: none are cut.
+int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
+                const jit::Target& target);
+
+// Where the carries begin in the workspace, after the schedule.
+std::size_t schedule_bytes(const PrefillProblem& problem, int split_limit);
+
+ConvConfig choose(const ConvProblem& problem, const jit::Architecture& architecture);
+std::vector<ConvConfig> candidates(const ConvProblem& problem);
+const char* objection(const ConvConfig& config, const jit::Architecture& architecture);
+std::array<ops::Knob, 5> knobs(ConvConfig& config);
+ops::Plan plan(const ConvProblem& problem, const ConvConfig& config, const jit::Target& target);
+
+// The shape's part of a kernel's name, and its initializer.
+std::string shape_name(const RuleShape& shape);
+jit::Initializer initializer_of(const RuleShape& shape);
+
+}  // namespace lathe::delta

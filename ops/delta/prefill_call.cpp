@@ -1,0 +1,56 @@
+#include "ops/delta/calls.h"
+#include "ops/delta/rule_checks.h"
+
+namespace lathe::delta {
+namespace {
+
+PrefillProblem examine(const lathe_gated_delta_args& args, CheckedRule& rule) {
+  const StateFields& fields = rule.fields();
+  if (fields.indices.tensor.rank > 1 || fields.write_indices.tensor.rank > 1) {
+    reject("indices and write_indices must have one axis: drafts belong to gated_delta_decode");
+  }
+  if (args.q.rank == 3 && !fields.cu_seqlens.present()) {
+    reject("q must have the axes [sequences, length, heads, K], or come with cu_seqlens");
+  }
+  rule.batch().needs_alignment({"v", args.v});
+  rule.batch().needs_alignment({"out", args.out});
+  const BatchProblem batch = rule.batch().problem();
+  // Empty sequences still have their states copied.
+  const std::int64_t tokens = larger<std::int64_t>(batch.rows * batch.tokens, 1);
+  return {{batch.sequences, 1, tokens, batch.aligned}, rule.shape(), args.batch_invariant != 0};
+}
+
+}  // namespace
+
+PrefillProblem describe_prefill(const lathe_gated_delta_args& args) {
+  CheckedRule rule(args, ops::Data::ignored);
+  return examine(args, rule);
+}
+
+void launch_prefill(jit::Runtime& runtime, const lathe_gated_delta_args& args, CUstream stream) {
+  CheckedRule rule(args, ops::Data::needed);
+  const PrefillProblem problem = examine(args, rule);
+  if (problem.sequences == 0) return;
+  const jit::DeviceScope scope(stream, args.q.data);
+  const jit::Target target = scope.device().target();
+  const PrefillChoice choice = ops::config_for(problem, *target.architecture, args.config);
+  const ops::Plan planned = plan(problem, choice, target);
+  rule.batch().overlaps().add_workspace(args.workspace, args.workspace_bytes,
+                                        planned.workspace_bytes);
+
+  const int limit = split_limit(problem, choice, target);
+  auto* workspace = static_cast<char*>(args.workspace);
+  // The recurrent kernel takes just the first member.
+  PrefillParams params{rule.params(), reinterpret_cast<Schedule*>(workspace),
+                       choice.recurrent != 0 ? nullptr : workspace + schedule_bytes(problem, limit),
+                       limit, 0};
+  std::array<jit::ReadyLaunch, ops::Plan::kMaxLaunches> launches;
+  for (std::size_t i = 0; i < planned.count; ++i)
+    launches[i] = runtime.ready(planned.slots[i], scope);
+  for (std::size_t i = 0; i < planned.count; ++i) {
+    params.blocks = planned.slots[i].blocks;
+    launches[i](&params, stream);
+  }
+}
+
+}  // namespace lathe::delta

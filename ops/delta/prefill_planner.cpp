@@ -1,0 +1,170 @@
+#include "ops/delta/planner.h"
+
+namespace lathe::delta {
+namespace {
+
+constexpr const char* kOp = "gated_delta_prefill";
+constexpr int kMaxChunkedKeyDim = 256;
+constexpr int kShortestSegment = 4;
+
+jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
+  const auto c = kernel.config<PrefillConfig>();
+  return {kOp,
+          concat(kOp, c.summarises != 0 ? "_summarise" : "", shape_name(c.shape),
+                 c.wgmma != 0 ? "_wgmma" : "_mma", "_g", c.groups, "_l", c.loader, "_s", c.stages,
+                 "_a", c.ahead, "_p", c.prefetch),
+          jit::Initializer()
+              .add("shape", initializer_of(c.shape))
+              .add("wgmma", c.wgmma)
+              .add("groups", c.groups)
+              .add("loader", c.loader)
+              .add("stages", c.stages)
+              .add("ahead", c.ahead)
+              .add("prefetch", c.prefetch)
+              .add("summarises", c.summarises)
+              .text()};
+}
+
+jit::Specialisation specialise_schedule(const jit::Kernel& kernel) {
+  const int shortest = kernel.config<ScheduleConfig>().shortest_segment;
+  return {kOp, concat(kOp, "_schedule"),
+          jit::Initializer().add("shortest_segment", shortest).text()};
+}
+
+jit::Specialisation specialise_chain(const jit::Kernel& kernel) {
+  const RuleShape shape = kernel.config<ChainConfig>().shape;
+  return {kOp, concat(kOp, "_chain", shape_name(shape)),
+          jit::Initializer().add("shape", initializer_of(shape)).text()};
+}
+
+constexpr jit::KernelTemplate kChunked{"delta/prefill.cuh",    "delta::prefill",
+                                       "delta::PrefillConfig", "delta::PrefillParams",
+                                       sizeof(PrefillParams),  specialise_chunked};
+constexpr jit::KernelTemplate kSchedule{"delta/schedule.cuh",    "delta::schedule",
+                                        "delta::ScheduleConfig", "delta::PrefillParams",
+                                        sizeof(PrefillParams),   specialise_schedule};
+constexpr jit::KernelTemplate kChain{"delta/chain.cuh",     "delta::chain",
+                                     "delta::ChainConfig",  "delta::PrefillParams",
+                                     sizeof(PrefillParams), specialise_chain};
+
+bool can_be_chunked(const PrefillProblem& problem) {
+  constexpr int kWordElements = kWordBytes / 2;
+  const RuleShape& shape = problem.shape;
+  return problem.aligned && size_of(shape.dtype) == 2 && shape.key_dim <= kMaxChunkedKeyDim &&
+         shape.key_dim % kWordElements == 0 && shape.value_dim % kWordElements == 0;
+}
+
+// With three or four groups, the state's need registers from the others, which takes sm_90.
+bool fits_registers(const PrefillConfig& config) {
+  if (config.loader != 0) return config.wgmma != 0 && config.key_panels() <= 2;
+  return config.groups == 1 || config.key_panels() == 1;
+}
+
+}  // namespace
+
+PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture) {
+  constexpr std::int64_t kFewChunks = 256;
+  constexpr std::int64_t kShortSequence = 512;
+  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 1, 2, 1, 1, 0};
+  config.loader = fits_registers(config);
+  // With little to do, more blocks with fewer rows each finish sooner.
+  if (ceil_div<std::int64_t>(problem.tokens, kChunk) * problem.shape.heads() > kFewChunks &&
+      config.value_panels() > 1) {
+    config.groups = 2;
+    if (!fits_registers(config)) config.groups = 1;
+  }
+  if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
+  if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
+  return {config, !can_be_chunked(problem), !problem.batch_invariant,
+          problem.tokens <= problem.sequences * kShortSequence};
+}
+
+std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
+  std::vector<PrefillChoice> choices;
+  if (!can_be_chunked(problem)) return choices;
+  for (int bits = 0; bits < 64; ++bits) {
+    const auto bit = [&](int index) { return bits >> index & 1; };
+    choices.push_back({{problem.shape, bit(0), 1 + bit(1), bit(2), 1 + bit(3), bit(4), 1, 0},
+                       0,
+                       !problem.batch_invariant,
+                       bit(5)});
+  }
+  return choices;
+}
+
+const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture) {
+  const PrefillConfig& config = choice.chunked;
+  if (choice.recurrent != 0) return nullptr;
+  if (std::max({config.wgmma, config.loader, config.ahead, config.prefetch, choice.split,
+                choice.persistent}) > 1) {
+    return "wgmma, loader, ahead, prefetch, split and persistent must be 0 or 1";
+  }
+  if (config.wgmma != 0 && !architecture.has_warp_groups()) return "wgmma needs sm_90";
+  if (config.groups < 1 || config.groups > smaller(2, config.value_panels())) {
+    return "groups must be 1, or 2 for a state of over 64 rows";
+  }
+  if (config.stages < 1 || config.stages > 2) return "stages must be 1 or 2";
+  if (!fits_registers(config)) return "the state would not fit in the registers";
+  if (config.shared_bytes() > architecture.max_shared_bytes)
+    return "the stages would not fit in shared memory";
+  return nullptr;
+}
+
+std::array<ops::Knob, 8> knobs(PrefillChoice& choice) {
+  return {{{"wgmma", &choice.chunked.wgmma},
+           {"groups", &choice.chunked.groups},
+           {"loader", &choice.chunked.loader},
+           {"stages", &choice.chunked.stages},
+           {"ahead", &choice.chunked.ahead},
+           {"prefetch", &choice.chunked.prefetch},
+           {"split", &choice.split},
+           {"persistent", &choice.persistent}}};
+}
+
+int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
+                const jit::Target& target) {
+  constexpr std::int64_t kShortestCut = 16 * kChunk;
+  constexpr std::int64_t kMaxCarryBytes = 30 << 20;
+  const PrefillConfig& config = choice.chunked;
+  if (choice.split == 0 || problem.batch_invariant || problem.tokens < kShortestCut) return 0;
+  const auto limit = static_cast<int>(
+      std::min<std::int64_t>(target.sm_count / config.blocks_per_segment(),
+                             kMaxCarryBytes / config.carry_bytes() / config.shape.heads()));
+  return limit < 3 ? 0 : limit;
+}
+
+std::size_t schedule_bytes(const PrefillProblem& problem, int split_limit) {
+  return sizeof(Schedule) + (problem.sequences + split_limit) * sizeof(Segment);
+}
+
+ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
+               const jit::Target& target) {
+  if (choice.recurrent != 0) {
+    // The config for one sequence serves any number, so warm-up need not know it.
+    const DecodeProblem one{{1, 1, problem.tokens, problem.aligned}, problem.shape};
+    return plan(DecodeProblem{problem, problem.shape}, choose(one, *target.architecture), target);
+  }
+  const PrefillConfig& config = choice.chunked;
+  const std::int64_t heads = problem.shape.heads();
+  const int limit = split_limit(problem, choice, target);
+  ops::Plan result;
+  result.workspace_bytes = schedule_bytes(problem, limit) + limit * heads * config.carry_bytes();
+  result.add({kSchedule, ScheduleConfig{kShortestSegment}, kWarpSize, 1, 0}, 1);
+  if (limit > 0) {
+    PrefillConfig summary = config;
+    summary.summarises = 1;
+    const ChainConfig chain{problem.shape};
+    result.add({kChunked, summary, summary.threads(), 1, summary.shared_bytes()},
+               std::int64_t{limit - 1} * summary.blocks_per_segment());
+    // A cut sequence has three segments or more.
+    result.add({kChain, chain, chain.threads(), 1, chain.shared_bytes()},
+               limit / 3 * heads * chain.blocks_per_head());
+  }
+  const std::int64_t most =
+      (problem.sequences + larger(limit - 1, 0)) * config.blocks_per_segment();
+  result.add({kChunked, config, config.threads(), 1, config.shared_bytes()},
+             choice.persistent != 0 ? smaller<std::int64_t>(most, target.sm_count) : most);
+  return result;
+}
+
+}  // namespace lathe::delta

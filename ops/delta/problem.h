@@ -1,0 +1,53 @@
+// Everything that the family's planners may look at.
+#pragma once
+
+#include <cstdint>
+
+#include "delta/conv.h"
+#include "delta/decode.h"
+#include "delta/prefill.h"
+
+namespace lathe::delta {
+
+constexpr std::int64_t kMaxSequences = 1 << 20;
+constexpr std::int64_t kMaxTokens = 1 << 30;
+constexpr std::int64_t kMaxSlots = (std::int64_t{1} << 31) - 1;
+constexpr std::int64_t kMaxHeads = 1024;
+constexpr std::int64_t kMaxKeyDim = 512;
+constexpr std::int64_t kMaxValueDim = 4096;
+constexpr std::int64_t kMaxChannels = 1 << 20;
+constexpr std::int64_t kMaxWidth = 4;
+
+struct BatchProblem {
+  std::int64_t sequences;
+  std::int64_t rows;    // of the token axes: 1 with cu_seqlens, else the sequences
+  std::int64_t tokens;  // in each row
+  bool aligned;         // pointers and strides of what moves in vectors are multiples of 16 bytes
+
+  static constexpr std::int64_t kMaxCount = kMaxSequences;
+  std::int64_t& count() { return sequences; }
+};
+
+struct DecodeProblem : BatchProblem {
+  RuleShape shape;
+};
+
+// Its token axes are flattened, since only the device looks at the lengths.
+struct PrefillProblem : BatchProblem {
+  RuleShape shape;
+  bool batch_invariant;
+
+  static constexpr std::int64_t kMaxCount = kMaxTokens;
+  std::int64_t& count() { return tokens; }
+};
+
+struct ConvProblem : BatchProblem {
+  ConvShape shape;
+  bool per_token;
+};
+
+// These fail on what no kernel serves, and name the field.
+void check_shape(const RuleShape& shape);
+void check_shape(const ConvShape& shape);
+
+}  // namespace lathe::delta

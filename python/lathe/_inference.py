@@ -1,0 +1,74 @@
+"""Launches the ops that have no gradient. Their arguments are their C struct's fields, in order."""
+
+import sys
+from functools import cache
+from typing import Any
+
+from lathe import _arrays, _native
+from lathe.errors import ArgumentError
+
+_STATES = (
+    "Tensor? cu_seqlens, Tensor? initial_state, Tensor(b!)? final_state, Tensor(c!)? pool, "
+    "Tensor? indices, Tensor? write_indices, Tensor? accepted, Tensor? has_initial_state, "
+    "int first_valid_slot"
+)
+_RULE = (
+    "Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor? g, Tensor? beta, Tensor? A_log, "
+    f"Tensor? dt_bias, {_STATES}, int gate_form, bool double_beta, bool l2norm, int head_map, "
+    "float scale, str? config, Tensor? checkpoint_cu_starts, Tensor(d!)? checkpoints, "
+    "Tensor? checkpoint_indices, int checkpoint_interval, bool batch_invariant, "
+    "Tensor(e!)? workspace"
+)
+# As torch.ops.lathe has them.
+SCHEMAS = {
+    "gated_delta_decode": _RULE,
+    "gated_delta_prefill": _RULE,
+    "causal_conv1d": (
+        f"Tensor x, Tensor(a!) out, Tensor weight, Tensor? bias, {_STATES}, bool silu, str? config"
+    ),
+}
+
+
+@cache
+def _outputs(op: str) -> list[int]:
+    return [i for i, field in enumerate(SCHEMAS[op].split(",")) if "!" in field]
+
+
+def launch(framework: Any, op: str, stream: int | None, *fields: Any) -> None:
+    """Allocates the workspace, if the op has one and it is not given."""
+    framework.mark_written(*(fields[i] for i in _outputs(op)))
+    if SCHEMAS[op].endswith("workspace") and fields[-1] is None:
+        size = framework.call(getattr(_native, f"{op}_workspace_size"), stream, *fields)
+        if size > 0:
+            fields = (*fields[:-1], framework.empty(fields[0], (size,), "uint8"))
+    framework.call(getattr(_native, op), stream, *fields)
+
+
+def framework_of(op: str, name: str, array: Any) -> Any:
+    """The module that allocates and launches for this array."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        import lathe._tensors as tensors
+
+        return tensors
+    _arrays.require_array(op, name, array)
+    return _arrays
+
+
+def run(framework: Any, op: str, stream: int | None, *fields: Any) -> None:
+    if framework is _arrays:
+        return launch(framework, op, stream, *fields)
+    import torch
+
+    import lathe.torch_ops  # noqa: F401
+
+    tensors = [field for field in fields if isinstance(field, torch.Tensor)]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise ArgumentError(f"{op} has no gradient; call it under torch.no_grad()")
+    # Only tracers and tensor subclasses need the dispatcher, which is slow with this many fields.
+    is_plain = not torch.compiler.is_compiling() and all(
+        type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors
+    )
+    if stream is not None or (is_plain and torch._C._len_torch_dispatch_stack() == 0):
+        return launch(framework, op, stream, *fields)
+    getattr(torch.ops.lathe, op)(*fields)

@@ -1,0 +1,226 @@
+#include <cmath>
+
+#include "tests/device/delta_cases.h"
+#include "tests/support/backend.h"
+#include "tests/support/catch.h"
+
+using namespace lathe;
+using namespace lathe::test;
+using delta::RuleShape;
+
+namespace {
+
+constexpr RuleShape kSmall{1, 1, 2, 32, 48, DType::bf16, DType::f32};
+constexpr RuleShape kUsual{1, 1, 1, 128, 128, DType::bf16, DType::f32};
+
+RuleCase prefill(const RuleShape& shape, const Sequencing& layout) {
+  return {.shape = shape, .sequencing = layout, .prefill = true, .decay = 0.005};
+}
+
+// The planner's choice for long inputs, and the path for other cards.
+std::vector<std::string> both_paths() {
+  if (!current_device().architecture->has_warp_groups()) return {""};
+  return {"groups=2", "wgmma=0,loader=0,groups=1"};
+}
+
+void set_lengths(RuleRun& run, const Values& starts) {
+  for (std::size_t i = 0; i < starts.size(); ++i)
+    run.sequences.cu_seqlens.array.set_row(static_cast<std::int64_t>(i), {starts[i]});
+  run.sequences.cu_seqlens.array.upload();
+}
+
+}  // namespace
+
+TEST_CASE("prefill: every way to give states", "[prefill]") {
+  for (const Sequencing& layout : state_layouts({70, 130, 1, 0, 64}))
+    RuleRun(prefill(kSmall, layout)).run_and_check();
+  RuleRun(prefill(kSmall, {{0, 0}})).run_and_check();
+}
+
+TEST_CASE("prefill: lengths around a chunk's edges", "[prefill]") {
+  for (const std::string& config : both_paths()) {
+    RuleCase given = prefill(kUsual, {{1, 63, 64, 65, 111, 192}});
+    given.config = config;
+    given.l2norm = config.empty() || config[0] == 'g';
+    RuleRun(given).run_and_check();
+  }
+}
+
+TEST_CASE("prefill: sizes, head maps and dtypes", "[prefill]") {
+  const RuleShape shape = GENERATE(RuleShape{2, 2, 4, 64, 64, DType::f16, DType::bf16},
+                                   RuleShape{4, 2, 2, 40, 24, DType::bf16, DType::f16},
+                                   RuleShape{1, 1, 1, 96, 192, DType::bf16, DType::f32},
+                                   RuleShape{1, 1, 1, 256, 256, DType::bf16, DType::f32},
+                                   RuleShape{1, 1, 1, 192, 64, DType::f16, DType::f32},
+                                   // These two go to the recurrent kernel.
+                                   RuleShape{1, 1, 2, 32, 16, DType::f32, DType::f32},
+                                   RuleShape{1, 1, 2, 36, 20, DType::bf16, DType::f32});
+  RuleCase given = prefill(shape, {{150, 7}});
+  given.l2norm = given.cyclic = GENERATE(false, true);
+  if (given.cyclic) given.spacing = {8, 8, 16};
+  if (given.cyclic && shape.value_dim == 192 && current_device().architecture->has_warp_groups())
+    given.config = "groups=2";
+  RuleRun(given).run_and_check();
+}
+
+TEST_CASE("prefill: gate forms", "[prefill]") {
+  RuleCase given = prefill(kSmall, {{100}});
+  given.form = GENERATE(LATHE_GATES_LOG, LATHE_GATES_LINEAR, LATHE_GATES_RAW);
+  for (const DType dtype : {DType::f32, DType::bf16, DType::none}) {
+    const bool raw = given.form == LATHE_GATES_RAW;
+    given.g = raw && dtype == DType::none ? DType::f16 : dtype;
+    given.beta = dtype;
+    given.double_beta = raw && dtype == DType::bf16;
+    given.decay = dtype == DType::f32 ? 3 : 0.005;
+    given.scale = dtype == DType::f32 ? 0.3 : 0;
+    RuleRun(given).run_and_check();
+  }
+}
+
+TEST_CASE("prefill: decay that would overflow above the diagonal, and alpha of zero", "[prefill]") {
+  for (const lathe_gate_form form : {LATHE_GATES_LOG, LATHE_GATES_LINEAR}) {
+    RuleCase given = prefill(kSmall, {{150}});
+    given.form = form;
+    RuleRun run(given);
+    for (const int t : {0, 5, 6, 7, 8, 63, 100, 101, 102, 140}) {
+      run.g.set_row(t, form == LATHE_GATES_LOG ? Values{-INFINITY, -80} : Values{0, 1e-30});
+    }
+    run.run_and_check();
+  }
+}
+
+TEST_CASE("prefill: repeated keys", "[prefill]") {
+  const auto [g, beta, period] =
+      GENERATE(table<double, double, int>({{-1e-3, 0.835, 1}, {0, 1, 1}, {-1e-3, 0.5, 3}}));
+  for (const std::string& config : both_paths()) {
+    RuleCase given = prefill(kUsual, {{192}, Axes::packed, States::final_only});
+    given.config = config;
+    RuleRun run(given);
+    for (int t = 0; t < 192; ++t) {
+      run.k.set_row(t, run.k.given(t % period));
+      run.g.set_row(t, {g});
+      run.beta.set_row(t, {beta});
+    }
+    run.run_and_check();
+  }
+}
+
+TEST_CASE("prefill: values far outside the range of fp16", "[prefill]") {
+  RuleCase given = prefill(kSmall, {{200}});
+  given.size = GENERATE(1e-12, 1e12);
+  RuleRun run(given);
+  run.run_and_check();
+  for (int row = 2 * 100; row < 2 * 200; ++row) {
+    Values values = run.v.given(row);
+    for (double& value : values) value *= given.size < 1 ? 1e9 : 0;
+    run.v.set_row(row, values);
+  }
+  run.run_and_check();
+}
+
+TEST_CASE("prefill: every legal config gives the same bits", "[prefill]") {
+  RuleCase given = prefill({1, 1, 1, 64, 72, DType::bf16, DType::f32}, {{260, 0, 5}});
+  // More work than SMs, so that persistent blocks take several pieces.
+  given.sequencing.lengths.insert(given.sequencing.lengths.end(), emulated() ? 15 : 300, 0);
+  given.sequencing.lengths.insert(given.sequencing.lengths.end(), emulated() ? 2 : 300, 65);
+  const std::vector<std::string> configs =
+      configs_of(problem_of("gated_delta_prefill", given.shape));
+  REQUIRE(configs.size() > 4);
+  RuleRun run(given);
+  std::map<std::string, std::string> bits;
+  for (const std::string& config : configs) {
+    CAPTURE(config);
+    run.config = config;
+    run.upload();
+    run.launch();
+    const std::string path = config.substr(0, config.find(','));
+    if (!bits.contains(path)) run.check();
+    run.out.download();
+    run.sequences.destination.download();
+    const std::string result = run.out.result_bytes() + run.sequences.destination.result_bytes();
+    const bool same = bits.try_emplace(path, result).first->second == result;
+    CHECK(same);
+  }
+}
+
+TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") {
+  const auto [shape, lengths] = GENERATE(table<RuleShape, std::vector<int>>(
+      {{{1, 1, 1, 40, 24, DType::bf16, DType::bf16}, {70, 1500, 0, 1300, 3}}, {kUsual, {1100}}}));
+  RuleCase given = prefill(shape, {lengths, Axes::packed, States::in_place});
+  given.decay = 1e-4;
+  given.checkpoint_interval = 512;
+  given.checkpoint_starts = {0};
+  for (const int length : lengths)
+    given.checkpoint_starts.push_back(given.checkpoint_starts.back() + std::floor(length / 512.0));
+  if (shape.value_dim > 64) given.config = both_paths().front();
+  RuleRun run(given);
+  // Weak writes, so that the first state still counts at the end.
+  for (int t = 0; t < run.sequences.total(); ++t) run.beta.set_row(t, {run.beta.given(t)[0] / 16});
+  run.run_and_check();
+  const std::string cut = run.out.result_bytes();
+  run.config += run.config.empty() ? "split=0" : ",split=0";
+  run.upload();
+  run.launch();
+  run.out.download();
+  const bool took_another_path = cut != run.out.result_bytes();
+  CHECK(took_another_path);
+}
+
+TEST_CASE("prefill: checkpoints, dense and in the pool", "[prefill]") {
+  RuleCase given = prefill(
+      kSmall, {{100, 63, 200, 128}, Axes::packed, States::pool, 0, 12, {{0}, {1}, {2}, {3}}});
+  given.shape.dtype = GENERATE(DType::bf16, DType::f32);
+  given.checkpoint_interval = 64;
+  // The first has room for more than it needs, and the last for fewer.
+  given.checkpoint_starts = {0, 2, 2, 5, 6};
+  RuleRun(given).run_and_check();
+  given.checkpoint_indices = {11, 10, 9, -1, 7, 6};
+  RuleRun(given).run_and_check();
+}
+
+TEST_CASE("prefill: a checkpoint is the final state of a prefill that stops there", "[prefill]") {
+  RuleCase given = prefill(kSmall, {{300}});
+  given.checkpoint_interval = 128;
+  given.checkpoint_starts = {0, 2};
+  RuleRun run(given);
+  run.run_and_check();
+  for (const int j : {0, 1}) {
+    set_lengths(run, {0, 128.0 * (j + 1)});
+    run.launch();
+    run.sequences.destination.download();
+    const bool same = run.sequences.destination.result(0) == run.checkpoints.result(j);
+    CHECK(same);
+  }
+}
+
+TEST_CASE("prefill: decode goes on where it stopped", "[prefill]") {
+  RuleRun run(prefill(kSmall, {{150}, Axes::packed, States::in_place}));
+  run.upload();
+  set_lengths(run, {0, 140});
+  run.launch();
+  const lathe_gated_delta_args args = run.args();
+  for (int t = 140; t < 150; ++t) {
+    set_lengths(run, {1.0 * t, t + 1.0});
+    require_ok(lathe_gated_delta_decode(delta_context(), &args, nullptr));
+  }
+  run.check();
+}
+
+TEST_CASE("prefill: with batch_invariant, neighbours do not change a sequence's bits",
+          "[prefill]") {
+  RuleCase given = prefill({1, 1, 1, 32, 16, DType::bf16, DType::f32}, {{1100, 1000, 900}});
+  given.batch_invariant = true;
+  RuleRun run(given);
+  const auto first_sequence = [&] {
+    run.upload();
+    run.launch();
+    run.out.download();
+    run.sequences.destination.download();
+    return std::pair(run.out.result(1099), run.sequences.destination.result(0));
+  };
+  const auto among_others = first_sequence();
+  run.check();
+  set_lengths(run, {0, 1100, 1100, 1100});
+  const bool same = first_sequence() == among_others;
+  CHECK(same);
+}
