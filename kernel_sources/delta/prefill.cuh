@@ -67,7 +67,7 @@ LATHE_INLINE void start_state(const PrefillParams& p, const Work<C>& work,
                               const ValueColumns<C>& columns, StatePanel<C>& state) {
   const Segment& segment = work.segment;
   if constexpr (C.summarises != 0) {
-    state.set_identity(columns.first() / kChunk - C.value_panels());
+    state.set_identity(columns.first() - C.value_panels() * kChunk);
   } else if (is_cut(segment)) {
     state.template load<DType::f32, C.carry_columns()>(
         carry_row<C>(p, work.index, work.head, columns.first()), columns.count());

@@ -6,14 +6,15 @@
 
 namespace lathe::delta {
 
-template <PrefillConfig C>
 struct Chunk {
-  u32 stream;  // a sequence's head
+  static constexpr u32 kHeads = 1024;  // the most that there may be
+
+  u32 stream;  // sequence and head, in one register
   int first;   // token
   int left;    // tokens in the segment from there on; zero past the block's last chunk
 
-  LATHE_INLINE u32 sequence() const { return stream / C.shape.heads(); }
-  LATHE_INLINE u32 head() const { return stream % C.shape.heads(); }
+  LATHE_INLINE u32 sequence() const { return stream / kHeads; }
+  LATHE_INLINE u32 head() const { return stream % kHeads; }
 };
 
 // Walks the chunks of all of a block's work.
@@ -22,14 +23,14 @@ class ChunkCursor {
  public:
   LATHE_INLINE explicit ChunkCursor(const PrefillParams& p) : p_(p), count_(Work<C>::count(p)) {}
 
-  LATHE_INLINE Chunk<C> after(Chunk<C> chunk) {
+  LATHE_INLINE Chunk after(Chunk chunk) {
     chunk.first += kChunk;
     chunk.left = larger(chunk.left - kChunk, 0);
 #pragma unroll 1
     for (; chunk.left == 0 && number_ < count_; number_ += p_.blocks) {
       const Work<C> work(p_, number_);
       const Segment& segment = work.segment;
-      chunk = {uniform(segment.sequence * C.shape.heads() + work.head), uniform(segment.first),
+      chunk = {uniform(segment.sequence * Chunk::kHeads + work.head), uniform(segment.first),
                uniform(work.runs() ? segment.length : 0)};
       if (C.prefetch != 0 && C.summarises == 0 && number_ != ptx::block_index())
         prefetch_state(work);
@@ -57,7 +58,7 @@ class ChunkCursor {
 template <PrefillConfig C>
 class ChunkGates {
  public:
-  LATHE_INLINE void fetch(const Gates& gates, const Chunk<C>& chunk) {
+  LATHE_INLINE void fetch(const Gates& gates, const Chunk& chunk) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u32 token = chunk.first + smaller(own_token(i), chunk.left - 1);
@@ -68,7 +69,7 @@ class ChunkGates {
   }
 
   // Tokens past the end neither decay nor write.
-  LATHE_INLINE void finish(const Gates& gates, const Chunk<C>& chunk, ChunkVectors& vectors) const {
+  LATHE_INLINE void finish(const Gates& gates, const Chunk& chunk, ChunkVectors& vectors) const {
     // Far enough to forget a state, and near enough for sums to stay precise. NaN passes.
     constexpr float kLeastLog2 = -60;
     const u32 parameter = ptx::bits_of(parameter_.value(own_parameter(gates)));
@@ -115,7 +116,7 @@ class ChunkGates {
 };
 
 template <PrefillConfig C>
-LATHE_INLINE void fetch_keys(const RuleParams& p, const Chunk<C>& chunk, Stage<C> stage) {
+LATHE_INLINE void fetch_keys(const RuleParams& p, const Chunk& chunk, Stage<C> stage) {
   const auto fetch = [&](Panel to, const TokenView& view, u32 heads) {
     const char* first =
         view.at(chunk.sequence(), chunk.first, p.head_in(heads, chunk.head(), C.shape.heads()));
@@ -173,9 +174,9 @@ class Loader {
 
   // The stages from this one on must be free. Returns whether there was another chunk.
   LATHE_INLINE bool load_next(Stage<C> stage) {
-    const Chunk<C> older = newest_;
+    const Chunk older = newest_;
     newest_ = cursor_.after(newest_);
-    const Chunk<C> chunk = C.ahead != 0 ? older : newest_;
+    const Chunk chunk = C.ahead != 0 ? older : newest_;
     const bool has_gates = uniform(warp_in_group()) == 0 && chunk.left > 0;
     ChunkGates<C> gates;
     if (has_gates) gates.fetch(rule_.gates, chunk);
@@ -200,7 +201,7 @@ class Loader {
  private:
   const RuleParams& rule_;
   ChunkCursor<C> cursor_;
-  Chunk<C> newest_{};
+  Chunk newest_{};
 };
 
 }  // namespace lathe::delta

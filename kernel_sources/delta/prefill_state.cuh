@@ -41,14 +41,27 @@ class StatePanel {
     for_each_pair<T, kColumns>(rows, [&](int panel, int i, u32 offset, bool exists) {
       pairs[panel][i / 2] = Packed<T, 2>::load(first_row + offset, exists);
     });
-    set([&](int panel, int i) { return pairs[panel][i / 2][i % 2]; });
+    Sizes sizes{};
+#pragma unroll
+    for (int i = 0; i < 32 * kPanels; ++i) {
+      const float value = state_[i / 32].values[i % 32] = pairs[i / 32][i % 32 / 2][i % 2];
+      sizes.rows[Sums::half(i)] = ptx::max_size(sizes.rows[Sums::half(i)], value);
+    }
+    exponents_[0] = exponents_[1] = 0;
+    float change[2];
+    choose_exponents(sizes, change);
+    scale_rows(change);
   }
 
-  // The rows of the identity in this panel of columns, or zeros if there is no such panel.
-  LATHE_INLINE void set_identity(int own_panel) {
-    set([&](int panel, int i) {
-      return panel == own_panel && Sums::column(i) == row(i) ? 1.0F : 0.0F;
-    });
+  // The identity's rows from this one on. Those before its first are zero.
+  LATHE_INLINE void set_identity(int first_row) {
+    const int diagonal = first_row + static_cast<int>(row(0) - Sums::column(0));
+#pragma unroll
+    for (int i = 0; i < 32 * kPanels; ++i) {
+      const int offset = i / 4 * 8 + i % 2 - 8 * Sums::half(i);
+      state_[i / 32].values[i % 32] = offset == diagonal ? 1 : 0;
+    }
+    exponents_[0] = exponents_[1] = 0;
   }
 
   template <DType T, int kColumns>
@@ -164,22 +177,6 @@ class StatePanel {
               column < kColumns && static_cast<int>(row(i)) < rows);
       }
     }
-  }
-
-  template <class Value>
-  LATHE_INLINE void set(const Value& value) {
-#pragma unroll
-    for (int i = 0; i < 32 * kPanels; ++i) state_[i / 32].values[i % 32] = value(i / 32, i % 32);
-    exponents_[0] = exponents_[1] = 0;
-    float change[2];
-    Sizes sizes{};
-#pragma unroll
-    for (int i = 0; i < 32 * kPanels; ++i) {
-      sizes.rows[Sums::half(i)] =
-          ptx::max_size(sizes.rows[Sums::half(i)], state_[i / 32].values[i % 32]);
-    }
-    choose_exponents(sizes, change);
-    scale_rows(change);
   }
 
   LATHE_INLINE void scale_rows(const float (&factors)[2]) {

@@ -53,13 +53,13 @@ jit::Initializer initializer_of(const RuleShape& shape) {
       .add("state", "DType", shape.state);
 }
 
-// The lanes follow from the shape alone, so a sequence's bits do not depend on its batch.
+// From sweeps on an H100: a thread does best with two words of each of four rows, once the chip is
+// full. The lanes follow from the shape alone, so a sequence's bits do not depend on its batch.
 DecodeConfig choose(const DecodeProblem& problem, const jit::Architecture& /*architecture*/) {
-  constexpr int kLaneElements = 16;
-  constexpr std::int64_t kFillingThreads = 1 << 16;
+  constexpr std::int64_t kFillingThreads = 1 << 15;
   const RuleShape& shape = problem.shape;
   DecodeConfig config = bare_config(problem);
-  while (config.lanes < kWarpSize && config.elements() > kLaneElements) config.lanes *= 2;
+  while (config.lanes < kWarpSize && config.pieces() > 2) config.lanes *= 2;
   const int most_rows = config.aligned != 0 ? 4 : 1;
   const std::int64_t threads = problem.sequences * shape.heads() * shape.value_dim * config.lanes;
   while (config.rows < most_rows && threads >= 2 * config.rows * kFillingThreads &&

@@ -57,7 +57,7 @@ bool can_be_chunked(const PrefillProblem& problem) {
 // With three or four groups, the state's need registers from the others, which takes sm_90.
 bool fits_registers(const PrefillConfig& config) {
   if (config.loader != 0) return config.wgmma != 0 && config.key_panels() <= 2;
-  return config.groups == 1 || config.key_panels() == 1;
+  return config.groups == 1;
 }
 
 }  // namespace

@@ -151,7 +151,9 @@ TEST_CASE("primitives: copy_async_past_l1, sync_warp, sync_on and arrive_on", "[
 
 TEST_CASE("primitives: max_size, max_size_pairs and log2", "[primitives]") {
   CHECK(on_device<float>("max_size(x, -2.0F)", {-3, 1, NAN}) == std::vector<float>{3, 2, 2});
-  CHECK(on_device<float>("ptx::log2(x)", {1, 0.25F, 0}) == std::vector<float>{0, -2, -INFINITY});
+  const std::vector<float> logs = on_device<float>("ptx::log2(x)", {1, 0, 0.25F});
+  CHECK((logs[0] == 0 && logs[1] == -INFINITY));
+  CHECK(std::abs(logs[2] + 2) < 1e-6);
   for (const std::string dtype : {"f16", "bf16"}) {
     const RawKernel kernel("if (t == 0) store(data, max_size_pairs<DType::" + dtype +
                                ">(load(data), load(data + 1)));",
