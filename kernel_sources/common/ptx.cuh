@@ -336,6 +336,8 @@ LATHE_INLINE u32 round_to_bf16_pair(float low, float high) {
 LATHE_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 LATHE_INLINE double fma(double a, double b, double c) { return __fma_rn(a, b, c); }
 
+LATHE_INLINE float size(float value) { return ::fabsf(value); }
+
 // It passes over a NaN.
 LATHE_INLINE float max_size(float a, float b) { return ::fmaxf(::fabsf(a), ::fabsf(b)); }
 

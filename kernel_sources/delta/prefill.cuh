@@ -19,7 +19,11 @@ template <PrefillConfig C>
 class ValueColumns {
  public:
   LATHE_INLINE ValueColumns(const RuleParams& p, const Work<C>& work, u32 group)
-      : p_(p), work_(work), first_(static_cast<int>((work.first_panel + group) * kChunk)) {}
+      : p_(p),
+        work_(work),
+        first_(static_cast<int>((work.first_panel + group) * kChunk)),
+        v_(own(p.v, p.head_in(C.shape.value_heads, work.head, C.shape.heads()))),
+        out_(own(p.out, work.head)) {}
 
   // Not positive for the rows of M, and for a group that has nothing to do.
   LATHE_INLINE int count() const {
@@ -28,17 +32,14 @@ class ValueColumns {
   }
   LATHE_INLINE int first() const { return first_; }
 
-  // `done` counts the segment's tokens before the chunk.
-  LATHE_INLINE void fetch(Panel to, int done) const {
-    const u32 head = p_.head_in(C.shape.value_heads, work_.head, C.shape.heads());
-    PanelWords::fetch<1>(to, row_in(p_.v, head, done), p_.v.token_stride,
-                         work_.segment.length - done, count());
+  // These two take the chunks in order. `done` counts the segment's tokens before this one.
+  LATHE_INLINE void fetch(Panel to, int done) {
+    PanelWords::fetch<1>(to, v_, p_.v.token_stride, work_.segment.length - done, count());
     ptx::commit_copies();
   }
 
   template <class WordAt>
-  LATHE_INLINE void store(int done, const WordAt& word_at) const {
-    char* to = row_in(p_.out, work_.head, done + PanelWords::row(0)) + 2 * PanelWords::column();
+  LATHE_INLINE void store(int done, const WordAt& word_at) {
     Word words[PanelWords::kCount];
 #pragma unroll
     for (int i = 0; i < PanelWords::kCount; ++i) words[i] = word_at(i);
@@ -46,20 +47,22 @@ class ValueColumns {
     for (int i = 0; i < PanelWords::kCount; ++i) {
       if (done + PanelWords::row(i) < work_.segment.length &&
           static_cast<int>(PanelWords::column()) < count()) {
-        ptx::store_word(to, words[i]);
+        ptx::store_word(out_, words[i]);
       }
-      to += PanelWords::kRowStep * p_.out.token_stride;
+      out_ += PanelWords::kRowStep * p_.out.token_stride;
     }
   }
 
  private:
-  LATHE_INLINE char* row_in(const TokenView& view, u32 head, int done) const {
-    return view.at(work_.segment.sequence, work_.segment.first + done, head) + 2 * first_;
+  LATHE_INLINE char* own(const TokenView& view, u32 head) const {
+    return PanelWords::own(view, work_.segment, head, first_);
   }
 
   const RuleParams& p_;
   const Work<C>& work_;
   int first_;
+  char* v_;
+  char* out_;
 };
 
 template <PrefillConfig C>
@@ -91,7 +94,7 @@ LATHE_INLINE void carry_states(const PrefillParams& p, u32 group) {
     Work<C> work(p, number);
     work.make_uniform();
     const Segment& segment = work.segment;
-    const ValueColumns<C> columns(rule, work, group);
+    ValueColumns<C> columns(rule, work, group);
     if (!work.runs()) {
 #pragma unroll 1
       for (int done = 0; C.summarises == 0 && done < segment.length; done += kChunk) {
@@ -148,7 +151,7 @@ LATHE_INLINE void solve_chunks() {
   stage.wait_until_free();
 #pragma unroll 1
   while (uniform(stage.vectors().exists) != 0) {
-    solve_chunk<C>(stage);
+    solve_chunk<C>({uniform(stage.loaded), uniform(stage.solved)});
     stage = stage.after(1);
     stage.wait_until_free();
   }
@@ -184,10 +187,10 @@ LATHE_INLINE void prefill(const PrefillParams& p) {
     if constexpr (kRebalances) ptx::take_registers<C.groups == 2 ? 192 : 240>();
     carry_states<C>(p, group);
   } else if (C.loader != 0 && group == C.groups) {
-    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 80 : 136>();
+    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 88 : 136>();
     solve_chunks<C>();
   } else {
-    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 48 : 128>();
+    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 40 : 128>();
     load_chunks<C>(p);
   }
 }

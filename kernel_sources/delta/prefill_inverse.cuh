@@ -1,105 +1,105 @@
-// B (I + L)^-1 for a strictly lower 64x64 L, by one group. Warp w has the w-th 16 rows.
+// (B^-1 + L)^-1 for a diagonal B and a strictly lower 64x64 L, by one group. Warp w has the w-th 16
+// rows. B may hold zeros, since it is never inverted.
 //
-// Each warp inverts its diagonal tile D_w by forward substitution in fp32, a column to a lane.
+// It is forward substitution by blocks, all on tensor cores. Each warp finds its diagonal tile D_w,
+// doubling the blocks from 2 to 16 rows by
+//
+//   [A 0; C D]^-1 = [A^-1 0; -D^-1 C A^-1, D^-1]
+//
 // After one barrier it finds the rest of its rows alone, from right to left:
 //
-//   X_w = B_w D_w,   X_j = -(sum over m > j of X_m L_mj) D_j
+//   X_w = D_w,   X_j = -(sum over m > j of X_m L_mj) D_j
 //
-// Each step uses the rounded X_m that will be stored, so their errors do not pile up.
+// Every step works on the very fp16 values that are stored, so later entries make up for the
+// rounding of earlier ones. Scaling by B afterwards would undo that, and cost 2% on repeated keys.
 #pragma once
 
 #include "delta/prefill_pipeline.cuh"
 
 namespace lathe::delta {
 
-template <bool kSm90>
-class Inverter {
- public:
-  // It uses both panels, until the group's next barrier after `solve`.
-  LATHE_INLINE Inverter(Panel lower, Panel scratch)
-      : lower_(lower), scratch_(scratch), warp_(uniform(warp_in_group())) {}
+// Two 8x8 blocks, which one mma multiplies with two others.
+struct BlockPair {
+  u32 blocks[2];
 
-  LATHE_INLINE int warp() const { return static_cast<int>(warp_); }
-
-  // Takes the warp's tile in this column of tiles, up to the diagonal. It reads nothing from there
-  // on.
-  LATHE_INLINE void put(int column, const float* values) const {
-    if (column != warp()) {
-      lower_.store<Turn::plain, kSm90>(warp_, column, Tile::round(values));
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-      *reinterpret_cast<Pair*>(diagonal() + Sums::row(i) * kTileSide +
-                               Sums::column(i)) = {{values[i], values[i + 1]}};
-    }
+  LATHE_INLINE static BlockPair round(const float (&sums)[4]) {
+    return {{ptx::round_to_f16_pair(sums[0], sums[1]), ptx::round_to_f16_pair(sums[2], sums[3])}};
   }
 
-  // `scales` are those of the lane's two rows.
-  LATHE_INLINE void solve(u32 group, const float (&scales)[2], Tile (&result)[kTiles]) const {
-    ptx::sync_warp();
-    invert_diagonal();
-    sync_group(group);
-
-    const Tile own = scratch_.load<Turn::transposed>(kInverseRow, warp_);
-    float scaled[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      scaled[i] = scales[Sums::half(i)] * unpack<DType::f16>(own.quarters, i);
-    const Tile start = Tile::round(scaled);
-#pragma unroll
-    for (int j = kTiles - 1; j >= 0; --j) {
-      result[j] = j == warp() ? start : Tile{};
-      if (j >= warp() || j == kTiles - 1) continue;
-      float sum[8] = {};
-#pragma unroll
-      for (int m = kTiles - 1; m > j; --m)
-        multiply_add(sum, result[m], lower_.load<Turn::transposed>(m, j));
-#pragma unroll
-      for (float& value : sum) value = -value;
-      float solved[8] = {};
-      multiply_add(solved, Tile::round(sum), scratch_.load<Turn::plain>(kInverseRow, j));
-      result[j] = Tile::round(solved);
-    }
+  // sums += this other^T
+  LATHE_INLINE void multiply(const BlockPair& other, float (&sums)[4]) const {
+    ptx::multiply_add(sums, {blocks[0], 0, 0, blocks[1]}, other.blocks[0], other.blocks[1]);
   }
 
- private:
-  // The scratch holds the four diagonal tiles in fp32, and in this row their transposed inverses.
-  static constexpr int kInverseRow = 2;
-
-  LATHE_INLINE float* diagonal() const {
-    return reinterpret_cast<float*>(scratch_.start) + warp_ * kTileSide * kTileSide;
+  LATHE_INLINE BlockPair times_transposed(const BlockPair& other) const {
+    float sums[4] = {};
+    multiply(other, sums);
+    return round(sums);
   }
-
-  LATHE_INLINE void invert_diagonal() const {
-    struct alignas(kWordBytes) Four {
-      float values[4];
-    };
-    const auto* rows = reinterpret_cast<const Four*>(diagonal());
-    const int column = static_cast<int>(lane_index() % kTileSide);
-    float x[kTileSide];
-#pragma unroll
-    for (int i = 0; i < kTileSide; ++i) {
-      x[i] = i == column ? 1 : 0;
-#pragma unroll
-      for (int j = 0; j < i; j += 4) {
-        const Four four = rows[(i * kTileSide + j) / 4];
-#pragma unroll
-        for (int k = j; k < smaller(j + 4, i); ++k)
-          x[i] = ptx::fma(-four.values[k - j], x[k], x[i]);
-      }
-    }
-    if (lane_index() >= kTileSide) return;
-#pragma unroll
-    for (int word = 0; word < 2; ++word) {
-      char* place = scratch_.at(kInverseRow * kTileSide + column, (2 * warp_ + word) * kWordBytes);
-      *reinterpret_cast<Word*>(place) = pack<DType::f16>(x + 8 * word);
-    }
-  }
-
-  Panel lower_;
-  Panel scratch_;
-  u32 warp_;
 };
+
+// L is the part of `tile` below its diagonal. `b` has the lane's columns of B, in each half.
+LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pair (&b)[2]) {
+  constexpr u32 kSigns = 0x80008000U;
+  const u32 row = Sums::row(0);
+  const u32 column = Sums::column(0);
+  float x[4];
+  float x_transposed[4];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto [left, right] = b[half].values;
+    const float below = -left * right * unpack<DType::f16>(tile.quarters, 6 * half);
+    const float above = -left * right * unpack<DType::f16>(transposed.quarters, 6 * half + 1);
+    const bool upper = row == column;
+    const bool lower = row == column + 1;
+    x[2 * half] = upper ? left : lower ? below : 0;
+    x[2 * half + 1] = lower ? right : 0;
+    x_transposed[2 * half] = upper ? left : 0;
+    x_transposed[2 * half + 1] = upper ? above : lower ? right : 0;
+  }
+#pragma unroll
+  for (u32 size = 2; size < 8; size *= 2) {
+    const u32 kept = (row ^ column) / size == 1 && column < row ? ~0U : 0;
+    const BlockPair corner{
+        {(tile.quarters[0] ^ kSigns) & kept, (tile.quarters[3] ^ kSigns) & kept}};
+    const BlockPair rounded = BlockPair::round(x);
+    const BlockPair half_way = BlockPair::round(x_transposed).times_transposed(corner);
+    rounded.multiply(half_way, x);
+    half_way.multiply(rounded, x_transposed);
+  }
+  const BlockPair diagonal = BlockPair::round(x);
+  const BlockPair half_way =
+      BlockPair::round(x_transposed).times_transposed({{tile.quarters[1] ^ kSigns, 0}});
+  const BlockPair corner = BlockPair{{diagonal.blocks[1], 0}}.times_transposed(half_way);
+  return {{diagonal.blocks[0], corner.blocks[0], 0, diagonal.blocks[1]}};
+}
+
+// `lower` holds each warp's own rows of L, and whatever from the diagonal on. It is in use until
+// the group's next barrier. B must be exact in fp16.
+template <bool kSm90>
+LATHE_INLINE void invert(Panel lower, u32 group, int warp, const TokenVector& b,
+                         Tile (&result)[kTiles]) {
+  ptx::sync_warp();
+  const Pair* own = b.pairs + warp * kTileSide / 2 + lane_index() % 4;
+  const Tile start = invert_tile(lower.load<Turn::plain>(warp, warp),
+                                 lower.load<Turn::transposed>(warp, warp), {own[0], own[4]});
+  lower.store<Turn::plain, kSm90>(warp, warp, start);
+  sync_group(group);
+
+#pragma unroll
+  for (int j = kTiles - 1; j >= 0; --j) {
+    result[j] = j == warp ? start : Tile{};
+    if (j >= warp || j == kTiles - 1) continue;
+    float sum[8] = {};
+#pragma unroll
+    for (int m = kTiles - 1; m > j; --m)
+      multiply_add(sum, result[m], lower.load<Turn::transposed>(m, j));
+#pragma unroll
+    for (float& value : sum) value = -value;
+    float solved[8] = {};
+    multiply_add(solved, Tile::round(sum), lower.load<Turn::transposed>(j, j));
+    result[j] = Tile::round(solved);
+  }
+}
 
 }  // namespace lathe::delta

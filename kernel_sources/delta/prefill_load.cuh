@@ -1,133 +1,9 @@
 // Brings each chunk's Q, K and gates into shared memory, ready for the tensor cores.
 #pragma once
 
-#include "delta/gates.cuh"
-#include "delta/prefill_pipeline.cuh"
+#include "delta/prefill_gates.cuh"
 
 namespace lathe::delta {
-
-struct Chunk {
-  static constexpr u32 kHeads = 1024;  // the most that there may be
-
-  u32 stream;  // sequence and head, in one register
-  int first;   // token
-  int left;    // tokens in the segment from there on; zero past the block's last chunk
-
-  LATHE_INLINE u32 sequence() const { return stream / kHeads; }
-  LATHE_INLINE u32 head() const { return stream % kHeads; }
-};
-
-// Walks the chunks of all of a block's work.
-template <PrefillConfig C>
-class ChunkCursor {
- public:
-  LATHE_INLINE explicit ChunkCursor(const PrefillParams& p) : p_(p), count_(Work<C>::count(p)) {}
-
-  LATHE_INLINE Chunk after(Chunk chunk) {
-    chunk.first += kChunk;
-    chunk.left = larger(chunk.left - kChunk, 0);
-#pragma unroll 1
-    for (; chunk.left == 0 && number_ < count_; number_ += p_.blocks) {
-      const Work<C> work(p_, number_);
-      const Segment& segment = work.segment;
-      chunk = {uniform(segment.sequence * Chunk::kHeads + work.head), uniform(segment.first),
-               uniform(work.runs() ? segment.length : 0)};
-      if (C.prefetch != 0 && C.summarises == 0 && number_ != ptx::block_index())
-        prefetch_state(work);
-    }
-    return chunk;
-  }
-
- private:
-  LATHE_INLINE void prefetch_state(const Work<C>& work) const {
-    if (ptx::thread_index() % kGroupThreads != 0 || work.segment.source == kNoSlot ||
-        is_cut(work.segment))
-      return;
-    const u32 row = work.first_panel * kChunk;
-    ptx::prefetch_to_l2(
-        state_row<C.shape>(p_.rule.sequences.source, work.segment.source, work.head, row),
-        smaller<u32>(C.groups * kChunk, C.shape.value_dim - row) * C.shape.state_row_bytes());
-  }
-
-  const PrefillParams& p_;
-  u32 count_;
-  u32 number_ = ptx::block_index();
-};
-
-// One warp works out a chunk's gates, two tokens to a lane.
-template <PrefillConfig C>
-class ChunkGates {
- public:
-  LATHE_INLINE void fetch(const Gates& gates, const Chunk& chunk) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const u32 token = chunk.first + smaller(own_token(i), chunk.left - 1);
-      g_[i] = GateValue::at(gates.views[Gates::kG], chunk.sequence(), token, chunk.head());
-      beta_[i] = GateValue::at(gates.views[Gates::kBeta], chunk.sequence(), token, chunk.head());
-    }
-    parameter_ = GateValue::at(own_parameter(gates), 0, 0, chunk.head());
-  }
-
-  // Tokens past the end neither decay nor write.
-  LATHE_INLINE void finish(const Gates& gates, const Chunk& chunk, ChunkVectors& vectors) const {
-    // Far enough to forget a state, and near enough for sums to stay precise. NaN passes.
-    constexpr float kLeastLog2 = -60;
-    const u32 parameter = ptx::bits_of(parameter_.value(own_parameter(gates)));
-    const float a_log = ptx::float_from_bits(ptx::shuffle(parameter, 0));
-    const float dt_bias = ptx::float_from_bits(ptx::shuffle(parameter, 1));
-    Pair steps;
-    Pair beta;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const GateValues given{{g_[i].value(gates.views[Gates::kG]),
-                              beta_[i].value(gates.views[Gates::kBeta]), a_log, dt_bias}};
-      const float step = larger(given.log2_alpha(gates), kLeastLog2);
-      steps.values[i] = own_token(i) < chunk.left ? step : 0;
-      beta.values[i] = own_token(i) < chunk.left ? given.beta(gates) : 0;
-    }
-    const int lane = static_cast<int>(lane_index());
-    const auto from_lane = [](float value, int source) {
-      return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), source));
-    };
-    float sum = steps.values[0] + steps.values[1];
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const float before = from_lane(sum, lane - step);
-      sum += lane >= step ? before : 0;
-    }
-    const Pair c{{sum - steps.values[1], sum}};
-    const float total = from_lane(sum, kWarpSize - 1);
-
-    vectors.log2_decay.pairs[lane] = c;
-    vectors.beta.pairs[lane] = beta;
-    vectors.from_start.pairs[lane] = {{ptx::exp2(c.values[0]), ptx::exp2(c.values[1])}};
-    vectors.to_end.pairs[lane] = {{ptx::exp2(total - c.values[0]), ptx::exp2(total - c.values[1])}};
-  }
-
- private:
-  LATHE_INLINE static int own_token(int i) { return 2 * static_cast<int>(lane_index()) + i; }
-  LATHE_INLINE static const GateView& own_parameter(const Gates& gates) {
-    return gates.views[Gates::kALog + lane_index() % 2];
-  }
-
-  GateValue g_[2];
-  GateValue beta_[2];
-  GateValue parameter_;
-};
-
-template <PrefillConfig C>
-LATHE_INLINE void fetch_keys(const RuleParams& p, const Chunk& chunk, Stage<C> stage) {
-  const auto fetch = [&](Panel to, const TokenView& view, u32 heads) {
-    const char* first =
-        view.at(chunk.sequence(), chunk.first, p.head_in(heads, chunk.head(), C.shape.heads()));
-    PanelWords::fetch<C.key_panels()>(to, first, view.token_stride, chunk.left, C.shape.key_dim);
-  };
-  if (chunk.left > 0) {
-    fetch(stage.k(), p.k, C.shape.key_heads);
-    if (C.summarises == 0) fetch(stage.q(), p.q, C.shape.query_heads);
-  }
-  ptx::commit_copies();
-}
 
 // To fp16, in place. A thread takes the words that it fetched, and eight lanes have a row.
 template <PrefillConfig C, bool kNormalises>
@@ -162,46 +38,82 @@ LATHE_INLINE void convert_keys(Panel keys) {
   }
 }
 
+// Walks the chunks of all of a block's work.
 template <PrefillConfig C>
 class Loader {
  public:
-  LATHE_INLINE explicit Loader(const PrefillParams& p) : rule_(p.rule), cursor_(p) {
-    if constexpr (C.ahead != 0) {
-      newest_ = cursor_.after(newest_);
-      fetch_keys<C>(rule_, newest_, {});
-    }
+  LATHE_INLINE explicit Loader(const PrefillParams& p) : p_(p), count_(Work<C>::count(p)) {
+    if constexpr (C.ahead != 0) fetch_next({});
   }
 
   // The stages from this one on must be free. Returns whether there was another chunk.
   LATHE_INLINE bool load_next(Stage<C> stage) {
-    const Chunk older = newest_;
-    newest_ = cursor_.after(newest_);
-    const Chunk chunk = C.ahead != 0 ? older : newest_;
-    const bool has_gates = uniform(warp_in_group()) == 0 && chunk.left > 0;
-    ChunkGates<C> gates;
-    if (has_gates) gates.fetch(rule_.gates, chunk);
-    fetch_keys<C>(rule_, newest_, stage.after(C.ahead));
-    if (ptx::thread_index() % kGroupThreads == 0) stage.vectors().exists = chunk.left > 0;
-    if (chunk.left == 0) return false;
+    if constexpr (C.ahead == 0) fetch_next(stage);
+    const bool exists = newest_.left > 0;
+    const ChunkGates gates(p_.rule.gates, newest_);
+    if constexpr (C.ahead != 0) fetch_next(stage.after(1));
+    if (ptx::thread_index() % kGroupThreads == 0) stage.vectors().exists = exists;
+    if (!exists) return false;
 
     ptx::wait_for_copies<C.ahead>();
 #pragma unroll 1
     for (int i = 0; i < 2 - C.summarises; ++i) {
-      if (rule_.l2norm != 0) {
+      if (p_.rule.l2norm != 0) {
         convert_keys<C, true>(stage.k() + i * C.key_panels());
       } else if (C.shape.dtype != DType::f16) {
         convert_keys<C, false>(stage.k() + i * C.key_panels());
       }
     }
-    if (has_gates) gates.finish(rule_.gates, chunk, stage.vectors());
+    gates.finish(stage.vectors());
     Products<C.wgmma != 0>::publish();
     return true;
   }
 
  private:
-  const RuleParams& rule_;
-  ChunkCursor<C> cursor_;
+  LATHE_INLINE void fetch_next(Stage<C> stage) {
+    newest_.first += kChunk;
+    newest_.left = larger(newest_.left - kChunk, 0);
+#pragma unroll 1
+    for (; newest_.left == 0 && number_ < count_; number_ += p_.blocks) begin({p_, number_});
+    const auto fetch = [&](Panel to, char*& from, const TokenView& view) {
+      PanelWords::fetch<C.key_panels()>(to, from, view.token_stride, newest_.left, C.shape.key_dim);
+    };
+    if (newest_.left > 0) {
+      fetch(stage.k(), k_, p_.rule.k);
+      if (C.summarises == 0) fetch(stage.q(), q_, p_.rule.q);
+    }
+    ptx::commit_copies();
+  }
+
+  LATHE_INLINE void begin(const Work<C>& work) {
+    const Segment& segment = work.segment;
+    newest_ = {uniform(segment.sequence * Chunk::kHeads + work.head), uniform(segment.first),
+               uniform(work.runs() ? segment.length : 0)};
+    const auto own = [&](const TokenView& view, u32 heads) {
+      const u32 head = p_.rule.head_in(heads, work.head, C.shape.heads());
+      return PanelWords::own(view, segment, head, 0);
+    };
+    k_ = own(p_.rule.k, C.shape.key_heads);
+    q_ = own(p_.rule.q, C.shape.query_heads);
+    if (C.prefetch != 0 && C.summarises == 0 && number_ != ptx::block_index()) prefetch_state(work);
+  }
+
+  LATHE_INLINE void prefetch_state(const Work<C>& work) const {
+    if (ptx::thread_index() % kGroupThreads != 0 || work.segment.source == kNoSlot ||
+        is_cut(work.segment))
+      return;
+    const u32 row = work.first_panel * kChunk;
+    ptx::prefetch_to_l2(
+        state_row<C.shape>(p_.rule.sequences.source, work.segment.source, work.head, row),
+        smaller<u32>(C.groups * kChunk, C.shape.value_dim - row) * C.shape.state_row_bytes());
+  }
+
+  const PrefillParams& p_;
+  u32 count_;
+  u32 number_ = ptx::block_index();
   Chunk newest_{};
+  char* k_ = nullptr;
+  char* q_ = nullptr;
 };
 
 }  // namespace lathe::delta

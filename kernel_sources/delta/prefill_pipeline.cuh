@@ -116,11 +116,16 @@ struct PanelWords {
     return reinterpret_cast<Word*>(panel.at(row(0), 2 * column()) + i * kRowStep * kPanelRowBytes);
   }
 
-  // Starts copying kPanels panels. Rows and columns past the counts become zero.
+  // The thread's first word of a segment in a tensor.
+  LATHE_INLINE static char* own(const TokenView& view, const Segment& segment, u32 head,
+                                u32 first_column) {
+    return view.at(segment.sequence, segment.first + row(0), head) + 2 * (first_column + column());
+  }
+
+  // Starts copying kPanels panels, and moves `from` on to the next rows. Rows and columns past the
+  // counts become zero.
   template <int kPanels>
-  LATHE_INLINE static void fetch(Panel to, const char* first_row, i64 stride, int rows,
-                                 int columns) {
-    const char* from = first_row + row(0) * stride + 2 * column();
+  LATHE_INLINE static void fetch(Panel to, char*& from, i64 stride, int rows, int columns) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll

@@ -1,36 +1,27 @@
 // What a chunk needs that depends on no state: T B, and the scores Q K^T * Gamma.
 //
-// T B = B (I + strict_lower(K K^T * Gamma) B)^-1, which scales rows where the other form would
-// columns.
+// T B is the inverse of B^-1 + L, for L = strict_lower(K K^T * Gamma).
 #pragma once
 
 #include "delta/prefill_inverse.cuh"
 
 namespace lathe::delta {
 
-// Calls visit(tile, values) with the warp's tiles of sums * Gamma, up to the diagonal one. Above
-// the diagonal, Gamma may overflow.
-template <class Visit>
-LATHE_INLINE void for_each_decayed(const Sums& sums, const TokenVector& c, int warp,
-                                   const Visit& visit) {
+// The warp's rows of Gamma. Above the diagonal it is mirrored, and so cannot overflow.
+LATHE_INLINE Sums decay_between(const TokenVector& c, int warp) {
   const float rows[2] = {c[warp * kTileSide + Sums::row(0)], c[warp * kTileSide + Sums::row(2)]};
+  Sums gamma;
 #pragma unroll
-  for (int tile = 0; tile < kTiles; ++tile) {
-    if (tile > warp) break;
-    float values[8];
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      values[e] =
-          sums.values[8 * tile + e] * ptx::exp2(rows[Sums::half(e)] - c.for_sum(8 * tile + e));
-    }
-    visit(tile, values);
-  }
+  for (int i = 0; i < 32; ++i)
+    gamma.values[i] = ptx::exp2(-ptx::size(rows[Sums::half(i)] - c.for_sum(i)));
+  return gamma;
 }
 
 template <PrefillConfig C>
 LATHE_INLINE void solve_chunk(Stage<C> stage) {
   constexpr bool kSm90 = C.wgmma != 0;
   using Multiplier = Products<kSm90>;
+  const int warp = static_cast<int>(uniform(warp_in_group()));
   const ChunkVectors& gates = stage.vectors();
   Sums sums;
   const auto multiply_by_keys = [&](Panel rows) {
@@ -41,37 +32,41 @@ LATHE_INLINE void solve_chunk(Stage<C> stage) {
     }
     Multiplier::commit();
   };
-  multiply_by_keys(stage.k());
-  const Inverter<kSm90> inverter(stage.inverse(), stage.scores());
-  const int warp = inverter.warp();
-  Multiplier::template wait<0>(sums);
-  for_each_decayed(sums, gates.log2_decay, warp, [&](int tile, float* values) {
-#pragma unroll
-    for (int e = 0; e < 8; ++e) values[e] *= gates.beta.for_sum(8 * tile + e);
-    inverter.put(tile, values);
-  });
 
-  if constexpr (C.summarises == 0) multiply_by_keys(stage.q());
-  Tile inverse[kTiles];
-  inverter.solve(
-      C.groups,
-      {gates.beta[warp * kTileSide + Sums::row(0)], gates.beta[warp * kTileSide + Sums::row(2)]},
-      inverse);
-  sync_group(C.groups);
+  // L lies where the scores will.
+  multiply_by_keys(stage.k());
+  Sums factors = decay_between(gates.log2_decay, warp);
+  Multiplier::template wait<0>(sums);
+#pragma unroll
+  for (int i = 0; i < 32; ++i) factors.values[i] *= sums.values[i];
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    stage.inverse().template store<Turn::plain, kSm90>(warp, tile, inverse[tile]);
-    if (C.summarises == 0 && tile > warp)
-      stage.scores().template store<Turn::plain, kSm90>(warp, tile, {});
+    if (tile <= warp)
+      stage.scores().template store<Turn::plain, kSm90>(warp, tile, factors.tile(tile));
   }
+
+  if constexpr (C.summarises == 0) multiply_by_keys(stage.q());
+  Tile tiles[kTiles];
+  invert<kSm90>(stage.scores(), C.groups, warp, gates.beta, tiles);
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile)
+    stage.inverse().template store<Turn::plain, kSm90>(warp, tile, tiles[tile]);
+
   if constexpr (C.summarises == 0) {
     Multiplier::template wait<0>(sums);
-    for_each_decayed(sums, gates.log2_decay, warp, [&](int tile, float* values) {
+    factors = decay_between(gates.log2_decay, warp);
+    const int diagonal = warp * kTileSide + static_cast<int>(Sums::row(0) - Sums::column(0));
 #pragma unroll
-      for (int e = 0; e < 8; ++e)
-        values[e] = tile < warp || Sums::column(e) <= Sums::row(e) ? values[e] : 0;
-      stage.scores().template store<Turn::plain, kSm90>(warp, tile, Tile::round(values));
-    });
+    for (int i = 0; i < 32; ++i) {
+      const bool visible = i / 4 * 8 + i % 2 - 8 * Sums::half(i) <= diagonal;
+      factors.values[i] = visible ? factors.values[i] * sums.values[i] : 0;
+    }
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) tiles[tile] = factors.tile(tile);
+    sync_group(C.groups);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile)
+      stage.scores().template store<Turn::plain, kSm90>(warp, tile, tiles[tile]);
   }
   Multiplier::publish();
 #pragma unroll

@@ -1,7 +1,7 @@
 // 64 rows of a state in a group's registers, and a chunk's work on them.
 //
-// Each row is kept times a power of two, which is chosen anew for each chunk so that the row and
-// its values come to about 4. So fp16 operands serve data of any size.
+// Each row is kept times a power of two, which is checked for each chunk so that the row and
+// its values come to between 1/4 and 32. So fp16 operands serve data of any size.
 #pragma once
 
 #include "common/packed.cuh"
@@ -101,6 +101,16 @@ class StatePanel {
     } else {
       Multiplier::template wait<0>(work);
     }
+    if (ptx::ballot(change[0] != 1 || change[1] != 1) != 0) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        work.values[i] *= change[Sums::half(i)];
+        if (kOutputs != 0) out.values[i] *= change[Sums::half(i)];
+      }
+    }
+    Sums gamma;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) gamma.values[i] = decays.from_start.for_sum(i);
     Tile residual[kTiles];
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
@@ -110,8 +120,7 @@ class StatePanel {
       for (int e = 0; e < 8; ++e) {
         const float scaled =
             unpack<C.shape.dtype>(v.quarters, e) * power_of_two(exponents_[Sums::half(e)]);
-        left[e] = ptx::fma(-decays.from_start.for_sum(8 * t + e),
-                           work.values[8 * t + e] * change[Sums::half(e)], scaled);
+        left[e] = ptx::fma(-gamma.values[8 * t + e], work.values[8 * t + e], scaled);
       }
       residual[t] = Tile::round(left);
     }
@@ -122,8 +131,7 @@ class StatePanel {
     scale_rows({kept * change[0], kept * change[1]});
     if constexpr (kOutputs != 0) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i)
-        out.values[i] *= decays.from_start.for_sum(i) * change[Sums::half(i)];
+      for (int i = 0; i < 32; ++i) out.values[i] *= gamma.values[i];
     }
 
     Multiplier::template wait<0>(work);
@@ -192,13 +200,16 @@ class StatePanel {
   // `change` is the new power of two over the old, which the state still has.
   LATHE_INLINE void choose_exponents(const Sizes& sizes, float (&change)[2]) {
     constexpr int kWidest = 60;
+    constexpr int kSlack = 3;  // so that it seldom changes
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float size = sizes.rows[h];
       size = ptx::max_size(size, ptx::shuffle_xor(size, 1));
       size = ptx::max_size(size, ptx::shuffle_xor(size, 2));
-      const int exponent =
+      const int wanted =
           smaller(larger(128 - static_cast<int>(ptx::bits_of(size) >> 23), -kWidest), kWidest);
+      const bool stays = wanted >= exponents_[h] - kSlack && wanted <= exponents_[h] + kSlack;
+      const int exponent = stays ? exponents_[h] : wanted;
       change[h] = power_of_two(exponent - exponents_[h]);
       exponents_[h] = exponent;
     }

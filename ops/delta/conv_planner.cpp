@@ -14,7 +14,9 @@ int registers_needed(const ConvConfig& config) {
   const ConvShape& shape = config.shape;
   const int inputs =
       (config.tile + shape.window()) * ceil_div(config.vector * size_of(shape.dtype), 4);
-  return larger(40 + (shape.bias == DType::none ? 0 : 4) + inputs + config.vector * (shape.width + 1), 44 + 11 * config.items);
+  return larger(
+      40 + (shape.bias == DType::none ? 0 : 4) + inputs + config.vector * (shape.width + 1),
+      44 + 11 * config.items);
 }
 
 jit::Specialisation specialise(const jit::Kernel& kernel) {

@@ -90,8 +90,16 @@ TEST_CASE("prefill: decay that would overflow above the diagonal, and alpha of z
 }
 
 TEST_CASE("prefill: repeated keys", "[prefill]") {
-  const auto [g, beta, period] =
-      GENERATE(table<double, double, int>({{-1e-3, 0.835, 1}, {0, 1, 1}, {-1e-3, 0.5, 3}}));
+  const auto [g, beta, period] = GENERATE(table<double, double, int>({{-1e-3, 0.835, 1},
+                                                                      {0, 1, 1},
+                                                                      {-1e-3, 0.5, 3},
+                                                                      {-1e-4, 0.97, 1},
+                                                                      {-1e-2, 0.61, 1},
+                                                                      {-1e-5, 0.3, 1},
+                                                                      {0, 0.07, 1},
+                                                                      {-3e-4, 0.9, 1},
+                                                                      {0, 0.77, 1},
+                                                                      {-1e-4, .93, 2}}));
   for (const std::string& config : both_paths()) {
     RuleCase given = prefill(kUsual, {{192}, Axes::packed, States::final_only});
     given.config = config;

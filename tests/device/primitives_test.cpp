@@ -149,8 +149,9 @@ TEST_CASE("primitives: copy_async_past_l1, sync_warp, sync_on and arrive_on", "[
         table(128, [](u32 i) { return i / 4 % 2 == 1 ? (31 - i / 4) * 4 + i % 4 : 0; }));
 }
 
-TEST_CASE("primitives: max_size, max_size_pairs and log2", "[primitives]") {
+TEST_CASE("primitives: size, max_size, max_size_pairs and log2", "[primitives]") {
   CHECK(on_device<float>("max_size(x, -2.0F)", {-3, 1, NAN}) == std::vector<float>{3, 2, 2});
+  CHECK(on_device<float>("ptx::size(x)", {-3, 1}) == std::vector<float>{3, 1});
   const std::vector<float> logs = on_device<float>("ptx::log2(x)", {1, 0, 0.25F});
   CHECK((logs[0] == 0 && logs[1] == -INFINITY));
   CHECK(std::abs(logs[2] + 2) < 1e-6);

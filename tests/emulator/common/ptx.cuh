@@ -205,16 +205,18 @@ inline u32 round_to_bf16_pair(float low, float high) {
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+inline float size(float value) { return __builtin_fabsf(value); }
+
 inline float max_size(float a, float b) {
   return __builtin_fmaxf(__builtin_fabsf(a), __builtin_fabsf(b));
 }
 
 template <DType T>
 u32 max_size_pairs(u32 a, u32 b) {
-  const auto size = [](u32 bits) {
+  const auto own = [](u32 bits) {
     return (bits & 0x7fffU) > (T == DType::f16 ? 0x7c00U : 0x7f80U) ? 0 : bits & 0x7fffU;
   };
-  return larger(size(a), size(b)) | larger(size(a >> 16), size(b >> 16)) << 16;
+  return larger(own(a), own(b)) | larger(own(a >> 16), own(b >> 16)) << 16;
 }
 
 inline float rsqrt(float value) { return 1 / __builtin_sqrtf(value); }

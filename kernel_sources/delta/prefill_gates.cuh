@@ -1,0 +1,93 @@
+// A chunk's gates, two tokens to a lane. One warp works out the decays, and another beta.
+#pragma once
+
+#include "delta/gates.cuh"
+#include "delta/prefill_pipeline.cuh"
+
+namespace lathe::delta {
+
+struct Chunk {
+  static constexpr u32 kHeads = 1024;  // the most that there may be
+
+  u32 stream;  // sequence and head, in one register
+  int first;   // token
+  int left;    // tokens in the segment from there on; zero past the block's last chunk
+
+  LATHE_INLINE u32 sequence() const { return stream / kHeads; }
+  LATHE_INLINE u32 head() const { return stream % kHeads; }
+};
+
+class ChunkGates {
+ public:
+  LATHE_INLINE ChunkGates(const Gates& gates, const Chunk& chunk)
+      : gates_(gates), left_(chunk.left), role_(uniform(warp_in_group())) {
+    if (role_ > Gates::kBeta || left_ == 0) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 token = chunk.first + smaller(own_token(i), left_ - 1);
+      values_[i] = GateValue::at(gates.views[role_], chunk.sequence(), token, chunk.head());
+    }
+    if (gates.form == GateForm::raw)
+      parameter_ = GateValue::at(own_parameter(), 0, 0, chunk.head());
+  }
+
+  // Tokens past the end neither decay nor write.
+  LATHE_INLINE void finish(ChunkVectors& vectors) const {
+    if (role_ == Gates::kG) finish_decays(vectors);
+    if (role_ != Gates::kBeta) return;
+    Pair beta;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const GateValues given{{0, values_[i].value(gates_.views[Gates::kBeta]), 0, 0}};
+      beta.values[i] = own_token(i) < left_ ? rounded<DType::f16>(given.beta(gates_)) : 0;
+    }
+    vectors.beta.pairs[lane_index()] = beta;
+  }
+
+ private:
+  LATHE_INLINE static int own_token(int i) { return 2 * static_cast<int>(lane_index()) + i; }
+  LATHE_INLINE const GateView& own_parameter() const {
+    return gates_.views[Gates::kALog + lane_index() % 2];
+  }
+
+  LATHE_INLINE static float from_lane(float value, int lane) {
+    return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), lane));
+  }
+
+  LATHE_INLINE void finish_decays(ChunkVectors& vectors) const {
+    // Far enough to forget a state, and near enough for sums to stay precise. NaN passes.
+    constexpr float kLeastLog2 = -60;
+    GateValues given{};
+    if (gates_.form == GateForm::raw) {
+      const float parameter = parameter_.value(own_parameter());
+      given.given[Gates::kALog] = from_lane(parameter, 0);
+      given.given[Gates::kDtBias] = from_lane(parameter, 1);
+    }
+    float steps[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      given.given[Gates::kG] = values_[i].value(gates_.views[Gates::kG]);
+      steps[i] = own_token(i) < left_ ? larger(given.log2_alpha(gates_), kLeastLog2) : 0;
+    }
+    const int lane = static_cast<int>(lane_index());
+    float sum = steps[0] + steps[1];
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const float before = from_lane(sum, lane - step);
+      sum += lane >= step ? before : 0;
+    }
+    const float first = sum - steps[1];
+    const float total = from_lane(sum, kWarpSize - 1);
+    vectors.log2_decay.pairs[lane] = {{first, sum}};
+    vectors.from_start.pairs[lane] = {{ptx::exp2(first), ptx::exp2(sum)}};
+    vectors.to_end.pairs[lane] = {{ptx::exp2(total - first), ptx::exp2(total - sum)}};
+  }
+
+  const Gates& gates_;
+  int left_;
+  u32 role_;
+  GateValue values_[2];
+  GateValue parameter_;
+};
+
+}  // namespace lathe::delta
