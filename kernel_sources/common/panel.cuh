@@ -52,12 +52,14 @@ LATHE_INLINE void multiply_add(float* sum, const Tile& a, const Tile& b) {
 enum class Turn { plain, transposed };
 
 struct Panel {
-  char* start;
+  u32 offset;  // in shared memory
 
-  LATHE_INLINE Panel operator+(u32 panels) const { return {start + panels * kPanelBytes}; }
+  LATHE_INLINE char* start() const { return ptx::shared_memory() + offset; }
+
+  LATHE_INLINE Panel operator+(u32 panels) const { return {offset + panels * kPanelBytes}; }
 
   LATHE_INLINE char* at(u32 row, u32 byte) const {
-    return start + row * kPanelRowBytes + (byte ^ (row % 8 * kWordBytes));
+    return start() + row * kPanelRowBytes + (byte ^ (row % 8 * kWordBytes));
   }
 
   // The row and column count in tiles.
@@ -74,7 +76,7 @@ struct Panel {
       ptx::store_quarters<kTurn == Turn::transposed>(row_of_lane<kTurn>(row, column),
                                                      tile.quarters);
     } else {
-      char* rows = start + row * kTileSide * kPanelRowBytes;
+      const u32 rows = offset + row * kTileSide * kPanelRowBytes;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const u32 down = kTurn == Turn::plain ? Sums::row(i) : Sums::column(i);
@@ -95,8 +97,11 @@ struct Panel {
     const u32 low = lane_index() / 8 % 2;
     const u32 high = lane_index() / 16;
     const u32 down = lane_index() % 8 + 8 * (kTurn == Turn::plain ? low : high);
-    const u32 word = 2 * column + (kTurn == Turn::plain ? high : low);
-    return at(down, word * kWordBytes) + row * kTileSide * kPanelRowBytes;
+    const u32 word = (kTurn == Turn::plain ? high : low) ^ down % 8;
+    // The column goes in last, or the compiler would keep an offset for each in a register.
+    const u32 first = offset + down * kPanelRowBytes + word * kWordBytes;
+    return ptx::shared_memory() + (first ^ 2 * column * kWordBytes) +
+           row * kTileSide * kPanelRowBytes;
   }
 };
 
@@ -108,7 +113,7 @@ struct Products {
   LATHE_INLINE static void start(Sums& sums, Tile (&a)[kTiles], Panel b, bool adds) {
     if constexpr (kWgmma) {
       constexpr u32 kStep = kTileSide * (kTurn == Turn::plain ? 2 : kPanelRowBytes) / kWordBytes;
-      const u32 address = ptx::operand_address(b.start);
+      const u32 address = ptx::operand_address(b.start());
 #pragma unroll
       for (int k = 0; k < kTiles; ++k) {
         ptx::start_product<kTurn == Turn::transposed>(sums.values, a[k].quarters,
@@ -129,8 +134,8 @@ struct Products {
 
   LATHE_INLINE static void start(Sums& sums, Panel a, Panel b, bool adds) {
     if constexpr (kWgmma) {
-      const u32 left = ptx::operand_address(a.start);
-      const u32 right = ptx::operand_address(b.start);
+      const u32 left = ptx::operand_address(a.start());
+      const u32 right = ptx::operand_address(b.start());
 #pragma unroll
       for (int k = 0; k < kTiles; ++k)
         ptx::start_product(sums.values, left + 2 * k, right + 2 * k, adds || k > 0);

@@ -161,6 +161,20 @@ LATHE_INLINE void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 righ
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(left), "r"(right));
 }
 
+// The same for 16x8 and 8x8 in tf32. In place of two neighbours, a lane has columns q and q + 4.
+LATHE_INLINE void multiply_add_tf32(float* sum, const u32 (&a)[4], u32 left, u32 right) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(left), "r"(right));
+}
+
+LATHE_INLINE u32 round_to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
 // ---- Warp groups: four warps together, on sm_90 alone
 //
 // A product has 64x64 sums, 16 rows to a warp, and is 16 deep. Operands in shared memory lie in

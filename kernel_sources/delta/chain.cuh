@@ -1,7 +1,8 @@
-// Gives each segment of a cut sequence its start, in fp32: start[j + 1] = start[j] M[j] + N[j].
+// Gives each segment of a cut sequence its start: start[j + 1] = start[j] M[j] + N[j].
 //
-// A block takes eight rows of one head. A thread takes one column and a slice of the sum. One
-// barrier publishes the rows, and one the slices' sums.
+// A block takes 16 rows of one head, and a warp 16 of their columns: four neighbours to a lane. The
+// rows pass through one of two buffers, so one barrier a step will do. Products are in tf32, which
+// is as precise as the fp16 of a chunk and needs no scaling.
 #pragma once
 
 #include "common/packed.cuh"
@@ -9,87 +10,107 @@
 
 namespace lathe::delta {
 
+// The index of the first segment of the cut sequence with this number, or -1.
+LATHE_INLINE int find_cut_sequence(const PrefillParams& p, u32 number) {
+  const int cut_segments = ptx::load(&p.schedule->cut_segments);
+  int index = 0;
+  for (; number > 0 && index < cut_segments; --number) {
+    index += ptx::load(&segments_in(p)[index].following) + 1;
+  }
+  return index < cut_segments ? index : -1;
+}
+
 template <ChainConfig C>
 LATHE_INLINE void chain(const PrefillParams& p) {
   constexpr PrefillConfig kLayout = C.layout();
   constexpr int kColumns = kLayout.carry_columns();
-  constexpr int kDepth = kColumns / C.slices();
-  constexpr int kBatch = smaller(kDepth, 32);
-  constexpr int kOwnRows = C.kRows / C.slices();
-  const u32 first_row = ptx::block_index() % C.blocks_per_head() * C.kRows;
+  constexpr int kSteps = kColumns / 8;               // of one product
+  constexpr int kAhead = kSteps <= 16 ? kSteps : 8;  // steps whose rows of M are on their way
+  using Four = Packed<DType::f32, 4>;
+  using Two = Packed<DType::f32, 2>;
   const u32 head = ptx::block_index() / C.blocks_per_head() % C.shape.heads();
-  u32 number = ptx::block_index() / C.blocks_per_head() / C.shape.heads();
-  const u32 column = ptx::thread_index() % kColumns;
-  const u32 slice = ptx::thread_index() / kColumns;
-  const u32 own_row = slice * kOwnRows;
+  const u32 row = ptx::thread_index() % kWarpSize / 4;
+  const u32 first_row = ptx::block_index() % C.blocks_per_head() * C.kRows + row;
+  const u32 quad = ptx::thread_index() % 4;
+  const u32 first_column = ptx::thread_index() / kWarpSize * 16;
+  const u32 column = first_column + 4 * quad;
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
 
-  // Finds the first segment of the cut sequence with this number.
-  const int cut_segments = ptx::load(&p.schedule->cut_segments);
-  int index = 0;
-  for (; number > 0 && index < cut_segments; --number)
-    index += ptx::load(&segments_in(p)[index].following) + 1;
-  if (index >= cut_segments) return;
+  int index = find_cut_sequence(p, ptx::block_index() / C.blocks_per_head() / C.shape.heads());
+  if (index < 0) return;
   const Segment first = ptx::load(segments_in(p) + index);
   if (first.padding != 0) return;
+  const int last = index + first.following;
 
-  float own[kOwnRows];
+  Two m[kAhead][2];
+  const auto fetch = [&](int step) {
+    const int segment = index + step / kSteps;
+    const char* rows =
+        carry_row<kLayout>(p, segment, head, kLayout.value_panels() * kChunk + 2 * quad) +
+        4 * (first_column + 2 * row);
 #pragma unroll
-  for (int r = 0; r < kOwnRows; ++r) {
-    const u32 row = first_row + own_row + r;
-    const bool given =
-        first.source != kNoSlot && row < C.shape.value_dim && column < C.shape.key_dim;
-    const char* address = state_row<C.shape>(p.rule.sequences.source, first.source, head, row);
-    own[r] = Packed<C.shape.state, 1>::load(address + column * size_of(C.shape.state), given)[0];
+    for (int i = 0; i < 2; ++i) {
+      m[step % kAhead][i] =
+          Two::load(rows + (step % kSteps * 8 + i) * 4 * kColumns, segment < last);
+    }
+  };
+#pragma unroll
+  for (int step = 0; step < kAhead; ++step) fetch(step);
+
+  float own[2][4];
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const bool given = first.source != kNoSlot && first_row + 8 * h < C.shape.value_dim &&
+                       column < C.shape.key_dim;
+    const char* start =
+        state_row<C.shape>(p.rule.sequences.source, first.source, head, first_row + 8 * h);
+    const auto loaded =
+        Packed<C.shape.state, 4>::load(start + column * size_of(C.shape.state), given);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) own[h][i] = loaded[i];
   }
 
-  struct alignas(kWordBytes) Shared {
-    float rows[C.kRows][kColumns];
-    float sums[C.slices()][C.kRows][kColumns];
+  const auto carry = [&](int h) {
+    return carry_row<kLayout>(p, index, head, first_row + 8 * h) + 4 * column;
   };
-  Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
-  const auto carry = [&](u32 row) {
-    return reinterpret_cast<float*>(carry_row<kLayout>(p, index, head, row)) + column;
-  };
-  for (const int last = index + first.following; index < last; ++index) {
-    const float* factors = carry(kLayout.value_panels() * kChunk + slice * kDepth);
-    float added[kOwnRows];
-    float m[kBatch];
-    const auto load_factors = [&](int first_k) {
-#pragma unroll
-      for (int k = 0; k < kBatch; ++k) m[k] = ptx::load(factors + (first_k + k) * kColumns);
-    };
-    load_factors(0);
-#pragma unroll
-    for (int r = 0; r < kOwnRows; ++r) added[r] = ptx::load(carry(first_row + own_row + r));
-#pragma unroll
-    for (int r = 0; r < kOwnRows; ++r) shared.rows[own_row + r][column] = own[r];
-    ptx::sync_block();
-    float sums[C.kRows] = {};
 #pragma unroll 1
-    for (int first_k = 0; first_k < kDepth; first_k += kBatch) {
-      if (first_k > 0) load_factors(first_k);
+  for (; index < last; ++index) {
+    u32* rows =
+        reinterpret_cast<u32*>(ptx::shared_memory()) + (index % 2 * C.kRows + row) * C.row_pitch();
+    Four added[2];
 #pragma unroll
-      for (int i = 0; i < kBatch * C.kRows; ++i) {
-        const int r = i / 4 % C.kRows;
-        const int k = i / (4 * C.kRows) * 4 + i % 4;
-        sums[r] = ptx::fma(shared.rows[r][slice * kDepth + first_k + k], m[k], sums[r]);
-      }
+    for (int h = 0; h < 2; ++h) {
+      added[h] = Four::load(carry(h));
+      *reinterpret_cast<Word*>(rows + 8 * h * C.row_pitch() + column) = {
+          {ptx::round_to_tf32(own[h][0]), ptx::round_to_tf32(own[h][1]),
+           ptx::round_to_tf32(own[h][2]), ptx::round_to_tf32(own[h][3])}};
+    }
+    ptx::sync_block();
+    float sums[2][4] = {};  // for the even and the odd columns
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const u64 upper = *reinterpret_cast<const u64*>(rows + 8 * step + 2 * quad);
+      const u64 lower =
+          *reinterpret_cast<const u64*>(rows + 8 * C.row_pitch() + 8 * step + 2 * quad);
+      const u32 a[4] = {static_cast<u32>(upper), static_cast<u32>(lower),
+                        static_cast<u32>(upper >> 32), static_cast<u32>(lower >> 32)};
+      const Two* b = m[step % kAhead];
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd)
+        ptx::multiply_add_tf32(sums[odd], a, ptx::round_to_tf32(b[0][odd]),
+                               ptx::round_to_tf32(b[1][odd]));
+      fetch(step + kAhead);
     }
 #pragma unroll
-    for (int r = 0; r < C.kRows; ++r) shared.sums[slice][r][column] = sums[r];
-    ptx::sync_block();
+    for (int h = 0; h < 2; ++h) {
+      Four::round(own[h]).store(carry(h));
 #pragma unroll
-    for (int r = 0; r < kOwnRows; ++r) {
-      ptx::store(carry(first_row + own_row + r), own[r]);
-      own[r] = added[r];
-#pragma unroll
-      for (int s = 0; s < C.slices(); ++s) own[r] += shared.sums[s][own_row + r][column];
+      for (int i = 0; i < 4; ++i) own[h][i] = added[h][i] + sums[i % 2][2 * h + i / 2];
     }
   }
 #pragma unroll
-  for (int r = 0; r < kOwnRows; ++r) ptx::store(carry(first_row + own_row + r), own[r]);
+  for (int h = 0; h < 2; ++h) Four::round(own[h]).store(carry(h));
 }
 
 }  // namespace lathe::delta

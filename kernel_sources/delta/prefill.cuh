@@ -146,12 +146,12 @@ LATHE_INLINE void carry_states(const PrefillParams& p, u32 group) {
 
 // Each barrier that frees a stage is met by all, so those left at the end are met too.
 template <PrefillConfig C>
-LATHE_INLINE void solve_chunks() {
+LATHE_INLINE void solve_chunks(const RuleParams& p) {
   Stage<C> stage;
   stage.wait_until_free();
 #pragma unroll 1
   while (uniform(stage.vectors().exists) != 0) {
-    solve_chunk<C>({uniform(stage.loaded), uniform(stage.solved)});
+    solve_chunk<C>(p, {uniform(stage.loaded), uniform(stage.solved)});
     stage = stage.after(1);
     stage.wait_until_free();
   }
@@ -168,7 +168,7 @@ LATHE_INLINE void load_chunks(const PrefillParams& p) {
     loaded = loader.load_next(stage);
     if constexpr (C.loader == 0) {
       sync_group(C.groups);
-      if (loaded) solve_chunk<C>(stage);
+      if (loaded) solve_chunk<C>(p.rule, stage);
     } else {
       stage.wait_until_free();
     }
@@ -188,7 +188,7 @@ LATHE_INLINE void prefill(const PrefillParams& p) {
     carry_states<C>(p, group);
   } else if (C.loader != 0 && group == C.groups) {
     if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 88 : 136>();
-    solve_chunks<C>();
+    solve_chunks<C>(p.rule);
   } else {
     if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 40 : 128>();
     load_chunks<C>(p);

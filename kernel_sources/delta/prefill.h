@@ -19,7 +19,6 @@ struct PrefillConfig {
   int loader;      // 1: yet another loads the chunks, a step ahead of that one
   int stages;      // solved chunks in shared memory
   int ahead;       // chunks whose copies are under way while one is converted
-  int prefetch;    // ask L2 for the next segment's state
   int summarises;  // rather than gives the output
 
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
@@ -55,13 +54,13 @@ struct ScheduleConfig {
 struct ChainConfig {
   RuleShape shape;
 
-  static constexpr int kRows = 8;  // of the state, for one block
+  static constexpr int kRows = 16;  // of the state, for one block
 
-  constexpr PrefillConfig layout() const { return {shape, 0, 1, 0, 1, 0, 0, 0}; }
-  constexpr int slices() const { return layout().key_panels() <= 2 ? 4 : 2; }
-  constexpr int threads() const { return slices() * layout().carry_columns(); }
+  constexpr PrefillConfig layout() const { return {shape, 0, 1, 0, 1, 0, 0}; }
+  constexpr int threads() const { return 2 * layout().carry_columns(); }
+  constexpr int row_pitch() const { return layout().carry_columns() + 8; }  // spares bank conflicts
   constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }
-  constexpr int shared_bytes() const { return 4 * kRows * (threads() + layout().carry_columns()); }
+  constexpr int shared_bytes() const { return 2 * 4 * kRows * row_pitch(); }
 };
 
 struct alignas(kWordBytes) Segment {

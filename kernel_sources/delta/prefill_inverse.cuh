@@ -41,8 +41,10 @@ struct BlockPair {
 // L is the part of `tile` below its diagonal. `b` has the lane's columns of B, in each half.
 LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pair (&b)[2]) {
   constexpr u32 kSigns = 0x80008000U;
-  const u32 row = Sums::row(0);
-  const u32 column = Sums::column(0);
+  // The shuffle keeps the masks below from being hoisted into registers that cannot be spared.
+  const u32 lane = ptx::shuffle(lane_index(), static_cast<int>(lane_index()));
+  const u32 row = lane / 4;
+  const u32 column = lane % 4 * 2;
   float x[4];
   float x_transposed[4];
 #pragma unroll

@@ -53,6 +53,13 @@ struct TokenVector {
     const Pair pair = pairs[i / 4 * 4 + lane_index() % 4];
     return pair.values[i % 2];
   }
+
+  LATHE_INLINE Sums for_sums() const {
+    Sums sums;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) sums.values[i] = for_sum(i);
+    return sums;
+  }
 };
 
 struct ChunkVectors {
@@ -76,7 +83,7 @@ struct Stage {
   LATHE_INLINE Panel k() const { return panels() + (2 * C.stages + loaded * C.loaded_panels()); }
   LATHE_INLINE Panel q() const { return k() + C.key_panels(); }
   LATHE_INLINE ChunkVectors& vectors() const {
-    return reinterpret_cast<ChunkVectors*>((panels() + C.panels()).start)[loaded];
+    return reinterpret_cast<ChunkVectors*>((panels() + C.panels()).start())[loaded];
   }
   LATHE_INLINE Panel values(u32 group) const {
     return panels() + (C.panels() - 1 - group * C.stages - solved);
@@ -98,7 +105,7 @@ struct Stage {
   }
 
  private:
-  LATHE_INLINE static Panel panels() { return {ptx::shared_memory()}; }
+  LATHE_INLINE static Panel panels() { return {0}; }
 };
 
 LATHE_INLINE void sync_group(u32 group) { ptx::sync_on(1 + group, kGroupThreads); }

@@ -3,6 +3,7 @@
 // T B is the inverse of B^-1 + L, for L = strict_lower(K K^T * Gamma).
 #pragma once
 
+#include "delta/prefill_convert.cuh"
 #include "delta/prefill_inverse.cuh"
 
 namespace lathe::delta {
@@ -18,7 +19,7 @@ LATHE_INLINE Sums decay_between(const TokenVector& c, int warp) {
 }
 
 template <PrefillConfig C>
-LATHE_INLINE void solve_chunk(Stage<C> stage) {
+LATHE_INLINE void solve_chunk(const RuleParams& p, Stage<C> stage) {
   constexpr bool kSm90 = C.wgmma != 0;
   using Multiplier = Products<kSm90>;
   const int warp = static_cast<int>(uniform(warp_in_group()));
@@ -33,40 +34,49 @@ LATHE_INLINE void solve_chunk(Stage<C> stage) {
     Multiplier::commit();
   };
 
-  // L lies where the scores will.
+  const auto store = [&](Panel panel, int tile, const Tile& values) {
+    panel.store<Turn::plain, kSm90>(warp, tile, values);
+  };
+  if constexpr (C.summarises == 0) {
+    convert<C, 8>(stage.q(), p.l2norm != 0);
+    Multiplier::publish();
+  }
   multiply_by_keys(stage.k());
-  Sums factors = decay_between(gates.log2_decay, warp);
-  Multiplier::template wait<0>(sums);
+  const Sums gamma = decay_between(gates.log2_decay, warp);
+  const auto decayed = [&](int tile) {
+    float values[8];
 #pragma unroll
-  for (int i = 0; i < 32; ++i) factors.values[i] *= sums.values[i];
+    for (int e = 0; e < 8; ++e) values[e] = sums.values[8 * tile + e] * gamma.values[8 * tile + e];
+    return Tile::round(values);
+  };
+  Multiplier::template wait<0>(sums);
+
+  // L lies where the scores will. No product is under way, since it would hold up every mma.
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    if (tile <= warp)
-      stage.scores().template store<Turn::plain, kSm90>(warp, tile, factors.tile(tile));
+    if (tile <= warp) store(stage.scores(), tile, decayed(tile));
   }
-
-  if constexpr (C.summarises == 0) multiply_by_keys(stage.q());
   Tile tiles[kTiles];
   invert<kSm90>(stage.scores(), C.groups, warp, gates.beta, tiles);
 #pragma unroll
-  for (int tile = 0; tile < kTiles; ++tile)
-    stage.inverse().template store<Turn::plain, kSm90>(warp, tile, tiles[tile]);
+  for (int tile = 0; tile < kTiles; ++tile) store(stage.inverse(), tile, tiles[tile]);
 
   if constexpr (C.summarises == 0) {
-    Multiplier::template wait<0>(sums);
-    factors = decay_between(gates.log2_decay, warp);
-    const int diagonal = warp * kTileSide + static_cast<int>(Sums::row(0) - Sums::column(0));
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const bool visible = i / 4 * 8 + i % 2 - 8 * Sums::half(i) <= diagonal;
-      factors.values[i] = visible ? factors.values[i] * sums.values[i] : 0;
-    }
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) tiles[tile] = factors.tile(tile);
+    multiply_by_keys(stage.q());
     sync_group(C.groups);
+    const u32 visible = (Sums::column(0) <= Sums::row(0) ? 0xffffU : 0) |
+                        (Sums::column(1) <= Sums::row(1) ? 0xffff0000U : 0);
+    Multiplier::template wait<0>(sums);
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile)
-      stage.scores().template store<Turn::plain, kSm90>(warp, tile, tiles[tile]);
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const Tile all = decayed(tile);
+      const u32 above = tile < warp ? ~0U : 0;
+      const u32 below = tile <= warp ? ~0U : 0;
+      const u32 along = above | (below & visible);
+      store(stage.scores(), tile,
+            {{all.quarters[0] & along, all.quarters[1] & below, all.quarters[2] & above,
+              all.quarters[3] & along}});
+    }
   }
   Multiplier::publish();
 #pragma unroll

@@ -83,14 +83,15 @@ class StatePanel {
     const ChunkVectors& decays = stage.vectors();
     Sums work;
     Sums out;
-    Sizes sizes = multiply_by_state(stage, work, out);
-    // V is read twice, since there are no registers to keep it in.
+    // V is read twice, since there are no registers to keep it in. The first read precedes the
+    // products, which would hold it up.
     const auto value_tile = [&](int t) {
       return values.load<Turn::transposed>(t, warp_in_group());
     };
     Largest<C.shape.dtype> largest;
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) largest.add(value_tile(t));
+    Sizes sizes = multiply_by_state(stage, work, out);
 #pragma unroll
     for (int h = 0; h < 2; ++h) sizes.rows[h] = ptx::max_size(sizes.rows[h], largest.in_row(h));
     float change[2];
@@ -108,9 +109,7 @@ class StatePanel {
         if (kOutputs != 0) out.values[i] *= change[Sums::half(i)];
       }
     }
-    Sums gamma;
-#pragma unroll
-    for (int i = 0; i < 32; ++i) gamma.values[i] = decays.from_start.for_sum(i);
+    const Sums gamma = decays.from_start.for_sums();
     Tile residual[kTiles];
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {

@@ -12,7 +12,7 @@ jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
   return {kOp,
           concat(kOp, c.summarises != 0 ? "_summarise" : "", shape_name(c.shape),
                  c.wgmma != 0 ? "_wgmma" : "_mma", "_g", c.groups, "_l", c.loader, "_s", c.stages,
-                 "_a", c.ahead, "_p", c.prefetch),
+                 "_a", c.ahead),
           jit::Initializer()
               .add("shape", initializer_of(c.shape))
               .add("wgmma", c.wgmma)
@@ -20,7 +20,6 @@ jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
               .add("loader", c.loader)
               .add("stages", c.stages)
               .add("ahead", c.ahead)
-              .add("prefetch", c.prefetch)
               .add("summarises", c.summarises)
               .text()};
 }
@@ -60,22 +59,33 @@ bool fits_registers(const PrefillConfig& config) {
   return config.groups == 1;
 }
 
+// Whether a block for each 64 rows beats one for 128 with the sequences cut. The times are an
+// H100's.
+bool is_faster_by_rows(const PrefillProblem& problem, const PrefillConfig& by_rows,
+                       const jit::Architecture& architecture) {
+  constexpr double kChunkByRows = 1.9;  // us
+  constexpr double kChunkWhenCut = 6.5;
+  constexpr double kCutting = 25;
+  constexpr std::int64_t kMostChunks = 1024;  // so that warm-up meets the other config in any case
+  const std::int64_t blocks = by_rows.blocks_per_segment();
+  const double at_once = 2.0 * architecture.typical_sm_count / static_cast<double>(blocks);
+  const std::int64_t chunks = ceil_div<std::int64_t>(problem.tokens, kChunk);
+  return problem.sequences * blocks <= architecture.typical_sm_count && chunks <= kMostChunks &&
+         static_cast<double>(chunks) * (kChunkByRows - kChunkWhenCut / at_once) < kCutting;
+}
+
 }  // namespace
 
 PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture) {
-  constexpr std::int64_t kFewChunks = 256;
   constexpr std::int64_t kShortSequence = 512;
-  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 1, 2, 1, 1, 0};
+  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 1, 2, 1, 0};
   config.loader = fits_registers(config);
-  // With little to do, more blocks with fewer rows each finish sooner.
-  if (ceil_div<std::int64_t>(problem.tokens, kChunk) * problem.shape.heads() > kFewChunks &&
-      config.value_panels() > 1) {
-    config.groups = 2;
-    if (!fits_registers(config)) config.groups = 1;
-  }
+  const bool can_pair = config.loader != 0 && config.value_panels() > 1;
+  const bool splits_rows = can_pair && is_faster_by_rows(problem, config, architecture);
+  if (can_pair && !splits_rows) config.groups = 2;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
-  return {config, !can_be_chunked(problem), !problem.batch_invariant,
+  return {config, !can_be_chunked(problem), !problem.batch_invariant && !splits_rows,
           problem.tokens <= problem.sequences * kShortSequence};
 }
 
@@ -84,7 +94,7 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
   if (!can_be_chunked(problem)) return choices;
   for (int bits = 0; bits < 64; ++bits) {
     const auto bit = [&](int index) { return bits >> index & 1; };
-    choices.push_back({{problem.shape, bit(0), 1 + bit(1), bit(2), 1 + bit(3), bit(4), 1, 0},
+    choices.push_back({{problem.shape, bit(0), 1 + bit(1), bit(2), 1 + bit(3), bit(4), 0},
                        0,
                        !problem.batch_invariant,
                        bit(5)});
@@ -95,9 +105,8 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
 const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture) {
   const PrefillConfig& config = choice.chunked;
   if (choice.recurrent != 0) return nullptr;
-  if (std::max({config.wgmma, config.loader, config.ahead, config.prefetch, choice.split,
-                choice.persistent}) > 1) {
-    return "wgmma, loader, ahead, prefetch, split and persistent must be 0 or 1";
+  if (std::max({config.wgmma, config.loader, config.ahead, choice.split, choice.persistent}) > 1) {
+    return "wgmma, loader, ahead, split and persistent must be 0 or 1";
   }
   if (config.wgmma != 0 && !architecture.has_warp_groups()) return "wgmma needs sm_90";
   if (config.groups < 1 || config.groups > smaller(2, config.value_panels())) {
@@ -110,13 +119,12 @@ const char* objection(const PrefillChoice& choice, const jit::Architecture& arch
   return nullptr;
 }
 
-std::array<ops::Knob, 8> knobs(PrefillChoice& choice) {
+std::array<ops::Knob, 7> knobs(PrefillChoice& choice) {
   return {{{"wgmma", &choice.chunked.wgmma},
            {"groups", &choice.chunked.groups},
            {"loader", &choice.chunked.loader},
            {"stages", &choice.chunked.stages},
            {"ahead", &choice.chunked.ahead},
-           {"prefetch", &choice.chunked.prefetch},
            {"split", &choice.split},
            {"persistent", &choice.persistent}}};
 }
@@ -155,7 +163,7 @@ ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
     summary.summarises = 1;
     const ChainConfig chain{problem.shape};
     result.add({kChunked, summary, summary.threads(), 1, summary.shared_bytes()},
-               std::int64_t{limit - 1} * summary.blocks_per_segment());
+               smaller((limit - 1) * summary.blocks_per_segment(), target.sm_count));
     // A cut sequence has three segments or more.
     result.add({kChain, chain, chain.threads(), 1, chain.shared_bytes()},
                limit / 3 * heads * chain.blocks_per_head());

@@ -39,6 +39,7 @@ struct PrefillProblem : BatchProblem {
 
   static constexpr std::int64_t kMaxCount = kMaxTokens;
   std::int64_t& count() { return tokens; }
+  PrefillProblem smallest() const { return {{1, 1, tokens, aligned}, shape, batch_invariant}; }
 };
 
 struct ConvProblem : BatchProblem {

@@ -85,6 +85,9 @@ BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& a
           fill_block(fit_layout(problem, items, cluster), cluster == 1 ? 256 : 0);
       for (int resident = std::min(4, 1024 / layout.block_threads()); resident > 0; --resident) {
         for (const int stages : {3, 2}) {
+          // There it gains LayerNorm nothing, and costs 20% at 6656 and 7168 columns.
+          const bool is_wide = resident == 1 && layout.block_threads() >= 384;
+          if (stages == 3 && is_wide && problem.options.centred != 0) continue;
           const BackwardConfig config{layout, problem.options, stages, resident};
           if (is_legal(config)) return config;
         }

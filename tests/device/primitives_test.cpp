@@ -177,7 +177,7 @@ TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitiv
     ops::write_element(DType::f16, words.data(), i, given[i]);
   }
   const RawKernel kernel(std::string("constexpr bool kWgmma = ") + (wgmma ? "true" : "false") + R"(;
-    const Panel a{shared_memory()};
+    const Panel a{0};
     const auto word = [&](u32 i) { return reinterpret_cast<Word*>((a + i / 512).at(i / 8 % 64, i % 8 * 16)); };
     for (u32 i = t; i < 1024; i += 128) *word(i) = load_word(data + 4 * i);
     using P = Products<kWgmma>;
@@ -217,6 +217,24 @@ TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitiv
   }
   CHECK(wrong_first == 0);
   CHECK(wrong_second == 0);
+}
+
+TEST_CASE("primitives: multiply_add_tf32 and round_to_tf32", "[primitives]") {
+  CHECK(on_device<float>("float_from_bits(round_to_tf32(x) & ~0x1fffU)",
+                         {1 + 0x1p-11F, 1 + 0x1p-12F}) == std::vector<float>{1 + 0x1p-10F, 1});
+  const RawKernel kernel(R"(
+    const auto a = [&](u32 row, u32 k) { return bits_of(float(row + 3 * k)); };
+    const auto b_at = [&](u32 row, u32 k) { return bits_of(float((row * k + row) % 5)); };
+    float sum[4] = {1, 1, 1, 1};
+    const u32 g = t / 4, q = t % 4;
+    multiply_add_tf32(sum, {a(g, q), a(g + 8, q), a(g, q + 4), a(g + 8, q + 4)}, b_at(g, q), b_at(g, q + 4));
+    for (int i = 0; i < 4; ++i) store(data + (g + i / 2 * 8) * 8 + 2 * q + i % 2, u32(sum[i]));)",
+                         {});
+  CHECK(kernel.run(Words(128)) == table(128, [](u32 i) {
+          u32 sum = 1;
+          for (u32 k = 0; k < 8; ++k) sum += (i / 8 + 3 * k) * ((i % 8 * k + i % 8) % 5);
+          return sum;
+        }));
 }
 
 TEST_CASE("primitives: cluster barriers, mbarriers and send_to_block", "[primitives]") {

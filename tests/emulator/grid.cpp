@@ -160,8 +160,9 @@ class Cluster final : public Machine {
     emulator::store_quarters(tile, shared_memory(), rows, lane(), transposed);
   }
 
-  void multiply_add(float* sum, const u32* a, u32 left, u32 right) override {
-    emulator::multiply_add(sum, gather({a[0], a[1], a[2], a[3], left, right}), lane());
+  void multiply_add(float* sum, const u32* a, u32 left, u32 right, bool tf32) override {
+    (tf32 ? multiply_add_tf32 : emulator::multiply_add)(
+        sum, gather({a[0], a[1], a[2], a[3], left, right}), lane());
   }
 
   void start_product(float* sums, const u32* a, u32 a_address, u32 b_address, bool transposed,

@@ -24,7 +24,7 @@ class Machine {
   virtual const u64* exchange(u64 offer) = 0;
   virtual void load_quarters(u32* tile, const char* row, bool transposed) = 0;
   virtual void store_quarters(char* row, const u32* tile, bool transposed) = 0;
-  virtual void multiply_add(float* sum, const u32* a, u32 left, u32 right) = 0;
+  virtual void multiply_add(float* sum, const u32* a, u32 left, u32 right, bool tf32) = 0;
   // `a_address` counts where `a` is null.
   virtual void start_product(float* sums, const u32* a, u32 a_address, u32 b_address,
                              bool transposed, bool adds) = 0;

@@ -1,6 +1,7 @@
 #include "tests/emulator/tensor_cores.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -65,6 +66,17 @@ void multiply_add(float* sum, const WarpOperands& operands, u32 lane) {
       const float b = element(operands, (lane % 4 * 2 + c) * 4, 4, 5, k);
       sum[c] += a[0][k] * b;
       sum[c + 2] += a[1][k] * b;
+    }
+  }
+}
+
+void multiply_add_tf32(float* sum, const WarpOperands& operands, u32 lane) {
+  const auto value = [&](u32 row, u32 k, u32 part) {
+    return std::bit_cast<float>(operands[4 * row + k % 4][part] & ~0x1fffU);
+  };
+  for (u32 i = 0; i < 4; ++i) {
+    for (u32 k = 0; k < 8; ++k) {
+      sum[i] += value(lane / 4, k, i / 2 + k / 4 * 2) * value(lane % 4 * 2 + i % 2, k, 4 + k / 4);
     }
   }
 }

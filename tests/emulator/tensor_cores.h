@@ -22,6 +22,7 @@ void store_quarters(const u32* tile, char* shared, const u64* rows, u32 lane, bo
 
 Rows rows_of(const WarpOperands& operands, u32 lane);
 void multiply_add(float* sum, const WarpOperands& operands, u32 lane);
+void multiply_add_tf32(float* sum, const WarpOperands& operands, u32 lane);
 
 // Part of a swizzled panel. What lies outside shared memory reads as NaN.
 struct Operand {

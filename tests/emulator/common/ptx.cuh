@@ -132,7 +132,15 @@ void store_quarters(char* row, const u32 (&tile)[4]) {
 }
 
 inline void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 right) {
-  machine->multiply_add(sum, a, left, right);
+  machine->multiply_add(sum, a, left, right, false);
+}
+
+inline void multiply_add_tf32(float* sum, const u32 (&a)[4], u32 left, u32 right) {
+  machine->multiply_add(sum, a, left, right, true);
+}
+
+inline u32 round_to_tf32(float value) {
+  return __builtin_isnan(value) ? 0x7fffe000U : (reinterpret<u32>(value) + 0x1000U) & ~0x1fffU;
 }
 
 inline u32 operand_address(const char* shared) { return (shared - shared_memory()) / kWordBytes; }
