@@ -1,197 +1,89 @@
 // The gated delta rule in chunks of 64 tokens. docs/delta.md has the formulas.
 //
-// Groups of four warps form a pipeline. One loads a chunk, the next solves it, and each of the
-// others holds 64 rows of the state, fetches their columns of V and writes those of O. Where
-// registers or shared memory are short, one group both loads and solves.
+// Groups of four warps form a pipeline, and a chunk moves on by one place at each barrier:
+//
+//   second helper   fetches Q, K and the gates
+//   first helper    converts them, and multiplies K K^T and Q K^T
+//   second helper   inverts
+//   each other      takes 64 rows of the state through it, with their columns of V and O
+//
+// Where registers or shared memory are short, one helper does the work of both.
 //
 // Operands are fp16 even for bf16 data: on repeated keys, the terms of a chunk cancel, and U alone
 // in bf16 would cost 1% of the result.
 #pragma once
 
+#include "delta/prefill_carry.cuh"
+#include "delta/prefill_inverse.cuh"
 #include "delta/prefill_load.cuh"
-#include "delta/prefill_solve.cuh"
-#include "delta/prefill_state.cuh"
+#include "delta/prefill_products.cuh"
 
 namespace lathe::delta {
 
-// One group's columns of V and O for a piece of work.
+// At the end, each helper also meets the last barrier that the state's groups have arrived at.
 template <PrefillConfig C>
-class ValueColumns {
- public:
-  LATHE_INLINE ValueColumns(const RuleParams& p, const Work<C>& work, u32 group)
-      : p_(p),
-        work_(work),
-        first_(static_cast<int>((work.first_panel + group) * kChunk)),
-        v_(own(p.v, p.head_in(C.shape.value_heads, work.head, C.shape.heads()))),
-        out_(own(p.out, work.head)) {}
-
-  // Not positive for the rows of M, and for a group that has nothing to do.
-  LATHE_INLINE int count() const {
-    constexpr bool kWhole = C.summarises == 0 && C.shape.value_dim % (C.groups * kChunk) == 0;
-    return kWhole ? kChunk : C.shape.value_dim - first_;
-  }
-  LATHE_INLINE int first() const { return first_; }
-
-  // These two take the chunks in order. `done` counts the segment's tokens before this one.
-  LATHE_INLINE void fetch(Panel to, int done) {
-    PanelWords::fetch<1>(to, v_, p_.v.token_stride, work_.segment.length - done, count());
-    ptx::commit_copies();
-  }
-
-  template <class WordAt>
-  LATHE_INLINE void store(int done, const WordAt& word_at) {
-    Word words[PanelWords::kCount];
-#pragma unroll
-    for (int i = 0; i < PanelWords::kCount; ++i) words[i] = word_at(i);
-#pragma unroll
-    for (int i = 0; i < PanelWords::kCount; ++i) {
-      if (done + PanelWords::row(i) < work_.segment.length &&
-          static_cast<int>(PanelWords::column()) < count()) {
-        ptx::store_word(out_, words[i]);
-      }
-      out_ += PanelWords::kRowStep * p_.out.token_stride;
-    }
-  }
-
- private:
-  LATHE_INLINE char* own(const TokenView& view, u32 head) const {
-    return PanelWords::own(view, work_.segment, head, first_);
-  }
-
-  const RuleParams& p_;
-  const Work<C>& work_;
-  int first_;
-  char* v_;
-  char* out_;
-};
-
-template <PrefillConfig C>
-LATHE_INLINE void start_state(const PrefillParams& p, const Work<C>& work,
-                              const ValueColumns<C>& columns, StatePanel<C>& state) {
-  const Segment& segment = work.segment;
-  if constexpr (C.summarises != 0) {
-    state.set_identity(columns.first() - C.value_panels() * kChunk);
-  } else if (is_cut(segment)) {
-    state.template load<DType::f32, C.carry_columns()>(
-        carry_row<C>(p, work.index, work.head, columns.first()), columns.count());
-  } else {
-    const char* rows =
-        state_row<C.shape>(p.rule.sequences.source, segment.source, work.head, columns.first());
-    state.template load<C.shape.state, C.shape.key_dim>(
-        rows, segment.source == kNoSlot ? 0 : columns.count());
-  }
-}
-
-template <PrefillConfig C>
-LATHE_INLINE void carry_states(const PrefillParams& p, u32 group) {
-  const RuleParams& rule = p.rule;
-  Stage<C> stage;
-#pragma unroll
-  for (int i = 0; i < C.stages; ++i) stage.after(i).mark_free();
-  const u32 count = Work<C>::count(p);
+LATHE_INLINE void multiply_chunks(const RuleParams& p) {
+  Stage<C> stage = Stage<C>().template after<-1>();
+  sync_helpers();
 #pragma unroll 1
-  for (u32 number = ptx::block_index(); number < count; number += p.blocks) {
-    Work<C> work(p, number);
-    work.make_uniform();
-    const Segment& segment = work.segment;
-    ValueColumns<C> columns(rule, work, group);
-    if (!work.runs()) {
-#pragma unroll 1
-      for (int done = 0; C.summarises == 0 && done < segment.length; done += kChunk) {
-        columns.store(done, [](int /*i*/) { return Word{}; });
-      }
-      continue;
-    }
-    // A thread fetches into the very words that it last stored from, so that needs no barrier.
-    if (segment.length > 0) columns.fetch(stage.values(group), 0);
-    StatePanel<C> state;
-    start_state<C>(p, work, columns, state);
-    const auto store_state = [&](const StateView& states, int slot) {
-      if (slot == kNoSlot) return;
-      state.template store<C.shape.state, C.shape.key_dim>(
-          state_row<C.shape>(states, slot, work.head, columns.first()), columns.count());
-    };
-
-#pragma unroll 1
-    for (int done = 0; done < segment.length; done += kChunk) {
-      const Panel values = stage.values(group);
-      const bool goes_on = done + kChunk < segment.length;
-      ptx::wait_for_copies<0>();
-      stage.wait_until_ready(group);
-      if (C.stages > 1 && goes_on) columns.fetch(stage.after(1).values(group), done + kChunk);
-      state.step(stage, values, rule.scale, [&] {
-        if (C.summarises == 0 || C.stages == 1) sync_group(group);
-        if (C.summarises == 0)
-          columns.store(done, [&](int i) { return *PanelWords::in(values, i); });
-      });
-      stage.mark_free();
-      stage = stage.after(1);
-      if (C.stages == 1 && goes_on) columns.fetch(values, done + kChunk);
-      if (C.summarises == 0 && done + kChunk <= segment.length) {
-        const u32 tokens = segment.position + done + kChunk;
-        store_state(rule.checkpoints.states,
-                    checkpoint_after(rule.checkpoints, rule.sequences, segment.sequence, tokens));
-      }
-    }
-
-    if constexpr (C.summarises != 0) {
-      state.template store<DType::f32, C.carry_columns()>(
-          carry_row<C>(p, work.index, work.head, columns.first()),
-          C.carry_rows() - columns.first());
-    } else {
-      store_state(rule.sequences.destination, segment.destination);
-    }
-  }
-}
-
-// Each barrier that frees a stage is met by all, so those left at the end are met too.
-template <PrefillConfig C>
-LATHE_INLINE void solve_chunks(const RuleParams& p) {
-  Stage<C> stage;
-  stage.wait_until_free();
-#pragma unroll 1
-  while (uniform(stage.vectors().exists) != 0) {
-    solve_chunk<C>(p, {uniform(stage.loaded), uniform(stage.solved)});
-    stage = stage.after(1);
+  for (bool more = true; more;) {
+    stage = stage.template after<1>();
+    more = stage.exists();
+    if (more) multiply_keys<C>(p, {uniform(stage.loaded), uniform(stage.solved), 0});
     stage.wait_until_free();
   }
-  if (C.stages > 1) stage.after(1).wait_until_free();
+  if (C.stages > 1) stage.template after<1>().wait_until_free();
 }
 
+// `stage` is that of the chunk to invert, and `early` counts the rounds until there is one.
 template <PrefillConfig C>
-LATHE_INLINE void load_chunks(const PrefillParams& p) {
+LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
+  constexpr u32 kGroup = C.groups + C.helpers - 1;
   Loader<C> loader(p);
-  Stage<C> stage;
+  Stage<C> stage = Stage<C>().template after<-C.lead()>();
+  const auto prepare = [&] {
+    if constexpr (C.helpers == 1) multiply_keys<C>(p.rule, stage);
+    invert<C.wgmma != 0>(stage.inverse(), kGroup, stage.vectors().beta);
+    Products<C.wgmma != 0>::publish();
+#pragma unroll
+    for (int group = 0; group < C.groups; ++group) stage.mark_ready(group);
+  };
 #pragma unroll 1
-  for (bool loaded = true; loaded; stage = stage.after(1)) {
-    if (C.loader == 0) stage.wait_until_free();
-    loaded = loader.load_next(stage);
-    if constexpr (C.loader == 0) {
-      sync_group(C.groups);
-      if (loaded) solve_chunk<C>(p.rule, stage);
+  for (int early = C.lead();; early = larger(early - 1, 0), stage = stage.template after<1>()) {
+    if (early == 0) stage.wait_until_free();
+    if (C.helpers == 2 && early == 1) sync_helpers();
+    if constexpr (C.lead() == 0) {
+      loader.load_next(stage, [] {});
+      sync_group(kGroup);
+    }
+    if (early == 0 && !stage.exists()) break;
+    if constexpr (C.lead() == 0) {
+      prepare();
     } else {
-      stage.wait_until_free();
+      loader.load_next(stage.template after<C.lead()>(), [&] {
+        if (early == 0) prepare();
+      });
     }
   }
-  if (C.stages > 1) stage.wait_until_free();
+  if (C.stages > 1) stage.template after<1>().wait_until_free();
 }
 
 template <PrefillConfig C>
 LATHE_INLINE void prefill(const PrefillParams& p) {
   // All groups start with the same share of the 512 registers that a lane has on an SM.
-  constexpr bool kRebalances = C.wgmma != 0 && C.loader != 0;
+  constexpr bool kRebalances = C.wgmma != 0 && C.helpers == 2;
   const u32 group = uniform(ptx::thread_index() / kGroupThreads);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
   if (group < C.groups) {
     if constexpr (kRebalances) ptx::take_registers<C.groups == 2 ? 192 : 240>();
     carry_states<C>(p, group);
-  } else if (C.loader != 0 && group == C.groups) {
-    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 88 : 136>();
-    solve_chunks<C>(p.rule);
+  } else if (C.helpers == 2 && group == C.groups) {
+    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 80 : 136>();
+    multiply_chunks<C>(p.rule);
   } else {
-    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 40 : 128>();
-    load_chunks<C>(p);
+    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 48 : 128>();
+    load_and_invert_chunks<C>(p);
   }
 }
 

@@ -15,16 +15,16 @@ constexpr int kChunk = 64;  // tokens; also the rows of the state for one group 
 struct PrefillConfig {
   RuleShape shape;
   int wgmma;
-  int groups;      // of four warps that hold state; one more solves each chunk's triangular system
-  int loader;      // 1: yet another loads the chunks, a step ahead of that one
-  int stages;      // solved chunks in shared memory
-  int ahead;       // chunks whose copies are under way while one is converted
+  int groups;      // of four warps that hold state
+  int helpers;     // groups that prepare the chunks for them: 1 or 2
+  int stages;      // prepared chunks in shared memory: 1 or 2
+  int ahead;       // 1: a chunk is fetched while the one before is prepared
   int summarises;  // rather than gives the output
 
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
   static constexpr int kVectorBytes = 4 * 4 * kChunk + 8;  // four floats a token, and a flag
 
-  constexpr int threads() const { return (groups + 1 + loader) * 4 * kWarpSize; }
+  constexpr int threads() const { return (groups + helpers) * 4 * kWarpSize; }
   constexpr int key_panels() const { return ceil_div(shape.key_dim, kChunk); }
   constexpr int value_panels() const { return ceil_div(shape.value_dim, kChunk); }
 
@@ -38,9 +38,14 @@ struct PrefillConfig {
   }
   constexpr int blocks_per_segment() const { return shape.heads() * blocks_per_head(); }
 
-  constexpr int loaded_stages() const { return stages + loader + ahead; }
+  // How many chunks the fetching is ahead of the inverting.
+  constexpr int lead() const { return helpers - 1 + ahead; }
+  constexpr int loaded_stages() const { return stages + lead(); }
+  constexpr int solved_stages() const { return stages + helpers - 1; }
   constexpr int loaded_panels() const { return (2 - summarises) * key_panels(); }
-  constexpr int panels() const { return loaded_stages() * loaded_panels() + (2 + groups) * stages; }
+  constexpr int panels() const {
+    return loaded_stages() * loaded_panels() + 2 * solved_stages() + groups * stages;
+  }
   constexpr int shared_bytes() const {
     return panels() * kPanelBytes + loaded_stages() * kVectorBytes;
   }
@@ -56,7 +61,7 @@ struct ChainConfig {
 
   static constexpr int kRows = 16;  // of the state, for one block
 
-  constexpr PrefillConfig layout() const { return {shape, 0, 1, 0, 1, 0, 0}; }
+  constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0}; }
   constexpr int threads() const { return 2 * layout().carry_columns(); }
   constexpr int row_pitch() const { return layout().carry_columns() + 8; }  // spares bank conflicts
   constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }

@@ -34,10 +34,9 @@ LATHE_INLINE void convert_rows(Panel keys, int first) {
   }
 }
 
-// kWords are read at a time, as the registers allow.
-template <PrefillConfig C, int kWords>
+template <PrefillConfig C>
 LATHE_INLINE void convert(Panel keys, bool normalises) {
-  constexpr int kRows = kWords >= 4 * C.key_panels() ? 4 : kWords >= 2 * C.key_panels() ? 2 : 1;
+  constexpr int kRows = C.key_panels() <= 2 ? PanelWords::kCount : 2;  // at a time
   if (normalises) {
 #pragma unroll
     for (int first = 0; first < PanelWords::kCount; first += kRows)

@@ -76,11 +76,11 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
   return {{diagonal.blocks[0], corner.blocks[0], 0, diagonal.blocks[1]}};
 }
 
-// `lower` holds each warp's own rows of L, and whatever from the diagonal on. It is in use until
-// the group's next barrier. B must be exact in fp16.
+// In place. `lower` holds L, and whatever from its diagonal on. B must be exact in fp16.
 template <bool kSm90>
-LATHE_INLINE void invert(Panel lower, u32 group, int warp, const TokenVector& b,
-                         Tile (&result)[kTiles]) {
+LATHE_INLINE void invert(Panel lower, u32 group, const TokenVector& b) {
+  const int warp = static_cast<int>(uniform(warp_in_group()));
+  Tile result[kTiles];
   ptx::sync_warp();
   const Pair* own = b.pairs + warp * kTileSide / 2 + lane_index() % 4;
   const Tile start = invert_tile(lower.load<Turn::plain>(warp, warp),
@@ -101,6 +101,11 @@ LATHE_INLINE void invert(Panel lower, u32 group, int warp, const TokenVector& b,
     float solved[8] = {};
     multiply_add(solved, Tile::round(sum), lower.load<Turn::transposed>(j, j));
     result[j] = Tile::round(solved);
+  }
+  sync_group(group);
+#pragma unroll
+  for (int j = 0; j < kTiles; ++j) {
+    if (j != warp) lower.store<Turn::plain, kSm90>(warp, j, result[j]);
   }
 }
 

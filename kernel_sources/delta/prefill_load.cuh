@@ -1,8 +1,6 @@
-// Brings each chunk's Q, K and gates into shared memory. Q is left for the solver to convert,
-// which evens out their work.
+// Brings each chunk's Q, K and gates into shared memory.
 #pragma once
 
-#include "delta/prefill_convert.cuh"
 #include "delta/prefill_gates.cuh"
 
 namespace lathe::delta {
@@ -11,28 +9,11 @@ namespace lathe::delta {
 template <PrefillConfig C>
 class Loader {
  public:
-  LATHE_INLINE explicit Loader(const PrefillParams& p) : p_(p), count_(Work<C>::count(p)) {
-    if constexpr (C.ahead != 0) fetch_next({});
-  }
+  LATHE_INLINE explicit Loader(const PrefillParams& p) : p_(p), count_(Work<C>::count(p)) {}
 
-  // The stages from this one on must be free. Returns whether there was another chunk.
-  LATHE_INLINE bool load_next(Stage<C> stage) {
-    if constexpr (C.ahead == 0) fetch_next(stage);
-    const bool exists = newest_.left > 0;
-    const ChunkGates gates(p_.rule.gates, newest_);
-    if constexpr (C.ahead != 0) fetch_next(stage.after(1));
-    if (ptx::thread_index() % kGroupThreads == 0) stage.vectors().exists = exists;
-    if (!exists) return false;
-
-    ptx::wait_for_copies<C.ahead>();
-    convert<C, 2>(stage.k(), p_.rule.l2norm != 0);
-    gates.finish(stage.vectors());
-    Products<C.wgmma != 0>::publish();
-    return true;
-  }
-
- private:
-  LATHE_INLINE void fetch_next(Stage<C> stage) {
+  // `meanwhile` runs while the next chunk is on its way.
+  template <class Meanwhile>
+  LATHE_INLINE void load_next(Stage<C> stage, const Meanwhile& meanwhile) {
     newest_.first += kChunk;
     newest_.left = larger(newest_.left - kChunk, 0);
 #pragma unroll 1
@@ -45,8 +26,14 @@ class Loader {
       if (C.summarises == 0) fetch(stage.q(), q_, p_.rule.q);
     }
     ptx::commit_copies();
+    const ChunkGates gates(p_.rule.gates, newest_);
+    if (ptx::thread_index() % kGroupThreads == 0) stage.vectors().exists = newest_.left > 0;
+    meanwhile();
+    gates.finish(stage.vectors());
+    ptx::wait_for_copies<0>();
   }
 
+ private:
   LATHE_INLINE void begin(const Work<C>& work) {
     const Segment& segment = work.segment;
     newest_ = {uniform(segment.sequence * Chunk::kHeads + work.head), uniform(segment.first),

@@ -70,44 +70,51 @@ struct ChunkVectors {
   u32 exists;              // zero after the block's last chunk
 };
 
-// A chunk's place in two rings of fp16 panels: one for what is loaded, one for what is solved.
+// A chunk's place in three rings of panels: for Q and K, for what is made of them, and for V.
 template <PrefillConfig C>
 struct Stage {
   static_assert(sizeof(ChunkVectors) == C.kVectorBytes);
 
   u32 loaded = 0;
   u32 solved = 0;
+  u32 turn = 0;
 
-  LATHE_INLINE Panel inverse() const { return panels() + 2 * solved; }  // T B
-  LATHE_INLINE Panel scores() const { return inverse() + 1; }           // Q K^T * Gamma
-  LATHE_INLINE Panel k() const { return panels() + (2 * C.stages + loaded * C.loaded_panels()); }
+  LATHE_INLINE Panel inverse() const { return Panel{0} + 2 * solved; }  // L, and then T B
+  LATHE_INLINE Panel scores() const { return inverse() + 1; }
+  LATHE_INLINE Panel k() const {
+    return Panel{0} + (2 * C.solved_stages() + loaded * C.loaded_panels());
+  }
   LATHE_INLINE Panel q() const { return k() + C.key_panels(); }
-  LATHE_INLINE ChunkVectors& vectors() const {
-    return reinterpret_cast<ChunkVectors*>((panels() + C.panels()).start())[loaded];
-  }
   LATHE_INLINE Panel values(u32 group) const {
-    return panels() + (C.panels() - 1 - group * C.stages - solved);
+    return Panel{0} + (C.panels() - 1 - group * C.stages - turn);
+  }
+  LATHE_INLINE ChunkVectors& vectors() const {
+    return reinterpret_cast<ChunkVectors*>((Panel{0} + C.panels()).start())[loaded];
+  }
+  LATHE_INLINE bool exists() const { return uniform(vectors().exists) != 0; }
+
+  template <int kCount>
+  LATHE_INLINE Stage after() const {
+    const auto step = [](u32 index, int size) {
+      const u32 moved = index + (kCount % size + size) % size;
+      return moved >= static_cast<u32>(size) ? moved - size : moved;
+    };
+    return {step(loaded, C.loaded_stages()), step(solved, C.solved_stages()), step(turn, C.stages)};
   }
 
-  LATHE_INLINE Stage after(u32 count) const {
-    return {(loaded + count) % C.loaded_stages(), (solved + count) % C.stages};
-  }
-
-  // Barriers 1 to 3 are the groups' own. The one that frees a stage also hands the solver what the
-  // loader has just converted.
-  LATHE_INLINE void mark_free() const { ptx::arrive_on(4 + solved, C.threads()); }
-  LATHE_INLINE void wait_until_free() const { ptx::sync_on(4 + solved, C.threads()); }
+  // Barriers 1 to 5 are the groups' own. The one that frees a stage is also where the helpers hand
+  // each other their work.
+  LATHE_INLINE void mark_free() const { ptx::arrive_on(6 + turn, C.threads()); }
+  LATHE_INLINE void wait_until_free() const { ptx::sync_on(6 + turn, C.threads()); }
   LATHE_INLINE void mark_ready(u32 group) const {
-    ptx::arrive_on(6 + 2 * solved + group, 2 * kGroupThreads);
+    ptx::arrive_on(8 + 2 * turn + group, 2 * kGroupThreads);
   }
   LATHE_INLINE void wait_until_ready(u32 group) const {
-    ptx::sync_on(6 + 2 * solved + group, 2 * kGroupThreads);
+    ptx::sync_on(8 + 2 * turn + group, 2 * kGroupThreads);
   }
-
- private:
-  LATHE_INLINE static Panel panels() { return {0}; }
 };
 
+LATHE_INLINE void sync_helpers() { ptx::sync_on(5, 2 * kGroupThreads); }
 LATHE_INLINE void sync_group(u32 group) { ptx::sync_on(1 + group, kGroupThreads); }
 
 // A group moves a panel as four words for each thread: the same word of every 16th row.

@@ -4,8 +4,7 @@
 // its values come to between 1/4 and 32. So fp16 operands serve data of any size.
 #pragma once
 
-#include "common/packed.cuh"
-#include "delta/prefill_pipeline.cuh"
+#include "delta/prefill_transfer.cuh"
 
 namespace lathe::delta {
 
@@ -36,16 +35,13 @@ class StatePanel {
  public:
   // Takes `rows` rows of kColumns from `first_row` on. The rest is zero.
   template <DType T, int kColumns>
-  LATHE_INLINE void load(const char* first_row, int rows) {
-    Packed<T, 2> pairs[kPanels][16];
-    for_each_pair<T, kColumns>(rows, [&](int panel, int i, u32 offset, bool exists) {
-      pairs[panel][i / 2] = Packed<T, 2>::load(first_row + offset, exists);
-    });
+  LATHE_INLINE void load(const char* first_row, int rows, Panel scratch) {
+    StateTransfer<T, kColumns>(scratch).load(first_row, rows, state_);
     Sizes sizes{};
 #pragma unroll
     for (int i = 0; i < 32 * kPanels; ++i) {
-      const float value = state_[i / 32].values[i % 32] = pairs[i / 32][i % 32 / 2][i % 2];
-      sizes.rows[Sums::half(i)] = ptx::max_size(sizes.rows[Sums::half(i)], value);
+      sizes.rows[Sums::half(i)] =
+          ptx::max_size(sizes.rows[Sums::half(i)], state_[i / 32].values[i % 32]);
     }
     exponents_[0] = exponents_[1] = 0;
     float change[2];
@@ -65,11 +61,9 @@ class StatePanel {
   }
 
   template <DType T, int kColumns>
-  LATHE_INLINE void store(char* first_row, int rows) const {
-    for_each_pair<T, kColumns>(rows, [&](int panel, int i, u32 offset, bool exists) {
-      const float back = power_of_two(-exponents_[Sums::half(i)]);
-      const float pair[2] = {back * state_[panel].values[i], back * state_[panel].values[i + 1]};
-      Packed<T, 2>::round(pair).store(first_row + offset, exists);
+  LATHE_INLINE void store(char* first_row, int rows, Panel scratch) const {
+    StateTransfer<T, kColumns>(scratch).store(first_row, rows, [&](int i) {
+      return state_[i / 32].values[i % 32] * power_of_two(-exponents_[Sums::half(i)]);
     });
   }
 
@@ -170,20 +164,6 @@ class StatePanel {
 #pragma unroll
     for (int i = 0; i < 32; i += 2)
       pack_pair<T>(tiles[i / 8].quarters, i % 8, value(i), value(i + 1));
-  }
-
-  template <DType T, int kColumns, class Visit>
-  LATHE_INLINE static void for_each_pair(int rows, const Visit& visit) {
-    const u32 own = (row(0) * kColumns + Sums::column(0)) * size_of(T);
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-#pragma unroll
-      for (int i = 0; i < 32; i += 2) {
-        const int column = panel * kPanelSide + i / 4 * 8;
-        visit(panel, i, own + (8 * Sums::half(i) * kColumns + column) * size_of(T),
-              column < kColumns && static_cast<int>(row(i)) < rows);
-      }
-    }
   }
 
   LATHE_INLINE void scale_rows(const float (&factors)[2]) {

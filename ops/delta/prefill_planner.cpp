@@ -11,13 +11,13 @@ jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
   const auto c = kernel.config<PrefillConfig>();
   return {kOp,
           concat(kOp, c.summarises != 0 ? "_summarise" : "", shape_name(c.shape),
-                 c.wgmma != 0 ? "_wgmma" : "_mma", "_g", c.groups, "_l", c.loader, "_s", c.stages,
+                 c.wgmma != 0 ? "_wgmma" : "_mma", "_g", c.groups, "_h", c.helpers, "_s", c.stages,
                  "_a", c.ahead),
           jit::Initializer()
               .add("shape", initializer_of(c.shape))
               .add("wgmma", c.wgmma)
               .add("groups", c.groups)
-              .add("loader", c.loader)
+              .add("helpers", c.helpers)
               .add("stages", c.stages)
               .add("ahead", c.ahead)
               .add("summarises", c.summarises)
@@ -55,7 +55,7 @@ bool can_be_chunked(const PrefillProblem& problem) {
 
 // With three or four groups, the state's need registers from the others, which takes sm_90.
 bool fits_registers(const PrefillConfig& config) {
-  if (config.loader != 0) return config.wgmma != 0 && config.key_panels() <= 2;
+  if (config.helpers == 2) return config.wgmma != 0 && config.key_panels() <= 2;
   return config.groups == 1;
 }
 
@@ -78,9 +78,9 @@ bool is_faster_by_rows(const PrefillProblem& problem, const PrefillConfig& by_ro
 
 PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture) {
   constexpr std::int64_t kShortSequence = 512;
-  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 1, 2, 1, 0};
-  config.loader = fits_registers(config);
-  const bool can_pair = config.loader != 0 && config.value_panels() > 1;
+  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0};
+  if (!fits_registers(config)) config.helpers = 1;
+  const bool can_pair = config.helpers == 2 && config.value_panels() > 1;
   const bool splits_rows = can_pair && is_faster_by_rows(problem, config, architecture);
   if (can_pair && !splits_rows) config.groups = 2;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
@@ -94,7 +94,7 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
   if (!can_be_chunked(problem)) return choices;
   for (int bits = 0; bits < 64; ++bits) {
     const auto bit = [&](int index) { return bits >> index & 1; };
-    choices.push_back({{problem.shape, bit(0), 1 + bit(1), bit(2), 1 + bit(3), bit(4), 0},
+    choices.push_back({{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4), 0},
                        0,
                        !problem.batch_invariant,
                        bit(5)});
@@ -105,14 +105,16 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
 const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture) {
   const PrefillConfig& config = choice.chunked;
   if (choice.recurrent != 0) return nullptr;
-  if (std::max({config.wgmma, config.loader, config.ahead, choice.split, choice.persistent}) > 1) {
-    return "wgmma, loader, ahead, split and persistent must be 0 or 1";
+  if (std::max({config.wgmma, config.ahead, choice.split, choice.persistent}) > 1) {
+    return "wgmma, ahead, split and persistent must be 0 or 1";
   }
   if (config.wgmma != 0 && !architecture.has_warp_groups()) return "wgmma needs sm_90";
   if (config.groups < 1 || config.groups > smaller(2, config.value_panels())) {
     return "groups must be 1, or 2 for a state of over 64 rows";
   }
   if (config.stages < 1 || config.stages > 2) return "stages must be 1 or 2";
+  if (config.helpers < 1 || config.helpers > 1 + config.ahead)
+    return "helpers must be 1, or 2 with ahead=1";
   if (!fits_registers(config)) return "the state would not fit in the registers";
   if (config.shared_bytes() > architecture.max_shared_bytes)
     return "the stages would not fit in shared memory";
@@ -122,7 +124,7 @@ const char* objection(const PrefillChoice& choice, const jit::Architecture& arch
 std::array<ops::Knob, 7> knobs(PrefillChoice& choice) {
   return {{{"wgmma", &choice.chunked.wgmma},
            {"groups", &choice.chunked.groups},
-           {"loader", &choice.chunked.loader},
+           {"helpers", &choice.chunked.helpers},
            {"stages", &choice.chunked.stages},
            {"ahead", &choice.chunked.ahead},
            {"split", &choice.split},

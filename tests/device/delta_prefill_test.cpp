@@ -20,7 +20,7 @@ RuleCase prefill(const RuleShape& shape, const Sequencing& layout) {
 // The planner's choice for long inputs, and the path for other cards.
 std::vector<std::string> both_paths() {
   if (!current_device().architecture->has_warp_groups()) return {""};
-  return {"groups=2,split=1", "wgmma=0,loader=0,groups=1"};
+  return {"groups=2,split=1", "wgmma=0,helpers=1,groups=1"};
 }
 
 void set_lengths(RuleRun& run, const Values& starts) {

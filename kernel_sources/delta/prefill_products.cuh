@@ -1,10 +1,8 @@
-// What a chunk needs that depends on no state: T B, and the scores Q K^T * Gamma.
-//
-// T B is the inverse of B^-1 + L, for L = strict_lower(K K^T * Gamma).
+// A chunk's products that depend on no state: L = strict_lower(K K^T * Gamma), and the scores
+// Q K^T * Gamma.
 #pragma once
 
 #include "delta/prefill_convert.cuh"
-#include "delta/prefill_inverse.cuh"
 
 namespace lathe::delta {
 
@@ -19,7 +17,7 @@ LATHE_INLINE Sums decay_between(const TokenVector& c, int warp) {
 }
 
 template <PrefillConfig C>
-LATHE_INLINE void solve_chunk(const RuleParams& p, Stage<C> stage) {
+LATHE_INLINE void multiply_keys(const RuleParams& p, Stage<C> stage) {
   constexpr bool kSm90 = C.wgmma != 0;
   using Multiplier = Products<kSm90>;
   const int warp = static_cast<int>(uniform(warp_in_group()));
@@ -37,10 +35,12 @@ LATHE_INLINE void solve_chunk(const RuleParams& p, Stage<C> stage) {
   const auto store = [&](Panel panel, int tile, const Tile& values) {
     panel.store<Turn::plain, kSm90>(warp, tile, values);
   };
-  if constexpr (C.summarises == 0) {
-    convert<C, 8>(stage.q(), p.l2norm != 0);
-    Multiplier::publish();
-  }
+#pragma unroll 1
+  for (int i = 0; i < 2 - C.summarises; ++i)
+    convert<C>(stage.k() + i * C.key_panels(), p.l2norm != 0);
+  Multiplier::publish();
+  sync_group(C.groups);
+
   multiply_by_keys(stage.k());
   const Sums gamma = decay_between(gates.log2_decay, warp);
   const auto decayed = [&](int tile) {
@@ -51,19 +51,13 @@ LATHE_INLINE void solve_chunk(const RuleParams& p, Stage<C> stage) {
   };
   Multiplier::template wait<0>(sums);
 
-  // L lies where the scores will. No product is under way, since it would hold up every mma.
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    if (tile <= warp) store(stage.scores(), tile, decayed(tile));
+    if (tile <= warp) store(stage.inverse(), tile, decayed(tile));
   }
-  Tile tiles[kTiles];
-  invert<kSm90>(stage.scores(), C.groups, warp, gates.beta, tiles);
-#pragma unroll
-  for (int tile = 0; tile < kTiles; ++tile) store(stage.inverse(), tile, tiles[tile]);
 
   if constexpr (C.summarises == 0) {
     multiply_by_keys(stage.q());
-    sync_group(C.groups);
     const u32 visible = (Sums::column(0) <= Sums::row(0) ? 0xffffU : 0) |
                         (Sums::column(1) <= Sums::row(1) ? 0xffff0000U : 0);
     Multiplier::template wait<0>(sums);
@@ -77,10 +71,8 @@ LATHE_INLINE void solve_chunk(const RuleParams& p, Stage<C> stage) {
             {{all.quarters[0] & along, all.quarters[1] & below, all.quarters[2] & above,
               all.quarters[3] & along}});
     }
+    Multiplier::publish();
   }
-  Multiplier::publish();
-#pragma unroll
-  for (int group = 0; group < C.groups; ++group) stage.mark_ready(group);
 }
 
 }  // namespace lathe::delta
