@@ -41,29 +41,34 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
   constexpr u32 kGroup = C.groups + C.helpers - 1;
   Loader<C> loader(p);
   Stage<C> stage = Stage<C>().template after<-C.lead()>();
-  const auto prepare = [&] {
-    if constexpr (C.helpers == 1) multiply_keys<C>(p.rule, stage);
-    invert<C.wgmma != 0>(stage.inverse(), kGroup, stage.vectors().beta);
-    Products<C.wgmma != 0>::publish();
-#pragma unroll
-    for (int group = 0; group < C.groups; ++group) stage.mark_ready(group);
-  };
 #pragma unroll 1
   for (int early = C.lead();; early = larger(early - 1, 0), stage = stage.template after<1>()) {
+    const Stage<C> loading = stage.template after<C.lead()>();
     if (early == 0) stage.wait_until_free();
     if (C.helpers == 2 && early == 1) sync_helpers();
     if constexpr (C.lead() == 0) {
-      loader.load_next(stage, [] {});
+      loader.fetch_keys(loading);
+      loader.finish_chunk(loading);
+      ptx::wait_for_copies<0>();
       sync_group(kGroup);
     }
     if (early == 0 && !stage.exists()) break;
-    if constexpr (C.lead() == 0) {
-      prepare();
-    } else {
-      loader.load_next(stage.template after<C.lead()>(), [&] {
-        if (early == 0) prepare();
-      });
+    if constexpr (C.lead() > 0) loader.fetch_keys(loading);
+
+    const Inverter<C.wgmma != 0> inverter(stage.inverse(), kGroup);
+    if (early == 0) {
+      if constexpr (C.helpers == 1) multiply_keys<C>(p.rule, stage);
+      inverter.invert_diagonal(stage.vectors().beta);
     }
+    // Here the warps that have the gates would be waiting for the others.
+    if constexpr (C.lead() > 0) loader.finish_chunk(loading);
+    if (early == 0) {
+      inverter.substitute();
+      Products<C.wgmma != 0>::publish();
+#pragma unroll
+      for (int group = 0; group < C.groups; ++group) stage.mark_ready(group);
+    }
+    ptx::wait_for_copies<0>();
   }
   if (C.stages > 1) stage.template after<1>().wait_until_free();
 }

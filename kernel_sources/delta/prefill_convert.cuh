@@ -12,7 +12,7 @@ LATHE_INLINE void convert_rows(Panel keys, int first) {
   Word words[kRows][kPanels];
 #pragma unroll
   for (int i = 0; i < kRows * kPanels; ++i)
-    words[i / kPanels][i % kPanels] = *PanelWords::in(keys + i % kPanels, first + i / kPanels);
+    words[i / kPanels][i % kPanels] = *PanelWords::in(keys, first + i / kPanels, i % kPanels);
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     const auto value = [&](int e) { return unpack<C.shape.dtype>(words[row][e / 8].part, e % 8); };
@@ -29,7 +29,7 @@ LATHE_INLINE void convert_rows(Panel keys, int first) {
 #pragma unroll
       for (int e = 0; e < 8; ++e)
         values[e] = kNormalises ? norm * value(8 * panel + e) : value(8 * panel + e);
-      *PanelWords::in(keys + panel, first + row) = pack<DType::f16>(values);
+      *PanelWords::in(keys, first + row, panel) = pack<DType::f16>(values);
     }
   }
 }

@@ -19,16 +19,17 @@ struct Chunk {
 
 class ChunkGates {
  public:
-  LATHE_INLINE ChunkGates(const Gates& gates, const Chunk& chunk)
-      : gates_(gates), left_(chunk.left), role_(uniform(warp_in_group())) {
-    if (role_ > Gates::kBeta || left_ == 0) return;
+  LATHE_INLINE explicit ChunkGates(const Gates& gates)
+      : gates_(gates), role_(uniform(warp_in_group())) {}
+
+  LATHE_INLINE void fetch(const Chunk& chunk) {
+    chunk_ = chunk;
+    if (role_ > Gates::kBeta || chunk_.left == 0) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u32 token = chunk.first + smaller(own_token(i), left_ - 1);
-      values_[i] = GateValue::at(gates.views[role_], chunk.sequence(), token, chunk.head());
+      const u32 token = chunk.first + smaller(own_token(i), chunk_.left - 1);
+      values_[i] = GateValue::at(gates_.views[role_], chunk.sequence(), token, chunk.head());
     }
-    if (gates.form == GateForm::raw)
-      parameter_ = GateValue::at(own_parameter(), 0, 0, chunk.head());
   }
 
   // Tokens past the end neither decay nor write.
@@ -39,16 +40,13 @@ class ChunkGates {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const GateValues given{{0, values_[i].value(gates_.views[Gates::kBeta]), 0, 0}};
-      beta.values[i] = own_token(i) < left_ ? rounded<DType::f16>(given.beta(gates_)) : 0;
+      beta.values[i] = own_token(i) < chunk_.left ? rounded<DType::f16>(given.beta(gates_)) : 0;
     }
     vectors.beta.pairs[lane_index()] = beta;
   }
 
  private:
   LATHE_INLINE static int own_token(int i) { return 2 * static_cast<int>(lane_index()) + i; }
-  LATHE_INLINE const GateView& own_parameter() const {
-    return gates_.views[Gates::kALog + lane_index() % 2];
-  }
 
   LATHE_INLINE static float from_lane(float value, int lane) {
     return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), lane));
@@ -59,15 +57,16 @@ class ChunkGates {
     constexpr float kLeastLog2 = -60;
     GateValues given{};
     if (gates_.form == GateForm::raw) {
-      const float parameter = parameter_.value(own_parameter());
-      given.given[Gates::kALog] = from_lane(parameter, 0);
-      given.given[Gates::kDtBias] = from_lane(parameter, 1);
+#pragma unroll
+      for (int i = Gates::kALog; i <= Gates::kDtBias; ++i) {
+        given.given[i] = GateValue::at(gates_.views[i], 0, 0, chunk_.head()).value(gates_.views[i]);
+      }
     }
     float steps[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       given.given[Gates::kG] = values_[i].value(gates_.views[Gates::kG]);
-      steps[i] = own_token(i) < left_ ? larger(given.log2_alpha(gates_), kLeastLog2) : 0;
+      steps[i] = own_token(i) < chunk_.left ? larger(given.log2_alpha(gates_), kLeastLog2) : 0;
     }
     const int lane = static_cast<int>(lane_index());
     float sum = steps[0] + steps[1];
@@ -84,10 +83,9 @@ class ChunkGates {
   }
 
   const Gates& gates_;
-  int left_;
+  Chunk chunk_{};
   u32 role_;
   GateValue values_[2];
-  GateValue parameter_;
 };
 
 }  // namespace lathe::delta

@@ -9,15 +9,13 @@ namespace lathe::delta {
 template <PrefillConfig C>
 class Loader {
  public:
-  LATHE_INLINE explicit Loader(const PrefillParams& p) : p_(p), count_(Work<C>::count(p)) {}
+  LATHE_INLINE explicit Loader(const PrefillParams& p)
+      : p_(p), gates_(p.rule.gates), count_(Work<C>::count(p)) {
+    advance();
+  }
 
-  // `meanwhile` runs while the next chunk is on its way.
-  template <class Meanwhile>
-  LATHE_INLINE void load_next(Stage<C> stage, const Meanwhile& meanwhile) {
-    newest_.first += kChunk;
-    newest_.left = larger(newest_.left - kChunk, 0);
-#pragma unroll 1
-    for (; newest_.left == 0 && number_ < count_; number_ += p_.blocks) begin({p_, number_});
+  // Starts copying the chunk's Q and K.
+  LATHE_INLINE void fetch_keys(Stage<C> stage) {
     const auto fetch = [&](Panel to, char*& from, const TokenView& view) {
       PanelWords::fetch<C.key_panels()>(to, from, view.token_stride, newest_.left, C.shape.key_dim);
     };
@@ -26,14 +24,24 @@ class Loader {
       if (C.summarises == 0) fetch(stage.q(), q_, p_.rule.q);
     }
     ptx::commit_copies();
-    const ChunkGates gates(p_.rule.gates, newest_);
     if (ptx::thread_index() % kGroupThreads == 0) stage.vectors().exists = newest_.left > 0;
-    meanwhile();
-    gates.finish(stage.vectors());
-    ptx::wait_for_copies<0>();
+  }
+
+  // Works out its gates, which is all that takes time here, and only for the first two warps.
+  LATHE_INLINE void finish_chunk(Stage<C> stage) {
+    gates_.finish(stage.vectors());
+    advance();
   }
 
  private:
+  LATHE_INLINE void advance() {
+    newest_.first += kChunk;
+    newest_.left = larger(newest_.left - kChunk, 0);
+#pragma unroll 1
+    for (; newest_.left == 0 && number_ < count_; number_ += p_.blocks) begin({p_, number_});
+    gates_.fetch(newest_);
+  }
+
   LATHE_INLINE void begin(const Work<C>& work) {
     const Segment& segment = work.segment;
     newest_ = {uniform(segment.sequence * Chunk::kHeads + work.head), uniform(segment.first),
@@ -47,6 +55,7 @@ class Loader {
   }
 
   const PrefillParams& p_;
+  ChunkGates gates_;
   u32 count_;
   u32 number_ = ptx::block_index();
   Chunk newest_{};

@@ -126,8 +126,10 @@ struct PanelWords {
     return static_cast<int>(ptx::thread_index() % kGroupThreads / 8) + i * kRowStep;
   }
   LATHE_INLINE static u32 column() { return ptx::thread_index() % 8 * 8; }
-  LATHE_INLINE static Word* in(Panel panel, int i) {
-    return reinterpret_cast<Word*>(panel.at(row(0), 2 * column()) + i * kRowStep * kPanelRowBytes);
+  // In the panel that is `later` ones past `first`.
+  LATHE_INLINE static Word* in(Panel first, int i, int later = 0) {
+    return reinterpret_cast<Word*>(first.at(row(0), 2 * column()) +
+                                   (later * kPanelBytes + i * kRowStep * kPanelRowBytes));
   }
 
   // The thread's first word of a segment in a tensor.
@@ -140,14 +142,15 @@ struct PanelWords {
   // counts become zero.
   template <int kPanels>
   LATHE_INLINE static void fetch(Panel to, char*& from, i64 stride, int rows, int columns) {
+    const int own_rows = rows - row(0);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool inside = columns >= (panel + 1) * kPanelSide ||
                             static_cast<int>(column()) + panel * kPanelSide < columns;
-        ptx::copy_async_past_l1(in(to + panel, i), from + panel * kPanelRowBytes,
-                                inside && row(i) < rows);
+        ptx::copy_async_past_l1(in(to, i, panel), from + panel * kPanelRowBytes,
+                                inside && i * kRowStep < own_rows);
       }
       from += kRowStep * stride;
     }
