@@ -164,13 +164,8 @@ struct TileMasks {
 template <ConvConfig C>
 LATHE_INLINE TileMasks masks_of(const Sequences& all, int row, int first) {
   const bool packed = all.cu_seqlens.columns != 0;
-  int n = row;
-  for (int past = packed ? all.count : 0; past - n > 1;) {
-    const int middle = n + (past - n) / 2;
-    const bool reached = start_of(all, middle) <= first;
-    n = reached ? middle : n;
-    past = reached ? past : middle;
-  }
+  int n = last_that(row, packed ? all.count : 0,
+                    [&](int middle) { return start_of(all, middle) <= first; });
   const auto below = [&](int token) {
     return static_cast<u32>((u64{1} << smaller(larger(token - first, 0), C.tile)) - 1);
   };

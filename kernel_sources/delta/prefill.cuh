@@ -7,7 +7,8 @@
 //   second helper   inverts
 //   each other      takes 64 rows of the state through it, with their columns of V and O
 //
-// Where registers or shared memory are short, one helper does the work of both.
+// Where registers or shared memory are short, one helper does the work of both. For chunks that the
+// first launch has prepared, one helper only fetches and converts.
 //
 // Operands are fp16 even for bf16 data: on repeated keys, the terms of a chunk cancel, and U alone
 // in bf16 would cost 1% of the result.
@@ -56,18 +57,22 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
     if constexpr (C.lead() > 0) loader.fetch_keys(loading);
 
     const Inverter<C.wgmma != 0> inverter(stage.inverse(), kGroup);
-    if (early == 0) {
+    const bool inverts = C.prepared == 0 && early == 0;
+    if constexpr (C.lead() > 0 && (C.variant & 1) != 0) loader.finish_chunk(loading);
+    if (inverts) {
       if constexpr (C.helpers == 1) multiply_keys<C>(p.rule, stage);
       inverter.invert_diagonal(stage.vectors().beta);
     }
     // Here the warps that have the gates would be waiting for the others.
-    if constexpr (C.lead() > 0) loader.finish_chunk(loading);
-    if (early == 0) {
+    if constexpr (C.lead() > 0 && (C.variant & 1) == 0) loader.finish_chunk(loading);
+    if (inverts) {
       inverter.substitute();
       Products<C.wgmma != 0>::publish();
-#pragma unroll
-      for (int group = 0; group < C.groups; ++group) stage.mark_ready(group);
+    } else if (early == 0) {
+      convert_keys(stage, p.rule.l2norm != 0);
     }
+#pragma unroll
+    for (int group = 0; early == 0 && group < C.groups; ++group) stage.mark_ready(group);
     ptx::wait_for_copies<0>();
   }
   if (C.stages > 1) stage.template after<1>().wait_until_free();
@@ -76,18 +81,22 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
 template <PrefillConfig C>
 LATHE_INLINE void prefill(const PrefillParams& p) {
   // All groups start with the same share of the 512 registers that a lane has on an SM.
-  constexpr bool kRebalances = C.wgmma != 0 && C.helpers == 2;
-  const u32 group = uniform(ptx::thread_index() / kGroupThreads);
+  constexpr int kGroups = C.groups + C.helpers;
+  constexpr bool kRebalances = C.wgmma != 0 && kGroups > 2;
+  const u32 index = uniform(ptx::thread_index() / kGroupThreads);
+  const u32 group = (C.variant & 2) != 0 ? kGroups - 1 - index : index;
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
   if (group < C.groups) {
-    if constexpr (kRebalances) ptx::take_registers<C.groups == 2 ? 192 : 240>();
+    if constexpr (kRebalances)
+      ptx::take_registers<kGroups == 4 ? 192 : C.groups == 2 ? 208 : 240>();
     carry_states<C>(p, group);
   } else if (C.helpers == 2 && group == C.groups) {
-    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 80 : 136>();
+    if constexpr (kRebalances) ptx::give_up_registers<kGroups == 4 ? 80 : 136>();
     multiply_chunks<C>(p.rule);
   } else {
-    if constexpr (kRebalances) ptx::give_up_registers<C.groups == 2 ? 48 : 128>();
+    if constexpr (kRebalances)
+      ptx::give_up_registers<kGroups == 4 ? 48 : C.groups == 2 ? 88 : 128>();
     load_and_invert_chunks<C>(p);
   }
 }

@@ -1,6 +1,7 @@
 // What the host and the chunked kernels agree on. A prefill is up to four launches:
 //
 //   schedule   cuts long sequences into segments, and lists all segments, the long ones first
+//              With few sequences, the same launch prepares every chunk, all over the chip.
 //   summarise  works out what each cut segment does to a state: S -> S M + N
 //   chain      applies those in turn, which gives each cut segment its true start
 //   output     runs every segment from its start
@@ -10,19 +11,25 @@
 
 namespace lathe::delta {
 
-constexpr int kChunk = 64;  // tokens; also the rows of the state for one group of warps
+constexpr int kShortestSegment = 4;  // in chunks
+constexpr int kChunk = 64;           // tokens; also the rows of the state for one group of warps
 
 struct PrefillConfig {
   RuleShape shape;
   int wgmma;
-  int groups;      // of four warps that hold state
-  int helpers;     // groups that prepare the chunks for them: 1 or 2
-  int stages;      // prepared chunks in shared memory: 1 or 2
-  int ahead;       // 1: a chunk is fetched while the one before is prepared
+  int groups;    // of four warps that hold state
+  int helpers;   // groups that prepare the chunks for them: 1 or 2
+  int stages;    // prepared chunks in shared memory: 1 or 2
+  int ahead;     // 1: a chunk is fetched while the one before is prepared
+  int prepared;  // the first launch has prepared the chunks
+  int variant;
   int summarises;  // rather than gives the output
 
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
-  static constexpr int kVectorBytes = 4 * 4 * kChunk + 8;  // four floats a token, and a flag
+  static constexpr int kVectorBytes =
+      4 * 4 * kChunk + kWordBytes;  // four floats a token, and a flag
+  // A prepared chunk of one head: two panels, and two floats a token.
+  static constexpr int kRecordBytes = 2 * kPanelBytes + 2 * 4 * kChunk;
 
   constexpr int threads() const { return (groups + helpers) * 4 * kWarpSize; }
   constexpr int key_panels() const { return ceil_div(shape.key_dim, kChunk); }
@@ -41,7 +48,7 @@ struct PrefillConfig {
   // How many chunks the fetching is ahead of the inverting.
   constexpr int lead() const { return helpers - 1 + ahead; }
   constexpr int loaded_stages() const { return stages + lead(); }
-  constexpr int solved_stages() const { return stages + helpers - 1; }
+  constexpr int solved_stages() const { return stages + (prepared != 0 ? ahead : helpers - 1); }
   constexpr int loaded_panels() const { return (2 - summarises) * key_panels(); }
   constexpr int panels() const {
     return loaded_stages() * loaded_panels() + 2 * solved_stages() + groups * stages;
@@ -51,7 +58,6 @@ struct PrefillConfig {
   }
 };
 
-// The schedule needs nothing else.
 struct ScheduleConfig {
   int shortest_segment;  // in chunks
 };
@@ -61,7 +67,7 @@ struct ChainConfig {
 
   static constexpr int kRows = 16;  // of the state, for one block
 
-  constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0}; }
+  constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0, 0, 0}; }
   constexpr int threads() const { return 2 * layout().carry_columns(); }
   constexpr int row_pitch() const { return layout().carry_columns() + 8; }  // spares bank conflicts
   constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }
@@ -79,7 +85,8 @@ struct alignas(kWordBytes) Segment {
   int padding;
 };
 
-// The workspace holds this, the segments, and then a carry for each cut segment and head.
+// The workspace holds this, the segments, a carry for each cut segment and head, and a record for
+// each prepared chunk and head.
 struct alignas(kWordBytes) Schedule {
   int segments;
   int cut_segments;  // they come first
@@ -89,8 +96,10 @@ struct PrefillParams {
   RuleParams rule;
   Schedule* schedule;
   char* carries;
-  int split_limit;  // the most cut segments; about as many as run at once
-  u32 blocks;       // of this launch
+  char* records;
+  u32 sequence_records;  // how far apart the records of two sequences' first tokens are
+  int split_limit;       // the most cut segments; about as many as run at once
+  u32 blocks;            // of this launch
 };
 
 }  // namespace lathe::delta

@@ -46,7 +46,7 @@ class ValueColumns {
 
  private:
   LATHE_INLINE char* own(const TokenView& view, u32 head) const {
-    return PanelWords::own(view, work_.segment, head, first_);
+    return PanelWords::own(view, work_.segment.sequence, work_.segment.first, head) + 2 * first_;
   }
 
   const RuleParams& p_;

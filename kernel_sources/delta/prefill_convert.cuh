@@ -48,4 +48,12 @@ LATHE_INLINE void convert(Panel keys, bool normalises) {
   }
 }
 
+// A thread takes the same words as it fetches.
+template <PrefillConfig C>
+LATHE_INLINE void convert_keys(Stage<C> stage, bool normalises) {
+#pragma unroll 1
+  for (int i = 0; i < 2 - C.summarises; ++i) convert<C>(stage.k() + i * C.key_panels(), normalises);
+  Products<C.wgmma != 0>::publish();
+}
+
 }  // namespace lathe::delta

@@ -2,20 +2,9 @@
 #pragma once
 
 #include "delta/gates.cuh"
-#include "delta/prefill_pipeline.cuh"
+#include "delta/prefill_chunk.cuh"
 
 namespace lathe::delta {
-
-struct Chunk {
-  static constexpr u32 kHeads = 1024;  // the most that there may be
-
-  u32 stream;  // sequence and head, in one register
-  int first;   // token
-  int left;    // tokens in the segment from there on; zero past the block's last chunk
-
-  LATHE_INLINE u32 sequence() const { return stream / kHeads; }
-  LATHE_INLINE u32 head() const { return stream % kHeads; }
-};
 
 class ChunkGates {
  public:
@@ -69,11 +58,16 @@ class ChunkGates {
       steps[i] = own_token(i) < chunk_.left ? larger(given.log2_alpha(gates_), kLeastLog2) : 0;
     }
     const int lane = static_cast<int>(lane_index());
+    // Two rounds of six lanes, since a shuffle is slow while wgmma has the shared memory.
     float sum = steps[0] + steps[1];
 #pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const float before = from_lane(sum, lane - step);
-      sum += lane >= step ? before : 0;
+    for (int stride = 1; stride < kWarpSize; stride *= 6) {
+      const float own = sum;
+#pragma unroll
+      for (int back = stride; back < 6 * stride; back += stride) {
+        const float before = from_lane(own, lane - back);
+        sum += lane >= back ? before : 0;
+      }
     }
     const float first = sum - steps[1];
     const float total = from_lane(sum, kWarpSize - 1);

@@ -14,7 +14,7 @@ class Loader {
     advance();
   }
 
-  // Starts copying the chunk's Q and K.
+  // Starts copying the chunk's Q and K, and its record if it has one.
   LATHE_INLINE void fetch_keys(Stage<C> stage) {
     const auto fetch = [&](Panel to, char*& from, const TokenView& view) {
       PanelWords::fetch<C.key_panels()>(to, from, view.token_stride, newest_.left, C.shape.key_dim);
@@ -22,6 +22,11 @@ class Loader {
     if (newest_.left > 0) {
       fetch(stage.k(), k_, p_.rule.k);
       if (C.summarises == 0) fetch(stage.q(), q_, p_.rule.q);
+      if constexpr (C.prepared != 0) {
+        for_each_recorded(newest_.record<C>(p_), stage, [](const Word* from, Word* to) {
+          ptx::copy_async_past_l1(to, from, true);
+        });
+      }
     }
     ptx::commit_copies();
     if (ptx::thread_index() % kGroupThreads == 0) stage.vectors().exists = newest_.left > 0;
@@ -29,7 +34,7 @@ class Loader {
 
   // Works out its gates, which is all that takes time here, and only for the first two warps.
   LATHE_INLINE void finish_chunk(Stage<C> stage) {
-    gates_.finish(stage.vectors());
+    if (C.prepared == 0) gates_.finish(stage.vectors());
     advance();
   }
 
@@ -39,7 +44,7 @@ class Loader {
     newest_.left = larger(newest_.left - kChunk, 0);
 #pragma unroll 1
     for (; newest_.left == 0 && number_ < count_; number_ += p_.blocks) begin({p_, number_});
-    gates_.fetch(newest_);
+    if (C.prepared == 0) gates_.fetch(newest_);
   }
 
   LATHE_INLINE void begin(const Work<C>& work) {
@@ -48,7 +53,7 @@ class Loader {
                uniform(work.runs() ? segment.length : 0)};
     const auto own = [&](const TokenView& view, u32 heads) {
       const u32 head = p_.rule.head_in(heads, work.head, C.shape.heads());
-      return PanelWords::own(view, segment, head, 0);
+      return PanelWords::own(view, segment.sequence, segment.first, head);
     };
     k_ = own(p_.rule.k, C.shape.key_heads);
     q_ = own(p_.rule.q, C.shape.query_heads);

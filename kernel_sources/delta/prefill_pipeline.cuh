@@ -62,7 +62,7 @@ struct TokenVector {
   }
 };
 
-struct ChunkVectors {
+struct alignas(kWordBytes) ChunkVectors {
   TokenVector log2_decay;  // c: summed from the chunk's start
   TokenVector beta;
   TokenVector from_start;  // gamma
@@ -132,10 +132,9 @@ struct PanelWords {
                                    (later * kPanelBytes + i * kRowStep * kPanelRowBytes));
   }
 
-  // The thread's first word of a segment in a tensor.
-  LATHE_INLINE static char* own(const TokenView& view, const Segment& segment, u32 head,
-                                u32 first_column) {
-    return view.at(segment.sequence, segment.first + row(0), head) + 2 * (first_column + column());
+  // The thread's first word in a tensor, for a panel that begins at this token.
+  LATHE_INLINE static char* own(const TokenView& view, u32 sequence, u32 token, u32 head) {
+    return view.at(sequence, token + row(0), head) + 2 * column();
   }
 
   // Starts copying kPanels panels, and moves `from` on to the next rows. Rows and columns past the

@@ -35,10 +35,7 @@ LATHE_INLINE void multiply_keys(const RuleParams& p, Stage<C> stage) {
   const auto store = [&](Panel panel, int tile, const Tile& values) {
     panel.store<Turn::plain, kSm90>(warp, tile, values);
   };
-#pragma unroll 1
-  for (int i = 0; i < 2 - C.summarises; ++i)
-    convert<C>(stage.k() + i * C.key_panels(), p.l2norm != 0);
-  Multiplier::publish();
+  convert_keys(stage, p.l2norm != 0);
   sync_group(C.groups);
 
   multiply_by_keys(stage.k());

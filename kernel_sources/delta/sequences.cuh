@@ -39,6 +39,18 @@ LATHE_INLINE int start_of(const Sequences& all, u32 n) {
   return token_at(all, Index::at(all.cu_seqlens, n, 0, 0));
 }
 
+// The last n from `first` up to `past` for which holds(n), by bisection; `first` if there is none.
+template <class Holds>
+LATHE_INLINE int last_that(int first, int past, const Holds& holds) {
+  while (past - first > 1) {
+    const int middle = first + (past - first) / 2;
+    const bool reached = holds(middle);
+    first = reached ? middle : first;
+    past = reached ? past : middle;
+  }
+  return first;
+}
+
 LATHE_INLINE Index slot_index(const IndexView& view, u32 n, u32 column) {
   return Index::at(view, n, column, view.columns == 0 ? static_cast<int>(n) : kNoSlot);
 }

@@ -7,7 +7,7 @@
 //   plan(problem, config, target)     the launches
 //
 // A Problem has `aligned`, and count(): its one run-time size, such as rows, up to kMaxCount. If
-// its Config depends on a second one, smallest() gives the problem with that at its least.
+// its Config depends on a second one, extremes() gives problems with that at its ends.
 #pragma once
 
 #include <algorithm>
@@ -65,8 +65,9 @@ void sweep_plans(Problem problem, std::int64_t max_count, const jit::Target& tar
     for (std::int64_t count = 1; count < 2 * max_count; count *= 2) {
       problem.count() = std::min(count, max_count);
       visit(plan_for(problem, target, forced));
-      if constexpr (requires { problem.smallest(); })
-        visit(plan_for(problem.smallest(), target, forced));
+      if constexpr (requires { problem.extremes(); }) {
+        for (const Problem& extreme : problem.extremes()) visit(plan_for(extreme, target, forced));
+      }
     }
   }
 }

@@ -26,16 +26,19 @@ struct PrefillChoice {
 PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture);
 std::vector<PrefillChoice> candidates(const PrefillProblem& problem);
 const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture);
-std::array<ops::Knob, 7> knobs(PrefillChoice& choice);
+std::array<ops::Knob, 9> knobs(PrefillChoice& choice);
 ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
                const jit::Target& target);
 
-// How many segments the long sequences of a call may be cut into, all together. Zero: none are cut.
-int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
-                const jit::Target& target);
+struct WorkspaceLayout {
+  int split_limit;      // how many segments long sequences may be cut into, all together; or zero
+  std::size_t carries;  // these three are offsets
+  std::size_t records;
+  std::size_t end;
+};
 
-// Where the carries begin in the workspace, after the schedule.
-std::size_t schedule_bytes(const PrefillProblem& problem, int split_limit);
+WorkspaceLayout lay_out(const PrefillProblem& problem, const PrefillChoice& choice,
+                        const jit::Target& target);
 
 ConvConfig choose(const ConvProblem& problem, const jit::Architecture& architecture);
 std::vector<ConvConfig> candidates(const ConvProblem& problem);

@@ -38,12 +38,19 @@ void launch_prefill(jit::Runtime& runtime, const lathe_gated_delta_args& args, C
   rule.batch().overlaps().add_workspace(args.workspace, args.workspace_bytes,
                                         planned.workspace_bytes);
 
-  const int limit = split_limit(problem, choice, target);
-  auto* workspace = static_cast<char*>(args.workspace);
   // The recurrent kernel takes just the first member.
-  PrefillParams params{rule.params(), reinterpret_cast<Schedule*>(workspace),
-                       choice.recurrent != 0 ? nullptr : workspace + schedule_bytes(problem, limit),
-                       limit, 0};
+  PrefillParams params{};
+  params.rule = rule.params();
+  if (choice.recurrent == 0) {
+    const WorkspaceLayout layout = lay_out(problem, choice, target);
+    const Sequences& all = params.rule.sequences;
+    auto* workspace = static_cast<char*>(args.workspace);
+    params.schedule = reinterpret_cast<Schedule*>(workspace);
+    params.carries = workspace + layout.carries;
+    params.records = workspace + layout.records;
+    params.sequence_records = all.cu_seqlens.columns != 0 ? 1 : ceil_div(all.tokens, kChunk);
+    params.split_limit = layout.split_limit;
+  }
   std::array<jit::ReadyLaunch, ops::Plan::kMaxLaunches> launches;
   for (std::size_t i = 0; i < planned.count; ++i)
     launches[i] = runtime.ready(planned.slots[i], scope);

@@ -5,14 +5,16 @@ namespace {
 
 constexpr const char* kOp = "gated_delta_prefill";
 constexpr int kMaxChunkedKeyDim = 256;
-constexpr int kShortestSegment = 4;
 
 jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
   const auto c = kernel.config<PrefillConfig>();
   return {kOp,
-          concat(kOp, c.summarises != 0 ? "_summarise" : "", shape_name(c.shape),
-                 c.wgmma != 0 ? "_wgmma" : "_mma", "_g", c.groups, "_h", c.helpers, "_s", c.stages,
-                 "_a", c.ahead),
+          concat(kOp,
+                 c.groups == 0       ? "_prepare"
+                 : c.summarises != 0 ? "_summarise"
+                                     : "",
+                 shape_name(c.shape), c.wgmma != 0 ? "_wgmma" : "_mma", "_g", c.groups, "_h",
+                 c.helpers, "_s", c.stages, "_a", c.ahead, c.prepared != 0 ? "_prepared" : ""),
           jit::Initializer()
               .add("shape", initializer_of(c.shape))
               .add("wgmma", c.wgmma)
@@ -20,8 +22,11 @@ jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
               .add("helpers", c.helpers)
               .add("stages", c.stages)
               .add("ahead", c.ahead)
+              .add("prepared", c.prepared)
+              .add("variant", c.variant)
               .add("summarises", c.summarises)
-              .text()};
+              .text(),
+          c.groups == 0 && c.key_panels() <= 2 ? 4 : 1};
 }
 
 jit::Specialisation specialise_schedule(const jit::Kernel& kernel) {
@@ -46,6 +51,10 @@ constexpr jit::KernelTemplate kChain{"delta/chain.cuh",     "delta::chain",
                                      "delta::ChainConfig",  "delta::PrefillParams",
                                      sizeof(PrefillParams), specialise_chain};
 
+constexpr jit::KernelTemplate kPrepare{"delta/prepare.cuh",    "delta::prepare",
+                                       "delta::PrefillConfig", "delta::PrefillParams",
+                                       sizeof(PrefillParams),  specialise_chunked};
+
 bool can_be_chunked(const PrefillProblem& problem) {
   constexpr int kWordElements = kWordBytes / 2;
   const RuleShape& shape = problem.shape;
@@ -55,80 +64,30 @@ bool can_be_chunked(const PrefillProblem& problem) {
 
 // With three or four groups, the state's need registers from the others, which takes sm_90.
 bool fits_registers(const PrefillConfig& config) {
-  if (config.helpers == 2) return config.wgmma != 0 && config.key_panels() <= 2;
-  return config.groups == 1;
+  if (config.groups + config.helpers == 2) return true;
+  return config.wgmma != 0 && config.key_panels() <= 2 &&
+         (config.helpers == 2 || config.prepared != 0);
 }
 
-// Whether a block for each 64 rows beats one for 128 with the sequences cut. The times are an
-// H100's.
-bool is_faster_by_rows(const PrefillProblem& problem, const PrefillConfig& by_rows,
-                       const jit::Architecture& architecture) {
-  constexpr double kChunkByRows = 1.9;  // us
-  constexpr double kChunkWhenCut = 6.5;
+// The most sequences that leave each 64 rows of a state an SM of their own.
+std::int64_t few_sequences(const RuleShape& shape, const jit::Architecture& architecture) {
+  return architecture.typical_sm_count / (shape.heads() * ceil_div(shape.value_dim, kChunk));
+}
+
+bool has_room_for_records(const RuleShape& shape) {
+  const int token_bytes = 2 * ((shape.query_heads + shape.key_heads) * shape.key_dim +
+                               shape.value_heads * shape.value_dim);
+  return shape.heads() * PrefillConfig::kRecordBytes <= kChunk * token_bytes;
+}
+
+// For few sequences: whether cutting them beats a block for each 64 rows. The times are an H100's.
+bool is_faster_cut(const PrefillProblem& problem, const jit::Architecture& architecture) {
+  constexpr double kChunkByRows = 1.3;  // us
+  constexpr double kChunkWhenCut = 4.6;
   constexpr double kCutting = 25;
-  constexpr std::int64_t kMostChunks = 1024;  // so that warm-up meets the other config in any case
-  const std::int64_t blocks = by_rows.blocks_per_segment();
-  const double at_once = 2.0 * architecture.typical_sm_count / static_cast<double>(blocks);
-  const std::int64_t chunks = ceil_div<std::int64_t>(problem.tokens, kChunk);
-  return problem.sequences * blocks <= architecture.typical_sm_count && chunks <= kMostChunks &&
-         static_cast<double>(chunks) * (kChunkByRows - kChunkWhenCut / at_once) < kCutting;
-}
-
-}  // namespace
-
-PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture) {
-  constexpr std::int64_t kShortSequence = 512;
-  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0};
-  if (!fits_registers(config)) config.helpers = 1;
-  const bool can_pair = config.helpers == 2 && config.value_panels() > 1;
-  const bool splits_rows = can_pair && is_faster_by_rows(problem, config, architecture);
-  if (can_pair && !splits_rows) config.groups = 2;
-  if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
-  if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
-  return {config, !can_be_chunked(problem), !problem.batch_invariant && !splits_rows,
-          problem.tokens <= problem.sequences * kShortSequence};
-}
-
-std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
-  std::vector<PrefillChoice> choices;
-  if (!can_be_chunked(problem)) return choices;
-  for (int bits = 0; bits < 64; ++bits) {
-    const auto bit = [&](int index) { return bits >> index & 1; };
-    choices.push_back({{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4), 0},
-                       0,
-                       !problem.batch_invariant,
-                       bit(5)});
-  }
-  return choices;
-}
-
-const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture) {
-  const PrefillConfig& config = choice.chunked;
-  if (choice.recurrent != 0) return nullptr;
-  if (std::max({config.wgmma, config.ahead, choice.split, choice.persistent}) > 1) {
-    return "wgmma, ahead, split and persistent must be 0 or 1";
-  }
-  if (config.wgmma != 0 && !architecture.has_warp_groups()) return "wgmma needs sm_90";
-  if (config.groups < 1 || config.groups > smaller(2, config.value_panels())) {
-    return "groups must be 1, or 2 for a state of over 64 rows";
-  }
-  if (config.stages < 1 || config.stages > 2) return "stages must be 1 or 2";
-  if (config.helpers < 1 || config.helpers > 1 + config.ahead)
-    return "helpers must be 1, or 2 with ahead=1";
-  if (!fits_registers(config)) return "the state would not fit in the registers";
-  if (config.shared_bytes() > architecture.max_shared_bytes)
-    return "the stages would not fit in shared memory";
-  return nullptr;
-}
-
-std::array<ops::Knob, 7> knobs(PrefillChoice& choice) {
-  return {{{"wgmma", &choice.chunked.wgmma},
-           {"groups", &choice.chunked.groups},
-           {"helpers", &choice.chunked.helpers},
-           {"stages", &choice.chunked.stages},
-           {"ahead", &choice.chunked.ahead},
-           {"split", &choice.split},
-           {"persistent", &choice.persistent}}};
+  const auto at_once = static_cast<double>(2 * few_sequences(problem.shape, architecture));
+  const auto chunks = static_cast<double>(ceil_div<std::int64_t>(problem.tokens, kChunk));
+  return chunks * (kChunkByRows - kChunkWhenCut / at_once) > kCutting;
 }
 
 int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
@@ -143,8 +102,84 @@ int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
   return limit < 3 ? 0 : limit;
 }
 
-std::size_t schedule_bytes(const PrefillProblem& problem, int split_limit) {
-  return sizeof(Schedule) + (problem.sequences + split_limit) * sizeof(Segment);
+}  // namespace
+
+// With many sequences, records would cost more in memory traffic than they save.
+PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture) {
+  constexpr std::int64_t kShortSequence = 512;
+  const bool few = problem.sequences <= few_sequences(problem.shape, architecture);
+  const bool by_rows = few && (problem.batch_invariant || !is_faster_cut(problem, architecture));
+  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0, 0};
+  config.prepared = few && problem.tokens > 2 * kChunk && has_room_for_records(problem.shape);
+  if (config.prepared != 0 || !fits_registers(config)) config.helpers = 1;
+  config.groups = by_rows || config.value_panels() == 1 ? 1 : 2;
+  if (!fits_registers(config)) config.groups = 1;
+  if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
+  if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
+  return {config, !can_be_chunked(problem), !problem.batch_invariant && !by_rows,
+          problem.tokens <= problem.sequences * kShortSequence};
+}
+
+std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
+  std::vector<PrefillChoice> choices;
+  if (!can_be_chunked(problem)) return choices;
+  for (int bits = 0; bits < 128; ++bits) {
+    const auto bit = [&](int index) { return bits >> index & 1; };
+    choices.push_back(
+        {{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4), bit(6), 0, 0},
+         0,
+         !problem.batch_invariant,
+         bit(5)});
+  }
+  return choices;
+}
+
+const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture) {
+  const PrefillConfig& config = choice.chunked;
+  if (choice.recurrent != 0) return nullptr;
+  if (std::max({config.wgmma, config.ahead, config.prepared, choice.split, choice.persistent}) >
+      1) {
+    return "wgmma, ahead, prepared, split and persistent must be 0 or 1";
+  }
+  if (config.wgmma != 0 && !architecture.has_warp_groups()) return "wgmma needs sm_90";
+  if (config.groups < 1 || config.groups > smaller(2, config.value_panels())) {
+    return "groups must be 1, or 2 for a state of over 64 rows";
+  }
+  if (config.stages < 1 || config.stages > 2) return "stages must be 1 or 2";
+  if (config.helpers < 1 || config.helpers > 1 + config.ahead)
+    return "helpers must be 1, or 2 with ahead=1";
+  if (config.prepared != 0 && config.helpers != 1) return "prepared chunks need helpers=1";
+  if (!fits_registers(config)) return "the state would not fit in the registers";
+  if (config.shared_bytes() > architecture.max_shared_bytes)
+    return "the stages would not fit in shared memory";
+  return nullptr;
+}
+
+std::array<ops::Knob, 9> knobs(PrefillChoice& choice) {
+  return {{{"wgmma", &choice.chunked.wgmma},
+           {"groups", &choice.chunked.groups},
+           {"helpers", &choice.chunked.helpers},
+           {"stages", &choice.chunked.stages},
+           {"ahead", &choice.chunked.ahead},
+           {"prepared", &choice.chunked.prepared},
+           {"variant", &choice.chunked.variant},
+           {"split", &choice.split},
+           {"persistent", &choice.persistent}}};
+}
+
+// Records are sized for the most sequences that get them, so that fewer never need more.
+WorkspaceLayout lay_out(const PrefillProblem& problem, const PrefillChoice& choice,
+                        const jit::Target& target) {
+  const PrefillConfig& config = choice.chunked;
+  const std::int64_t heads = problem.shape.heads();
+  const int limit = split_limit(problem, choice, target);
+  const std::int64_t sequences =
+      larger(problem.sequences, few_sequences(problem.shape, *target.architecture));
+  const std::size_t carries =
+      round_up<std::size_t>(sizeof(Schedule) + (sequences + limit) * sizeof(Segment), 128);
+  const std::size_t records = carries + limit * heads * config.carry_bytes();
+  const std::int64_t record_count = config.prepared * (problem.tokens / kChunk + sequences);
+  return {limit, carries, records, records + record_count * heads * PrefillConfig::kRecordBytes};
 }
 
 ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
@@ -156,10 +191,17 @@ ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
   }
   const PrefillConfig& config = choice.chunked;
   const std::int64_t heads = problem.shape.heads();
-  const int limit = split_limit(problem, choice, target);
+  const WorkspaceLayout workspace = lay_out(problem, choice, target);
+  const int limit = workspace.split_limit;
   ops::Plan result;
-  result.workspace_bytes = schedule_bytes(problem, limit) + limit * heads * config.carry_bytes();
-  result.add({kSchedule, ScheduleConfig{kShortestSegment}, kWarpSize, 1, 0}, 1);
+  result.workspace_bytes = workspace.end;
+  if (config.prepared != 0) {
+    const PrefillConfig preparing{problem.shape, config.wgmma, 0, 1, 1, 0, 0, 0, 0};
+    result.add({kPrepare, preparing, preparing.threads(), 1, preparing.shared_bytes()},
+               1 + (problem.tokens / kChunk + problem.sequences) * heads);
+  } else {
+    result.add({kSchedule, ScheduleConfig{kShortestSegment}, kWarpSize, 1, 0}, 1);
+  }
   if (limit > 0) {
     PrefillConfig summary = config;
     summary.summarises = 1;

@@ -1,6 +1,7 @@
 // Everything that the family's planners may look at.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "delta/conv.h"
@@ -39,7 +40,12 @@ struct PrefillProblem : BatchProblem {
 
   static constexpr std::int64_t kMaxCount = kMaxTokens;
   std::int64_t& count() { return tokens; }
-  PrefillProblem smallest() const { return {{1, 1, tokens, aligned}, shape, batch_invariant}; }
+
+  // With one sequence, and with more than any card has SMs.
+  std::array<PrefillProblem, 2> extremes() const {
+    return {{{{1, 1, tokens, aligned}, shape, batch_invariant},
+             {{256, 1, tokens, aligned}, shape, batch_invariant}}};
+  }
 };
 
 struct ConvProblem : BatchProblem {

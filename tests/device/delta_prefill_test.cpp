@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "jit/error.h"
 #include "tests/device/delta_cases.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
@@ -17,10 +18,12 @@ RuleCase prefill(const RuleShape& shape, const Sequencing& layout) {
   return {.shape = shape, .sequencing = layout, .prefill = true, .decay = 0.005};
 }
 
-// The planner's choice for long inputs, and the path for other cards.
-std::vector<std::string> both_paths() {
-  if (!current_device().architecture->has_warp_groups()) return {""};
-  return {"groups=2,split=1", "wgmma=0,helpers=1,groups=1"};
+// Those for few sequences, for many, and for other cards.
+std::vector<std::string> main_paths() {
+  const std::string portable = "wgmma=0,groups=1,helpers=1,split=1,prepared=";
+  if (!current_device().architecture->has_warp_groups()) return {portable + "0", portable + "1"};
+  return {"groups=2,helpers=1,split=1,prepared=1", "groups=2,helpers=2,split=1,prepared=0",
+          portable + "0", portable + "1"};
 }
 
 void set_lengths(RuleRun& run, const Values& starts) {
@@ -32,16 +35,21 @@ void set_lengths(RuleRun& run, const Values& starts) {
 }  // namespace
 
 TEST_CASE("prefill: every way to give states", "[prefill]") {
-  for (const Sequencing& layout : state_layouts({70, 130, 1, 0, 64}))
-    RuleRun(prefill(kSmall, layout)).run_and_check();
+  for (const Sequencing& layout : state_layouts({70, 130, 1, 0, 64})) {
+    RuleCase given = prefill(kSmall, layout);
+    for (const char* config : {"prepared=0", "prepared=1,helpers=1"}) {
+      given.config = config;
+      RuleRun(given).run_and_check();
+    }
+  }
   RuleRun(prefill(kSmall, {{0, 0}})).run_and_check();
 }
 
 TEST_CASE("prefill: lengths around a chunk's edges", "[prefill]") {
-  for (const std::string& config : both_paths()) {
+  for (const std::string& config : main_paths()) {
     RuleCase given = prefill(kUsual, {{1, 63, 64, 65, 111, 192}});
     given.config = config;
-    given.l2norm = config.empty() || config[0] == 'g';
+    given.l2norm = config.ends_with('1');
     RuleRun(given).run_and_check();
   }
 }
@@ -59,7 +67,7 @@ TEST_CASE("prefill: sizes, head maps and dtypes", "[prefill]") {
   given.l2norm = given.cyclic = GENERATE(false, true);
   if (given.cyclic) given.spacing = {8, 8, 16};
   if (given.cyclic && shape.value_dim == 192 && current_device().architecture->has_warp_groups())
-    given.config = "groups=2";
+    given.config = "groups=2,helpers=2,prepared=0";
   RuleRun(given).run_and_check();
 }
 
@@ -100,7 +108,7 @@ TEST_CASE("prefill: repeated keys", "[prefill]") {
                                                                       {-3e-4, 0.9, 1},
                                                                       {0, 0.77, 1},
                                                                       {-1e-4, .93, 2}}));
-  for (const std::string& config : both_paths()) {
+  for (const std::string& config : main_paths()) {
     RuleCase given = prefill(kUsual, {{192}, Axes::packed, States::final_only});
     given.config = config;
     RuleRun run(given);
@@ -134,7 +142,9 @@ TEST_CASE("prefill: every legal config gives the same bits", "[prefill]") {
   const std::vector<std::string> configs =
       configs_of(problem_of("gated_delta_prefill", given.shape));
   REQUIRE(configs.size() > 4);
+  given.config = "prepared=1,helpers=1,groups=1";  // which needs the most workspace
   RuleRun run(given);
+  run.args();
   std::map<std::string, std::string> bits;
   for (const std::string& config : configs) {
     CAPTURE(config);
@@ -160,13 +170,15 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   given.checkpoint_starts = {0};
   for (const int length : lengths)
     given.checkpoint_starts.push_back(given.checkpoint_starts.back() + std::floor(length / 512.0));
-  if (shape.value_dim > 64) given.config = both_paths().front();
+  const int prepared = GENERATE(0, 1);
+  given.config = shape.value_dim > 64 ? main_paths()[prepared]
+                                      : concat("split=1,helpers=1,prepared=", prepared);
   RuleRun run(given);
   // Weak writes, so that the first state still counts at the end.
   for (int t = 0; t < run.sequences.total(); ++t) run.beta.set_row(t, {run.beta.given(t)[0] / 16});
   run.run_and_check();
   const std::string cut = run.out.result_bytes();
-  run.config += run.config.empty() ? "split=0" : ",split=0";
+  run.config += ",split=0";
   run.upload();
   run.launch();
   run.out.download();
