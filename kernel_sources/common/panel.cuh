@@ -156,6 +156,12 @@ struct Products {
     }
   }
 
+  // Has these worked out by now, while a product is under way, rather than where they are used.
+  template <class... Written>
+  LATHE_INLINE static void finish(Written&... written) {
+    if constexpr (kWgmma) (pin(written), ...);
+  }
+
   LATHE_INLINE static void commit() {
     if constexpr (kWgmma) ptx::commit_products();
   }

@@ -15,6 +15,7 @@
 #pragma once
 
 #include "delta/prefill_carry.cuh"
+#include "delta/prefill_convert.cuh"
 #include "delta/prefill_inverse.cuh"
 #include "delta/prefill_load.cuh"
 #include "delta/prefill_products.cuh"
@@ -30,7 +31,11 @@ LATHE_INLINE void multiply_chunks(const RuleParams& p) {
   for (bool more = true; more;) {
     stage = stage.template after<1>();
     more = stage.exists();
-    if (more) multiply_keys<C>(p, {uniform(stage.loaded), uniform(stage.solved), 0});
+    if (more) {
+      const Stage<C> own{uniform(stage.loaded), uniform(stage.solved), 0};
+      convert_keys(own, p.l2norm != 0);
+      multiply_keys(own);
+    }
     stage.wait_until_free();
   }
   if (C.stages > 1) stage.template after<1>().wait_until_free();
@@ -56,17 +61,14 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
     if (early == 0 && !stage.exists()) break;
     if constexpr (C.lead() > 0) loader.fetch_keys(loading);
 
-    const Inverter<C.wgmma != 0> inverter(stage.inverse(), kGroup);
-    const bool inverts = C.prepared == 0 && early == 0;
-    if constexpr (C.lead() > 0 && (C.variant & 1) != 0) loader.finish_chunk(loading);
-    if (inverts) {
-      if constexpr (C.helpers == 1) multiply_keys<C>(p.rule, stage);
-      inverter.invert_diagonal(stage.vectors().beta);
-    }
-    // Here the warps that have the gates would be waiting for the others.
-    if constexpr (C.lead() > 0 && (C.variant & 1) == 0) loader.finish_chunk(loading);
-    if (inverts) {
-      inverter.substitute();
+    // The gates come first: until the state's first products are through, no mma gets its turn.
+    if constexpr (C.lead() > 0) loader.finish_chunk(loading);
+    if (C.prepared == 0 && early == 0) {
+      if constexpr (C.helpers == 1) {
+        convert_keys(stage, p.rule.l2norm != 0);
+        multiply_keys(stage);
+      }
+      invert<C.wgmma != 0>(stage.inverse(), kGroup, stage.vectors().beta);
       Products<C.wgmma != 0>::publish();
     } else if (early == 0) {
       convert_keys(stage, p.rule.l2norm != 0);
@@ -83,20 +85,19 @@ LATHE_INLINE void prefill(const PrefillParams& p) {
   // All groups start with the same share of the 512 registers that a lane has on an SM.
   constexpr int kGroups = C.groups + C.helpers;
   constexpr bool kRebalances = C.wgmma != 0 && kGroups > 2;
-  const u32 index = uniform(ptx::thread_index() / kGroupThreads);
-  const u32 group = (C.variant & 2) != 0 ? kGroups - 1 - index : index;
+  const u32 group = uniform(ptx::thread_index() / kGroupThreads);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
   if (group < C.groups) {
     if constexpr (kRebalances)
-      ptx::take_registers<kGroups == 4 ? 192 : C.groups == 2 ? 208 : 240>();
+      ptx::take_registers<kGroups == 4 ? 192 : C.groups == 2 ? 216 : 240>();
     carry_states<C>(p, group);
   } else if (C.helpers == 2 && group == C.groups) {
     if constexpr (kRebalances) ptx::give_up_registers<kGroups == 4 ? 80 : 136>();
     multiply_chunks<C>(p.rule);
   } else {
     if constexpr (kRebalances)
-      ptx::give_up_registers<kGroups == 4 ? 48 : C.groups == 2 ? 88 : 128>();
+      ptx::give_up_registers<kGroups == 4 ? 48 : C.groups == 2 ? 72 : 128>();
     load_and_invert_chunks<C>(p);
   }
 }

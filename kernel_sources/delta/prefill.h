@@ -17,12 +17,11 @@ constexpr int kChunk = 64;           // tokens; also the rows of the state for o
 struct PrefillConfig {
   RuleShape shape;
   int wgmma;
-  int groups;    // of four warps that hold state
-  int helpers;   // groups that prepare the chunks for them: 1 or 2
-  int stages;    // prepared chunks in shared memory: 1 or 2
-  int ahead;     // 1: a chunk is fetched while the one before is prepared
-  int prepared;  // the first launch has prepared the chunks
-  int variant;
+  int groups;      // of four warps that hold state
+  int helpers;     // groups that prepare the chunks for them: 1 or 2
+  int stages;      // prepared chunks in shared memory: 1 or 2
+  int ahead;       // 1: a chunk is fetched while the one before is prepared
+  int prepared;    // the first launch has prepared the chunks
   int summarises;  // rather than gives the output
 
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
@@ -39,6 +38,14 @@ struct PrefillConfig {
   constexpr int carry_columns() const { return key_panels() * kChunk; }
   constexpr int carry_rows() const { return (value_panels() + key_panels()) * kChunk; }
   constexpr int carry_bytes() const { return 4 * carry_rows() * carry_columns(); }
+
+  // How many heads have the same q and k.
+  constexpr int sharing_heads() const {
+    int count = shape.heads() / larger(shape.query_heads, shape.key_heads);
+    while (shape.heads() / shape.query_heads % count + shape.heads() / shape.key_heads % count != 0)
+      --count;
+    return count;
+  }
 
   constexpr int blocks_per_head() const {
     return ceil_div(value_panels() + summarises * key_panels(), groups);
@@ -67,11 +74,13 @@ struct ChainConfig {
 
   static constexpr int kRows = 16;  // of the state, for one block
 
-  constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0, 0, 0}; }
-  constexpr int threads() const { return 2 * layout().carry_columns(); }
+  constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0, 0}; }
+  constexpr int threads() const { return layout().carry_columns(); }
+  constexpr int steps_ahead() const { return threads() == 128 ? 16 : 8; }  // of 8 rows of M each
+  constexpr int staging_bytes() const { return steps_ahead() * 2 * threads() * kWordBytes; }
   constexpr int row_pitch() const { return layout().carry_columns() + 8; }  // spares bank conflicts
   constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }
-  constexpr int shared_bytes() const { return 2 * 4 * kRows * row_pitch(); }
+  constexpr int shared_bytes() const { return staging_bytes() + 2 * 4 * kRows * row_pitch(); }
 };
 
 struct alignas(kWordBytes) Segment {

@@ -105,29 +105,45 @@ LATHE_INLINE void carry_states(const PrefillParams& p, u32 group) {
           state_row<C.shape>(states, slot, work.head, columns.first()), columns.count(), spare());
     };
 
+    // Where there is room, a chunk's O stays in the spare one until the next chunk's first product.
+    bool holds_output = false;
+    const auto store_output = [&](int done) {
+      columns.store(done, [&](int i) { return *PanelWords::in(spare(), i); });
+    };
 #pragma unroll 1
     for (int done = 0; done < segment.length; done += kChunk) {
-      const Panel values = stage.values(group);
-      if (C.stages == 1) columns.fetch(values, done);
+      const bool goes_on = done + kChunk < segment.length;
+      if (C.stages == 1) columns.fetch(stage.values(group), done);
       ptx::wait_for_copies<0>();
       stage.wait_until_ready(group);
-      if (C.stages > 1 && done + kChunk < segment.length) columns.fetch(spare(), done + kChunk);
-      state.step(stage, values, rule.scale, [&] {
-        if (C.summarises == 0 || C.stages == 1) sync_group(group);
-        if (C.summarises == 0)
-          columns.store(done, [&](int i) { return *PanelWords::in(values, i); });
+      const auto swap_buffers = [&] {
+        if (holds_output) store_output(done - kChunk);
+        if (C.stages > 1 && goes_on) columns.fetch(spare(), done + kChunk);
+      };
+      if constexpr (!StatePanel<C>::kRoomy) swap_buffers();
+      state.step(stage, stage.values(group), rule.scale, [&] {
+        if constexpr (StatePanel<C>::kRoomy) swap_buffers();
       });
       stage.mark_free();
       stage = stage.template after<1>();
+
+      int checkpoint = kNoSlot;
       if (C.summarises == 0 && done + kChunk <= segment.length) {
-        const u32 tokens = segment.position + done + kChunk;
-        store_state(rule.checkpoints.states,
-                    checkpoint_after(rule.checkpoints, rule.sequences, segment.sequence, tokens));
+        checkpoint = checkpoint_after(rule.checkpoints, rule.sequences, segment.sequence,
+                                      segment.position + done + kChunk);
       }
+      constexpr bool kMayHold =
+          C.stages > 1 &&
+          (C.summarises != 0 || (C.wgmma != 0 && C.key_panels() <= 2 && C.groups + C.helpers < 4));
+      const bool needs_buffer = !kMayHold || !goes_on || checkpoint != kNoSlot;
+      holds_output = C.summarises == 0 && !needs_buffer;
+      if (!needs_buffer) continue;
+      sync_group(group);
+      if (C.summarises == 0) store_output(done);
+      if (C.summarises == 0) store_state(rule.checkpoints.states, checkpoint);
     }
 
     if constexpr (C.summarises != 0) {
-      sync_group(group);
       state.template store<DType::f32, C.carry_columns()>(
           carry_row<C>(p, work.index, work.head, columns.first()), C.carry_rows() - columns.first(),
           spare());

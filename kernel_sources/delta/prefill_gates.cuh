@@ -58,16 +58,11 @@ class ChunkGates {
       steps[i] = own_token(i) < chunk_.left ? larger(given.log2_alpha(gates_), kLeastLog2) : 0;
     }
     const int lane = static_cast<int>(lane_index());
-    // Two rounds of six lanes, since a shuffle is slow while wgmma has the shared memory.
     float sum = steps[0] + steps[1];
 #pragma unroll
-    for (int stride = 1; stride < kWarpSize; stride *= 6) {
-      const float own = sum;
-#pragma unroll
-      for (int back = stride; back < 6 * stride; back += stride) {
-        const float before = from_lane(own, lane - back);
-        sum += lane >= back ? before : 0;
-      }
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const float before = from_lane(sum, lane - step);
+      sum += lane >= step ? before : 0;
     }
     const float first = sum - steps[1];
     const float total = from_lane(sum, kWarpSize - 1);

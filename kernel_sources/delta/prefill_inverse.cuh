@@ -76,51 +76,37 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
   return {{diagonal.blocks[0], corner.blocks[0], 0, diagonal.blocks[1]}};
 }
 
-// In place, in two steps. `lower` holds L, and whatever from its diagonal on.
+// In place. `lower` holds L, and whatever from its diagonal on. B must be exact in fp16.
 template <bool kSm90>
-class Inverter {
- public:
-  LATHE_INLINE Inverter(Panel lower, u32 group) : lower_(lower), group_(group) {}
+LATHE_INLINE void invert(Panel lower, u32 group, const TokenVector& b) {
+  const int warp = static_cast<int>(uniform(warp_in_group()));
+  ptx::sync_warp();
+  const Pair* own = b.pairs + warp * kTileSide / 2 + lane_index() % 4;
+  const Tile start = invert_tile(lower.load<Turn::plain>(warp, warp),
+                                 lower.load<Turn::transposed>(warp, warp), {own[0], own[4]});
+  lower.store<Turn::plain, kSm90>(warp, warp, start);
+  sync_group(group);
 
-  // B must be exact in fp16.
-  LATHE_INLINE void invert_diagonal(const TokenVector& b) const {
-    ptx::sync_warp();
-    const Pair* own = b.pairs + warp_ * kTileSide / 2 + lane_index() % 4;
-    const Tile tile = invert_tile(lower_.load<Turn::plain>(warp_, warp_),
-                                  lower_.load<Turn::transposed>(warp_, warp_), {own[0], own[4]});
-    lower_.store<Turn::plain, kSm90>(warp_, warp_, tile);
-    sync_group(group_);
+  Tile result[kTiles];
+#pragma unroll
+  for (int j = kTiles - 1; j >= 0; --j) {
+    result[j] = j == warp ? start : Tile{};
+    if (j >= warp || j == kTiles - 1) continue;
+    float sum[8] = {};
+#pragma unroll
+    for (int m = kTiles - 1; m > j; --m)
+      multiply_add(sum, result[m], lower.load<Turn::transposed>(m, j));
+#pragma unroll
+    for (float& value : sum) value = -value;
+    float solved[8] = {};
+    multiply_add(solved, Tile::round(sum), lower.load<Turn::transposed>(j, j));
+    result[j] = Tile::round(solved);
   }
-
-  // The first warps have least to do here.
-  LATHE_INLINE void substitute() const {
-    const Tile start = lower_.load<Turn::plain>(warp_, warp_);
-    Tile result[kTiles];
+  sync_group(group);
 #pragma unroll
-    for (int j = kTiles - 1; j >= 0; --j) {
-      result[j] = j == warp_ ? start : Tile{};
-      if (j >= warp_ || j == kTiles - 1) continue;
-      float sum[8] = {};
-#pragma unroll
-      for (int m = kTiles - 1; m > j; --m)
-        multiply_add(sum, result[m], lower_.load<Turn::transposed>(m, j));
-#pragma unroll
-      for (float& value : sum) value = -value;
-      float solved[8] = {};
-      multiply_add(solved, Tile::round(sum), lower_.load<Turn::transposed>(j, j));
-      result[j] = Tile::round(solved);
-    }
-    sync_group(group_);
-#pragma unroll
-    for (int j = 0; j < kTiles; ++j) {
-      if (j != warp_) lower_.store<Turn::plain, kSm90>(warp_, j, result[j]);
-    }
+  for (int j = 0; j < kTiles; ++j) {
+    if (j != warp) lower.store<Turn::plain, kSm90>(warp, j, result[j]);
   }
-
- private:
-  Panel lower_;
-  u32 group_;
-  int warp_ = static_cast<int>(uniform(warp_in_group()));
-};
+}
 
 }  // namespace lathe::delta

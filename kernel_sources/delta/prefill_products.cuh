@@ -2,7 +2,7 @@
 // Q K^T * Gamma.
 #pragma once
 
-#include "delta/prefill_convert.cuh"
+#include "delta/prefill_pipeline.cuh"
 
 namespace lathe::delta {
 
@@ -16,8 +16,9 @@ LATHE_INLINE Sums decay_between(const TokenVector& c, int warp) {
   return gamma;
 }
 
+// It begins with the barrier that publishes Q, K and the gates.
 template <PrefillConfig C>
-LATHE_INLINE void multiply_keys(const RuleParams& p, Stage<C> stage) {
+LATHE_INLINE void multiply_keys(Stage<C> stage) {
   constexpr bool kSm90 = C.wgmma != 0;
   using Multiplier = Products<kSm90>;
   const int warp = static_cast<int>(uniform(warp_in_group()));
@@ -35,7 +36,6 @@ LATHE_INLINE void multiply_keys(const RuleParams& p, Stage<C> stage) {
   const auto store = [&](Panel panel, int tile, const Tile& values) {
     panel.store<Turn::plain, kSm90>(warp, tile, values);
   };
-  convert_keys(stage, p.l2norm != 0);
   sync_group(C.groups);
 
   multiply_by_keys(stage.k());

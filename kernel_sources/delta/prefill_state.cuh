@@ -33,6 +33,9 @@ class StatePanel {
   using Multiplier = Products<kSm90>;
 
  public:
+  // With registers to spare, V is read once, and S Q^T runs while U is rounded.
+  static constexpr bool kRoomy = kSm90 && kPanels <= 2 && C.groups + C.helpers < 3 + C.summarises;
+
   // Takes `rows` rows of kColumns from `first_row` on. The rest is zero.
   template <DType T, int kColumns>
   LATHE_INLINE void load(const char* first_row, int rows, Panel scratch) {
@@ -46,7 +49,7 @@ class StatePanel {
     exponents_[0] = exponents_[1] = 0;
     float change[2];
     choose_exponents(sizes, change);
-    scale_rows(change);
+    scale_state(change);
   }
 
   // The identity's rows from this one on. Those before its first are zero.
@@ -71,48 +74,50 @@ class StatePanel {
   //
   //   U = (V - gamma S K^T) (T B)^T,   O = gamma S Q^T + U scores^T,   S = gamma_C S + (U to_end) K
   //
-  // `values` holds the chunk's V, and gets its O. `meanwhile` runs while S is updated.
+  // `values` holds the chunk's V, and gets its O. `meanwhile` runs during the first product.
   template <class Meanwhile>
   LATHE_INLINE void step(Stage<C> stage, Panel values, float scale, const Meanwhile& meanwhile) {
     const ChunkVectors& decays = stage.vectors();
-    Sums work;
-    Sums out;
-    // V is read twice, since there are no registers to keep it in. The first read precedes the
-    // products, which would hold it up.
-    const auto value_tile = [&](int t) {
-      return values.load<Turn::transposed>(t, warp_in_group());
+    Tile v[kTiles];
+    const auto load_values = [&](int t) {
+      v[t] = values.load<Turn::transposed>(t, warp_in_group());
     };
     Largest<C.shape.dtype> largest;
 #pragma unroll
-    for (int t = 0; t < kTiles; ++t) largest.add(value_tile(t));
-    Sizes sizes = multiply_by_state(stage, work, out);
+    for (int t = 0; t < kTiles; ++t) {
+      load_values(t);
+      largest.add(v[t]);
+    }
+    Sums work;
+    Sums out;
+    Rounded rounded;
+    Sizes sizes = multiply_by_keys(stage, rounded, work, out);
 #pragma unroll
     for (int h = 0; h < 2; ++h) sizes.rows[h] = ptx::max_size(sizes.rows[h], largest.in_row(h));
     float change[2];
     choose_exponents(sizes, change);
+    const bool changes = ptx::ballot(change[0] != 1 || change[1] != 1) != 0;
+    meanwhile();
+    Sums gamma;
+    if constexpr (kRoomy) gamma = decays.from_start.for_sums();
 
-    if constexpr (kOutputs != 0) {
-      Multiplier::template wait<0>(work, out);
-    } else {
-      Multiplier::template wait<0>(work);
+    Multiplier::template wait<0>(work);
+    if constexpr (kOutputs && !kRoomy) Multiplier::finish(out);
+    if (changes) {
+      scale_rows(work, change);
+      scale_state(change);
+      if constexpr (kOutputs && !kRoomy) scale_rows(out, change);
     }
-    if (ptx::ballot(change[0] != 1 || change[1] != 1) != 0) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        work.values[i] *= change[Sums::half(i)];
-        if (kOutputs != 0) out.values[i] *= change[Sums::half(i)];
-      }
-    }
-    const Sums gamma = decays.from_start.for_sums();
+    if constexpr (!kRoomy) gamma = decays.from_start.for_sums();
     Tile residual[kTiles];
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
-      const Tile v = value_tile(t);
+      if constexpr (!kRoomy) load_values(t);
       float left[8];
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         const float scaled =
-            unpack<C.shape.dtype>(v.quarters, e) * power_of_two(exponents_[Sums::half(e)]);
+            unpack<C.shape.dtype>(v[t].quarters, e) * power_of_two(exponents_[Sums::half(e)]);
         left[e] = ptx::fma(-gamma.values[8 * t + e], work.values[8 * t + e], scaled);
       }
       residual[t] = Tile::round(left);
@@ -120,39 +125,51 @@ class StatePanel {
     Multiplier::begin(residual);
     Multiplier::template start<Turn::plain>(work, residual, stage.inverse(), false);
     Multiplier::commit();
+    if constexpr (kOutputs && kRoomy) multiply(out, rounded, stage.q(), 0);
     const float kept = decays.from_start[kChunk - 1];
-    scale_rows({kept * change[0], kept * change[1]});
-    if constexpr (kOutputs != 0) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) out.values[i] *= gamma.values[i];
-    }
+    scale_state({kept, kept});
+    if constexpr (kOutputs && !kRoomy) scale_columns(out, gamma);
 
-    Multiplier::template wait<0>(work);
+    Multiplier::template wait<kOutputs && kRoomy ? 1 : 0>(work);
     Tile u[kTiles];
     Tile decayed[kTiles];
-    if constexpr (kOutputs != 0) {
-      round_tiles(u, [&](int i) { return work.values[i]; });
+    const auto decay = [&] {
+      round_tiles(decayed, [&](int i) { return work.values[i] * decays.to_end.for_sum(i); });
+    };
+    if constexpr (kOutputs) round_tiles(u, [&](int i) { return work.values[i]; });
+    if constexpr (kOutputs && kRoomy) {
+      decay();
+      gamma = decays.from_start.for_sums();
+      Multiplier::finish(u, decayed, state_);
+      // As a branch, this also keeps the wait from being moved ahead of the work above.
+      if (changes) scale_rows(gamma, change);
+      Multiplier::template wait<0>(out);
+      scale_columns(out, gamma);
+    }
+    if constexpr (kOutputs) {
       Multiplier::begin(u, out);
       Multiplier::template start<Turn::plain>(out, u, stage.scores(), true);
       Multiplier::commit();
     }
-    round_tiles(decayed, [&](int i) { return work.values[i] * decays.to_end.for_sum(i); });
+    if constexpr (!kOutputs || !kRoomy) decay();
     Multiplier::begin(decayed, state_);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       Multiplier::template start<Turn::transposed>(state_[panel], decayed, stage.k() + panel, true);
     }
     Multiplier::commit();
-    if constexpr (kOutputs != 0) {
+    if constexpr (kOutputs) {
       Multiplier::template wait<1>(out);
       put_output(out, values, scale);
     }
-    meanwhile();
     Multiplier::template wait<0>(state_);
   }
 
  private:
-  static constexpr int kOutputs = 1 - C.summarises;
+  static constexpr bool kOutputs = C.summarises == 0;
+  // A wide state is rounded a panel at a time, for want of registers.
+  static constexpr int kRounded = kSm90 && kPanels <= 2 ? kPanels : 1;
+  using Rounded = Tile[kRounded][kTiles];
 
   LATHE_INLINE static u32 row(int i) { return warp_in_group() * kTileSide + Sums::row(i); }
   LATHE_INLINE static float power_of_two(int exponent) {
@@ -166,9 +183,19 @@ class StatePanel {
       pack_pair<T>(tiles[i / 8].quarters, i % 8, value(i), value(i + 1));
   }
 
-  LATHE_INLINE void scale_rows(const float (&factors)[2]) {
+  LATHE_INLINE static void scale_rows(Sums& sums, const float (&factors)[2]) {
 #pragma unroll
-    for (int i = 0; i < 32 * kPanels; ++i) state_[i / 32].values[i % 32] *= factors[Sums::half(i)];
+    for (int i = 0; i < 32; ++i) sums.values[i] *= factors[Sums::half(i)];
+  }
+
+  LATHE_INLINE static void scale_columns(Sums& sums, const Sums& factors) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) sums.values[i] *= factors.values[i];
+  }
+
+  LATHE_INLINE void scale_state(const float (&factors)[2]) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) scale_rows(state_[panel], factors);
   }
 
   // The largest of the lane's elements in each of its rows.
@@ -194,31 +221,31 @@ class StatePanel {
     }
   }
 
-  // Leaves S K^T and then S Q^T under way, as a batch each.
-  LATHE_INLINE Sizes multiply_by_state(Stage<C> stage, Sums& keys, Sums& queries) const {
-    // A wide state is rounded a part at a time, for want of registers.
-    constexpr int kAtOnce = kSm90 && kPanels <= 2 ? kPanels : 1;
+  // One batch. `first` is the first of the panels that are rounded.
+  LATHE_INLINE static void multiply(Sums& sums, Rounded& rounded, Panel panels, int first) {
+#pragma unroll
+    for (int i = 0; i < kRounded; ++i) {
+      Multiplier::template start<Turn::plain>(sums, rounded[i], panels + (first + i),
+                                              first + i > 0);
+    }
+    Multiplier::commit();
+  }
+
+  // Leaves S K^T under way, and also S Q^T unless that comes later.
+  LATHE_INLINE Sizes multiply_by_keys(Stage<C> stage, Rounded& rounded, Sums& keys,
+                                      Sums& queries) const {
     Largest<DType::f16> largest;
 #pragma unroll
-    for (int first = 0; first < kPanels; first += kAtOnce) {
+    for (int first = 0; first < kPanels; first += kRounded) {
       if (first > 0) Multiplier::template wait<0>();
-      Tile rounded[kAtOnce][kTiles];
 #pragma unroll
-      for (int i = 0; i < kAtOnce * kTiles; ++i)
+      for (int i = 0; i < kRounded * kTiles; ++i)
         rounded[i / kTiles][i % kTiles] = state_[first + i / kTiles].tile(i % kTiles);
       Multiplier::begin(rounded);
-      const auto start = [&](Sums& sums, Panel panels) {
+      multiply(keys, rounded, stage.k(), first);
+      if constexpr (kOutputs && !kRoomy) multiply(queries, rounded, stage.q(), first);
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          Multiplier::template start<Turn::plain>(sums, rounded[i], panels + (first + i),
-                                                  first + i > 0);
-        }
-        Multiplier::commit();
-      };
-      start(keys, stage.k());
-      if constexpr (kOutputs != 0) start(queries, stage.q());
-#pragma unroll
-      for (int i = 0; i < kAtOnce * kTiles; ++i) largest.add(rounded[i / kTiles][i % kTiles]);
+      for (int i = 0; i < kRounded * kTiles; ++i) largest.add(rounded[i / kTiles][i % kTiles]);
     }
     // What rounds to zero may be nearly this large.
     const auto size = [&](int h) {

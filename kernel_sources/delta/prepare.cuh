@@ -1,7 +1,8 @@
-// Prepares one chunk of one head in each block, for prefills whose sequences are too few to fill
-// the chip. The first block makes the schedule instead.
+// Prepares one chunk in each block, for the heads that share its Q and K. This is for prefills
+// whose sequences are too few to fill the chip. The first block makes the schedule instead.
 #pragma once
 
+#include "delta/prefill_convert.cuh"
 #include "delta/prefill_gates.cuh"
 #include "delta/prefill_inverse.cuh"
 #include "delta/prefill_products.cuh"
@@ -31,8 +32,11 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
   }
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
+  constexpr u32 kSets = C.shape.heads() / C.sharing_heads();
   const u32 number = ptx::block_index() - 1;
-  const Chunk chunk = chunk_with(p, number / C.shape.heads(), number % C.shape.heads());
+  const u32 head_step = p.rule.cyclic != 0 ? kSets : 1;
+  Chunk chunk =
+      chunk_with(p, number / kSets, number % kSets * (p.rule.cyclic != 0 ? 1 : C.sharing_heads()));
   if (chunk.left == 0) return;
 
   const RuleParams& rule = p.rule;
@@ -49,14 +53,22 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
   gates.fetch(chunk);
   gates.finish(stage.vectors());
   ptx::wait_for_copies<0>();
+  convert_keys(stage, rule.l2norm != 0);
 
-  multiply_keys<C>(rule, stage);
-  const Inverter<C.wgmma != 0> inverter(stage.inverse(), 0);
-  inverter.invert_diagonal(stage.vectors().beta);
-  inverter.substitute();
-  sync_group(0);
-  for_each_recorded(chunk.record<C>(p), stage,
-                    [](Word* to, const Word* from) { ptx::store_word(to, *from); });
+#pragma unroll 1
+  for (int left = C.sharing_heads(); left > 0; --left) {
+    Word* record = chunk.record<C>(p);
+    chunk.stream += head_step;
+    if (left > 1) gates.fetch(chunk);
+    multiply_keys(stage);
+    invert<C.wgmma != 0>(stage.inverse(), 0, stage.vectors().beta);
+    sync_group(0);
+    for_each_recorded(record, stage,
+                      [](Word* to, const Word* from) { ptx::store_word(to, *from); });
+    // The warp that has read the decays out is the one that writes them.
+    ptx::sync_warp();
+    if (left > 1) gates.finish(stage.vectors());
+  }
 }
 
 }  // namespace lathe::delta

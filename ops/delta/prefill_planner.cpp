@@ -23,7 +23,6 @@ jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
               .add("stages", c.stages)
               .add("ahead", c.ahead)
               .add("prepared", c.prepared)
-              .add("variant", c.variant)
               .add("summarises", c.summarises)
               .text(),
           c.groups == 0 && c.key_panels() <= 2 ? 4 : 1};
@@ -109,7 +108,7 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
   constexpr std::int64_t kShortSequence = 512;
   const bool few = problem.sequences <= few_sequences(problem.shape, architecture);
   const bool by_rows = few && (problem.batch_invariant || !is_faster_cut(problem, architecture));
-  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0, 0};
+  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0};
   config.prepared = few && problem.tokens > 2 * kChunk && has_room_for_records(problem.shape);
   if (config.prepared != 0 || !fits_registers(config)) config.helpers = 1;
   config.groups = by_rows || config.value_panels() == 1 ? 1 : 2;
@@ -126,7 +125,7 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
   for (int bits = 0; bits < 128; ++bits) {
     const auto bit = [&](int index) { return bits >> index & 1; };
     choices.push_back(
-        {{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4), bit(6), 0, 0},
+        {{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4), bit(6), 0},
          0,
          !problem.batch_invariant,
          bit(5)});
@@ -155,14 +154,13 @@ const char* objection(const PrefillChoice& choice, const jit::Architecture& arch
   return nullptr;
 }
 
-std::array<ops::Knob, 9> knobs(PrefillChoice& choice) {
+std::array<ops::Knob, 8> knobs(PrefillChoice& choice) {
   return {{{"wgmma", &choice.chunked.wgmma},
            {"groups", &choice.chunked.groups},
            {"helpers", &choice.chunked.helpers},
            {"stages", &choice.chunked.stages},
            {"ahead", &choice.chunked.ahead},
            {"prepared", &choice.chunked.prepared},
-           {"variant", &choice.chunked.variant},
            {"split", &choice.split},
            {"persistent", &choice.persistent}}};
 }
@@ -196,9 +194,10 @@ ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
   ops::Plan result;
   result.workspace_bytes = workspace.end;
   if (config.prepared != 0) {
-    const PrefillConfig preparing{problem.shape, config.wgmma, 0, 1, 1, 0, 0, 0, 0};
-    result.add({kPrepare, preparing, preparing.threads(), 1, preparing.shared_bytes()},
-               1 + (problem.tokens / kChunk + problem.sequences) * heads);
+    const PrefillConfig preparing{problem.shape, config.wgmma, 0, 1, 1, 0, 0, 0};
+    result.add(
+        {kPrepare, preparing, preparing.threads(), 1, preparing.shared_bytes()},
+        1 + (problem.tokens / kChunk + problem.sequences) * (heads / config.sharing_heads()));
   } else {
     result.add({kSchedule, ScheduleConfig{kShortestSegment}, kWarpSize, 1, 0}, 1);
   }
