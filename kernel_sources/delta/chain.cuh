@@ -1,9 +1,8 @@
 // Gives each segment of a cut sequence its start: start[j + 1] = start[j] M[j] + N[j].
 //
-// A block takes 16 rows of one head, and a warp 32 of their columns: eight neighbours to a lane.
-// The rows pass through one of two buffers, so one barrier a step will do. Each lane fetches its
-// own words of M well ahead. Products are in tf32, which is as precise as the fp16 of a chunk and
-// needs no scaling.
+// A block takes 16 rows of one head, and a warp 16 of their columns: four neighbours to a lane. The
+// rows pass through one of two buffers, so one barrier a step will do. Products are in tf32, which
+// is as precise as the fp16 of a chunk and needs no scaling.
 #pragma once
 
 #include "common/packed.cuh"
@@ -25,16 +24,18 @@ template <ChainConfig C>
 LATHE_INLINE void chain(const PrefillParams& p) {
   constexpr PrefillConfig kLayout = C.layout();
   constexpr int kColumns = kLayout.carry_columns();
-  constexpr int kSteps = kColumns / 8;  // of one product
-  constexpr int kAhead = C.steps_ahead();
-  constexpr int kBatch = 4;  // steps that are waited for together
-  using Eight = Packed<DType::f32, 8>;
+  constexpr int kSteps = kColumns / 8;               // of one product
+  constexpr int kBatch = kSteps <= 16 ? kSteps : 8;  // steps whose rows of M are read together
+  // The tensor cores cut low bits off, so adding this rounds. It may lose a NaN, which N has too.
+  constexpr u32 kHalfStep = 0x1000;
+  using Four = Packed<DType::f32, 4>;
+  using Two = Packed<DType::f32, 2>;
   const u32 head = ptx::block_index() / C.blocks_per_head() % C.shape.heads();
   const u32 row = ptx::thread_index() % kWarpSize / 4;
   const u32 first_row = ptx::block_index() % C.blocks_per_head() * C.kRows + row;
   const u32 quad = ptx::thread_index() % 4;
-  const u32 first_column = ptx::thread_index() / kWarpSize * 32;
-  const u32 column = first_column + 8 * quad;
+  const u32 first_column = ptx::thread_index() / kWarpSize * 16;
+  const u32 column = first_column + 4 * quad;
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
 
@@ -44,26 +45,7 @@ LATHE_INLINE void chain(const PrefillParams& p) {
   if (first.padding != 0) return;
   const int last = index + first.following;
 
-  const auto staged = [&](int step, int i) {
-    return reinterpret_cast<Word*>(ptx::shared_memory()) + (step % kAhead * 2 + i) * C.threads() +
-           ptx::thread_index();
-  };
-  const auto fetch = [&](int step) {
-    const int segment = index + step / kSteps;
-    const char* rows =
-        carry_row<kLayout>(p, segment, head, kLayout.value_panels() * kChunk + 2 * quad) +
-        4 * (first_column + 4 * row);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      ptx::copy_async_past_l1(staged(step, i), rows + (step % kSteps * 8 + i) * 4 * kColumns,
-                              segment < last);
-    }
-    ptx::commit_copies();
-  };
-#pragma unroll
-  for (int step = 0; step < kAhead; ++step) fetch(step);
-
-  float own[2][8];
+  float own[2][4];
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const bool given = first.source != kNoSlot && first_row + 8 * h < C.shape.value_dim &&
@@ -71,9 +53,9 @@ LATHE_INLINE void chain(const PrefillParams& p) {
     const char* start =
         state_row<C.shape>(p.rule.sequences.source, first.source, head, first_row + 8 * h);
     const auto loaded =
-        Packed<C.shape.state, 8>::load(start + column * size_of(C.shape.state), given);
+        Packed<C.shape.state, 4>::load(start + column * size_of(C.shape.state), given);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) own[h][i] = loaded[i];
+    for (int i = 0; i < 4; ++i) own[h][i] = loaded[i];
   }
 
   const auto carry = [&](int h) {
@@ -81,46 +63,50 @@ LATHE_INLINE void chain(const PrefillParams& p) {
   };
 #pragma unroll 1
   for (; index < last; ++index) {
-    u32* rows = reinterpret_cast<u32*>(ptx::shared_memory() + C.staging_bytes()) +
-                (index % 2 * C.kRows + row) * C.row_pitch();
-    Eight added[2];
+    u32* rows =
+        reinterpret_cast<u32*>(ptx::shared_memory()) + (index % 2 * C.kRows + row) * C.row_pitch();
+    Four added[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      added[h] = Eight::load(carry(h));
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        rows[8 * h * C.row_pitch() + column + i] = ptx::round_to_tf32(own[h][i]);
+      added[h] = Four::load(carry(h));
+      *reinterpret_cast<Word*>(rows + 8 * h * C.row_pitch() + column) = {
+          {ptx::round_to_tf32(own[h][0]), ptx::round_to_tf32(own[h][1]),
+           ptx::round_to_tf32(own[h][2]), ptx::round_to_tf32(own[h][3])}};
     }
-    ptx::sync_block();
-    float sums[4][4] = {};  // for every fourth column
+    const char* factors =
+        carry_row<kLayout>(p, index, head, kLayout.value_panels() * kChunk + 2 * quad) +
+        4 * (first_column + 2 * row);
+    float sums[2][4] = {};  // for the even and the odd columns
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const u64 upper = *reinterpret_cast<const u64*>(rows + 8 * step + 2 * quad);
-      const u64 lower =
-          *reinterpret_cast<const u64*>(rows + 8 * C.row_pitch() + 8 * step + 2 * quad);
-      const u32 a[4] = {static_cast<u32>(upper), static_cast<u32>(lower),
-                        static_cast<u32>(upper >> 32), static_cast<u32>(lower >> 32)};
-      if (step % kBatch == 0) ptx::wait_for_copies<kAhead - kBatch>();
-      const Word b[2] = {*staged(step, 0), *staged(step, 1)};
-      const auto factor = [&](int i, int j) {
-        return ptx::round_to_tf32(ptx::float_from_bits(b[i].part[j]));
-      };
+    for (int first_step = 0; first_step < kSteps; first_step += kBatch) {
+      Two m[kBatch][2];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) ptx::multiply_add_tf32(sums[j], a, factor(0, j), factor(1, j));
+      for (int i = 0; i < 2 * kBatch; ++i)
+        m[i / 2][i % 2] = Two::load(factors + ((first_step + i / 2) * 8 + i % 2) * 4 * kColumns);
+      if (first_step == 0) ptx::sync_block();
 #pragma unroll
-      for (int used = step + 1 - kBatch; (step + 1) % kBatch == 0 && used <= step; ++used)
-        fetch(used + kAhead);
+      for (int step = 0; step < kBatch; ++step) {
+        const u32* pairs = rows + 8 * (first_step + step) + 2 * quad;
+        const u64 upper = *reinterpret_cast<const u64*>(pairs);
+        const u64 lower = *reinterpret_cast<const u64*>(pairs + 8 * C.row_pitch());
+        const u32 a[4] = {static_cast<u32>(upper), static_cast<u32>(lower),
+                          static_cast<u32>(upper >> 32), static_cast<u32>(lower >> 32)};
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+          ptx::multiply_add_tf32(sums[odd], a, m[step][0].part[odd] + kHalfStep,
+                                 m[step][1].part[odd] + kHalfStep);
+        }
+      }
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      Eight::round(own[h]).store(carry(h));
+      Four::round(own[h]).store(carry(h));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) own[h][i] = added[h][i] + sums[i % 4][2 * h + i / 4];
+      for (int i = 0; i < 4; ++i) own[h][i] = added[h][i] + sums[i % 2][2 * h + i / 2];
     }
   }
 #pragma unroll
-  for (int h = 0; h < 2; ++h) Eight::round(own[h]).store(carry(h));
-  ptx::wait_for_copies<0>();
+  for (int h = 0; h < 2; ++h) Four::round(own[h]).store(carry(h));
 }
 
 }  // namespace lathe::delta

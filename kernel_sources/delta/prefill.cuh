@@ -59,23 +59,26 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
       sync_group(kGroup);
     }
     if (early == 0 && !stage.exists()) break;
-    if constexpr (C.lead() > 0) loader.fetch_keys(loading);
+    if constexpr (C.lead() > 0 && C.ahead < 2) loader.fetch_keys(loading);
 
-    // The gates come first: until the state's first products are through, no mma gets its turn.
-    if constexpr (C.lead() > 0) loader.finish_chunk(loading);
-    if (C.prepared == 0 && early == 0) {
-      if constexpr (C.helpers == 1) {
-        convert_keys(stage, p.rule.l2norm != 0);
-        multiply_keys(stage);
-      }
-      invert<C.wgmma != 0>(stage.inverse(), kGroup, stage.vectors().beta);
+    if (early == 0 && C.helpers == 1) convert_keys(stage, p.rule.l2norm != 0);
+    const bool inverts = C.prepared == 0 && early == 0;
+    if (inverts && C.helpers == 1) multiply_keys(stage);
+    if (inverts) invert_diagonal<C.wgmma != 0>(stage.inverse(), kGroup, stage.vectors().beta);
+    // Here the warps that have the gates would be waiting for the others.
+    if constexpr (C.lead() > 0 && C.ahead < 2) loader.finish_chunk(loading);
+    if (inverts) {
+      substitute<C.wgmma != 0>(stage.inverse(), kGroup);
       Products<C.wgmma != 0>::publish();
-    } else if (early == 0) {
-      convert_keys(stage, p.rule.l2norm != 0);
     }
 #pragma unroll
     for (int group = 0; early == 0 && group < C.groups; ++group) stage.mark_ready(group);
-    ptx::wait_for_copies<0>();
+
+    if constexpr (C.ahead == 2) {
+      loader.fetch_keys(loading);
+      loader.finish_chunk(loading);
+    }
+    ptx::wait_for_copies<larger(C.ahead - 1, 0)>();
   }
   if (C.stages > 1) stage.template after<1>().wait_until_free();
 }

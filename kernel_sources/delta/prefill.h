@@ -20,7 +20,7 @@ struct PrefillConfig {
   int groups;      // of four warps that hold state
   int helpers;     // groups that prepare the chunks for them: 1 or 2
   int stages;      // prepared chunks in shared memory: 1 or 2
-  int ahead;       // 1: a chunk is fetched while the one before is prepared
+  int ahead;       // chunks that are on their way: 0 or 1, or 2 if they are prepared
   int prepared;    // the first launch has prepared the chunks
   int summarises;  // rather than gives the output
 
@@ -75,12 +75,10 @@ struct ChainConfig {
   static constexpr int kRows = 16;  // of the state, for one block
 
   constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0, 0}; }
-  constexpr int threads() const { return layout().carry_columns(); }
-  constexpr int steps_ahead() const { return threads() == 128 ? 16 : 8; }  // of 8 rows of M each
-  constexpr int staging_bytes() const { return steps_ahead() * 2 * threads() * kWordBytes; }
+  constexpr int threads() const { return 2 * layout().carry_columns(); }
   constexpr int row_pitch() const { return layout().carry_columns() + 8; }  // spares bank conflicts
   constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }
-  constexpr int shared_bytes() const { return staging_bytes() + 2 * 4 * kRows * row_pitch(); }
+  constexpr int shared_bytes() const { return 2 * 4 * kRows * row_pitch(); }
 };
 
 struct alignas(kWordBytes) Segment {

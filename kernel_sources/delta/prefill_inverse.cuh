@@ -76,9 +76,10 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
   return {{diagonal.blocks[0], corner.blocks[0], 0, diagonal.blocks[1]}};
 }
 
-// In place. `lower` holds L, and whatever from its diagonal on. B must be exact in fp16.
+// The first of two steps, both in place. `lower` holds L, and whatever from its diagonal on. B must
+// be exact in fp16.
 template <bool kSm90>
-LATHE_INLINE void invert(Panel lower, u32 group, const TokenVector& b) {
+LATHE_INLINE void invert_diagonal(Panel lower, u32 group, const TokenVector& b) {
   const int warp = static_cast<int>(uniform(warp_in_group()));
   ptx::sync_warp();
   const Pair* own = b.pairs + warp * kTileSide / 2 + lane_index() % 4;
@@ -86,7 +87,13 @@ LATHE_INLINE void invert(Panel lower, u32 group, const TokenVector& b) {
                                  lower.load<Turn::transposed>(warp, warp), {own[0], own[4]});
   lower.store<Turn::plain, kSm90>(warp, warp, start);
   sync_group(group);
+}
 
+// The first warps have least to do here.
+template <bool kSm90>
+LATHE_INLINE void substitute(Panel lower, u32 group) {
+  const int warp = static_cast<int>(uniform(warp_in_group()));
+  const Tile start = lower.load<Turn::plain>(warp, warp);
   Tile result[kTiles];
 #pragma unroll
   for (int j = kTiles - 1; j >= 0; --j) {

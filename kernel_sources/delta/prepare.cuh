@@ -61,7 +61,8 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
     chunk.stream += head_step;
     if (left > 1) gates.fetch(chunk);
     multiply_keys(stage);
-    invert<C.wgmma != 0>(stage.inverse(), 0, stage.vectors().beta);
+    invert_diagonal<C.wgmma != 0>(stage.inverse(), 0, stage.vectors().beta);
+    substitute<C.wgmma != 0>(stage.inverse(), 0);
     sync_group(0);
     for_each_recorded(record, stage,
                       [](Word* to, const Word* from) { ptx::store_word(to, *from); });

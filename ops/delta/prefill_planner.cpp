@@ -81,9 +81,9 @@ bool has_room_for_records(const RuleShape& shape) {
 
 // For few sequences: whether cutting them beats a block for each 64 rows. The times are an H100's.
 bool is_faster_cut(const PrefillProblem& problem, const jit::Architecture& architecture) {
-  constexpr double kChunkByRows = 1.3;  // us
-  constexpr double kChunkWhenCut = 4.6;
-  constexpr double kCutting = 25;
+  constexpr double kChunkByRows = 1.6;  // us
+  constexpr double kChunkWhenCut = 6;
+  constexpr double kCutting = 40;
   const auto at_once = static_cast<double>(2 * few_sequences(problem.shape, architecture));
   const auto chunks = static_cast<double>(ceil_div<std::int64_t>(problem.tokens, kChunk));
   return chunks * (kChunkByRows - kChunkWhenCut / at_once) > kCutting;
@@ -109,11 +109,12 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
   const bool few = problem.sequences <= few_sequences(problem.shape, architecture);
   const bool by_rows = few && (problem.batch_invariant || !is_faster_cut(problem, architecture));
   PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0};
-  config.prepared = few && problem.tokens > 2 * kChunk && has_room_for_records(problem.shape);
+  config.prepared = few && problem.tokens > 4 * kChunk && has_room_for_records(problem.shape);
   if (config.prepared != 0 || !fits_registers(config)) config.helpers = 1;
   config.groups = by_rows || config.value_panels() == 1 ? 1 : 2;
   if (!fits_registers(config)) config.groups = 1;
-  if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
+  config.ahead += config.prepared;
+  while (config.ahead > 0 && config.shared_bytes() > architecture.max_shared_bytes) --config.ahead;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
   return {config, !can_be_chunked(problem), !problem.batch_invariant && !by_rows,
           problem.tokens <= problem.sequences * kShortSequence};
@@ -125,7 +126,7 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
   for (int bits = 0; bits < 128; ++bits) {
     const auto bit = [&](int index) { return bits >> index & 1; };
     choices.push_back(
-        {{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4), bit(6), 0},
+        {{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4) + bit(6), bit(6), 0},
          0,
          !problem.batch_invariant,
          bit(5)});
@@ -136,9 +137,8 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
 const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture) {
   const PrefillConfig& config = choice.chunked;
   if (choice.recurrent != 0) return nullptr;
-  if (std::max({config.wgmma, config.ahead, config.prepared, choice.split, choice.persistent}) >
-      1) {
-    return "wgmma, ahead, prepared, split and persistent must be 0 or 1";
+  if (std::max({config.wgmma, config.prepared, choice.split, choice.persistent}) > 1) {
+    return "wgmma, prepared, split and persistent must be 0 or 1";
   }
   if (config.wgmma != 0 && !architecture.has_warp_groups()) return "wgmma needs sm_90";
   if (config.groups < 1 || config.groups > smaller(2, config.value_panels())) {
@@ -147,6 +147,7 @@ const char* objection(const PrefillChoice& choice, const jit::Architecture& arch
   if (config.stages < 1 || config.stages > 2) return "stages must be 1 or 2";
   if (config.helpers < 1 || config.helpers > 1 + config.ahead)
     return "helpers must be 1, or 2 with ahead=1";
+  if (config.ahead > 1 + config.prepared) return "ahead must be 0 or 1, or 2 with prepared=1";
   if (config.prepared != 0 && config.helpers != 1) return "prepared chunks need helpers=1";
   if (!fits_registers(config)) return "the state would not fit in the registers";
   if (config.shared_bytes() > architecture.max_shared_bytes)

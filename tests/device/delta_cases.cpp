@@ -116,7 +116,8 @@ lathe_gated_delta_args RuleRun::args() {
   if (given.prefill) {
     require_ok(lathe_gated_delta_prefill_workspace_size(delta_context(), &args, 0, nullptr,
                                                         &args.workspace_bytes));
-    if (!workspace_)
+    if (!workspace_ ||
+        4 * workspace_->view().shape[2] != static_cast<std::int64_t>(args.workspace_bytes))
       workspace_.emplace(DType::f32,
                          Shape{1, 1, static_cast<std::int64_t>(args.workspace_bytes / 4)},
                          Role::output);

@@ -20,10 +20,10 @@ RuleCase prefill(const RuleShape& shape, const Sequencing& layout) {
 
 // Those for few sequences, for many, and for other cards.
 std::vector<std::string> main_paths() {
-  const std::string portable = "wgmma=0,groups=1,helpers=1,split=1,prepared=";
+  const std::string portable = "wgmma=0,groups=1,helpers=1,split=1,ahead=1,prepared=";
   if (!current_device().architecture->has_warp_groups()) return {portable + "0", portable + "1"};
-  return {"groups=2,helpers=1,split=1,prepared=1", "groups=2,helpers=2,split=1,prepared=0",
-          portable + "0", portable + "1"};
+  return {"groups=2,helpers=1,split=1,ahead=1,prepared=1",
+          "groups=2,helpers=2,split=1,ahead=1,prepared=0", portable + "0", portable + "1"};
 }
 
 void set_lengths(RuleRun& run, const Values& starts) {
@@ -37,7 +37,7 @@ void set_lengths(RuleRun& run, const Values& starts) {
 TEST_CASE("prefill: every way to give states", "[prefill]") {
   for (const Sequencing& layout : state_layouts({70, 130, 1, 0, 64})) {
     RuleCase given = prefill(kSmall, layout);
-    for (const char* config : {"prepared=0", "prepared=1,helpers=1"}) {
+    for (const char* config : {"prepared=0,ahead=1", "prepared=1,helpers=1,ahead=2"}) {
       given.config = config;
       RuleRun(given).run_and_check();
     }
@@ -67,7 +67,7 @@ TEST_CASE("prefill: sizes, head maps and dtypes", "[prefill]") {
   given.l2norm = given.cyclic = GENERATE(false, true);
   if (given.cyclic) given.spacing = {8, 8, 16};
   if (given.cyclic && shape.value_dim == 192 && current_device().architecture->has_warp_groups())
-    given.config = "groups=2,helpers=2,prepared=0";
+    given.config = "groups=2,helpers=2,ahead=1,prepared=0";
   RuleRun(given).run_and_check();
 }
 
@@ -142,9 +142,7 @@ TEST_CASE("prefill: every legal config gives the same bits", "[prefill]") {
   const std::vector<std::string> configs =
       configs_of(problem_of("gated_delta_prefill", given.shape));
   REQUIRE(configs.size() > 4);
-  given.config = "prepared=1,helpers=1,groups=1";  // which needs the most workspace
   RuleRun run(given);
-  run.args();
   std::map<std::string, std::string> bits;
   for (const std::string& config : configs) {
     CAPTURE(config);
@@ -172,7 +170,7 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
     given.checkpoint_starts.push_back(given.checkpoint_starts.back() + std::floor(length / 512.0));
   const int prepared = GENERATE(0, 1);
   given.config = shape.value_dim > 64 ? main_paths()[prepared]
-                                      : concat("split=1,helpers=1,prepared=", prepared);
+                                      : concat("split=1,helpers=1,ahead=1,prepared=", prepared);
   RuleRun run(given);
   // Weak writes, so that the first state still counts at the end.
   for (int t = 0; t < run.sequences.total(); ++t) run.beta.set_row(t, {run.beta.given(t)[0] / 16});

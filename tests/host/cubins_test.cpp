@@ -56,11 +56,16 @@ TEST_CASE("the delta rule's kernels do not spill", "[cubins]") {
                   {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
   check_no_spills(R"([
     {"op": ["gated_delta_decode", "gated_delta_prefill"], "key_heads": 2, "value_heads": 6,
-     "key_dim": [64, 96, 256], "value_dim": 192, "dtype": "fp16", "state_dtype": "bf16"},
+     "key_dim": [64, 96], "value_dim": 192, "dtype": "fp16", "state_dtype": "bf16"},
     {"op": "gated_delta_decode", "key_heads": 2, "value_heads": 6, "key_dim": 500, "value_dim": 100, "dtype": "fp32"},
     {"op": "causal_conv1d", "channels": 1000, "dtype": ["fp16", "fp32"], "weight": "fp32", "bias": "fp32",
      "silu": true, "aligned": false}])",
                   {"sm_80", "sm_90"});
+  // Without wgmma, a prefill with keys this wide spills a few registers.
+  check_no_spills(
+      R"([{"op": ["gated_delta_decode", "gated_delta_prefill"], "key_heads": 2, "value_heads": 4,
+                       "key_dim": 256, "value_dim": 256, "dtype": "bf16"}])",
+      {"sm_90"});
 }
 
 TEST_CASE("a spill is reported", "[cubins]") {

@@ -1,0 +1,84 @@
+#include <cmath>
+#include <random>
+
+#include "lathe/lathe.h"
+#include "ops/delta/planner.h"
+#include "ops/tooling/manifest.h"
+#include "tests/support/catch.h"
+#include "tests/support/context.h"
+
+using namespace lathe;
+using namespace lathe::delta;
+using lathe::test::Json;
+
+namespace {
+
+std::vector<jit::Kernel> warmed(const Json& problem, const jit::Architecture& architecture) {
+  const ops::Spec spec = tooling::parse_problem(problem.dump().c_str());
+  return spec.op->kernels(spec, architecture);
+}
+
+bool holds_all(const std::vector<jit::Kernel>& kernels, const ops::Plan& planned) {
+  return std::all_of(
+      planned.launches().begin(), planned.launches().end(), [&](const jit::Launch& launch) {
+        return std::find(kernels.begin(), kernels.end(), launch.kernel) != kernels.end();
+      });
+}
+
+}  // namespace
+
+TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[planner]") {
+  const RuleShape shape = GENERATE(RuleShape{16, 16, 32, 128, 128, DType::bf16, DType::f32},
+                                   RuleShape{2, 2, 8, 128, 128, DType::bf16, DType::f32},
+                                   RuleShape{16, 16, 48, 128, 128, DType::bf16, DType::f32},
+                                   RuleShape{30, 30, 30, 96, 192, DType::bf16, DType::f32},
+                                   RuleShape{1, 1, 1, 256, 64, DType::bf16, DType::f32},
+                                   RuleShape{1, 1, 4, 16, 16, DType::bf16, DType::f32});
+  std::mt19937 random(1);
+  const auto up_to_bits = [&](int bits) {
+    return static_cast<std::int64_t>(std::exp2(std::uniform_real_distribution<>(0, bits)(random)));
+  };
+  for (const jit::Architecture& architecture : jit::architectures()) {
+    Json problem{{"op", "gated_delta_decode"},       {"key_heads", shape.key_heads},
+                 {"value_heads", shape.value_heads}, {"key_dim", shape.key_dim},
+                 {"value_dim", shape.value_dim},     {"dtype", "bf16"}};
+    const std::vector<jit::Kernel> decode_kernels = warmed(problem, architecture);
+    problem["op"] = "gated_delta_prefill";
+    const std::vector<jit::Kernel> prefill_kernels = warmed(problem, architecture);
+
+    for (int trial = 0; trial < 300; ++trial) {
+      const jit::Target card{&architecture, std::array{14, 78, 114, 132, 188}[trial % 5]};
+      const PrefillProblem call{{up_to_bits(14), 1, up_to_bits(22), true}, shape, false};
+      CAPTURE(architecture.name, card.sm_count, shape.value_heads, shape.key_dim, call.sequences,
+              call.tokens);
+      const ops::Plan planned = ops::plan_for(call, card, nullptr);
+      CHECK(objection(choose(call, architecture), architecture) == nullptr);
+      CHECK(holds_all(prefill_kernels, planned));
+      CHECK(holds_all(decode_kernels, ops::plan_for(DecodeProblem{call, shape}, card, nullptr)));
+
+      PrefillProblem largest = call;
+      largest.sequences *= up_to_bits(4);
+      std::size_t reported = 0;
+      ops::sweep_plans(
+          largest, call.tokens * up_to_bits(2), card, nullptr,
+          [&](const ops::Plan& swept) { reported = std::max(reported, swept.workspace_bytes); });
+      CHECK(planned.workspace_bytes <= reported);
+      const std::size_t inputs =
+          2 * call.tokens *
+          (2 * shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim);
+      CHECK(planned.workspace_bytes <= inputs + 64000000);
+    }
+  }
+}
+
+TEST_CASE("lathe_columns and lathe_split_heads view a packed row", "[api]") {
+  std::array<char, 512> memory{};
+  const lathe_tensor row = lathe_matrix(memory.data(), LATHE_BF16, 3, 40);
+  const lathe_tensor heads = lathe_split_heads(lathe_columns(row, 16, 24), 2);
+  CHECK(heads.data == memory.data() + 32);
+  CHECK(std::vector(heads.shape, heads.shape + heads.rank) == std::vector<std::int64_t>{3, 2, 12});
+  CHECK(std::vector(heads.strides, heads.strides + heads.rank) ==
+        std::vector<std::int64_t>{40, 12, 1});
+  CHECK(lathe_columns(row, 17, 24).rank == -1);
+  CHECK(lathe_split_heads(row, 3).rank == -1);
+}
