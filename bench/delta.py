@@ -31,7 +31,7 @@ def exact_rule(
     """In float64, for [sequences, length, heads, ...]. Each chunk is one triangular system."""
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     state, outputs = state.double(), []
-    for parts in zip(*(x.split(chunk, 1) for x in (q, k, v, g, beta)), strict=True):
+    for parts in zip(*(torch.split(x, chunk, 1) for x in (q, k, v, g, beta)), strict=True):
         qs, ks, vs, gs, betas = (x.double().transpose(1, 2) for x in parts)
         c, betas = gs.cumsum(-1)[..., None], betas[..., None]
         decay = (c - c.mT).tril().exp().tril()

@@ -8,7 +8,7 @@
 
 namespace lathe {
 
-constexpr int kGroupThreads = 4 * kWarpSize;
+inline constexpr int kGroupThreads = 4 * kWarpSize;
 constexpr int kPanelSide = 64;
 constexpr int kPanelRowBytes = 2 * kPanelSide;
 constexpr int kPanelBytes = kPanelSide * kPanelRowBytes;

@@ -98,7 +98,9 @@ int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
   const auto limit = static_cast<int>(
       std::min<std::int64_t>(target.sm_count / config.blocks_per_segment(),
                              kMaxCarryBytes / config.carry_bytes() / config.shape.heads()));
-  return limit < 3 ? 0 : limit;
+  // Warm-up plans for a typical card, and a larger one must not need more kernels than that.
+  const int typical = target.architecture->typical_sm_count / config.blocks_per_segment();
+  return smaller(limit, typical) < 3 ? 0 : limit;
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ constexpr std::int64_t kMaxSlots = (std::int64_t{1} << 31) - 1;
 constexpr std::int64_t kMaxHeads = 1024;
 constexpr std::int64_t kMaxKeyDim = 512;
 constexpr std::int64_t kMaxValueDim = 4096;
+constexpr std::int64_t kMaxStateRows = (std::int64_t{1} << 31) - 1;  // of one call
 constexpr std::int64_t kMaxChannels = 1 << 20;
 constexpr std::int64_t kMaxWidth = 4;
 

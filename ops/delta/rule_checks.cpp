@@ -38,6 +38,9 @@ CheckedRule::CheckedRule(const lathe_gated_delta_args& args, ops::Data data)
   check_states();
   check_checkpoints(args, data);
   params_.scale = static_cast<float>(args.scale == 0 ? 1 / std::sqrt(shape_.key_dim) : args.scale);
+  const std::int64_t rows = batch_.problem().sequences * shape_.heads() * shape_.value_dim;
+  if (rows > kMaxStateRows)
+    reject("sequences x heads x V may be up to ", kMaxStateRows, ", got ", rows);
   params_.l2norm = args.l2norm != 0;
   params_.cyclic = args.head_map == LATHE_HEADS_CYCLIC;
 }

@@ -52,7 +52,7 @@ TEST_CASE("decode: extreme gates, and a key of zero", "[decode]") {
   for (const lathe_gate_form form : {LATHE_GATES_LOG, LATHE_GATES_RAW}) {
     RuleRun run({.sequencing = {{4}}, .form = form});
     run.g.set_row(
-        1, form == LATHE_GATES_RAW ? Values{19, 25, 200, -200} : Values{-INFINITY, -1e4, 0, -0.03});
+        1, form == LATHE_GATES_RAW ? Values{19, 25, 200, -200} : Values{-HUGE_VAL, -1e4, 0, -0.03});
     if (form == LATHE_GATES_RAW) run.beta.set_row(2, {200, -200, 0, 30});
     run.k.set_row(4, Values(32));
     run.run_and_check();

@@ -91,7 +91,7 @@ TEST_CASE("prefill: decay that would overflow above the diagonal, and alpha of z
     given.form = form;
     RuleRun run(given);
     for (const int t : {0, 5, 6, 7, 8, 63, 100, 101, 102, 140}) {
-      run.g.set_row(t, form == LATHE_GATES_LOG ? Values{-INFINITY, -80} : Values{0, 1e-30});
+      run.g.set_row(t, form == LATHE_GATES_LOG ? Values{-HUGE_VAL, -80} : Values{0, 1e-30});
     }
     run.run_and_check();
   }
