@@ -53,6 +53,7 @@ const char* lathe_status_name(lathe_status status) {
     case LATHE_ERROR_UNSUPPORTED: return "unsupported";
     case LATHE_ERROR_OUT_OF_MEMORY: return "out_of_memory";
     case LATHE_ERROR_INTERNAL: return "internal";
+    case LATHE_ERROR_FILE: return "file";
   }
   return "unknown";
 }

@@ -52,6 +52,12 @@ lathe_status lathe_bench(lathe_context* context, const lathe_bench_args* args, c
                    [&] { return tooling::bench(runtime_of(context), checked(args, "args")); });
 }
 
+lathe_status lathe_cache(lathe_context* context, const lathe_cache_args* args, char** report) {
+  return report_of("cache", report, [&] {
+    return tooling::manage_cache(runtime_of(context).binaries().settings(), checked(args, "args"));
+  });
+}
+
 lathe_status lathe_doctor(lathe_context* context, char** report) {
   return report_of("doctor", report,
                    [&] { return tooling::doctor(runtime_of(context).binaries().settings()); });

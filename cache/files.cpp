@@ -39,8 +39,9 @@ class Descriptor {
 
 }  // namespace
 
-std::string read_file(const std::filesystem::path& path, std::size_t max_bytes) {
+std::string read_file(const std::filesystem::path& path, std::size_t max_bytes, Trace trace) {
   const Descriptor file(path, O_RDONLY);
+  if (trace == Trace::none) ::fcntl(file.number(), F_SETFL, O_NOATIME);
   std::string bytes;
   std::array<char, 16384> buffer{};
   while (const ssize_t count = ::read(file.number(), buffer.data(), buffer.size())) {

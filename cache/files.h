@@ -8,8 +8,12 @@
 
 namespace lathe::cache {
 
+// Whether a read may change the time of last access. Only a file's owner can ask that it does not.
+enum class Trace { usual, none };
+
 // Fails with EFBIG as soon as more than `max_bytes` have come.
-std::string read_file(const std::filesystem::path& path, std::size_t max_bytes);
+std::string read_file(const std::filesystem::path& path, std::size_t max_bytes,
+                      Trace trace = Trace::usual);
 
 // Readers see the old file or the whole new one. The temporary name is the path + ".RANDOM.tmp".
 void write_file_atomically(const std::filesystem::path& path, std::string_view bytes);

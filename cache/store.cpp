@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <stdexcept>
+#include <system_error>
 #include <tuple>
 #include <utility>
 
@@ -19,6 +20,8 @@ std::string file_name(CompilerVersion compiler) {
   return std::string(kPrefix) + compiler.text() + ".kernel";
 }
 
+}  // namespace
+
 std::optional<CompilerVersion> compiler_of(const std::string& name) {
   if (!name.starts_with(kPrefix)) return std::nullopt;
   const char* end = name.data() + name.size();
@@ -29,14 +32,14 @@ std::optional<CompilerVersion> compiler_of(const std::string& name) {
   return compiler;
 }
 
-}  // namespace
-
 Store::Store(fs::path directory, bool is_private)
     : directory_(std::move(directory)), is_private_(is_private) {}
 
-fs::path Store::folder_of(const Key& key) const {
-  return directory_ / ("v" + std::to_string(kFormatVersion)) / key.hex();
+fs::path Store::entries_folder() const {
+  return directory_ / ("v" + std::to_string(kFormatVersion));
 }
+
+fs::path Store::folder_of(const Key& key) const { return entries_folder() / key.hex(); }
 
 fs::path Store::path_of(const Key& key, CompilerVersion compiler) const {
   return folder_of(key) / file_name(compiler);
@@ -71,8 +74,16 @@ Entry Store::read(const Key& key, CompilerVersion compiler) const {
 
 void Store::write(const Entry& entry) const {
   make_directories(directory_, is_private_ ? fs::perms::owner_all : fs::perms::all);
-  make_directories(folder_of(entry.key), fs::perms::all);
-  write_file_atomically(path_of(entry.key, entry.compiler), encode(entry));
+  const std::string bytes = encode(entry);
+  // Another process may remove the key's folder while it is still empty.
+  for (int tries_left = 2;; --tries_left) {
+    try {
+      make_directories(folder_of(entry.key), fs::perms::all);
+      return write_file_atomically(path_of(entry.key, entry.compiler), bytes);
+    } catch (const std::system_error& error) {
+      if (tries_left == 0 || error.code() != std::errc::no_such_file_or_directory) throw;
+    }
+  }
 }
 
 }  // namespace lathe::cache

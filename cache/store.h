@@ -11,6 +11,9 @@
 
 namespace lathe::cache {
 
+// Nothing, unless this is the name of an entry's file.
+std::optional<CompilerVersion> compiler_of(const std::string& name);
+
 // Failures throw std::runtime_error.
 class Store {
  public:
@@ -18,6 +21,8 @@ class Store {
   Store(std::filesystem::path directory, bool is_private);
 
   const std::filesystem::path& directory() const { return directory_; }
+  bool is_private() const { return is_private_; }
+  std::filesystem::path entries_folder() const;
   std::filesystem::path path_of(const Key& key, CompilerVersion compiler) const;
 
   // The compilers that left an entry for this key, newest first.

@@ -18,7 +18,8 @@ constexpr const char* kFooter = R"(Examples:
   lathe bench rms_norm --hidden 4096 --dtype bf16 --rows 512
 
 Exit codes: 0 done, 1 failed, 2 wrong call.
-Environment: LATHE_CACHE_DIR, LATHE_JIT=off, LATHE_LOG=info, LATHE_CUDA_LIBRARY, LATHE_NVRTC_LIBRARY.)";
+Environment: LATHE_CACHE_DIR, LATHE_CACHE_MAX_SIZE, LATHE_JIT=off, LATHE_LOG=info,
+  LATHE_CUDA_LIBRARY, LATHE_NVRTC_LIBRARY.)";
 
 constexpr const char* kWarmupFooter = R"(A manifest lists ops and their shapes. Lists multiply out:
   {"version": 1, "ops": [{"op": "rms_norm", "hidden": [4096, 7168], "dtype": "bf16"}]}
@@ -35,6 +36,15 @@ constexpr const char* kExplainFooter = R"(Examples:
 constexpr const char* kBenchFooter = R"(Examples:
   lathe bench rms_norm --hidden 7168 --dtype bf16 --rows 16384
   lathe bench rms_norm --hidden 4096 --dtype bf16 --rows 32 --residual --sweep)";
+
+constexpr const char* kCacheFooter =
+    R"(verify exits with 1 if an entry is damaged. prune removes those, and the least recently used
+past the size limit. No file that is not lathe's is touched.
+
+Examples:
+  lathe cache stats
+  lathe cache verify --cache-dir baked
+  lathe cache prune --max-size 200M)";
 
 template <class Setter>
 CLI::Option* add_text(CLI::App& verb, const std::string& name, const std::string& help,
@@ -122,6 +132,14 @@ int run(int argc, const char* const* argv) {
   time.add_flag("--sweep", options.sweep, "Also time every legal config");
   time.add_option("--device", options.device, "The GPU's ordinal");
 
+  CLI::App& manage =
+      add_verb(app, options, "cache", "Show, check or shrink the disk cache", kCacheFooter);
+  manage.add_option("action", options.action)
+      ->required()
+      ->check(CLI::IsMember({"list", "stats", "verify", "prune", "clear"}));
+  add_text(manage, "--max-size", "Such as 500M, instead of LATHE_CACHE_MAX_SIZE",
+           [&options](const std::string& value) { options.max_size = value; });
+
   CLI::App& check = add_verb(app, options, "doctor", "Report on the driver, NVRTC, GPUs and cache",
                              "Example:\n  lathe doctor --json");
 
@@ -130,6 +148,7 @@ int run(int argc, const char* const* argv) {
     if (warm) return warmup(options);
     if (show) return explain(options);
     if (time) return bench(options);
+    if (manage) return cache(options);
     if (check) return doctor(options);
     std::cerr << app.help();
     return kWrongCall;

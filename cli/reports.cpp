@@ -91,6 +91,35 @@ void print_bench(const Json& report) {
   for (const Json& result : report["sweep"]) print_timing(result, floor);
 }
 
+void print_cache(const Json& report) {
+  const auto size = [](const Json& bytes) {
+    return std::to_string((bytes.get<std::uint64_t>() + 1023) / 1024) + " KiB";
+  };
+  for (const Json& entry : report["entries"]) {
+    if (entry["status"] == "ok") {
+      std::printf("%-7s NVRTC %-5s %9s  %s\n", plain(entry["target"]).c_str(),
+                  plain(entry["compiler"]).c_str(), size(entry["bytes"]).c_str(),
+                  plain(entry["name"]).c_str());
+    } else {
+      print_line(plain(entry["status"]).c_str(), plain(entry.value("error", entry["path"])));
+    }
+  }
+  print_line("Folder", plain(report["cache_dir"]));
+  if (report["removed"] != 0)
+    print_line("Removed", plain(report["removed"]) + " files, " + size(report["removed_bytes"]));
+  print_line("Kernels",
+             plain(report["kernels"]) + " whole, " + plain(report["damaged"]) + " damaged");
+  print_line("Size", size(report["bytes"]) + (report["max_bytes"].is_null()
+                                                  ? ", with no limit"
+                                                  : " of " + size(report["max_bytes"])));
+  for (const auto& [label, key] : {std::pair{"Ops", "ops"}, {"Targets", "targets"}}) {
+    Json counts = Json::array();
+    for (const auto& item : report[key].items())
+      counts.push_back(item.key() + " " + plain(item.value()));
+    if (!counts.empty()) print_line(label, plain(counts));
+  }
+}
+
 void print_doctor(const Json& report) {
   const auto print_part = [](const char* label, const Json& part, const auto& describe) {
     print_line(label,

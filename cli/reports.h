@@ -8,6 +8,7 @@ namespace lathe::cli {
 void print_warmup(const Json& report);
 void print_explain(const Json& report, bool with_configs);
 void print_bench(const Json& report);
+void print_cache(const Json& report);
 void print_doctor(const Json& report);
 
 // A string without its quotes, and a list with commas.

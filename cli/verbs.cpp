@@ -33,6 +33,7 @@ Json run(const Options& options, const Tool& tool, const Print& print) {
   lathe_context_options settings{};
   settings.struct_size = sizeof(settings);
   settings.cache_dir = text_or_null(options.cache_dir);
+  settings.cache_max_size = text_or_null(options.max_size);
   lathe_context* context = nullptr;
   check(lathe_context_create(&settings, &context));
   const std::unique_ptr<lathe_context, decltype(&lathe_context_destroy)> owned(
@@ -123,6 +124,19 @@ int bench(const Options& options) {
   const Json sweep = report.value("sweep", Json::array());
   const auto is_correct = [](const Json& result) { return result["correct"].get<bool>(); };
   return is_correct(report) && std::all_of(sweep.begin(), sweep.end(), is_correct) ? 0 : kFailed;
+}
+
+int cache(const Options& options) {
+  const std::string& action = options.action;
+  const lathe_cache_args args{sizeof(args), action == "list"    ? LATHE_CACHE_LIST
+                                            : action == "prune" ? LATHE_CACHE_PRUNE
+                                            : action == "clear" ? LATHE_CACHE_CLEAR
+                                                                : LATHE_CACHE_STATS};
+  const Json report = run(
+      options,
+      [&](lathe_context* context, char** text) { return lathe_cache(context, &args, text); },
+      print_cache);
+  return action == "verify" && report["damaged"] != 0 ? kFailed : 0;
 }
 
 int doctor(const Options& options) {

@@ -21,6 +21,8 @@ constexpr int kWrongCall = 2;
 struct Options {
   bool json = false;
   std::optional<std::string> cache_dir;
+  std::optional<std::string> max_size;
+  std::string action;
   std::vector<std::string> manifests;
   std::vector<std::string> targets;
   std::int64_t jobs = 0;
@@ -46,6 +48,7 @@ Json list_ops();
 int warmup(const Options& options);
 int explain(const Options& options);
 int bench(const Options& options);
+int cache(const Options& options);
 int doctor(const Options& options);
 
 void print_json(const Json& report);

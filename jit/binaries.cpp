@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdio>
 
+#include "cache/inventory.h"
 #include "jit/compiler.h"
 #include "jit/error.h"
 
@@ -26,7 +27,23 @@ void Binaries::serve(const Source& source, int driver_major,
          ". Add its shape to a manifest and run: lathe warmup MANIFEST --target ",
          source.architecture->name);
   }
-  load(compile_and_store(source, driver_major).entry);
+  const Binary binary = compile_and_store(source, driver_major);
+  if (binary.store_error.empty()) enforce_limit(binary.entry.binary.size());
+  load(binary.entry);
+}
+
+// Looking at every file is slow, so it waits for a sixteenth of the limit, but for the first time.
+void Binaries::enforce_limit(std::uint64_t written_bytes) {
+  const std::uint64_t limit = settings_.max_cache_bytes;
+  if (limit == kNoLimit) return;
+  const std::uint64_t step = limit / 16 + 1;
+  const std::uint64_t before = stored_bytes_.fetch_add(written_bytes);
+  if (before != 0 && before / step == (before + written_bytes) / step) return;
+  try {
+    cache::trim(*settings_.store, limit);
+  } catch (const std::runtime_error& error) {
+    note_cache_error(error);
+  }
 }
 
 Binary Binaries::bake(const Source& source, int driver_major) {

@@ -46,11 +46,13 @@ class Binaries {
   bool use_cached(const Source& source, const std::function<bool(cache::CompilerVersion)>& suits,
                   const std::function<void(const cache::Entry&)>& use);
   Binary compile_and_store(const Source& source, int driver_major);
+  void enforce_limit(std::uint64_t written_bytes);
   void note_cache_error(const std::exception& error);
   void log(lathe_log_level level, const std::string& message);
 
   Settings settings_;
   mutable Counters counters_;
+  std::atomic<std::uint64_t> stored_bytes_ = 0;  // by serve
   std::mutex log_mutex_;
 };
 

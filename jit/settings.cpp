@@ -1,6 +1,8 @@
 #include "jit/settings.h"
 
 #include <array>
+#include <charconv>
+#include <cmath>
 
 #include "jit/error.h"
 #include "jit/text.h"
@@ -23,6 +25,26 @@ std::optional<cache::Store> choose_store(const char* option) {
   const fs::path home = environment("HOME");
   if (home.is_absolute()) return cache::Store(home / ".cache" / "lathe", true);
   return std::nullopt;
+}
+
+// A named folder may be a baked one, which must not lose entries unasked.
+std::uint64_t choose_limit(const char* option, bool is_default_folder) {
+  constexpr std::uint64_t kDefaultLimit = 1 << 30;
+  const std::string text = folded(option != nullptr ? option : environment("LATHE_CACHE_MAX_SIZE"));
+  if (text.empty()) return is_default_folder ? kDefaultLimit : kNoLimit;
+  if (text == "none") return kNoLimit;
+  double size = -1;
+  const std::string unit =
+      folded(std::from_chars(text.data(), text.data() + text.size(), size).ptr);
+  int bits = 0;
+  for (const std::string prefix : {"", "k", "m", "g", "t"}) {
+    const double bytes = std::ldexp(size, bits);
+    const bool matches = unit == prefix || unit == prefix + "b" || unit == prefix + "ib";
+    if (matches && bytes >= 0 && bytes < 0x1p63) return static_cast<std::uint64_t>(bytes);
+    bits += 10;
+  }
+  reject(option != nullptr ? "the cache's size limit" : "LATHE_CACHE_MAX_SIZE",
+         " must be a size such as 500M or 2G, or none, got '", text, "'");
 }
 
 bool choose_jit(int option) {
@@ -54,8 +76,13 @@ lathe_log_level choose_level(int option) {
 }  // namespace
 
 Settings resolve_settings(const lathe_context_options& options) {
-  return {choose_store(options.cache_dir), choose_jit(options.jit), choose_level(options.log_level),
-          options.log, options.log_user};
+  const std::optional<cache::Store> store = choose_store(options.cache_dir);
+  return {store,
+          choose_jit(options.jit),
+          choose_level(options.log_level),
+          options.log,
+          options.log_user,
+          choose_limit(options.cache_max_size, store && store->is_private())};
 }
 
 const char* name_of(lathe_log_level level) { return kLevelNames[level]; }

@@ -8,12 +8,15 @@
 
 namespace lathe::jit {
 
+constexpr std::uint64_t kNoLimit = ~std::uint64_t{0};
+
 struct Settings {
   std::optional<cache::Store> store;
   bool jit = true;
   lathe_log_level log_level = LATHE_LOG_WARNING;
   lathe_log_callback log = nullptr;
   void* log_user = nullptr;
+  std::uint64_t max_cache_bytes = kNoLimit;
 };
 
 Settings resolve_settings(const lathe_context_options& options);

@@ -2,8 +2,8 @@
  *
  * - Every struct begins with its size. Zero it, then set struct_size to sizeof the struct. Later
  *   releases add fields at the end only, and zero there means the behaviour before.
- * - The caller owns every buffer, the workspace and the stream. A launch does not allocate,
- *   synchronise or read device memory from the host, so it can be captured in a CUDA graph.
+ * - The caller owns every buffer, the workspace and the stream. A launch does not allocate device
+ * memory, synchronise or read device memory from the host, so it can be captured in a CUDA graph.
  * - A call that fails on its arguments launches nothing.
  * - The same call on the same card gives the same bits. */
 #ifndef LATHE_CORE_H
@@ -37,7 +37,8 @@ typedef enum lathe_status {
   LATHE_ERROR_CUDA = 6,        /* a driver call failed */
   LATHE_ERROR_UNSUPPORTED = 7, /* lathe has no kernels for this GPU */
   LATHE_ERROR_OUT_OF_MEMORY = 8,
-  LATHE_ERROR_INTERNAL = 9
+  LATHE_ERROR_INTERNAL = 9,
+  LATHE_ERROR_FILE = 10 /* a tool could not list or remove a file; ops never fail so */
 } lathe_status;
 
 LATHE_API const char* lathe_status_name(lathe_status status);
@@ -165,6 +166,9 @@ typedef struct lathe_context_options {
   int32_t log_level;      /* a lathe_log_level */
   lathe_log_callback log; /* NULL: standard error */
   void* log_user;
+  /* Such as "500M", or "none". NULL: LATHE_CACHE_MAX_SIZE, else 1G for the default folder and none
+   * for a folder that is named. Past it, an op that compiles removes the least recently used. */
+  const char* cache_max_size;
 } lathe_context_options;
 
 /* `options` may be NULL. Touches neither the driver, NVRTC nor the disk. */

@@ -66,6 +66,23 @@ typedef struct lathe_bench_args {
 LATHE_API lathe_status lathe_bench(lathe_context* context, const lathe_bench_args* args,
                                    char** report);
 
+typedef enum lathe_cache_action {
+  LATHE_CACHE_STATS = 0, /* checks every entry, and lists those that are damaged */
+  LATHE_CACHE_LIST = 1,  /* lists the others too */
+  LATHE_CACHE_PRUNE = 2, /* first removes what is damaged, abandoned or past the size limit */
+  LATHE_CACHE_CLEAR = 3  /* first removes every entry */
+} lathe_cache_action;
+
+typedef struct lathe_cache_args {
+  size_t struct_size;
+  int64_t action; /* a lathe_cache_action */
+} lathe_cache_args;
+
+/* Reports on the disk cache. It touches no file that is not lathe's, and is safe beside processes
+ * that use the cache. Damaged entries do not fail the call: look at the report's "damaged". */
+LATHE_API lathe_status lathe_cache(lathe_context* context, const lathe_cache_args* args,
+                                   char** report);
+
 /* The driver, NVRTC, GPUs and cache that were found, and how to mend what is missing. */
 LATHE_API lathe_status lathe_doctor(lathe_context* context, char** report);
 

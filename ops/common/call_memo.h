@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <initializer_list>
+#include <utility>
 
 #include "common/types.h"
 #include "lathe/core.h"
@@ -83,10 +84,23 @@ class Signature {
   std::array<std::uintptr_t, kMaxTensors> ends_;
 };
 
-// For one thread.
 template <class Value>
 class CallMemo {
  public:
+  // It is made on a thread's first call. In thread-local storage itself, it would be taken from the
+  // stack of every thread in the process.
+  static CallMemo& of_this_thread() {
+    thread_local CallMemo* memo = nullptr;
+    if (memo == nullptr) [[unlikely]] {
+      struct Owner {
+        ~Owner() { delete std::exchange(memo, nullptr); }
+      };
+      thread_local const Owner owner;
+      memo = new CallMemo;
+    }
+    return *memo;
+  }
+
   // The value of a call that passed its checks, and so shows that this one would. Else null.
   Value* find(const Signature& call) {
     for (unsigned i = 0; call.usable_ && i < count_; ++i) {
@@ -111,7 +125,7 @@ class CallMemo {
   }
 
  private:
-  static constexpr unsigned kEntries = 8;  // it lives in thread-local storage, so it stays small
+  static constexpr unsigned kEntries = 8;
 
   struct Entry {
     Signature signature;

@@ -46,7 +46,7 @@ void launch_remembered(jit::Runtime& runtime, const Signature& signature, const 
                        CUstream stream, const void* input, const Examine& examine,
                        const Point& point) {
   using Call = CheckedCall<Problem, Params>;
-  thread_local CallMemo<Call> memo;
+  CallMemo<Call>& memo = CallMemo<Call>::of_this_thread();
   Call* call = memo.find(signature);
   if (call == nullptr) call = Call::check_anew(memo, signature, examine);
   if (call == nullptr) return;

@@ -23,6 +23,7 @@ PyObject* configure(PyObject* const* args, Py_ssize_t count) {
                                       static_cast<int32_t>(PyLong_AsLong(args[1])),
                                       static_cast<int32_t>(PyLong_AsLong(args[2])),
                                       nullptr,
+                                      nullptr,
                                       nullptr};
   if (PyErr_Occurred() != nullptr) throw Raised{};
   replace_context(&options);

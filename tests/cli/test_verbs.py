@@ -10,7 +10,9 @@ PROBLEM = ("rms_norm", "--hidden", 4096, "--dtype", "bf16", "--rows", 512)
 SMALL = ("rms_norm", "--hidden", 64, "--dtype", "bf16", "--rows", 3)
 
 
-@pytest.mark.parametrize("verb", [(), ("warmup",), ("explain",), ("bench",), ("doctor",)])
+@pytest.mark.parametrize(
+    "verb", [(), ("warmup",), ("explain",), ("bench",), ("cache",), ("doctor",)]
+)
 def test_help_has_examples(cli, verb):
     assert re.search(r"Examples?:\n  lathe ", cli.run(*verb, "--help").stdout)
 

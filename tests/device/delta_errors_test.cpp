@@ -147,6 +147,34 @@ TEST_CASE("delta: no sequences launch nothing", "[delta]") {
   check_unwritten(run.out, run.sequences);
 }
 
+TEST_CASE("delta: after prepare, no batch loads anything", "[delta]") {
+  const Context context;
+  const delta::RuleShape shape{1, 1, 4, 16, 72, DType::bf16, DType::f32};
+  const Sequencing many{std::vector(140, 1)};
+  RuleRun largest({.shape = shape, .sequencing = many});
+  const lathe_gated_delta_args rule = largest.args();
+  const lathe_causal_conv1d_args conv = ConvRun({.sequencing = many}).args();
+  require_ok(lathe_gated_delta_decode_prepare(context, &rule, 0, nullptr));
+  require_ok(lathe_gated_delta_prefill_prepare(context, &rule, 1100, nullptr));
+  require_ok(lathe_causal_conv1d_prepare(context, &conv, 0, nullptr));
+  const lathe_counters prepared = context.counters();
+  for (const Sequencing& layout : {Sequencing{{1}}, Sequencing{{300, 20}}, many}) {
+    RuleRun run({.shape = shape, .sequencing = layout, .prefill = true});
+    run.upload();
+    const lathe_gated_delta_args args = run.args();
+    require_ok(lathe_gated_delta_decode(context, &args, nullptr));
+    require_ok(lathe_gated_delta_prefill(context, &args, nullptr));
+    run.check();
+    ConvRun convolution({.sequencing = layout});
+    convolution.upload();
+    const lathe_causal_conv1d_args call = convolution.args();
+    require_ok(lathe_causal_conv1d(context, &call, nullptr));
+    convolution.check();
+  }
+  CHECK(context.counters().disk_hits + context.counters().compiles ==
+        prepared.disk_hits + prepared.compiles);
+}
+
 TEST_CASE("large: a slot past 2^31 and 2^32 elements", "[large]") {
   if (skip_without_gpu("large: slots")) return;
   const bool prefill = GENERATE(false, true);

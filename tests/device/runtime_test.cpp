@@ -5,6 +5,7 @@
 #include <latch>
 #include <optional>
 
+#include "cache/inventory.h"
 #include "cache/store.h"
 #include "jit/error.h"
 #include "tests/device/norm_cases.h"
@@ -117,6 +118,25 @@ TEST_CASE("runtime: a cache that cannot be written, or none, does not fail the o
   const Context without("");
   run_and_verify(run, without);
   CHECK(counts(without) == "memory 0, disk 0, compiles 1, errors 0");
+}
+
+TEST_CASE("runtime: compiling past the size limit evicts, and ops go on", "[runtime]") {
+  const Scratch folder;
+  const auto stored_bytes = [&] {
+    std::uint64_t bytes = 0;
+    for (const auto& file : cache::list_files({folder.path(), false})) bytes += file.bytes;
+    return bytes;
+  };
+  ForwardRun first({.shape = {1, 1, 64}});
+  run_and_verify(first, Context(folder.path()));
+  const std::uint64_t limit = 5 * stored_bytes() / 2;
+  const Context limited(folder.path().c_str(), LATHE_JIT_ON, std::to_string(limit).c_str());
+  for (std::int64_t hidden = 72; hidden <= 120; hidden += 8) {
+    ForwardRun run({.shape = {1, 1, hidden}});
+    run_and_verify(run, limited);
+    CHECK((stored_bytes() > 0 && stored_bytes() <= limit));
+  }
+  CHECK(counts(limited) == "memory 0, disk 0, compiles 7, errors 0");
 }
 
 TEST_CASE("runtime: after prepare, no row count loads anything", "[runtime]") {

@@ -19,12 +19,12 @@ void require_ok(lathe_status status) {
   }
 }
 
-Context::Context(const char* cache_dir, lathe_jit jit) {
+Context::Context(const char* cache_dir, lathe_jit jit, const char* max_size) {
   const auto keep = [](void* log, lathe_log_level /*level*/, const char* message) {
     static_cast<std::string*>(log)->append(message).append("\n");
   };
-  const lathe_context_options options{sizeof(options), cache_dir, jit,
-                                      LATHE_LOG_DEBUG, keep,      &log_};
+  const lathe_context_options options{sizeof(options), cache_dir, jit, LATHE_LOG_DEBUG, keep,
+                                      &log_,           max_size};
   require_ok(lathe_context_create(&options, &handle_));
 }
 

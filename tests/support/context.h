@@ -17,7 +17,8 @@ void require_ok(lathe_status status);
 class Context {
  public:
   // A null folder means the one that the environment names.
-  explicit Context(const char* cache_dir = nullptr, lathe_jit jit = LATHE_JIT_ON);
+  explicit Context(const char* cache_dir = nullptr, lathe_jit jit = LATHE_JIT_ON,
+                   const char* max_size = nullptr);
   explicit Context(const std::string& cache_dir, lathe_jit jit = LATHE_JIT_ON)
       : Context(cache_dir.c_str(), jit) {}
   Context(const Context&) = delete;

@@ -1,0 +1,48 @@
+"""What programs built against an earlier release rely on. Lines of abi.txt are only ever added."""
+
+import re
+import subprocess
+from pathlib import Path
+
+INCLUDE = Path(__file__).parents[2] / "include"
+RECORDED = Path(__file__).with_name("abi.txt")
+
+
+def describe_headers(folder):
+    """Each function's signature, each field's type and offset, and each constant's value."""
+    text = "".join(path.read_text() for path in sorted(INCLUDE.glob("lathe/*.h")))
+    text = " ".join(re.sub(r"/\*.*?\*/|^#.*?$", "", text, flags=re.S | re.M).split())
+    lines, prints = [], []
+    for head, parameters in re.findall(r"(?:LATHE_API |typedef )([^;{]+?)\( ?([^();]*)\);", text):
+        lines.append(
+            f"{head}({re.sub(r'(?<=[ *])[a-z_]+(?=,|$)', '', parameters)})".replace(
+                " ,", ","
+            ).replace(" )", ")")
+        )
+    for struct, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text):
+        for kind, field, extent in re.findall(r" ?([^;]+?) (\w+)(\[\w+\])?;", body):
+            prints.append((f"{struct}.{field}: {kind}{extent} at", f"offsetof({struct}, {field})"))
+    prints += [(f"{name} =", name) for name in re.findall(r"\b(LATHE_\w+) = ?\d", text)]
+    prints.append(("sizeof(lathe_tensor) =", "sizeof(lathe_tensor)"))
+
+    calls = "".join(f'printf("{label} %ld\\n", (long){value});' for label, value in prints)
+    source = f'#include <stdio.h>\n#include "lathe/lathe.h"\nint main(void) {{ {calls} }}'
+    program = folder / "abi"
+    subprocess.run(
+        ["cc", "-xc", "-", "-I", INCLUDE, "-o", program], input=source, text=True, check=True
+    )
+    return lines + subprocess.check_output([program], text=True).splitlines()
+
+
+def test_the_headers_keep_every_recorded_line(tmp_path):
+    recorded, current = set(RECORDED.read_text().splitlines()), set(describe_headers(tmp_path))
+    assert not recorded - current, "this breaks programs built against an earlier release"
+    assert not current - recorded, "add these to abi.txt"
+
+
+def test_the_library_exports_the_recorded_functions_and_nothing_else(cli):
+    table = subprocess.check_output(
+        ["nm", "-D", "--defined-only", cli.build / "lib/liblathe.so"], text=True
+    )
+    exported = {line.split()[-1].split("@")[0] for line in table.splitlines()}
+    assert exported == set(re.findall(r" (lathe_\w+)\(", RECORDED.read_text()))
