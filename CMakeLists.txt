@@ -3,7 +3,8 @@ cmake_minimum_required(VERSION 3.22)
 file(STRINGS include/lathe/core.h version_lines REGEX "^#define LATHE_VERSION_")
 string(REGEX MATCHALL "[0-9]+" version_numbers "${version_lines}")
 list(JOIN version_numbers . version)
-project(lathe VERSION ${version} LANGUAGES C CXX)
+project(lathe VERSION ${version} LANGUAGES C CXX
+  DESCRIPTION "GPU kernels for language models, compiled for the exact shape")
 
 option(LATHE_WERROR "Treat compiler warnings as errors" OFF)
 option(LATHE_TESTS "Build the tests, which need Catch2 and Boost.Context" OFF)
@@ -53,7 +54,7 @@ endif()
 file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
 add_library(lathe SHARED ${api_sources})
 add_library(lathe::lathe ALIAS lathe)
-target_include_directories(lathe PUBLIC include)
+target_include_directories(lathe PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(lathe PRIVATE lathe_core)
 # nodelete: fork handlers and loaded kernels outlive a dlclose.
 target_link_options(lathe PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/api/exports.map"
@@ -74,6 +75,7 @@ set_target_properties(lathe_cli PROPERTIES OUTPUT_NAME lathe)
 target_link_libraries(lathe_cli PRIVATE lathe_command_line)
 
 set_target_properties(lathe PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+include(cmake/install.cmake)
 add_subdirectory(examples)
 if(LATHE_TESTS)
   enable_testing()

@@ -51,4 +51,6 @@ foreach(label emulated gpu)
   lathe_test(${label}_prefill ${label} ${device} device_tests [prefill])
   lathe_test(${label}_rest ${label} ${device} device_tests "~[forward]~[backward]~[decode]~[conv]~[prefill]")
 endforeach()
+lathe_test(emulated_delta_sm80 emulated "emulator;LATHE_EMULATED_GPUS=80:16" device_tests
+  "prefill: sizes*,prefill: long*,decode: every way*,conv: every way*")
 lathe_test(emulated_allocations emulated emulator host_cost)

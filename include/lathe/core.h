@@ -2,8 +2,8 @@
  *
  * - Every struct begins with its size. Zero it, then set struct_size to sizeof the struct. Later
  *   releases add fields at the end only, and zero there means the behaviour before.
- * - The caller owns every buffer, the workspace and the stream. A launch does not allocate device
- * memory, synchronise or read device memory from the host, so it can be captured in a CUDA graph.
+ * - The caller owns every buffer, the workspace and the stream. A launch neither allocates nor
+ *   reads device memory from the host, and does not synchronise, so a CUDA graph can capture it.
  * - A call that fails on its arguments launches nothing.
  * - The same call on the same card gives the same bits. */
 #ifndef LATHE_CORE_H

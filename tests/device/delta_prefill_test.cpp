@@ -21,7 +21,9 @@ RuleCase prefill(const RuleShape& shape, const Sequencing& layout) {
 // Those for few sequences, for many, and for other cards.
 std::vector<std::string> main_paths() {
   const std::string portable = "wgmma=0,groups=1,helpers=1,split=1,ahead=1,prepared=";
-  if (!current_device().architecture->has_warp_groups()) return {portable + "0", portable + "1"};
+  if (!current_device().architecture->has_warp_groups()) {
+    return {portable + "0,ahead=0,stages=1", portable + "1,ahead=0,stages=1"};
+  }
   return {"groups=2,helpers=1,split=1,ahead=1,prepared=1",
           "groups=2,helpers=2,split=1,ahead=1,prepared=0", portable + "0", portable + "1"};
 }
@@ -49,7 +51,7 @@ TEST_CASE("prefill: lengths around a chunk's edges", "[prefill]") {
   for (const std::string& config : main_paths()) {
     RuleCase given = prefill(kUsual, {{1, 63, 64, 65, 111, 192}});
     given.config = config;
-    given.l2norm = config.ends_with('1');
+    given.l2norm = config.find("prepared=1") != std::string::npos;
     RuleRun(given).run_and_check();
   }
 }
