@@ -6,7 +6,6 @@
 namespace lathe::delta {
 namespace {
 
-constexpr int kMaxThreads = 256;
 constexpr int kMaxVector = 8;
 
 // An upper estimate, which the tests hold against ptxas's reports. Left alone, it takes twice this.
@@ -83,10 +82,7 @@ std::vector<ConvConfig> candidates(const ConvProblem& problem) {
 
 const char* objection(const ConvConfig& config, const jit::Architecture& /*architecture*/) {
   constexpr int kMaxTileBytes = 256;
-  if (config.threads < kWarpSize || config.threads > kMaxThreads ||
-      config.threads % kWarpSize != 0) {
-    return "threads must be a multiple of 32 up to 256";
-  }
+  if (const char* reason = objection_to_threads(config.threads)) return reason;
   if (config.items < 1 || config.items > 8) return "items must be from 1 to 8";
   if (!std::has_single_bit<unsigned>(config.vector) || config.vector > kMaxVector) {
     return "vector must be 1, 2, 4 or 8";

@@ -6,7 +6,6 @@
 namespace lathe::delta {
 namespace {
 
-constexpr int kMaxThreads = 256;
 constexpr int kMaxPrefetch = 16;
 
 jit::Specialisation specialise(const jit::Kernel& kernel) {
@@ -85,10 +84,7 @@ std::vector<DecodeConfig> candidates(const DecodeProblem& problem) {
 }
 
 const char* objection(const DecodeConfig& config, const jit::Architecture& /*architecture*/) {
-  if (config.threads < kWarpSize || config.threads > kMaxThreads ||
-      config.threads % kWarpSize != 0) {
-    return "threads must be a multiple of 32 up to 256";
-  }
+  if (const char* reason = objection_to_threads(config.threads)) return reason;
   if (!std::has_single_bit<unsigned>(config.lanes) || config.lanes > kWarpSize) {
     return "lanes must be a power of two up to 32";
   }

@@ -9,6 +9,16 @@
 
 namespace lathe::delta {
 
+// Of a block of decode or of the convolution.
+inline constexpr int kMaxThreads = 256;
+
+inline const char* objection_to_threads(int threads) {
+  if (threads < kWarpSize || threads > kMaxThreads || threads % kWarpSize != 0) {
+    return "threads must be a multiple of 32 up to 256";
+  }
+  return nullptr;
+}
+
 DecodeConfig choose(const DecodeProblem& problem, const jit::Architecture& architecture);
 std::vector<DecodeConfig> candidates(const DecodeProblem& problem);
 const char* objection(const DecodeConfig& config, const jit::Architecture& architecture);
