@@ -101,7 +101,6 @@ std::uint32_t reported(std::string_view log, std::string_view label) {
 }
 
 cache::Entry compile_here(const Nvrtc& api, const Source& source) {
-  const ForkGuard guard;
   if (!supports(api, *source.architecture)) {
     fail(LATHE_ERROR_NO_COMPILER, "NVRTC ", api.version.text(), " (", api.path,
          ") cannot compile for ", source.architecture->name, "; install a newer one");
@@ -138,6 +137,8 @@ cache::Entry compile(const Nvrtc& compiler, const Source& source) {
   // NVRTC recurses deeply, and the caller may be on a small stack.
   constexpr std::size_t kStackBytes = std::size_t{64} << 20;
   using Task = std::packaged_task<cache::Entry()>;
+  // Held until the thread is gone, since NVRTC's thread-local destructors run as it exits.
+  const ForkGuard guard;
   Task task([&] { return compile_here(compiler, source); });
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
