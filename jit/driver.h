@@ -33,6 +33,7 @@ namespace lathe::jit {
   X(kernel_function, cuKernelGetFunction, 12000)                     \
   X(set_kernel_attribute, cuKernelSetAttribute, 12000)               \
   X(launch, cuLaunchKernelEx, 11060)                                 \
+  X(encode_tensor_map, cuTensorMapEncodeTiled, 12000)                \
   /* The rest serves benchmarks alone. */                            \
   X(allocate, cuMemAlloc, 3020)                                      \
   X(free, cuMemFree, 3020)                                           \

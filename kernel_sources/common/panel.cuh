@@ -40,13 +40,20 @@ struct Sums {
   LATHE_INLINE static u32 row(int i) { return lane_index() / 4 + 8 * half(i); }
   LATHE_INLINE static u32 column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
+  LATHE_INLINE float for_sum(int i) const { return values[i]; }
   LATHE_INLINE Tile tile(int index) const { return Tile::round(values + 8 * index); }
 };
 
+// The same with the quarters in reading order, as the right operand of mma.sync wants them.
+struct RightTile {
+  u32 quarters[4];
+};
+
 // sum += a b^T
-LATHE_INLINE void multiply_add(float* sum, const Tile& a, const Tile& b) {
-  ptx::multiply_add(sum, a.quarters, b.quarters[0], b.quarters[2]);
-  ptx::multiply_add(sum + 4, a.quarters, b.quarters[1], b.quarters[3]);
+template <DType T = DType::f16>
+LATHE_INLINE void multiply_add(float* sum, const Tile& a, const RightTile& b) {
+  ptx::multiply_add<T>(sum, a.quarters, b.quarters[0], b.quarters[1]);
+  ptx::multiply_add<T>(sum + 4, a.quarters, b.quarters[2], b.quarters[3]);
 }
 
 enum class Turn { plain, transposed };
@@ -67,6 +74,14 @@ struct Panel {
   LATHE_INLINE Tile load(u32 row, u32 column) const {
     Tile tile;
     ptx::load_quarters<kTurn == Turn::transposed>(tile.quarters, row_of_lane<kTurn>(row, column));
+    return tile;
+  }
+
+  template <Turn kTurn>
+  LATHE_INLINE RightTile load_right(u32 row, u32 column) const {
+    constexpr Turn kOther = kTurn == Turn::plain ? Turn::transposed : Turn::plain;
+    RightTile tile;
+    ptx::load_quarters<kTurn == Turn::transposed>(tile.quarters, row_of_lane<kOther>(row, column));
     return tile;
   }
 
@@ -109,14 +124,14 @@ struct Panel {
 template <bool kWgmma>
 struct Products {
   // sums = a b^T, or a b for a transposed b, plus what they held if `adds`.
-  template <Turn kTurn>
+  template <Turn kTurn, DType T = DType::f16>
   LATHE_INLINE static void start(Sums& sums, Tile (&a)[kTiles], Panel b, bool adds) {
     if constexpr (kWgmma) {
       constexpr u32 kStep = kTileSide * (kTurn == Turn::plain ? 2 : kPanelRowBytes) / kWordBytes;
       const u32 address = ptx::operand_address(b.start());
 #pragma unroll
       for (int k = 0; k < kTiles; ++k) {
-        ptx::start_product<kTurn == Turn::transposed>(sums.values, a[k].quarters,
+        ptx::start_product<kTurn == Turn::transposed, T>(sums.values, a[k].quarters,
                                                       address + k * kStep, adds || k > 0);
       }
     } else {
@@ -125,8 +140,8 @@ struct Products {
       for (int k = 0; k < kTiles; ++k) {
 #pragma unroll
         for (int n = 0; n < kTiles; ++n) {
-          multiply_add(sums.values + 8 * n, a[k],
-                       kTurn == Turn::plain ? b.load<kTurn>(n, k) : b.load<kTurn>(k, n));
+          multiply_add<T>(sums.values + 8 * n, a[k],
+                       kTurn == Turn::plain ? b.load_right<kTurn>(n, k) : b.load_right<kTurn>(k, n));
         }
       }
     }

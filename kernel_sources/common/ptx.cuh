@@ -13,6 +13,8 @@ namespace lathe::ptx {
 LATHE_INLINE u32 thread_index() { return threadIdx.x; }
 LATHE_INLINE u32 block_index() { return blockIdx.x; }
 
+LATHE_INLINE u32 block_count() { return gridDim.x; }
+
 LATHE_INLINE char* shared_memory() {
   extern __shared__ __attribute__((aligned(1024))) Word dynamic_shared[];
   return reinterpret_cast<char*>(dynamic_shared);
@@ -118,7 +120,7 @@ LATHE_INLINE u32 ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
 LATHE_INLINE void sync_warp() { __syncwarp(); }
 
-// ---- Tensor cores: fp16 operands and fp32 sums
+// ---- Tensor cores: fp16 or bf16 operands, and fp32 sums
 //
 // A 16x16 tile is four 8x8 quarters: top left, bottom left, top right, bottom right. Lane 4g + q
 // holds row g, columns 2q and 2q + 1 of each, in one register as an operand and in two as a sum.
@@ -154,19 +156,23 @@ LATHE_INLINE void store_quarters(char* row, const u32 (&tile)[4]) {
 }
 
 // sum += a b^T, for 8 rows of b, whose left and right quarters are given.
+template <DType T = DType::f16>
 LATHE_INLINE void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 right) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(left), "r"(right));
+#define LATHE_MMA(shape, type)                                                         \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                          \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                         \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(left), "r"(right))
+  if constexpr (T == DType::f16) {
+    LATHE_MMA("m16n8k16", "f16");
+  } else {
+    LATHE_MMA("m16n8k16", "bf16");
+  }
 }
 
 // The same for 16x8 and 8x8 in tf32. In place of two neighbours, a lane has columns q and q + 4.
 LATHE_INLINE void multiply_add_tf32(float* sum, const u32 (&a)[4], u32 left, u32 right) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(left), "r"(right));
+  LATHE_MMA("m16n8k8", "tf32");
 }
 
 LATHE_INLINE u32 round_to_tf32(float value) {
@@ -191,24 +197,30 @@ LATHE_INLINE u64 operand_descriptor(u32 address) {
   "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3]), "+f"(x[i + 4]), "+f"(x[i + 5]), \
       "+f"(x[i + 6]), "+f"(x[i + 7])
 #define LATHE_SUMS(x) LATHE_EIGHT(x, 0), LATHE_EIGHT(x, 8), LATHE_EIGHT(x, 16), LATHE_EIGHT(x, 24)
-#define LATHE_WGMMA                                                                      \
+#define LATHE_WGMMA(type)                                                                \
   "{ .reg .pred adds; setp.ne.u32 adds, %32, 0;\n"                                       \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7, " \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, %7, " \
   "%8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, "  \
   "%25, %26, %27, %28, %29, %30, %31}, "
 
 // sums = a b^T, or a b with kTransposed, plus what they held if `adds`. Until the wait, neither the
 // sums nor the operands may be touched.
-template <bool kTransposed>
+template <bool kTransposed, DType T = DType::f16>
 LATHE_INLINE void start_product(float (&sums)[32], const u32 (&a)[4], u32 b, bool adds) {
-  asm volatile(LATHE_WGMMA "{%33, %34, %35, %36}, %37, adds, 1, 1, %38; }"
-               : LATHE_SUMS(sums)
-               : "r"(u32{adds}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
-                 "l"(operand_descriptor(b)), "n"(int{kTransposed}));
+#define LATHE_FROM_REGISTERS(type)                                               \
+  asm volatile(LATHE_WGMMA(type) "{%33, %34, %35, %36}, %37, adds, 1, 1, %38; }" \
+               : LATHE_SUMS(sums)                                                \
+               : "r"(u32{adds}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),     \
+                 "l"(operand_descriptor(b)), "n"(int{kTransposed}))
+  if constexpr (T == DType::f16) {
+    LATHE_FROM_REGISTERS("f16");
+  } else {
+    LATHE_FROM_REGISTERS("bf16");
+  }
 }
 
 LATHE_INLINE void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
-  asm volatile(LATHE_WGMMA "%33, %34, adds, 1, 1, 0, 0; }"
+  asm volatile(LATHE_WGMMA("f16") "%33, %34, adds, 1, 1, 0, 0; }"
                : LATHE_SUMS(sums)
                : "r"(u32{adds}), "l"(operand_descriptor(a)), "l"(operand_descriptor(b)));
 }
@@ -217,6 +229,12 @@ LATHE_INLINE void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
 LATHE_INLINE void pin(float (&sums)[32]) { asm volatile("" : LATHE_SUMS(sums)::"memory"); }
 LATHE_INLINE void pin(u32 (&a)[4]) {
   asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+}
+
+// The same value, but the compiler cannot tell, and so works nothing out ahead of a loop from it.
+LATHE_INLINE u32 hidden(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 // Between writes to registers and the products that use them.
@@ -316,6 +334,49 @@ LATHE_INLINE void send_to_block(u32 rank, double* slot, double value, u64* barri
                : "memory");
 }
 
+LATHE_INLINE void send_to_block(u32 rank, Word* slot, Word value, u64* barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
+          "r"(address_in_block(slot, rank)),
+      "r"(value.part[0]), "r"(value.part[1]), "r"(value.part[2]), "r"(value.part[3]),
+      "r"(address_in_block(barrier, rank))
+      : "memory");
+}
+
+// ---- The copy engine, from sm_90 on: one thread moves a box of a tensor to or from a panel
+
+// True for the same one lane each time.
+LATHE_INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// What lies outside the tensor becomes zero. The whole box's bytes are counted on the barrier.
+LATHE_INLINE void load_box(char* shared, const TensorMap& map, Corner corner, u64* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),
+      "r"(shared_address(barrier))
+      : "memory");
+}
+
+// What lies outside the tensor is left out.
+LATHE_INLINE void store_box(const char* shared, const TensorMap& map, Corner corner) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];\n"
+      "cp.async.bulk.commit_group;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3])
+      : "memory");
+}
+
+// Until the boxes that this thread stores have left shared memory.
+LATHE_INLINE void wait_for_stored_boxes() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 // ---- Bits and numbers
 
 // The low half of high:low >> bits, for bits below 32.
@@ -355,17 +416,19 @@ LATHE_INLINE float size(float value) { return ::fabsf(value); }
 // It passes over a NaN.
 LATHE_INLINE float max_size(float a, float b) { return ::fmaxf(::fabsf(a), ::fabsf(b)); }
 
-// The same for each half of two pairs of fp16 or bf16.
+// The same for each half of two pairs of fp16 or bf16, but with any sign.
 template <DType T>
 LATHE_INLINE u32 max_size_pairs(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 860
+#define LATHE_MAX_SIZE(type) "max.xorsign.abs." type " %0, %0, %1;"
+#else
+#define LATHE_MAX_SIZE(type) \
+  "{ .reg .b32 x, y; abs." type " x, %0; abs." type " y, %1; max." type " %0, x, y; }"
+#endif
   if constexpr (T == DType::f16) {
-    asm("{ .reg .b32 x, y; abs.f16x2 x, %0; abs.f16x2 y, %1; max.f16x2 %0, x, y; }"
-        : "+r"(a)
-        : "r"(b));
+    asm(LATHE_MAX_SIZE("f16x2") : "+r"(a) : "r"(b));
   } else {
-    asm("{ .reg .b32 x, y; abs.bf16x2 x, %0; abs.bf16x2 y, %1; max.bf16x2 %0, x, y; }"
-        : "+r"(a)
-        : "r"(b));
+    asm(LATHE_MAX_SIZE("bf16x2") : "+r"(a) : "r"(b));
   }
   return a;
 }

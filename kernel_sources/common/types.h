@@ -22,6 +22,16 @@ struct alignas(kWordBytes) Word {
   u32 part[4];
 };
 
+// The driver's description of a tensor with four axes, for the copy engine.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// Where a box of such a tensor begins, from the innermost axis outwards.
+struct Corner {
+  u32 at[4];
+};
+
 constexpr int size_of(DType type) {
   if (type == DType::f64 || type == DType::i64) return 8;
   if (type == DType::f32 || type == DType::i32) return 4;

@@ -58,9 +58,23 @@ LATHE_INLINE void chain(const PrefillParams& p) {
     for (int i = 0; i < 4; ++i) own[h][i] = loaded[i];
   }
 
-  const auto carry = [&](int h) {
-    return carry_row<kLayout>(p, index, head, first_row + 8 * h) + 4 * column;
+  const auto carry = [&](int segment, int h) {
+    return carry_row<kLayout>(p, segment, head, first_row + 8 * h) + 4 * column;
   };
+  struct Factors {
+    Two pairs[kBatch][2];
+  };
+  const auto load_factors = [&](int segment, int first_step) {
+    const char* from =
+        carry_row<kLayout>(p, segment, head, kLayout.value_panels() * kChunk + 2 * quad) +
+        4 * (first_column + 2 * row);
+    Factors m;
+#pragma unroll
+    for (int i = 0; i < 2 * kBatch; ++i)
+      m.pairs[i / 2][i % 2] = Two::load(from + ((first_step + i / 2) * 8 + i % 2) * 4 * kColumns);
+    return m;
+  };
+  Factors coming = load_factors(index, 0);
 #pragma unroll 1
   for (; index < last; ++index) {
     u32* rows =
@@ -68,21 +82,17 @@ LATHE_INLINE void chain(const PrefillParams& p) {
     Four added[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      added[h] = Four::load(carry(h));
+      added[h] = Four::load(carry(index, h));
       *reinterpret_cast<Word*>(rows + 8 * h * C.row_pitch() + column) = {
           {ptx::round_to_tf32(own[h][0]), ptx::round_to_tf32(own[h][1]),
            ptx::round_to_tf32(own[h][2]), ptx::round_to_tf32(own[h][3])}};
     }
-    const char* factors =
-        carry_row<kLayout>(p, index, head, kLayout.value_panels() * kChunk + 2 * quad) +
-        4 * (first_column + 2 * row);
     float sums[2][4] = {};  // for the even and the odd columns
 #pragma unroll
     for (int first_step = 0; first_step < kSteps; first_step += kBatch) {
-      Two m[kBatch][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i)
-        m[i / 2][i % 2] = Two::load(factors + ((first_step + i / 2) * 8 + i % 2) * 4 * kColumns);
+      const Factors m = coming;
+      coming = first_step + kBatch < kSteps ? load_factors(index, first_step + kBatch)
+                                            : load_factors(smaller(index + 1, last - 1), 0);
       if (first_step == 0) ptx::sync_block();
 #pragma unroll
       for (int step = 0; step < kBatch; ++step) {
@@ -93,20 +103,20 @@ LATHE_INLINE void chain(const PrefillParams& p) {
                           static_cast<u32>(upper >> 32), static_cast<u32>(lower >> 32)};
 #pragma unroll
         for (int odd = 0; odd < 2; ++odd) {
-          ptx::multiply_add_tf32(sums[odd], a, m[step][0].part[odd] + kHalfStep,
-                                 m[step][1].part[odd] + kHalfStep);
+          ptx::multiply_add_tf32(sums[odd], a, m.pairs[step][0].part[odd] + kHalfStep,
+                                 m.pairs[step][1].part[odd] + kHalfStep);
         }
       }
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      Four::round(own[h]).store(carry(h));
+      Four::round(own[h]).store(carry(index, h));
 #pragma unroll
       for (int i = 0; i < 4; ++i) own[h][i] = added[h][i] + sums[i % 2][2 * h + i / 2];
     }
   }
 #pragma unroll
-  for (int h = 0; h < 2; ++h) Four::round(own[h]).store(carry(h));
+  for (int h = 0; h < 2; ++h) Four::round(own[h]).store(carry(index, h));
 }
 
 }  // namespace lathe::delta

@@ -19,25 +19,23 @@
 #include "delta/prefill_inverse.cuh"
 #include "delta/prefill_load.cuh"
 #include "delta/prefill_products.cuh"
+#include "delta/prefill_summary.cuh"
 
 namespace lathe::delta {
 
 // At the end, each helper also meets the last barrier that the state's groups have arrived at.
 template <PrefillConfig C>
 LATHE_INLINE void multiply_chunks(const RuleParams& p) {
-  Stage<C> stage = Stage<C>().template after<-1>();
+  const GroupPlace place{static_cast<u32>(C.groups)};
+  Stage<C> stage;
   sync_helpers();
 #pragma unroll 1
-  for (bool more = true; more;) {
-    stage = stage.template after<1>();
-    more = stage.exists();
-    if (more) {
-      const Stage<C> own{uniform(stage.loaded), uniform(stage.solved), 0};
-      convert_keys(own, p.l2norm != 0);
-      multiply_keys(own);
-    }
+  for (; stage.exists(); stage = stage.template after<1>()) {
+    convert_keys(stage, p.l2norm != 0);
+    multiply_keys(stage, static_cast<int>(ptx::hidden(place.warp)));
     stage.wait_until_free();
   }
+  stage.wait_until_free();
   if (C.stages > 1) stage.template after<1>().wait_until_free();
 }
 
@@ -45,7 +43,8 @@ LATHE_INLINE void multiply_chunks(const RuleParams& p) {
 template <PrefillConfig C>
 LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
   constexpr u32 kGroup = C.groups + C.helpers - 1;
-  Loader<C> loader(p);
+  const GroupPlace place{kGroup};
+  Loader<C> loader(p, place);
   Stage<C> stage = Stage<C>().template after<-C.lead()>();
 #pragma unroll 1
   for (int early = C.lead();; early = larger(early - 1, 0), stage = stage.template after<1>()) {
@@ -55,30 +54,26 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
     if constexpr (C.lead() == 0) {
       loader.fetch_keys(loading);
       loader.finish_chunk(loading);
-      ptx::wait_for_copies<0>();
+      loader.wait_for_keys();
       sync_group(kGroup);
     }
-    if (early == 0 && !stage.exists()) break;
-    if constexpr (C.lead() > 0 && C.ahead < 2) loader.fetch_keys(loading);
+    if (early == 0 && !loader.fetched(larger(C.lead() - 1, 0))) break;
+    if constexpr (C.lead() > 0) loader.fetch_keys(loading);
 
     if (early == 0 && C.helpers == 1) convert_keys(stage, p.rule.l2norm != 0);
     const bool inverts = C.prepared == 0 && early == 0;
-    if (inverts && C.helpers == 1) multiply_keys(stage);
-    if (inverts) invert_diagonal<C.wgmma != 0>(stage.inverse(), kGroup, stage.vectors().beta);
+    if (inverts && C.helpers == 1) multiply_keys(stage, place.warp);
+    Tile diagonal{};
+    if (inverts) diagonal = invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
     // Here the warps that have the gates would be waiting for the others.
-    if constexpr (C.lead() > 0 && C.ahead < 2) loader.finish_chunk(loading);
+    if constexpr (C.lead() > 0) loader.finish_chunk(loading);
     if (inverts) {
-      substitute<C.wgmma != 0>(stage.inverse(), kGroup);
+      substitute<C.wgmma != 0>(stage.inverse(), place, diagonal);
       Products<C.wgmma != 0>::publish();
     }
 #pragma unroll
     for (int group = 0; early == 0 && group < C.groups; ++group) stage.mark_ready(group);
-
-    if constexpr (C.ahead == 2) {
-      loader.fetch_keys(loading);
-      loader.finish_chunk(loading);
-    }
-    ptx::wait_for_copies<larger(C.ahead - 1, 0)>();
+    loader.wait_for_keys();
   }
   if (C.stages > 1) stage.template after<1>().wait_until_free();
 }
@@ -93,14 +88,18 @@ LATHE_INLINE void prefill(const PrefillParams& p) {
   ptx::release_next_grid();
   if (group < C.groups) {
     if constexpr (kRebalances)
-      ptx::take_registers<kGroups == 4 ? 192 : C.groups == 2 ? 216 : 240>();
-    carry_states<C>(p, group);
+      ptx::take_registers<kGroups == 4 ? 192 : C.groups == 2 ? 216 + 8 * C.summarises : 240>();
+    if constexpr (C.summarises != 0) {
+      summarise_segments<C>(p, group);
+    } else {
+      carry_states<C>(p, group);
+    }
   } else if (C.helpers == 2 && group == C.groups) {
-    if constexpr (kRebalances) ptx::give_up_registers<kGroups == 4 ? 80 : 136>();
+    if constexpr (kRebalances) ptx::give_up_registers<kGroups == 4 ? 80 - 8 * (C.x & 1) : 136>();
     multiply_chunks<C>(p.rule);
   } else {
     if constexpr (kRebalances)
-      ptx::give_up_registers<kGroups == 4 ? 48 : C.groups == 2 ? 72 : 128>();
+      ptx::give_up_registers<kGroups == 4 ? 48 + 8 * (C.x & 1) : C.groups == 2 ? 72 - 16 * C.summarises : 128>();
     load_and_invert_chunks<C>(p);
   }
 }

@@ -20,17 +20,21 @@ struct PrefillConfig {
   int groups;      // of four warps that hold state
   int helpers;     // groups that prepare the chunks for them: 1 or 2
   int stages;      // prepared chunks in shared memory: 1 or 2
-  int ahead;       // chunks that are on their way: 0 or 1, or 2 if they are prepared
+  int ahead;       // chunks that are on their way: 0 or 1
   int prepared;    // the first launch has prepared the chunks
   int summarises;  // rather than gives the output
+  int x;
 
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
   static constexpr int kVectorBytes =
       4 * 4 * kChunk + kWordBytes;  // four floats a token, and a flag
-  // A prepared chunk of one head: two panels, and two floats a token.
-  static constexpr int kRecordBytes = 2 * kPanelBytes + 2 * 4 * kChunk;
+  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, and two floats a token.
+  static constexpr int kTriangleBytes = kPanelBytes / 16 * 10;
+  static constexpr int kRecordBytes = 2 * kTriangleBytes + 2 * 4 * kChunk;
 
   constexpr int threads() const { return (groups + helpers) * 4 * kWarpSize; }
+  // The copy engine then moves the panels of whole chunks.
+  constexpr bool moves_boxes() const { return wgmma != 0 && stages == 2 && ahead == 1; }
   constexpr int key_panels() const { return ceil_div(shape.key_dim, kChunk); }
   constexpr int value_panels() const { return ceil_div(shape.value_dim, kChunk); }
 
@@ -47,8 +51,15 @@ struct PrefillConfig {
     return count;
   }
 
+  // A summarising group has 64 columns of M, and of this many panels of N's rows.
+  constexpr int summed_panels() const {
+    return key_panels() == 2 && value_panels() > 1 && groups + helpers < 4 ? 2 : 1;
+  }
+  constexpr int row_blocks() const {
+    return ceil_div(summarises != 0 ? key_panels() : value_panels(), groups);
+  }
   constexpr int blocks_per_head() const {
-    return ceil_div(value_panels() + summarises * key_panels(), groups);
+    return row_blocks() * (summarises != 0 ? ceil_div(value_panels(), summed_panels()) : 1);
   }
   constexpr int blocks_per_segment() const { return shape.heads() * blocks_per_head(); }
 
@@ -56,13 +67,16 @@ struct PrefillConfig {
   constexpr int lead() const { return helpers - 1 + ahead; }
   constexpr int loaded_stages() const { return stages + lead(); }
   constexpr int solved_stages() const { return stages + (prepared != 0 ? ahead : helpers - 1); }
-  constexpr int loaded_panels() const { return (2 - summarises) * key_panels(); }
-  constexpr int panels() const {
-    return loaded_stages() * loaded_panels() + 2 * solved_stages() + groups * stages;
+  constexpr int loaded_panels() const {
+    return key_panels() + (summarises != 0 ? summed_panels() : key_panels());
   }
-  constexpr int shared_bytes() const {
+  constexpr int panels() const {
+    return loaded_stages() * loaded_panels() + 2 * solved_stages() + (1 - summarises) * groups * stages;
+  }
+  constexpr int barriers_offset() const {
     return panels() * kPanelBytes + loaded_stages() * kVectorBytes;
   }
+  constexpr int shared_bytes() const { return barriers_offset() + 2 * kWordBytes; }
 };
 
 struct ScheduleConfig {
@@ -74,7 +88,7 @@ struct ChainConfig {
 
   static constexpr int kRows = 16;  // of the state, for one block
 
-  constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0, 0}; }
+  constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0, 0, 0}; }
   constexpr int threads() const { return 2 * layout().carry_columns(); }
   constexpr int row_pitch() const { return layout().carry_columns() + 8; }  // spares bank conflicts
   constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }
@@ -106,7 +120,11 @@ struct PrefillParams {
   char* records;
   u32 sequence_records;  // how far apart the records of two sequences' first tokens are
   int split_limit;       // the most cut segments; about as many as run at once
-  u32 blocks;            // of this launch
+  int mapped;            // the maps are filled in
+  TensorMap q_map;       // columns, heads, tokens and sequences
+  TensorMap k_map;
+  TensorMap v_map;
+  TensorMap out_map;
 };
 
 }  // namespace lathe::delta

@@ -1,155 +1,113 @@
 // What a group that holds state does: take it through the chunks of each of the block's segments.
 #pragma once
 
+#include "delta/prefill_move.cuh"
 #include "delta/prefill_state.cuh"
 
 namespace lathe::delta {
 
-// One group's columns of V and O for a piece of work.
 template <PrefillConfig C>
-class ValueColumns {
+class Carrier {
  public:
-  LATHE_INLINE ValueColumns(const RuleParams& p, const Work<C>& work, u32 group)
-      : p_(p),
-        work_(work),
-        first_(static_cast<int>((work.first_panel + group) * kChunk)),
-        v_(own(p.v, p.head_in(C.shape.value_heads, work.head, C.shape.heads()))),
-        out_(own(p.out, work.head)) {}
+  LATHE_INLINE Carrier(const PrefillParams& p, u32 group) : p_(p), group_(group), boxes_(p, {group}) {}
 
-  // Not positive for the rows of M, and for a group that has nothing to do.
-  LATHE_INLINE int count() const {
-    constexpr bool kWhole = C.summarises == 0 && C.shape.value_dim % (C.groups * kChunk) == 0;
-    return kWhole ? kChunk : C.shape.value_dim - first_;
-  }
-  LATHE_INLINE int first() const { return first_; }
-
-  // These two take the chunks in order. `done` counts the segment's tokens before this one.
-  LATHE_INLINE void fetch(Panel to, int done) {
-    PanelWords::fetch<1>(to, v_, p_.v.token_stride, work_.segment.length - done, count());
-    ptx::commit_copies();
-  }
-
-  template <class WordAt>
-  LATHE_INLINE void store(int done, const WordAt& word_at) {
-    Word words[PanelWords::kCount];
-#pragma unroll
-    for (int i = 0; i < PanelWords::kCount; ++i) words[i] = word_at(i);
-#pragma unroll
-    for (int i = 0; i < PanelWords::kCount; ++i) {
-      if (done + PanelWords::row(i) < work_.segment.length &&
-          static_cast<int>(PanelWords::column()) < count()) {
-        ptx::store_word(out_, words[i]);
-      }
-      out_ += PanelWords::kRowStep * p_.out.token_stride;
+  LATHE_INLINE void run(const Work<C>& work) {
+    constexpr u32 kReviewedEvery = 8 * kChunk;
+    const Segment& segment = work.segment;
+    const u32 panel = work.first_panel + group_;
+    Chunk chunk{segment.sequence * Chunk::kHeads + work.head, segment.first, segment.length};
+    if (!work.runs()) {
+#pragma unroll 1
+      for (; chunk.left > 0; chunk = chunk.next())
+        outputs_of<C>(p_, work.head, panel).store(chunk, [](int /*i*/) { return Word{}; });
+      return;
     }
+    if (C.stages > 1 && chunk.left > 0) fetch_values(stage_.values(group_), chunk, panel);
+    const bool checkpoints = p_.rule.checkpoints.interval != 0;
+    StatePanel<C> state;
+    load_state(work, panel, state);
+#pragma unroll 1
+    for (; chunk.left > 0; chunk = chunk.next()) {
+      if (C.stages == 1) fetch_values(stage_.values(group_), chunk, panel);
+      boxes_.wait_for_loads();
+      stage_.wait_until_ready(group_);
+      const auto fetch_next = [&] {
+        if (C.stages > 1 && chunk.left > kChunk) fetch_values(spare(), chunk.next(), panel);
+      };
+      const u32 done = segment.length - chunk.left + kChunk;
+      state.step(stage_, stage_.values(group_), p_.rule.scale, done % kReviewedEvery == 0, fetch_next);
+      stage_.mark_free();
+      stage_ = stage_.template after<1>();
+      store_output(chunk, panel);
+      if (checkpoints && chunk.left >= kChunk) [[unlikely]] {
+        const int slot = checkpoint_after(p_.rule.checkpoints, p_.rule.sequences, segment.sequence,
+                                          segment.position + done);
+        if (slot != kNoSlot) store_state(p_.rule.checkpoints.states, slot, work.head, panel, state);
+      }
+    }
+    store_state(p_.rule.sequences.destination, segment.destination, work.head, panel, state);
   }
 
  private:
-  LATHE_INLINE char* own(const TokenView& view, u32 head) const {
-    return PanelWords::own(view, work_.segment.sequence, work_.segment.first, head) + 2 * first_;
+  // The buffer that had the last chunk's V and O. With only one, it is also the next chunk's.
+  LATHE_INLINE Panel spare() const { return stage_.template after<1>().values(group_); }
+
+  // By hand, a thread fetches into the very words that it last stored from.
+  LATHE_INLINE void fetch_values(Panel to, const Chunk& chunk, u32 panel) {
+    const Columns columns = values_of<C>(p_, chunk.head(), panel);
+    if (boxes_.takes(chunk)) {
+      boxes_.start_loads(1, [&] { boxes_.template load<1>(to, columns, chunk); });
+    } else [[unlikely]] {
+      boxes_.finish_stores();
+      columns.fetch<1>(to, chunk);
+      ptx::commit_copies();
+    }
   }
 
-  const RuleParams& p_;
-  const Work<C>& work_;
-  int first_;
-  char* v_;
-  char* out_;
+  LATHE_INLINE void store_output(const Chunk& chunk, u32 panel) const {
+    const Columns columns = outputs_of<C>(p_, chunk.head(), panel);
+    sync_group(group_);
+    if (boxes_.takes(chunk)) {
+      boxes_.store(spare(), columns, chunk);
+    } else [[unlikely]] {
+      columns.store(chunk, [&](int i) { return *PanelWords::in(spare(), i); });
+    }
+  }
+
+  LATHE_INLINE void load_state(const Work<C>& work, u32 panel, StatePanel<C>& state) const {
+    const Segment& segment = work.segment;
+    if (is_cut(segment)) {
+      state.template load<DType::f32, C.carry_columns()>(
+          carry_row<C>(p_, work.index, work.head, panel * kChunk), values_from<C>(panel), spare());
+    } else {
+      state.template load<C.shape.state, C.shape.key_dim>(
+          state_row<C.shape>(p_.rule.sequences.source, segment.source, work.head, panel * kChunk),
+          segment.source == kNoSlot ? 0 : values_from<C>(panel), spare());
+    }
+  }
+
+  LATHE_INLINE void store_state(const StateView& states, int slot, u32 head, u32 panel,
+                                const StatePanel<C>& state) const {
+    boxes_.finish_stores();
+    if (slot == kNoSlot) return;
+    state.template store<C.shape.state, C.shape.key_dim>(
+        state_row<C.shape>(states, slot, head, panel * kChunk), values_from<C>(panel), spare());
+  }
+
+  const PrefillParams& p_;
+  u32 group_;
+  BoxMover<C> boxes_;
+  Stage<C> stage_ = Stage<C>::free_all();
 };
 
 template <PrefillConfig C>
-LATHE_INLINE void start_state(const PrefillParams& p, const Work<C>& work,
-                              const ValueColumns<C>& columns, Panel scratch, StatePanel<C>& state) {
-  const Segment& segment = work.segment;
-  if constexpr (C.summarises != 0) {
-    state.set_identity(columns.first() - C.value_panels() * kChunk);
-  } else if (is_cut(segment)) {
-    state.template load<DType::f32, C.carry_columns()>(
-        carry_row<C>(p, work.index, work.head, columns.first()), columns.count(), scratch);
-  } else {
-    const char* rows =
-        state_row<C.shape>(p.rule.sequences.source, segment.source, work.head, columns.first());
-    state.template load<C.shape.state, C.shape.key_dim>(
-        rows, segment.source == kNoSlot ? 0 : columns.count(), scratch);
-  }
-}
-
-template <PrefillConfig C>
 LATHE_INLINE void carry_states(const PrefillParams& p, u32 group) {
-  const RuleParams& rule = p.rule;
-  Stage<C> stage;
-  stage.mark_free();
-  if (C.stages > 1) stage.template after<1>().mark_free();
-  // The buffer that the next chunk's V is not going to. With only one, that fetch comes later.
-  const auto spare = [&] { return stage.template after<1>().values(group); };
-  const u32 count = Work<C>::count(p);
+  Carrier<C> carrier(p, group);
 #pragma unroll 1
-  for (u32 number = ptx::block_index(); number < count; number += p.blocks) {
+  for (u32 number = ptx::block_index(); number < Work<C>::count(p); number += ptx::block_count()) {
     Work<C> work(p, number);
     work.make_uniform();
-    const Segment& segment = work.segment;
-    ValueColumns<C> columns(rule, work, group);
-    if (!work.runs()) {
-#pragma unroll 1
-      for (int done = 0; C.summarises == 0 && done < segment.length; done += kChunk) {
-        columns.store(done, [](int /*i*/) { return Word{}; });
-      }
-      continue;
-    }
-    // A thread fetches into the very words that it last stored from, so that needs no barrier.
-    if (C.stages > 1 && segment.length > 0) columns.fetch(stage.values(group), 0);
-    StatePanel<C> state;
-    start_state<C>(p, work, columns, spare(), state);
-    const auto store_state = [&](const StateView& states, int slot) {
-      if (slot == kNoSlot) return;
-      state.template store<C.shape.state, C.shape.key_dim>(
-          state_row<C.shape>(states, slot, work.head, columns.first()), columns.count(), spare());
-    };
-
-    // Where there is room, a chunk's O stays in the spare one until the next chunk's first product.
-    bool holds_output = false;
-    const auto store_output = [&](int done) {
-      columns.store(done, [&](int i) { return *PanelWords::in(spare(), i); });
-    };
-#pragma unroll 1
-    for (int done = 0; done < segment.length; done += kChunk) {
-      const bool goes_on = done + kChunk < segment.length;
-      if (C.stages == 1) columns.fetch(stage.values(group), done);
-      ptx::wait_for_copies<0>();
-      stage.wait_until_ready(group);
-      const auto swap_buffers = [&] {
-        if (holds_output) store_output(done - kChunk);
-        if (C.stages > 1 && goes_on) columns.fetch(spare(), done + kChunk);
-      };
-      if constexpr (!StatePanel<C>::kRoomy) swap_buffers();
-      state.step(stage, stage.values(group), rule.scale, [&] {
-        if constexpr (StatePanel<C>::kRoomy) swap_buffers();
-      });
-      stage.mark_free();
-      stage = stage.template after<1>();
-
-      int checkpoint = kNoSlot;
-      if (C.summarises == 0 && done + kChunk <= segment.length) {
-        checkpoint = checkpoint_after(rule.checkpoints, rule.sequences, segment.sequence,
-                                      segment.position + done + kChunk);
-      }
-      constexpr bool kMayHold =
-          C.stages > 1 &&
-          (C.summarises != 0 || (C.wgmma != 0 && C.key_panels() <= 2 && C.groups + C.helpers < 4));
-      const bool needs_buffer = !kMayHold || !goes_on || checkpoint != kNoSlot;
-      holds_output = C.summarises == 0 && !needs_buffer;
-      if (!needs_buffer) continue;
-      sync_group(group);
-      if (C.summarises == 0) store_output(done);
-      if (C.summarises == 0) store_state(rule.checkpoints.states, checkpoint);
-    }
-
-    if constexpr (C.summarises != 0) {
-      state.template store<DType::f32, C.carry_columns()>(
-          carry_row<C>(p, work.index, work.head, columns.first()), C.carry_rows() - columns.first(),
-          spare());
-    } else {
-      store_state(rule.sequences.destination, segment.destination);
-    }
+    carrier.run(work);
   }
 }
 

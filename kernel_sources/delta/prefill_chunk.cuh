@@ -15,6 +15,8 @@ struct Chunk {
   LATHE_INLINE u32 sequence() const { return stream / kHeads; }
   LATHE_INLINE u32 head() const { return stream % kHeads; }
 
+  LATHE_INLINE Chunk next() const { return {stream, first + kChunk, left - kChunk}; }
+
   // Each sequence's records begin at least one further on, so no two chunks share one.
   template <PrefillConfig C>
   LATHE_INLINE Word* record(const PrefillParams& p) const {
@@ -24,18 +26,25 @@ struct Chunk {
   }
 };
 
-// Calls visit(place in the record, place in the stage) for each of the thread's words.
+// Calls visit(place in the record, place in the stage, whether it is recorded) for each of the
+// thread's words. The tiles above the diagonal are zero, and are left out.
 template <PrefillConfig C, class Visit>
 LATHE_INLINE void for_each_recorded(Word* record, Stage<C> stage, const Visit& visit) {
-  constexpr int kPanelWords = kPanelBytes / kWordBytes;
+  constexpr int kTriangleWords = C.kTriangleBytes / kWordBytes;
   const u32 thread = ptx::thread_index() % kGroupThreads;
-  Word* panels = reinterpret_cast<Word*>(stage.inverse().start()) + thread;
 #pragma unroll
-  for (int i = 0; i < (2 - C.summarises) * kPanelWords; i += kGroupThreads)
-    visit(record + thread + i, panels + i);
+  for (int i = 0; i < PanelWords::kCount; ++i) {
+    const u32 words = 2 * (i + 1);  // in each row
+    Word* own = record + (kTileSide / 2 * i + thread / 8) * words + thread % 8;
+#pragma unroll
+    for (int panel = 0; panel < 2 - C.summarises; ++panel) {
+      visit(own + panel * kTriangleWords, PanelWords::in(stage.inverse(), i, panel),
+            thread % 8 < words);
+    }
+  }
   if (thread < 2 * sizeof(TokenVector) / kWordBytes) {
-    visit(record + 2 * kPanelWords + thread,
-          reinterpret_cast<Word*>(&stage.vectors().from_start) + thread);
+    visit(record + 2 * kTriangleWords + thread,
+          reinterpret_cast<Word*>(&stage.vectors().from_start) + thread, true);
   }
 }
 

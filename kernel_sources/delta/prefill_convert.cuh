@@ -36,11 +36,12 @@ LATHE_INLINE void convert_rows(Panel keys, int first) {
 
 template <PrefillConfig C>
 LATHE_INLINE void convert(Panel keys, bool normalises) {
-  constexpr int kRows = C.key_panels() <= 2 ? PanelWords::kCount : 2;  // at a time
+  // How many rows at a time the registers allow.
+  constexpr int kRows = C.key_panels() <= 2 && C.summarises == 0 ? PanelWords::kCount : 2;
   if (normalises) {
 #pragma unroll
-    for (int first = 0; first < PanelWords::kCount; first += kRows)
-      convert_rows<C, kRows, true>(keys, first);
+    for (int first = 0; first < PanelWords::kCount; first += 2)
+      convert_rows<C, 2, true>(keys, first);
   } else if (C.shape.dtype != DType::f16) {
 #pragma unroll
     for (int first = 0; first < PanelWords::kCount; first += kRows)

@@ -8,8 +8,8 @@ namespace lathe::delta {
 
 class ChunkGates {
  public:
-  LATHE_INLINE explicit ChunkGates(const Gates& gates)
-      : gates_(gates), role_(uniform(warp_in_group())) {}
+  LATHE_INLINE ChunkGates(const Gates& gates, int warp)
+      : gates_(gates), role_(warp) {}
 
   LATHE_INLINE void fetch(const Chunk& chunk) {
     chunk_ = chunk;
@@ -29,13 +29,21 @@ class ChunkGates {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const GateValues given{{0, values_[i].value(gates_.views[Gates::kBeta]), 0, 0}};
-      beta.values[i] = own_token(i) < chunk_.left ? rounded<DType::f16>(given.beta(gates_)) : 0;
+      beta.values[i] = rounded<DType::f16>(given.beta(gates_));
     }
+    clear_missing(beta.values);
     vectors.beta.pairs[lane_index()] = beta;
   }
 
  private:
   LATHE_INLINE static int own_token(int i) { return 2 * static_cast<int>(lane_index()) + i; }
+
+  // By a mask: a condition would become a branch around the work before it.
+  LATHE_INLINE void clear_missing(float (&values)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      values[i] = ptx::float_from_bits(ptx::bits_of(values[i]) & (own_token(i) - chunk_.left) >> 31);
+  }
 
   LATHE_INLINE static float from_lane(float value, int lane) {
     return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), lane));
@@ -55,8 +63,9 @@ class ChunkGates {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       given.given[Gates::kG] = values_[i].value(gates_.views[Gates::kG]);
-      steps[i] = own_token(i) < chunk_.left ? larger(given.log2_alpha(gates_), kLeastLog2) : 0;
+      steps[i] = larger(given.log2_alpha(gates_), kLeastLog2);
     }
+    clear_missing(steps);
     const int lane = static_cast<int>(lane_index());
     float sum = steps[0] + steps[1];
 #pragma unroll

@@ -38,11 +38,9 @@ struct BlockPair {
   }
 };
 
-// L is the part of `tile` below its diagonal. `b` has the lane's columns of B, in each half.
+// -L is the part of `tile` below its diagonal. `b` has the lane's columns of B, in each half.
 LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pair (&b)[2]) {
-  constexpr u32 kSigns = 0x80008000U;
-  // The shuffle keeps the masks below from being hoisted into registers that cannot be spared.
-  const u32 lane = ptx::shuffle(lane_index(), static_cast<int>(lane_index()));
+  const u32 lane = lane_index();
   const u32 row = lane / 4;
   const u32 column = lane % 4 * 2;
   float x[4];
@@ -50,8 +48,8 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const auto [left, right] = b[half].values;
-    const float below = -left * right * unpack<DType::f16>(tile.quarters, 6 * half);
-    const float above = -left * right * unpack<DType::f16>(transposed.quarters, 6 * half + 1);
+    const float below = left * right * unpack<DType::f16>(tile.quarters, 6 * half);
+    const float above = left * right * unpack<DType::f16>(transposed.quarters, 6 * half + 1);
     const bool upper = row == column;
     const bool lower = row == column + 1;
     x[2 * half] = upper ? left : lower ? below : 0;
@@ -63,7 +61,7 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
   for (u32 size = 2; size < 8; size *= 2) {
     const u32 kept = (row ^ column) / size == 1 && column < row ? ~0U : 0;
     const BlockPair corner{
-        {(tile.quarters[0] ^ kSigns) & kept, (tile.quarters[3] ^ kSigns) & kept}};
+        {tile.quarters[0] & kept, tile.quarters[3] & kept}};
     const BlockPair rounded = BlockPair::round(x);
     const BlockPair half_way = BlockPair::round(x_transposed).times_transposed(corner);
     rounded.multiply(half_way, x);
@@ -71,49 +69,54 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
   }
   const BlockPair diagonal = BlockPair::round(x);
   const BlockPair half_way =
-      BlockPair::round(x_transposed).times_transposed({{tile.quarters[1] ^ kSigns, 0}});
+      BlockPair::round(x_transposed).times_transposed({{tile.quarters[1], 0}});
   const BlockPair corner = BlockPair{{diagonal.blocks[1], 0}}.times_transposed(half_way);
   return {{diagonal.blocks[0], corner.blocks[0], 0, diagonal.blocks[1]}};
 }
 
-// The first of two steps, both in place. `lower` holds L, and whatever from its diagonal on. B must
-// be exact in fp16.
+// The first of two steps, both in place. `lower` holds -L, and whatever from its diagonal on. B must
+// be exact in fp16. Returns the warp's diagonal tile.
 template <bool kSm90>
-LATHE_INLINE void invert_diagonal(Panel lower, u32 group, const TokenVector& b) {
-  const int warp = static_cast<int>(uniform(warp_in_group()));
+LATHE_INLINE Tile invert_diagonal(Panel lower, GroupPlace place, const TokenVector& b) {
+  const int warp = place.warp;
   ptx::sync_warp();
   const Pair* own = b.pairs + warp * kTileSide / 2 + lane_index() % 4;
-  const Tile start = invert_tile(lower.load<Turn::plain>(warp, warp),
-                                 lower.load<Turn::transposed>(warp, warp), {own[0], own[4]});
-  lower.store<Turn::plain, kSm90>(warp, warp, start);
-  sync_group(group);
+  const Tile diagonal = invert_tile(lower.load<Turn::plain>(warp, warp),
+                                    lower.load<Turn::transposed>(warp, warp), {own[0], own[4]});
+  lower.store<Turn::plain, kSm90>(warp, warp, diagonal);
+  sync_group(place.group);
+  return diagonal;
+}
+
+template <int kWarp>
+LATHE_INLINE void substitute_rows(Panel lower, const Tile& diagonal, Tile (&left)[kTiles - 1]) {
+#pragma unroll
+  for (int j = kWarp - 1; j >= 0; --j) {
+    float sum[8] = {};
+#pragma unroll
+    for (int m = kWarp; m > j; --m)
+      multiply_add(sum, m == kWarp ? diagonal : left[m], lower.load_right<Turn::transposed>(m, j));
+    float solved[8] = {};
+    multiply_add(solved, Tile::round(sum), lower.load_right<Turn::transposed>(j, j));
+    left[j] = Tile::round(solved);
+  }
 }
 
 // The first warps have least to do here.
 template <bool kSm90>
-LATHE_INLINE void substitute(Panel lower, u32 group) {
-  const int warp = static_cast<int>(uniform(warp_in_group()));
-  const Tile start = lower.load<Turn::plain>(warp, warp);
-  Tile result[kTiles];
-#pragma unroll
-  for (int j = kTiles - 1; j >= 0; --j) {
-    result[j] = j == warp ? start : Tile{};
-    if (j >= warp || j == kTiles - 1) continue;
-    float sum[8] = {};
-#pragma unroll
-    for (int m = kTiles - 1; m > j; --m)
-      multiply_add(sum, result[m], lower.load<Turn::transposed>(m, j));
-#pragma unroll
-    for (float& value : sum) value = -value;
-    float solved[8] = {};
-    multiply_add(solved, Tile::round(sum), lower.load<Turn::transposed>(j, j));
-    result[j] = Tile::round(solved);
+LATHE_INLINE void substitute(Panel lower, GroupPlace place, const Tile& diagonal) {
+  const int warp = place.warp;
+  Tile left[kTiles - 1] = {};
+  if (warp == 3) {
+    substitute_rows<3>(lower, diagonal, left);
+  } else if (warp == 2) {
+    substitute_rows<2>(lower, diagonal, left);
+  } else if (warp == 1) {
+    substitute_rows<1>(lower, diagonal, left);
   }
-  sync_group(group);
+  sync_group(place.group);
 #pragma unroll
-  for (int j = 0; j < kTiles; ++j) {
-    if (j != warp) lower.store<Turn::plain, kSm90>(warp, j, result[j]);
-  }
+  for (int j = 0; j < kTiles - 1; ++j) lower.store<Turn::plain, kSm90>(warp, j < warp ? j : j + 1, left[j]);
 }
 
 }  // namespace lathe::delta

@@ -11,13 +11,15 @@ template <PrefillConfig C>
 struct Work {
   u32 index;  // of the segment
   u32 head;
-  u32 first_panel;  // of rows
+  u32 first_panel;   // of rows
+  u32 first_summed;  // panel of V
   Segment segment;
 
   LATHE_INLINE Work(const PrefillParams& p, u32 number)
       : index(number / C.blocks_per_segment()),
         head(number / C.blocks_per_head() % C.shape.heads()),
-        first_panel(number % C.blocks_per_head() * C.groups),
+        first_panel(number % C.row_blocks() * C.groups),
+        first_summed(number % C.blocks_per_head() / C.row_blocks() * C.summed_panels()),
         segment(ptx::load(segments_in(p) + index)) {}
 
   LATHE_INLINE static u32 count(const PrefillParams& p) {
@@ -46,7 +48,7 @@ struct alignas(8) Pair {
 struct TokenVector {
   Pair pairs[kChunk / 2];
 
-  LATHE_INLINE float operator[](u32 token) const { return pairs[token / 2].values[token % 2]; }
+  LATHE_INLINE float operator[](u32 token) const { return reinterpret_cast<const float*>(pairs)[token]; }
 
   // For the column of a lane's sum i.
   LATHE_INLINE float for_sum(int i) const {
@@ -79,12 +81,13 @@ struct Stage {
   u32 solved = 0;
   u32 turn = 0;
 
-  LATHE_INLINE Panel inverse() const { return Panel{0} + 2 * solved; }  // L, and then T B
+  LATHE_INLINE Panel inverse() const { return Panel{0} + 2 * solved; }  // -L, and then T B
   LATHE_INLINE Panel scores() const { return inverse() + 1; }
   LATHE_INLINE Panel k() const {
     return Panel{0} + (2 * C.solved_stages() + loaded * C.loaded_panels());
   }
   LATHE_INLINE Panel q() const { return k() + C.key_panels(); }
+  LATHE_INLINE Panel summed() const { return q(); }  // a summary has V in Q's place
   LATHE_INLINE Panel values(u32 group) const {
     return Panel{0} + (C.panels() - 1 - group * C.stages - turn);
   }
@@ -106,12 +109,24 @@ struct Stage {
   // each other their work.
   LATHE_INLINE void mark_free() const { ptx::arrive_on(6 + turn, C.threads()); }
   LATHE_INLINE void wait_until_free() const { ptx::sync_on(6 + turn, C.threads()); }
+  // Returns the first.
+  LATHE_INLINE static Stage free_all() {
+    Stage().mark_free();
+    if (C.stages > 1) Stage().template after<1>().mark_free();
+    return {};
+  }
   LATHE_INLINE void mark_ready(u32 group) const {
     ptx::arrive_on(8 + 2 * turn + group, 2 * kGroupThreads);
   }
   LATHE_INLINE void wait_until_ready(u32 group) const {
     ptx::sync_on(8 + 2 * turn + group, 2 * kGroupThreads);
   }
+};
+
+// Made once, since each uniform() waits behind the tensor cores' reads.
+struct GroupPlace {
+  u32 group;
+  int warp = static_cast<int>(uniform(warp_in_group()));
 };
 
 LATHE_INLINE void sync_helpers() { ptx::sync_on(5, 2 * kGroupThreads); }
@@ -130,29 +145,6 @@ struct PanelWords {
   LATHE_INLINE static Word* in(Panel first, int i, int later = 0) {
     return reinterpret_cast<Word*>(first.at(row(0), 2 * column()) +
                                    (later * kPanelBytes + i * kRowStep * kPanelRowBytes));
-  }
-
-  // The thread's first word in a tensor, for a panel that begins at this token.
-  LATHE_INLINE static char* own(const TokenView& view, u32 sequence, u32 token, u32 head) {
-    return view.at(sequence, token + row(0), head) + 2 * column();
-  }
-
-  // Starts copying kPanels panels, and moves `from` on to the next rows. Rows and columns past the
-  // counts become zero.
-  template <int kPanels>
-  LATHE_INLINE static void fetch(Panel to, char*& from, i64 stride, int rows, int columns) {
-    const int own_rows = rows - row(0);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const bool inside = columns >= (panel + 1) * kPanelSide ||
-                            static_cast<int>(column()) + panel * kPanelSide < columns;
-        ptx::copy_async_past_l1(in(to, i, panel), from + panel * kPanelRowBytes,
-                                inside && i * kRowStep < own_rows);
-      }
-      from += kRowStep * stride;
-    }
   }
 };
 

@@ -1,4 +1,4 @@
-// A chunk's products that depend on no state: L = strict_lower(K K^T * Gamma), and the scores
+// A chunk's products that depend on no state: -L = -strict_lower(K K^T * Gamma), and the scores
 // Q K^T * Gamma.
 #pragma once
 
@@ -16,58 +16,66 @@ LATHE_INLINE Sums decay_between(const TokenVector& c, int warp) {
   return gamma;
 }
 
-// It begins with the barrier that publishes Q, K and the gates.
+// Starts rows K^T.
 template <PrefillConfig C>
-LATHE_INLINE void multiply_keys(Stage<C> stage) {
-  constexpr bool kSm90 = C.wgmma != 0;
-  using Multiplier = Products<kSm90>;
-  const int warp = static_cast<int>(uniform(warp_in_group()));
-  const ChunkVectors& gates = stage.vectors();
-  Sums sums;
-  const auto multiply_by_keys = [&](Panel rows) {
-    Multiplier::begin();
+LATHE_INLINE void multiply_by_keys(Sums& sums, Stage<C> stage, Panel rows) {
+  using Multiplier = Products<C.wgmma != 0>;
+  Multiplier::begin();
 #pragma unroll
-    for (int panel = 0; panel < C.key_panels(); ++panel) {
-      Multiplier::start(sums, rows + panel, stage.k() + panel, panel > 0);
-    }
-    Multiplier::commit();
-  };
+  for (int panel = 0; panel < C.key_panels(); ++panel)
+    Multiplier::start(sums, rows + panel, stage.k() + panel, panel > 0);
+  Multiplier::commit();
+}
 
-  const auto store = [&](Panel panel, int tile, const Tile& values) {
-    panel.store<Turn::plain, kSm90>(warp, tile, values);
-  };
-  sync_group(C.groups);
-
-  multiply_by_keys(stage.k());
-  const Sums gamma = decay_between(gates.log2_decay, warp);
-  const auto decayed = [&](int tile) {
-    float values[8];
+LATHE_INLINE Tile decayed_tile(const Sums& sums, const Sums& gamma, int tile, float sign) {
+  float values[8];
 #pragma unroll
-    for (int e = 0; e < 8; ++e) values[e] = sums.values[8 * tile + e] * gamma.values[8 * tile + e];
-    return Tile::round(values);
-  };
-  Multiplier::template wait<0>(sums);
+  for (int e = 0; e < 8; ++e) values[e] = ptx::fma(sign * sums.values[8 * tile + e], gamma.values[8 * tile + e], 0.0F);
+  return Tile::round(values);
+}
 
+template <PrefillConfig C>
+LATHE_INLINE void store_lower(Stage<C> stage, const Sums& keys, const Sums& gamma, int warp) {
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    if (tile <= warp) store(stage.inverse(), tile, decayed(tile));
+    if (C.x >> 3 & 1 && tile > warp) continue;
+    stage.inverse().template store<Turn::plain, C.wgmma != 0>(warp, tile,
+                                                              decayed_tile(keys, gamma, tile, -1));
   }
+}
 
-  if constexpr (C.summarises == 0) {
-    multiply_by_keys(stage.q());
-    const u32 visible = (Sums::column(0) <= Sums::row(0) ? 0xffffU : 0) |
-                        (Sums::column(1) <= Sums::row(1) ? 0xffff0000U : 0);
-    Multiplier::template wait<0>(sums);
+template <PrefillConfig C>
+LATHE_INLINE void store_scores(Stage<C> stage, const Sums& queries, const Sums& gamma, int warp) {
+  const u32 lane = ptx::hidden(lane_index());
+  const u32 visible = (lane % 4 * 2 <= lane / 4 ? 0xffffU : 0) | (lane % 4 * 2 < lane / 4 ? 0xffff0000U : 0);
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const Tile all = decayed(tile);
-      const u32 above = tile < warp ? ~0U : 0;
-      const u32 below = tile <= warp ? ~0U : 0;
-      const u32 along = above | (below & visible);
-      store(stage.scores(), tile,
-            {{all.quarters[0] & along, all.quarters[1] & below, all.quarters[2] & above,
-              all.quarters[3] & along}});
-    }
+  for (int tile = 0; tile < kTiles; ++tile) {
+    const Tile all = decayed_tile(queries, gamma, tile, 1);
+    const u32 above = tile < warp ? ~0U : 0;
+    const u32 below = tile <= warp ? ~0U : 0;
+    const u32 along = above | (below & visible);
+    stage.scores().template store<Turn::plain, C.wgmma != 0>(
+        warp, tile,
+        {{all.quarters[0] & along, all.quarters[1] & below, all.quarters[2] & above,
+          all.quarters[3] & along}});
+  }
+}
+
+// It begins with the barrier that publishes Q, K and the gates.
+template <PrefillConfig C>
+LATHE_INLINE void multiply_keys(Stage<C> stage, int warp) {
+  using Multiplier = Products<C.wgmma != 0>;
+  Sums sums;
+  sync_group(C.groups);
+  multiply_by_keys(sums, stage, stage.k());
+  Sums gamma = decay_between(stage.vectors().log2_decay, warp);
+  if (C.x >> 9 & 1) Multiplier::finish(gamma);
+  Multiplier::template wait<0>(sums);
+  store_lower(stage, sums, gamma, warp);
+  if constexpr (C.summarises == 0) {
+    multiply_by_keys(sums, stage, stage.q());
+    Multiplier::template wait<0>(sums);
+    store_scores(stage, sums, gamma, warp);
     Multiplier::publish();
   }
 }

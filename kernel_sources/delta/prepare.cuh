@@ -5,6 +5,7 @@
 #include "delta/prefill_convert.cuh"
 #include "delta/prefill_gates.cuh"
 #include "delta/prefill_inverse.cuh"
+#include "delta/prefill_move.cuh"
 #include "delta/prefill_products.cuh"
 #include "delta/schedule.cuh"
 
@@ -41,34 +42,42 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
 
   const RuleParams& rule = p.rule;
   const Stage<C> stage;
-  const auto fetch = [&](Panel to, const TokenView& view, u32 heads) {
-    char* from = PanelWords::own(view, chunk.sequence(), chunk.first,
-                                 rule.head_in(heads, chunk.head(), C.shape.heads()));
-    PanelWords::fetch<C.key_panels()>(to, from, view.token_stride, chunk.left, C.shape.key_dim);
-  };
-  fetch(stage.k(), rule.k, C.shape.key_heads);
-  fetch(stage.q(), rule.q, C.shape.query_heads);
+  keys_of<C>(p, chunk.head()).template fetch<C.key_panels()>(stage.k(), chunk);
+  queries_of<C>(p, chunk.head()).template fetch<C.key_panels()>(stage.q(), chunk);
   ptx::commit_copies();
-  ChunkGates gates(rule.gates);
+  const GroupPlace place{0};
+  ChunkGates gates(rule.gates, place.warp);
   gates.fetch(chunk);
   gates.finish(stage.vectors());
   ptx::wait_for_copies<0>();
   convert_keys(stage, rule.l2norm != 0);
+  sync_group(0);
+  Sums keys;
+  Sums queries;
+  multiply_by_keys(keys, stage, stage.k());
+  multiply_by_keys(queries, stage, stage.q());
+  Products<C.wgmma != 0>::template wait<0>(keys, queries);
+  const int warp = place.warp;
 
 #pragma unroll 1
   for (int left = C.sharing_heads(); left > 0; --left) {
     Word* record = chunk.record<C>(p);
     chunk.stream += head_step;
     if (left > 1) gates.fetch(chunk);
-    multiply_keys(stage);
-    invert_diagonal<C.wgmma != 0>(stage.inverse(), 0, stage.vectors().beta);
-    substitute<C.wgmma != 0>(stage.inverse(), 0);
+    const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
+    store_lower(stage, keys, gamma, warp);
+    store_scores(stage, queries, gamma, warp);
+    const Tile diagonal = invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
+    substitute<C.wgmma != 0>(stage.inverse(), place, diagonal);
     sync_group(0);
     for_each_recorded(record, stage,
-                      [](Word* to, const Word* from) { ptx::store_word(to, *from); });
+                      [](Word* to, const Word* from, bool recorded) {
+      if (recorded) ptx::store_word(to, *from);
+    });
     // The warp that has read the decays out is the one that writes them.
     ptx::sync_warp();
     if (left > 1) gates.finish(stage.vectors());
+    sync_group(0);
   }
 }
 

@@ -1,4 +1,5 @@
 #include "ops/delta/calls.h"
+#include "ops/delta/panel_maps.h"
 #include "ops/delta/rule_checks.h"
 
 namespace lathe::delta {
@@ -50,12 +51,12 @@ void launch_prefill(jit::Runtime& runtime, const lathe_gated_delta_args& args, C
     params.records = workspace + layout.records;
     params.sequence_records = all.cu_seqlens.columns != 0 ? 1 : ceil_div(all.tokens, kChunk);
     params.split_limit = layout.split_limit;
+    if (choice.chunked.moves_boxes()) map_panels(params, problem.shape);
   }
   std::array<jit::ReadyLaunch, ops::Plan::kMaxLaunches> launches;
   for (std::size_t i = 0; i < planned.count; ++i)
     launches[i] = runtime.ready(planned.slots[i], scope);
   for (std::size_t i = 0; i < planned.count; ++i) {
-    params.blocks = planned.slots[i].blocks;
     launches[i](&params, stream);
   }
 }

@@ -24,6 +24,7 @@ jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
               .add("ahead", c.ahead)
               .add("prepared", c.prepared)
               .add("summarises", c.summarises)
+              .add("x", c.x)
               .text(),
           c.groups == 0 && c.key_panels() <= 2 ? 4 : 1};
 }
@@ -110,13 +111,12 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
   constexpr std::int64_t kShortSequence = 512;
   const bool few = problem.sequences <= few_sequences(problem.shape, architecture);
   const bool by_rows = few && (problem.batch_invariant || !is_faster_cut(problem, architecture));
-  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0};
+  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0, 0};
   config.prepared = few && problem.tokens > 4 * kChunk && has_room_for_records(problem.shape);
   if (config.prepared != 0 || !fits_registers(config)) config.helpers = 1;
   config.groups = by_rows || config.value_panels() == 1 ? 1 : 2;
   if (!fits_registers(config)) config.groups = 1;
-  config.ahead += config.prepared;
-  while (config.ahead > 0 && config.shared_bytes() > architecture.max_shared_bytes) --config.ahead;
+  if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
   return {config, !can_be_chunked(problem), !problem.batch_invariant && !by_rows,
           problem.tokens <= problem.sequences * kShortSequence};
@@ -128,7 +128,7 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
   for (int bits = 0; bits < 128; ++bits) {
     const auto bit = [&](int index) { return bits >> index & 1; };
     choices.push_back(
-        {{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4) + bit(6), bit(6), 0},
+        {{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4), bit(6), 0, 0},
          0,
          !problem.batch_invariant,
          bit(5)});
@@ -139,8 +139,8 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
 const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture) {
   const PrefillConfig& config = choice.chunked;
   if (choice.recurrent != 0) return nullptr;
-  if (std::max({config.wgmma, config.prepared, choice.split, choice.persistent}) > 1) {
-    return "wgmma, prepared, split and persistent must be 0 or 1";
+  if (std::max({config.wgmma, config.ahead, config.prepared, choice.split, choice.persistent}) > 1) {
+    return "wgmma, ahead, prepared, split and persistent must be 0 or 1";
   }
   if (config.wgmma != 0 && !architecture.has_warp_groups()) return "wgmma needs sm_90";
   if (config.groups < 1 || config.groups > smaller(2, config.value_panels())) {
@@ -149,7 +149,6 @@ const char* objection(const PrefillChoice& choice, const jit::Architecture& arch
   if (config.stages < 1 || config.stages > 2) return "stages must be 1 or 2";
   if (config.helpers < 1 || config.helpers > 1 + config.ahead)
     return "helpers must be 1, or 2 with ahead=1";
-  if (config.ahead > 1 + config.prepared) return "ahead must be 0 or 1, or 2 with prepared=1";
   if (config.prepared != 0 && config.helpers != 1) return "prepared chunks need helpers=1";
   if (!fits_registers(config)) return "the state would not fit in the registers";
   if (config.shared_bytes() > architecture.max_shared_bytes)
@@ -157,14 +156,14 @@ const char* objection(const PrefillChoice& choice, const jit::Architecture& arch
   return nullptr;
 }
 
-std::array<ops::Knob, 8> knobs(PrefillChoice& choice) {
+std::array<ops::Knob, 9> knobs(PrefillChoice& choice) {
   return {{{"wgmma", &choice.chunked.wgmma},
            {"groups", &choice.chunked.groups},
            {"helpers", &choice.chunked.helpers},
            {"stages", &choice.chunked.stages},
            {"ahead", &choice.chunked.ahead},
            {"prepared", &choice.chunked.prepared},
-           {"split", &choice.split},
+           {"x", &choice.chunked.x},{"split", &choice.split},
            {"persistent", &choice.persistent}}};
 }
 
@@ -197,7 +196,7 @@ ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
   ops::Plan result;
   result.workspace_bytes = workspace.end;
   if (config.prepared != 0) {
-    const PrefillConfig preparing{problem.shape, config.wgmma, 0, 1, 1, 0, 0, 0};
+    const PrefillConfig preparing{problem.shape, config.wgmma, 0, 1, 1, 0, 0, 0, 0};
     result.add(
         {kPrepare, preparing, preparing.threads(), 1, preparing.shared_bytes()},
         1 + (problem.tokens / kChunk + problem.sequences) * (heads / config.sharing_heads()));
@@ -207,6 +206,7 @@ ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
   if (limit > 0) {
     PrefillConfig summary = config;
     summary.summarises = 1;
+    summary.groups = smaller(config.groups, config.key_panels());
     const ChainConfig chain{problem.shape};
     result.add({kChunked, summary, summary.threads(), 1, summary.shared_bytes()},
                smaller((limit - 1) * summary.blocks_per_segment(), target.sm_count));

@@ -1,4 +1,5 @@
 #include <limits>
+#include <sstream>
 
 #include "bench/floor.h"
 #include "jit/error.h"
@@ -56,9 +57,11 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
   const jit::Target target = device.target();
 
   // The first is the one asked for.
-  std::vector<std::string> configs = spec.op->configs(spec, *target.architecture);
-  configs.insert(configs.begin(), args.config == nullptr ? configs.front() : args.config);
-  if (args.sweep == 0) configs.resize(1);
+  const std::vector<std::string> legal = spec.op->configs(spec, *target.architecture);
+  std::vector<std::string> configs;
+  std::istringstream named(args.config == nullptr ? legal.front() : args.config);
+  while (named.good()) std::getline(named, configs.emplace_back(), ';');
+  if (args.sweep != 0) configs.insert(configs.end(), legal.begin(), legal.end());
   std::vector<ops::Plan> plans;
   std::size_t workspace_bytes = 0;
   for (const std::string& config : configs) {
@@ -96,7 +99,7 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
               {"sets", data.sets()},
               {"floor_us", time_floor(runtime, scope, timer, data, workload.least_bytes)}};
   report.update(results.front());
-  if (args.sweep != 0) {
+  if (results.size() > 1) {
     results.erase(results.begin());
     std::sort(results.begin(), results.end(),
               [](const Json& a, const Json& b) { return a["us"] < b["us"]; });

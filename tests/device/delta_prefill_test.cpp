@@ -39,7 +39,7 @@ void set_lengths(RuleRun& run, const Values& starts) {
 TEST_CASE("prefill: every way to give states", "[prefill]") {
   for (const Sequencing& layout : state_layouts({70, 130, 1, 0, 64})) {
     RuleCase given = prefill(kSmall, layout);
-    for (const char* config : {"prepared=0,ahead=1", "prepared=1,helpers=1,ahead=2"}) {
+    for (const char* config : {"prepared=0,ahead=1", "prepared=1,helpers=1,ahead=1"}) {
       given.config = config;
       RuleRun(given).run_and_check();
     }

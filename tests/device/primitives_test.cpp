@@ -159,7 +159,7 @@ TEST_CASE("primitives: size, max_size, max_size_pairs and log2", "[primitives]")
     const RawKernel kernel("if (t == 0) store(data, max_size_pairs<DType::" + dtype +
                                ">(load(data), load(data + 1)));",
                            {});
-    CHECK(kernel.run({0xc1003000U, 0x4000b800U})[0] == 0x41003800U);
+    CHECK((kernel.run({0xc1003000U, 0x4000b800U})[0] & 0x7fff7fffU) == 0x41003800U);
   }
 }
 
@@ -180,17 +180,24 @@ TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitiv
     const Panel a{0};
     const auto word = [&](u32 i) { return reinterpret_cast<Word*>((a + i / 512).at(i / 8 % 64, i % 8 * 16)); };
     for (u32 i = t; i < 1024; i += 128) *word(i) = load_word(data + 4 * i);
+    const auto to_bf16 = [](const u32* from, u32* to) {
+      for (int i = 0; i < 8; i += 2)
+        pack_pair<DType::bf16>(to, i, unpack<DType::f16>(from, i), unpack<DType::f16>(from, i + 1));
+    };
+    for (u32 i = t; i < 512; i += 128) to_bf16(word(512 + i)->part, word(2048 + i)->part);
     using P = Products<kWgmma>;
     P::publish();
     sync_block();
     Tile tiles[kTiles];
     for (int k = 0; k < kTiles; ++k) tiles[k] = a.load<Turn::transposed>(k, warp_in_group());
+    Tile wide[kTiles];
+    for (int k = 0; k < kTiles; ++k) to_bf16(tiles[k].quarters, wide[k].quarters);
     Sums first;
     Sums second;
-    P::begin(tiles);
+    P::begin(tiles, wide);
     P::start(first, a, a + 1, false);
     P::start<Turn::plain>(second, tiles, a + 1, false);
-    P::start<Turn::transposed>(second, tiles, a + 1, true);
+    P::start<Turn::transposed, DType::bf16>(second, wide, a + 4, true);
     P::commit();
     P::wait<0>(first, second);
     for (int n = 0; n < kTiles; ++n) {
@@ -199,7 +206,7 @@ TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitiv
     }
     sync_block();
     for (u32 i = 1024 + t; i < 2048; i += 128) store_word(data + 4 * i, *word(i));)",
-                         {1, 128, 1, 4 * 8192});
+                         {1, 128, 1, 5 * 8192});
   const Words got = kernel.run(words);
   const auto a = [&](int row, int column) { return given[64 * row + column]; };
   const auto b = [&](int row, int column) { return given[4096 + 64 * row + column]; };

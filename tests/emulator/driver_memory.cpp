@@ -3,6 +3,7 @@
 
 #include "tests/emulator/control.h"
 #include "tests/emulator/driver.h"
+#include "tests/emulator/tensor_map.h"
 
 using namespace lathe::emulator;
 
@@ -74,6 +75,29 @@ CUresult cuMemcpyDtoD(CUdeviceptr destination, CUdeviceptr source, std::size_t b
   LATHE_ENTER_WITH_CONTEXT();
   return copy(pointer(destination), pointer(source), bytes,
               is_allocated(destination, bytes) && is_allocated(source, bytes));
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* /*steps*/,
+                                CUtensorMapInterleave /*interleave*/, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion /*promotion*/,
+                                CUtensorMapFloatOOBfill /*fill*/) {
+  LATHE_ENTER_WITH_CONTEXT();
+  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 4 || swizzle != CU_TENSOR_MAP_SWIZZLE_128B ||
+      box[0] != 64 || box[1] * box[2] * box[3] != 64 || sizes[0] % 8 != 0) {
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  MappedTensor tensor{static_cast<char*>(data), {sizes[0]}, {2}, 0};
+  bool legal = reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
+  for (unsigned axis = 1; axis < rank; ++axis) {
+    tensor.sizes[axis] = sizes[axis];
+    tensor.strides[axis] = strides[axis - 1];
+    if (box[axis] > 1) tensor.row_axis = axis;
+    legal = legal && sizes[axis] > 0 && strides[axis - 1] % 16 == 0 && strides[axis - 1] >> 40 == 0;
+  }
+  std::memcpy(map, &tensor, sizeof(tensor));
+  return legal ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemsetD8(CUdeviceptr destination, unsigned char value, std::size_t bytes) {

@@ -10,6 +10,7 @@
 #include "jit/error.h"
 #include "tests/emulator/scheduler.h"
 #include "tests/emulator/tensor_cores.h"
+#include "tests/emulator/tensor_map.h"
 
 namespace lathe::emulator {
 namespace {
@@ -37,6 +38,7 @@ struct Thread {
   bool waited_for_prior_grid = false;
   u32 committed_groups = 0;
   std::vector<Copy> copies;
+  std::vector<Copy> stored_words;
   Products products;
   u32 cluster_round = 0;
   bool in_cluster_barrier = false;
@@ -50,7 +52,7 @@ struct Warp {
 
 struct Message {
   char* slot;
-  u64 bits;
+  Word bits;
   u32 bytes;
 };
 
@@ -102,6 +104,7 @@ class Cluster final : public Machine {
 
   u32 thread_index() override { return scheduler_.running() % grid_.threads; }
   u32 block_index() override { return first_block_ + rank(); }
+  u32 block_count() override { return grid_.blocks; }
   char* shared_memory() override { return shared_[rank()].data(); }
   void wait_for_prior_grid() override { thread().waited_for_prior_grid = true; }
 
@@ -160,18 +163,17 @@ class Cluster final : public Machine {
     emulator::store_quarters(tile, shared_memory(), rows, lane(), transposed);
   }
 
-  void multiply_add(float* sum, const u32* a, u32 left, u32 right, bool tf32) override {
-    (tf32 ? multiply_add_tf32 : emulator::multiply_add)(
-        sum, gather({a[0], a[1], a[2], a[3], left, right}), lane());
+  void multiply_add(float* sum, const u32* a, u32 left, u32 right, DType type) override {
+    emulator::multiply_add(sum, gather({a[0], a[1], a[2], a[3], left, right}), lane(), type);
   }
 
   void start_product(float* sums, const u32* a, u32 a_address, u32 b_address, bool transposed,
-                     bool adds) override {
+                     bool adds, DType type) override {
     const auto operand = [&](u32 address) {
-      return Operand{shared_memory(), grid_.shared_bytes, address * kWordBytes};
+      return Operand{shared_memory(), grid_.shared_bytes, address * kWordBytes, type};
     };
     const Rows rows = a == nullptr ? operand(a_address).rows_of(thread_index())
-                                   : rows_of(gather({a[0], a[1], a[2], a[3]}), lane());
+                                   : rows_of(gather({a[0], a[1], a[2], a[3]}), lane(), type);
     thread().products.start(sums, rows, operand(b_address), transposed, adds);
   }
 
@@ -223,7 +225,7 @@ class Cluster final : public Machine {
     }
   }
 
-  void send_to_block(u32 target, void* slot, u64 bits, u32 bytes, u64* address) override {
+  void send_to_block(u32 target, void* slot, Word bits, u32 bytes, u64* address) override {
     if (target >= grid_.cluster) scheduler_.fail("send to a block outside the cluster");
     if (blocks_[target].finished_threads == grid_.threads)
       scheduler_.fail("send to a finished block");
@@ -233,7 +235,40 @@ class Cluster final : public Machine {
     barrier.settle();
   }
 
+  // The panel is undefined until the phase ends.
+  void load_box(char* shared, const TensorMap& map, Corner corner, u64* address) override {
+    Barrier& barrier = barrier_at(rank(), address);
+    for_each_word(shared, map, corner, [&](u32 offset, const Word* global) {
+      std::memset(shared + offset, 0xff, kWordBytes);
+      barrier.messages.push_back(
+          {shared + offset, global == nullptr ? Word{} : *global, kWordBytes});
+      barrier.missing_bytes -= kWordBytes;
+    });
+    barrier.settle();
+  }
+
+  // The panel is read only at the wait.
+  void store_box(const char* shared, const TensorMap& map, Corner corner) override {
+    for_each_word(shared, map, corner, [&](u32 offset, Word* global) {
+      if (global != nullptr) thread().stored_words.push_back({global, shared + offset, 0});
+    });
+  }
+
+  void wait_for_stored_boxes() override {
+    for (const Copy& copy : std::exchange(thread().stored_words, {}))
+      *copy.destination = *static_cast<const Word*>(copy.source);
+  }
+
  private:
+  template <class Visit>
+  void for_each_word(const char* panel, const TensorMap& map, Corner corner, const Visit& visit) {
+    shared_offset(panel, MappedTensor::kRows * MappedTensor::kRowWords * kWordBytes);
+    MappedTensor::in(map).for_each_word(corner, [&](u32 offset, char* global) {
+      if (global != nullptr) check_access(global, kWordBytes, kWordBytes, "copy of a box");
+      visit(offset, reinterpret_cast<Word*>(global));
+    });
+  }
+
   u32 rank() const { return scheduler_.running() / grid_.threads; }
   Thread& thread() { return threads_[scheduler_.running()]; }
 
@@ -278,7 +313,7 @@ class Cluster final : public Machine {
   }
 
   void finish_thread() {
-    if (!thread().copies.empty()) scheduler_.fail("exit with async copies in flight");
+    if (!thread().copies.empty() || !thread().stored_words.empty()) scheduler_.fail("exit with async copies in flight");
     if (thread().products.in_flight()) scheduler_.fail("exit with products in flight");
     Block& block = blocks_[rank()];
     if (++block.finished_threads < grid_.threads) return;

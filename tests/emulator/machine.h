@@ -11,6 +11,7 @@ class Machine {
  public:
   virtual u32 thread_index() = 0;
   virtual u32 block_index() = 0;
+  virtual u32 block_count() = 0;
   virtual char* shared_memory() = 0;
   virtual void wait_for_prior_grid() = 0;
   virtual void check_access(const void* address, u32 bytes, u32 alignment, const char* what) = 0;
@@ -24,10 +25,11 @@ class Machine {
   virtual const u64* exchange(u64 offer) = 0;
   virtual void load_quarters(u32* tile, const char* row, bool transposed) = 0;
   virtual void store_quarters(char* row, const u32* tile, bool transposed) = 0;
-  virtual void multiply_add(float* sum, const u32* a, u32 left, u32 right, bool tf32) = 0;
+  // f32 stands for tf32.
+  virtual void multiply_add(float* sum, const u32* a, u32 left, u32 right, DType type) = 0;
   // `a_address` counts where `a` is null.
   virtual void start_product(float* sums, const u32* a, u32 a_address, u32 b_address,
-                             bool transposed, bool adds) = 0;
+                             bool transposed, bool adds, DType type) = 0;
   virtual void commit_products() = 0;
   virtual void wait_for_products(u32 pending) = 0;
   virtual void sync_block() = 0;
@@ -37,7 +39,10 @@ class Machine {
   virtual void init_barrier(u64* barrier) = 0;
   virtual void expect_bytes(u64* barrier, u32 bytes) = 0;
   virtual void wait_for_phase(u64* barrier, u32 parity) = 0;
-  virtual void send_to_block(u32 rank, void* slot, u64 bits, u32 bytes, u64* barrier) = 0;
+  virtual void send_to_block(u32 rank, void* slot, Word bits, u32 bytes, u64* barrier) = 0;
+  virtual void load_box(char* shared, const TensorMap& map, Corner corner, u64* barrier) = 0;
+  virtual void store_box(const char* shared, const TensorMap& map, Corner corner) = 0;
+  virtual void wait_for_stored_boxes() = 0;
 
  protected:
   ~Machine() = default;

@@ -23,16 +23,31 @@ const std::vector<float> kHalves = [] {
   return values;
 }();
 
+float value_of(u32 bits, DType type) {
+  return type == DType::f16 ? kHalves[bits] : std::bit_cast<float>(bits << 16);
+}
+
 // Of a row of 16, spread over the four lanes from `first` on and two of their registers.
-float element(const WarpOperands& operands, u32 first, int left, int right, int column) {
+float element(const WarpOperands& operands, u32 first, int left, int right, int column, DType type) {
   const u32 pair = operands[first + column % 8 / 2][column < 8 ? left : right];
-  return kHalves[pair >> (column % 2 * 16) & 0xffffU];
+  return value_of(pair >> (column % 2 * 16) & 0xffffU, type);
 }
 
 u64 place(const u64* rows, u32 quarter, u32 lane, u32 half, bool transposed) {
   const u32 row = lane / 4;
   const u32 column = lane % 4 * 2 + half;
   return rows[8 * quarter + (transposed ? column : row)] + u64{2} * (transposed ? row : column);
+}
+
+void multiply_add_tf32(float* sum, const WarpOperands& operands, u32 lane) {
+  const auto value = [&](u32 row, u32 k, u32 part) {
+    return std::bit_cast<float>(operands[4 * row + k % 4][part] & ~0x1fffU);
+  };
+  for (u32 i = 0; i < 4; ++i) {
+    for (u32 k = 0; k < 8; ++k) {
+      sum[i] += value(lane / 4, k, i / 2 + k / 4 * 2) * value(lane % 4 * 2 + i % 2, k, 4 + k / 4);
+    }
+  }
 }
 
 }  // namespace
@@ -51,32 +66,22 @@ void store_quarters(const u32* tile, char* shared, const u64* rows, u32 lane, bo
   }
 }
 
-Rows rows_of(const WarpOperands& operands, u32 lane) {
+Rows rows_of(const WarpOperands& operands, u32 lane, DType type) {
   Rows rows;
   for (int r = 0; r < 2; ++r) {
-    for (int k = 0; k < kDepth; ++k) rows[r][k] = element(operands, lane / 4 * 4, r, r + 2, k);
+    for (int k = 0; k < kDepth; ++k) rows[r][k] = element(operands, lane / 4 * 4, r, r + 2, k, type);
   }
   return rows;
 }
 
-void multiply_add(float* sum, const WarpOperands& operands, u32 lane) {
-  const Rows a = rows_of(operands, lane);
+void multiply_add(float* sum, const WarpOperands& operands, u32 lane, DType type) {
+  if (type == DType::f32) return multiply_add_tf32(sum, operands, lane);
+  const Rows a = rows_of(operands, lane, type);
   for (u32 c = 0; c < 2; ++c) {
     for (int k = 0; k < kDepth; ++k) {
-      const float b = element(operands, (lane % 4 * 2 + c) * 4, 4, 5, k);
+      const float b = element(operands, (lane % 4 * 2 + c) * 4, 4, 5, k, type);
       sum[c] += a[0][k] * b;
       sum[c + 2] += a[1][k] * b;
-    }
-  }
-}
-
-void multiply_add_tf32(float* sum, const WarpOperands& operands, u32 lane) {
-  const auto value = [&](u32 row, u32 k, u32 part) {
-    return std::bit_cast<float>(operands[4 * row + k % 4][part] & ~0x1fffU);
-  };
-  for (u32 i = 0; i < 4; ++i) {
-    for (u32 k = 0; k < 8; ++k) {
-      sum[i] += value(lane / 4, k, i / 2 + k / 4 * 2) * value(lane % 4 * 2 + i % 2, k, 4 + k / 4);
     }
   }
 }
@@ -86,7 +91,7 @@ float Operand::at(u32 row, u32 column) const {
   const u32 swizzled = plain ^ (plain / kRowBytes % 8 * kWordBytes);
   u16 bits = 0xffff;
   if (swizzled < shared_bytes) std::memcpy(&bits, shared + swizzled, sizeof(bits));
-  return kHalves[bits];
+  return value_of(bits, type);
 }
 
 Rows Operand::rows_of(u32 thread) const {

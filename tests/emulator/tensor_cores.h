@@ -20,15 +20,15 @@ using Rows = std::array<std::array<float, kDepth>, 2>;
 void load_quarters(u32* tile, const char* shared, const u64* rows, u32 lane, bool transposed);
 void store_quarters(const u32* tile, char* shared, const u64* rows, u32 lane, bool transposed);
 
-Rows rows_of(const WarpOperands& operands, u32 lane);
-void multiply_add(float* sum, const WarpOperands& operands, u32 lane);
-void multiply_add_tf32(float* sum, const WarpOperands& operands, u32 lane);
+Rows rows_of(const WarpOperands& operands, u32 lane, DType type);
+void multiply_add(float* sum, const WarpOperands& operands, u32 lane, DType type);
 
 // Part of a swizzled panel. What lies outside shared memory reads as NaN.
 struct Operand {
   const char* shared;
   u32 shared_bytes;
   u32 offset;
+  DType type;
 
   float at(u32 row, u32 column) const;
   Rows rows_of(u32 thread) const;

@@ -59,6 +59,7 @@ using emulator::reinterpret;
 
 inline u32 thread_index() { return machine->thread_index(); }
 inline u32 block_index() { return machine->block_index(); }
+inline u32 block_count() { return machine->block_count(); }
 inline char* shared_memory() { return machine->shared_memory(); }
 inline void wait_for_prior_grid() { machine->wait_for_prior_grid(); }
 inline void release_next_grid() {}
@@ -131,12 +132,13 @@ void store_quarters(char* row, const u32 (&tile)[4]) {
   machine->store_quarters(row, tile, kTransposed);
 }
 
-inline void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 right) {
-  machine->multiply_add(sum, a, left, right, false);
+template <DType T = DType::f16>
+void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 right) {
+  machine->multiply_add(sum, a, left, right, T);
 }
 
 inline void multiply_add_tf32(float* sum, const u32 (&a)[4], u32 left, u32 right) {
-  machine->multiply_add(sum, a, left, right, true);
+  machine->multiply_add(sum, a, left, right, DType::f32);
 }
 
 inline u32 round_to_tf32(float value) {
@@ -145,17 +147,18 @@ inline u32 round_to_tf32(float value) {
 
 inline u32 operand_address(const char* shared) { return (shared - shared_memory()) / kWordBytes; }
 
-template <bool kTransposed>
+template <bool kTransposed, DType T = DType::f16>
 void start_product(float (&sums)[32], const u32 (&a)[4], u32 b, bool adds) {
-  machine->start_product(sums, a, 0, b, kTransposed, adds);
+  machine->start_product(sums, a, 0, b, kTransposed, adds, T);
 }
 
 inline void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
-  machine->start_product(sums, nullptr, a, b, false, adds);
+  machine->start_product(sums, nullptr, a, b, false, adds, DType::f16);
 }
 
 inline void pin(float (&/*sums*/)[32]) {}
 inline void pin(u32 (&/*a*/)[4]) {}
+inline u32 hidden(u32 value) { return value; }
 inline void fence_registers() {}
 inline void fence_operands() {}
 inline void commit_products() { machine->commit_products(); }
@@ -182,8 +185,20 @@ inline void wait_for_phase(u64* barrier, u32 parity) { machine->wait_for_phase(b
 
 template <class T>
 void send_to_block(u32 rank, T* slot, T value, u64* barrier) {
-  machine->send_to_block(rank, slot, reinterpret<u64>(value), sizeof(T), barrier);
+  machine->send_to_block(rank, slot, reinterpret<Word>(value), sizeof(T), barrier);
 }
+
+inline bool is_elected() { return shuffle(thread_index(), 0) == thread_index(); }
+
+inline void load_box(char* shared, const TensorMap& map, Corner corner, u64* barrier) {
+  machine->load_box(shared, map, corner, barrier);
+}
+
+inline void store_box(const char* shared, const TensorMap& map, Corner corner) {
+  machine->store_box(shared, map, corner);
+}
+
+inline void wait_for_stored_boxes() { machine->wait_for_stored_boxes(); }
 
 inline u32 funnel_right(u32 low, u32 high, u32 bits) {
   return static_cast<u32>((u64{high} << 32 | low) >> bits % 32);
@@ -224,7 +239,8 @@ u32 max_size_pairs(u32 a, u32 b) {
   const auto own = [](u32 bits) {
     return (bits & 0x7fffU) > (T == DType::f16 ? 0x7c00U : 0x7f80U) ? 0 : bits & 0x7fffU;
   };
-  return larger(own(a), own(b)) | larger(own(a >> 16), own(b >> 16)) << 16;
+  return larger(own(a), own(b)) | larger(own(a >> 16), own(b >> 16)) << 16 |
+         ((a ^ b) & 0x80008000U);
 }
 
 inline float rsqrt(float value) { return 1 / __builtin_sqrtf(value); }

@@ -1,0 +1,145 @@
+// 64 rows of a matrix with K columns, in a group's registers, as the left operand of products.
+//
+// Each row is kept times a power of two that brings it, and what is added to it, near 16. So fp16
+// operands serve data of any size.
+#pragma once
+
+#include "delta/prefill_pipeline.cuh"
+
+namespace lathe::delta {
+
+// A number for each of a lane's two rows.
+struct RowPair {
+  float rows[2];
+
+  LATHE_INLINE float for_sum(int i) const { return rows[Sums::half(i)]; }
+  LATHE_INLINE RowPair operator*(const RowPair& other) const {
+    return {{rows[0] * other.rows[0], rows[1] * other.rows[1]}};
+  }
+};
+
+// The largest size among a lane's elements of some tiles.
+template <DType T>
+class Largest {
+ public:
+  LATHE_INLINE void add(const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs_[i % 2] = ptx::max_size_pairs<T>(pairs_[i % 2], tile.quarters[i]);
+  }
+
+  LATHE_INLINE RowPair sizes() const {
+    return {{ptx::max_size(unpack<T>(pairs_, 0), unpack<T>(pairs_, 1)),
+             ptx::max_size(unpack<T>(pairs_, 2), unpack<T>(pairs_, 3))}};
+  }
+
+ private:
+  u32 pairs_[2] = {};
+};
+
+template <DType T = DType::f16, class Value>
+LATHE_INLINE void round_tiles(Tile (&tiles)[kTiles], const Value& value) {
+#pragma unroll
+  for (int i = 0; i < 32; i += 2)
+    pack_pair<T>(tiles[i / 8].quarters, i % 8, value(i), value(i + 1));
+}
+
+// By rows or by columns.
+template <class Factors>
+LATHE_INLINE void scale_sums(Sums& sums, const Factors& factors) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums.values[i] *= factors.for_sum(i);
+}
+
+template <PrefillConfig C>
+struct ScaledRows {
+  static constexpr int kPanels = C.key_panels();
+  // Wide rows are rounded a panel at a time, for want of registers.
+  static constexpr int kRounded = C.wgmma != 0 && kPanels <= 2 ? kPanels : 1;
+  static constexpr int kWidest = 60;  // exponent
+  using Rounded = Tile[kRounded][kTiles];
+  using Multiplier = Products<C.wgmma != 0>;
+
+  Sums panels[kPanels];
+  int exponents[2] = {};
+
+  LATHE_INLINE RowPair up() const { return {{power(exponents[0]), power(exponents[1])}}; }
+  LATHE_INLINE RowPair down() const { return {{power(-exponents[0]), power(-exponents[1])}}; }
+
+  LATHE_INLINE void scale(const RowPair& factors) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) scale_sums(panels[panel], factors);
+  }
+
+  // Whether any lane's scaled sizes call for adapt(). It is cheap, and may err towards yes.
+  LATHE_INLINE bool doubts(const RowPair& sizes) const {
+    // With || and &&, the lanes would part ways, for a tenth of a chunk's time.
+    u32 off = 0;
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      off |= u32{sizes.rows[h] >= 128} | (u32{sizes.rows[h] < 0.25F} & u32{exponents[h] < kWidest});
+    return ptx::ballot(off != 0) != 0;
+  }
+
+  // Rescales the rows to suit themselves and values of these true sizes. Returns the factors.
+  LATHE_INLINE RowPair adapt(const RowPair& others) {
+    RowPair own{};
+#pragma unroll
+    for (int i = 0; i < 32 * kPanels; ++i) {
+      float& size = own.rows[Sums::half(i)];
+      size = ptx::max_size(size, panels[i / 32].values[i % 32]);
+    }
+    own = own * down();
+    RowPair change;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      float size = ptx::max_size(own.rows[h], others.rows[h]);
+      size = ptx::max_size(size, ptx::shuffle_xor(size, 1));
+      size = ptx::max_size(size, ptx::shuffle_xor(size, 2));
+      const int wanted =
+          smaller(larger(131 - static_cast<int>(ptx::bits_of(size) >> 23), -kWidest), kWidest);
+      change.rows[h] = power(wanted - exponents[h]);
+      exponents[h] = wanted;
+    }
+    scale(change);
+    return change;
+  }
+
+  // Calls use(first panel) with each batch of panels in `rounded`.
+  template <class Use>
+  LATHE_INLINE void round(Rounded& rounded, const Use& use) const {
+#pragma unroll
+    for (int first = 0; first < kPanels; first += kRounded) {
+      if (first > 0) Multiplier::template wait<0>();
+#pragma unroll
+      for (int i = 0; i < kRounded * kTiles; ++i)
+        rounded[i / kTiles][i % kTiles] = panels[first + i / kTiles].tile(i % kTiles);
+      Multiplier::begin(rounded);
+      use(first);
+    }
+  }
+
+  // Starts the part of rows keys^T that such a batch gives.
+  LATHE_INLINE static void multiply(Sums& sums, Rounded& rounded, Panel keys, int first) {
+#pragma unroll
+    for (int i = 0; i < kRounded; ++i)
+      Multiplier::template start<Turn::plain>(sums, rounded[i], keys + (first + i), first + i > 0);
+    Multiplier::commit();
+  }
+
+  // Starts rows += weights keys.
+  LATHE_INLINE void add(Tile (&weights)[kTiles], Panel keys) {
+    Multiplier::begin(weights, panels);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      Multiplier::template start<Turn::transposed>(panels[panel], weights, keys + panel, true);
+    Multiplier::commit();
+  }
+
+ private:
+  LATHE_INLINE static float power(int exponent) {
+    return ptx::float_from_bits((127 + exponent) << 23);
+  }
+};
+
+}  // namespace lathe::delta

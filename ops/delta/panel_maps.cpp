@@ -1,0 +1,48 @@
+#include "ops/delta/panel_maps.h"
+
+#include <array>
+#include <cstring>
+
+#include "jit/driver.h"
+
+namespace lathe::delta {
+namespace {
+
+bool map_view(TensorMap& map, const TokenView& view, const Sequences& all, int heads, int width) {
+  const int sequences = all.cu_seqlens.columns != 0 ? 1 : all.count;
+  const std::array<int, 4> counts{width, heads, all.tokens, sequences};
+  const std::array<i64, 3> steps{view.head_stride, view.token_stride, view.sequence_stride};
+  std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(width)};
+  std::array<cuuint64_t, 3> strides{};
+  for (int axis = 1; axis < 4; ++axis) {
+    sizes[axis] = counts[axis];
+    strides[axis - 1] = counts[axis] == 1 ? kWordBytes : steps[axis - 1];
+    // The driver's manual has no word on repeated rows.
+    if (strides[axis - 1] == 0) return false;
+  }
+  constexpr std::array<cuuint32_t, 4> kBox{kChunk, 1, kChunk, 1};
+  constexpr std::array<cuuint32_t, 4> kDense{1, 1, 1, 1};
+  CUtensorMap encoded;
+  const CUresult result = jit::driver().encode_tensor_map(
+      &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), view.data, sizes.data(),
+      strides.data(), kBox.data(), kDense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  static_assert(sizeof(encoded) == sizeof(map));
+  std::memcpy(&map, &encoded, sizeof(map));
+  return result == CUDA_SUCCESS;
+}
+
+}  // namespace
+
+void map_panels(PrefillParams& params, const RuleShape& shape) {
+  const RuleParams& rule = params.rule;
+  const Sequences& all = rule.sequences;
+  params.mapped = all.tokens >= kChunk &&
+                  map_view(params.q_map, rule.q, all, shape.query_heads, shape.key_dim) &&
+                  map_view(params.k_map, rule.k, all, shape.key_heads, shape.key_dim) &&
+                  map_view(params.v_map, rule.v, all, shape.value_heads, shape.value_dim) &&
+                  map_view(params.out_map, rule.out, all, shape.heads(), shape.value_dim);
+}
+
+}  // namespace lathe::delta
