@@ -69,6 +69,8 @@ struct Kernel {
 struct Launch {
   Kernel kernel;
   std::uint32_t blocks = 0;
+  // Its clusters share the work, however many they are, and get no more than can run at once.
+  bool persistent = false;
 };
 
 Source render(const Kernel& kernel, const Architecture& architecture);

@@ -73,4 +73,12 @@ ReadyLaunch::ReadyLaunch(CUfunction function, const Device& device, unsigned blo
   }
 }
 
+unsigned ReadyLaunch::resident_clusters() {
+  const RelaxedCapture relaxed;
+  config_.attrs = attributes_.data();
+  int count = 0;
+  check(driver().resident_clusters(&count, function_, &config_), "ask how many clusters fit");
+  return count;
+}
+
 }  // namespace lathe::jit

@@ -30,6 +30,9 @@ class ReadyLaunch {
     check(launch_(&config_, function_, &argument, nullptr), "launch a kernel");
   }
 
+  // How many of its clusters the GPU can run at once.
+  unsigned resident_clusters();
+
  private:
   decltype(Driver::launch) launch_ = nullptr;
   CUfunction function_ = nullptr;

@@ -1,5 +1,6 @@
 #include "jit/runtime.h"
 
+#include <algorithm>
 #include <bit>
 
 namespace lathe::jit {
@@ -29,18 +30,24 @@ Runtime::Slot* Runtime::find(const std::atomic<Slot*>& bucket, const Kernel& ker
 ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
   const Kernel& kernel = launch.kernel;
   std::atomic<Slot*>& bucket = buckets_[hash_of(kernel) >> (64 - kBucketBits)];
-  const Slot* slot = find(bucket, kernel, scope);
-  CUfunction handle = slot == nullptr ? nullptr : slot->handle.load(std::memory_order_acquire);
-  if (handle == nullptr) {
-    handle = load_missing(bucket, kernel, scope);
+  Slot* slot = find(bucket, kernel, scope);
+  if (slot == nullptr || slot->handle.load(std::memory_order_acquire) == nullptr) {
+    slot = load_missing(bucket, kernel, scope);
   } else {
-    count_hit();
+    count_hits(1);
   }
-  return {handle,         scope.device(), launch.blocks,
-          kernel.threads, kernel.cluster, kernel.shared_bytes};
+  const auto with = [&](unsigned blocks) {
+    return ReadyLaunch(slot->handle, scope.device(), blocks, kernel.threads, kernel.cluster,
+                       kernel.shared_bytes);
+  };
+  if (!launch.persistent) return with(launch.blocks);
+  // Only the driver knows how the card's SMs are grouped. If none fits, the launch will say why.
+  if (slot->resident_clusters == 0)
+    slot->resident_clusters = std::max(with(kernel.cluster).resident_clusters(), 1U);
+  return with(std::min(launch.blocks, slot->resident_clusters * kernel.cluster));
 }
 
-CUfunction Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
+Runtime::Slot* Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
                                  const DeviceScope& scope) {
   const Device& device = scope.device();
   const Source source = render(kernel, *device.target().architecture);
@@ -66,9 +73,9 @@ CUfunction Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kerne
     binaries_.serve(source, driver().major(), load_entry);
   } else {
     if (slot->handle == nullptr) load_entry(*build->entry);
-    count_hit();
+    count_hits(1);
   }
-  return slot->handle;
+  return slot;
 }
 
 }  // namespace lathe::jit

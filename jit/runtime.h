@@ -26,8 +26,8 @@ class Runtime {
   // An op readies all its launches before the first, so that a miss leaves its outputs alone.
   ReadyLaunch ready(const Launch& launch, const DeviceScope& scope);
 
-  // For a launch that an op has kept from an earlier call.
-  void count_hit() { binaries_.counters().memory_hits.fetch_add(1, std::memory_order_relaxed); }
+  // For launches that an op has kept from an earlier call.
+  void count_hits(std::size_t count) { binaries_.counters().memory_hits.fetch_add(count, std::memory_order_relaxed); }
 
  private:
   struct Slot {
@@ -38,6 +38,7 @@ class Runtime {
     const unsigned long long context_id;
     Slot* const next;
     std::atomic<CUfunction> handle = nullptr;
+    std::atomic<unsigned> resident_clusters = 0;  // until a persistent launch asks
   };
 
   // One cubin, which every CUDA context of its architecture shares.
@@ -50,7 +51,7 @@ class Runtime {
 
   static Slot* find(const std::atomic<Slot*>& bucket, const Kernel& kernel,
                     const DeviceScope& scope);
-  CUfunction load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
+  Slot* load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
                           const DeviceScope& scope);
 
   std::uint64_t id_;

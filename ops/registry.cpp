@@ -1,5 +1,6 @@
 #include "ops/common/op.h"
 #include "ops/delta/ops.h"
+#include "ops/mhc/ops.h"
 #include "ops/norm/ops.h"
 
 namespace lathe::ops {
@@ -13,6 +14,10 @@ std::span<const Op> registry() {
       delta::decode_op(),
       delta::prefill_op(),
       delta::conv_op(),
+      mhc::op(mhc::Kind::pre),
+      mhc::op(mhc::Kind::post),
+      mhc::op(mhc::Kind::fused),
+      mhc::op(mhc::Kind::head),
   };
   return ops;
 }

@@ -49,8 +49,10 @@ foreach(label emulated gpu)
   lathe_test(${label}_backward ${label} ${device} device_tests [backward])
   lathe_test(${label}_decode ${label} ${device} device_tests "[decode],[conv]")
   lathe_test(${label}_prefill ${label} ${device} device_tests [prefill])
-  lathe_test(${label}_rest ${label} ${device} device_tests "~[forward]~[backward]~[decode]~[conv]~[prefill]")
+  lathe_test(${label}_mhc ${label} ${device} device_tests [mhc])
+  lathe_test(${label}_rest ${label} ${device} device_tests
+    "~[forward]~[backward]~[decode]~[conv]~[prefill]~[mhc]")
 endforeach()
-lathe_test(emulated_delta_sm80 emulated "emulator;LATHE_EMULATED_GPUS=80:16" device_tests
-  "prefill: sizes*,prefill: long*,decode: every way*,conv: every way*")
+lathe_test(emulated_sm80 emulated "emulator;LATHE_EMULATED_GPUS=80:16" device_tests
+  "prefill: sizes*,prefill: long*,decode: every way*,conv: every way*,mhc: each op*")
 lathe_test(emulated_allocations emulated emulator host_cost)

@@ -4,6 +4,7 @@
 
 #include "lathe/core.h"
 #include "lathe/delta.h"
+#include "lathe/mhc.h"
 #include "lathe/norm.h"
 #include "lathe/tools.h"
 

@@ -155,11 +155,12 @@ LATHE_INLINE void store_quarters(char* row, const u32 (&tile)[4]) {
   }
 }
 
-// sum += a b^T, for 8 rows of b, whose left and right quarters are given.
+// sum += a b^T, for 8 rows of b, whose left and right quarters are given. Were it not volatile, the
+// compiler would move it into a branch that only some lanes take, where it hangs.
 template <DType T = DType::f16>
 LATHE_INLINE void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 right) {
 #define LATHE_MMA(shape, type)                                                         \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                          \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                          \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                         \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(left), "r"(right))

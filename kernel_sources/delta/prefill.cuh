@@ -95,11 +95,11 @@ LATHE_INLINE void prefill(const PrefillParams& p) {
       carry_states<C>(p, group);
     }
   } else if (C.helpers == 2 && group == C.groups) {
-    if constexpr (kRebalances) ptx::give_up_registers<kGroups == 4 ? 80 - 8 * (C.x & 1) : 136>();
+    if constexpr (kRebalances) ptx::give_up_registers<kGroups == 4 ? 80 : 136>();
     multiply_chunks<C>(p.rule);
   } else {
     if constexpr (kRebalances)
-      ptx::give_up_registers<kGroups == 4 ? 48 + 8 * (C.x & 1) : C.groups == 2 ? 72 - 16 * C.summarises : 128>();
+      ptx::give_up_registers<kGroups == 4 ? 48 : C.groups == 2 ? 72 - 16 * C.summarises : 128>();
     load_and_invert_chunks<C>(p);
   }
 }

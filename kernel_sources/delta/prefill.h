@@ -23,7 +23,6 @@ struct PrefillConfig {
   int ahead;       // chunks that are on their way: 0 or 1
   int prepared;    // the first launch has prepared the chunks
   int summarises;  // rather than gives the output
-  int x;
 
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
   static constexpr int kVectorBytes =
@@ -88,7 +87,7 @@ struct ChainConfig {
 
   static constexpr int kRows = 16;  // of the state, for one block
 
-  constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0, 0, 0}; }
+  constexpr PrefillConfig layout() const { return {shape, 0, 1, 1, 1, 0, 0, 0}; }
   constexpr int threads() const { return 2 * layout().carry_columns(); }
   constexpr int row_pitch() const { return layout().carry_columns() + 8; }  // spares bank conflicts
   constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }

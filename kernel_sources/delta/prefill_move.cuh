@@ -131,7 +131,6 @@ class BoxMover {
   // The panel must have been published.
   LATHE_INLINE void store(Panel from, const Columns& columns, const Chunk& chunk) const {
     as_leader([&] {
-      if (C.x >> 2 & 1) ptx::fence_operands();
       ptx::store_box(from.start(), columns.map, corner(columns, chunk, 0)); });
   }
 

@@ -38,7 +38,7 @@ template <PrefillConfig C>
 LATHE_INLINE void store_lower(Stage<C> stage, const Sums& keys, const Sums& gamma, int warp) {
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    if (C.x >> 3 & 1 && tile > warp) continue;
+    if (tile > warp) continue;
     stage.inverse().template store<Turn::plain, C.wgmma != 0>(warp, tile,
                                                               decayed_tile(keys, gamma, tile, -1));
   }
@@ -68,8 +68,7 @@ LATHE_INLINE void multiply_keys(Stage<C> stage, int warp) {
   Sums sums;
   sync_group(C.groups);
   multiply_by_keys(sums, stage, stage.k());
-  Sums gamma = decay_between(stage.vectors().log2_decay, warp);
-  if (C.x >> 9 & 1) Multiplier::finish(gamma);
+  const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
   Multiplier::template wait<0>(sums);
   store_lower(stage, sums, gamma, warp);
   if constexpr (C.summarises == 0) {

@@ -13,7 +13,7 @@ class StatePanel {
 
  public:
   // With registers to spare, S Q^T runs while the residual is worked out.
-  static constexpr bool kRoomy = C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 3 + (C.x >> 5 & 1);
+  static constexpr bool kRoomy = C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 3;
   static constexpr bool kKeepsValues = C.wgmma != 0 && Rows::kPanels <= 2;
 
   // Takes `rows` rows of kColumns from `first_row` on. The rest is zero.
@@ -95,7 +95,6 @@ class StatePanel {
       if (adapts) scale_sums(gamma, change);
     }
     scale_sums(out, gamma);
-    if constexpr (!kRoomy && (C.x >> 1 & 1)) to_end = decays.to_end.for_sums();
 
     Multiplier::template wait<0>(work);
     Tile u[kTiles];
@@ -103,13 +102,13 @@ class StatePanel {
     Multiplier::begin(u, out);
     Multiplier::template start<Turn::plain>(out, u, stage.scores(), true);
     Multiplier::commit();
-    if constexpr (!kRoomy && !(C.x >> 1 & 1)) to_end = decays.to_end.for_sums();
+    if constexpr (!kRoomy) to_end = decays.to_end.for_sums();
     Tile decayed[kTiles];
     round_tiles(decayed, [&](int i) { return work.values[i] * to_end.values[i]; });
     state_.add(decayed, stage.k());
     Multiplier::template wait<1>(out);
     put_output(out, values, scale);
-    if constexpr (C.moves_boxes() && !(C.x >> 2 & 1)) Multiplier::publish();
+    if constexpr (C.moves_boxes()) Multiplier::publish();
     Multiplier::template wait<0>(state_.panels);
   }
 

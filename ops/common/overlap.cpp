@@ -1,5 +1,6 @@
 #include "ops/common/overlap.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -79,7 +80,7 @@ Region Region::of(const Argument& argument, bool written) {
 }
 
 void OverlapCheck::add(const Region& region) {
-  if (region.run_bytes == 0 || region.outer_count == 0) return;
+  if (data_ == Data::ignored || region.run_bytes == 0 || region.outer_count == 0) return;
   if (region.written && overlaps_itself(region)) reject_output(region.name);
   for (std::size_t i = 0; i < count_; ++i) {
     const Region& other = regions_[i];
@@ -93,7 +94,7 @@ void OverlapCheck::add(const Region& region) {
   regions_.at(count_++) = region;
 }
 
-void OverlapCheck::add_workspace(void* workspace, std::size_t given, std::size_t needed) {
+void require_workspace(const void* workspace, std::size_t given, std::size_t needed) {
   if (needed == 0) return;
   if (workspace == nullptr || given < needed) {
     reject("workspace must have ", needed, " bytes, got ",
@@ -102,6 +103,16 @@ void OverlapCheck::add_workspace(void* workspace, std::size_t given, std::size_t
   if (reinterpret_cast<std::uintptr_t>(workspace) % kWordBytes != 0) {
     reject("workspace must be aligned to ", kWordBytes, " bytes, got the address ", workspace);
   }
+}
+
+lathe_tensor workspace_view(void* workspace, std::size_t bytes) {
+  constexpr std::size_t kMost = std::size_t{1} << 48;
+  if (workspace == nullptr) return {};
+  return lathe_vector(workspace, LATHE_BOOL, static_cast<std::int64_t>(std::min(bytes, kMost)));
+}
+
+void OverlapCheck::add_workspace(void* workspace, std::size_t given, std::size_t needed) {
+  require_workspace(workspace, given, needed);
   add(Region::dense("workspace", workspace, static_cast<std::int64_t>(needed), true));
 }
 

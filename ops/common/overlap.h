@@ -31,16 +31,28 @@ struct Region {
   std::uintptr_t end() const { return start + (outer_count - 1) * outer_stride + token_bytes(); }
 };
 
+// Fails if it is too small or misaligned.
+void require_workspace(const void* workspace, std::size_t given, std::size_t needed);
+
+// As a tensor of bytes, or an absent one.
+lathe_tensor workspace_view(void* workspace, std::size_t bytes);
+
 class OverlapCheck {
  public:
+  // Without data, there is nothing to check.
+  explicit OverlapCheck(Data data = Data::needed) : data_(data) {}
+
   // Fails if this region clashes with itself or with one added before. Views that interleave, such
   // as q and k in one packed buffer, do not clash.
   void add(const Region& region);
 
   // Also fails if it is too small or misaligned.
   void add_workspace(void* workspace, std::size_t given, std::size_t needed);
+  // All of it, for ops that check before they plan.
+  void add_workspace(const lathe_tensor& view) { add(Region::dense("workspace", view.data, view.shape[0], true)); }
 
  private:
+  Data data_;
   std::array<Region, 24> regions_;
   std::size_t count_ = 0;
 };

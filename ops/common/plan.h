@@ -18,9 +18,9 @@ struct Plan {
   std::size_t workspace_bytes = 0;
 
   // A count past the grid's limit stays past it, for the driver to refuse.
-  void add(const jit::Kernel& kernel, std::int64_t blocks) {
+  void add(const jit::Kernel& kernel, std::int64_t blocks, bool persistent = false) {
     constexpr std::int64_t kMost = std::numeric_limits<std::uint32_t>::max();
-    slots.at(count++) = {kernel, static_cast<std::uint32_t>(std::min(blocks, kMost))};
+    slots.at(count++) = {kernel, static_cast<std::uint32_t>(std::min(blocks, kMost)), persistent};
   }
   std::span<const jit::Launch> launches() const { return {slots.data(), count}; }
 };

@@ -1,20 +1,31 @@
-// The launch of a one-kernel op, which skips the checks and the planner for a call that it knows.
+// The launches of an op, which skip the checks and the planner for a call that they know.
 #pragma once
 
 #include "jit/runtime.h"
 #include "ops/common/call_memo.h"
+#include "ops/common/overlap.h"
 #include "ops/common/planning.h"
 
 namespace lathe::ops {
 
-// A call that has passed its checks, and its launch for where it last ran.
+// What a call gives beside its tensors and options.
+struct CallSite {
+  const char* config;
+  CUstream stream;
+  const void* input;  // tells the device, at a pinch
+  // The signature must hold this, and `examine` must check it for overlaps.
+  const lathe_tensor* workspace = nullptr;
+};
+
+// A call that has passed its checks, and its launches for where it last ran.
 template <class Problem, class Params>
 struct CheckedCall {
   Problem problem{};
   Params params{};
   std::uint64_t runtime_id = 0;
   unsigned long long context_id = 0;
-  jit::ReadyLaunch launch;
+  std::size_t count = 0;
+  std::array<jit::ReadyLaunch, 2> launches;
 
   // Null if there is nothing to do.
   template <class Examine>
@@ -32,33 +43,42 @@ struct CheckedCall {
   }
 
   [[gnu::noinline]] void make_ready(jit::Runtime& runtime, const jit::DeviceScope& scope,
-                                    const char* forced) {
-    launch = runtime.ready(plan_for(problem, scope.device().target(), forced).launches()[0], scope);
-    runtime_id = forced == nullptr ? runtime.id() : 0;
+                                    const CallSite& site) {
+    runtime_id = 0;
+    const jit::Target target = scope.device().target();
+    const auto config = config_for(problem, *target.architecture, site.config);
+    const Plan planned = plan(problem, config, target);
+    if (site.workspace != nullptr)
+      require_workspace(site.workspace->data, site.workspace->shape[0], planned.workspace_bytes);
+    if constexpr (requires { adopt(params, problem, config, target); })
+      adopt(params, problem, config, target);
+    count = planned.count;
+    for (std::size_t i = 0; i < count; ++i) launches.at(i) = runtime.ready(planned.slots[i], scope);
+    runtime_id = site.config == nullptr ? runtime.id() : 0;
     context_id = scope.context_id();
   }
 };
 
 // examine(params) checks the call, fills the params in and returns the Problem. point(params) puts
-// this call's pointers into the params of an earlier one. `input` tells the device, at a pinch.
+// this call's pointers into the params of an earlier one. If some params follow from the planner's
+// choice, the family also provides adopt(params, problem, config, target).
 template <class Problem, class Params, class Examine, class Point>
-void launch_remembered(jit::Runtime& runtime, const Signature& signature, const char* config,
-                       CUstream stream, const void* input, const Examine& examine,
-                       const Point& point) {
+void launch_remembered(jit::Runtime& runtime, const Signature& signature, const CallSite& site,
+                       const Examine& examine, const Point& point) {
   using Call = CheckedCall<Problem, Params>;
   CallMemo<Call>& memo = CallMemo<Call>::of_this_thread();
   Call* call = memo.find(signature);
   if (call == nullptr) call = Call::check_anew(memo, signature, examine);
   if (call == nullptr) return;
-  const jit::DeviceScope scope(stream, input);
+  const jit::DeviceScope scope(site.stream, site.input);
   if (call->runtime_id == runtime.id() && call->context_id == scope.context_id() &&
-      config == nullptr) {
-    runtime.count_hit();
+      site.config == nullptr) {
+    runtime.count_hits(call->count);
   } else {
-    call->make_ready(runtime, scope, config);
+    call->make_ready(runtime, scope, site);
   }
   point(call->params);
-  call->launch(&call->params, stream);
+  for (std::size_t i = 0; i < call->count; ++i) call->launches[i](&call->params, site.stream);
 }
 
 }  // namespace lathe::ops

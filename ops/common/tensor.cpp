@@ -98,4 +98,34 @@ void require_contiguous(const Argument& argument, int axes) {
   }
 }
 
+std::int64_t merged_stride(const Argument& argument, int axes) {
+  const lathe_tensor& tensor = argument.tensor;
+  std::int64_t stride = 0;
+  std::int64_t positions = 1;
+  for (int axis = axes - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 1) continue;
+    if (positions == 1) stride = tensor.strides[axis];
+    std::int64_t expected = 0;
+    if (__builtin_mul_overflow(stride, positions, &expected) || tensor.strides[axis] != expected) {
+      reject(argument.name, " must have the stride ", expected, " on axis ", axis,
+             " (one stride must step through its first ", axes, " axes), got ",
+             tensor.strides[axis]);
+    }
+    positions *= tensor.shape[axis];
+  }
+  return stride;
+}
+
+void require_aligned(const Argument& argument, int axes, int bytes) {
+  const lathe_tensor& tensor = argument.tensor;
+  if (reinterpret_cast<std::uintptr_t>(tensor.data) % bytes != 0)
+    reject(argument.name, " must be aligned to ", bytes, " bytes, got the address ", tensor.data);
+  for (int axis = 0; axis < tensor.rank - axes; ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] * size_of(argument.dtype()) % bytes != 0) {
+      reject(argument.name, " must have strides that are multiples of ", bytes, " bytes, got ",
+             tensor.strides[axis], " elements on axis ", axis);
+    }
+  }
+}
+
 }  // namespace lathe::ops

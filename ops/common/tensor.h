@@ -24,6 +24,8 @@ struct DTypes {
 
 inline constexpr DTypes kReals{DType::f16, DType::f64, "fp16, bf16, fp32 or fp64"};
 inline constexpr DTypes kFloats{DType::f16, DType::f32, "fp16, bf16 or fp32"};
+inline constexpr DTypes kHalves{DType::f16, DType::bf16, "fp16 or bf16"};
+inline constexpr DTypes kSingles{DType::f32, DType::f32, "fp32"};
 inline constexpr DTypes kIndices{DType::i32, DType::i64, "int32 or int64"};
 inline constexpr DTypes kFlags{DType::flag, DType::flag, "bool"};
 
@@ -60,5 +62,11 @@ void require_rank(const Argument& argument, int least, int most, const char* axe
 
 // The last `axes` axes must be dense and row-major.
 void require_contiguous(const Argument& argument, int axes);
+
+// The one stride that steps through the first `axes` axes, or 0 if they have one position.
+std::int64_t merged_stride(const Argument& argument, int axes);
+
+// Each run of the last `axes` axes must begin at a multiple of `bytes`.
+void require_aligned(const Argument& argument, int axes, int bytes);
 
 }  // namespace lathe::ops

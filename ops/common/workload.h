@@ -27,6 +27,7 @@ struct Expectation {
   std::int64_t first;
   std::vector<double> values;
   int roundings = 1;
+  double tolerance = 0;  // relative; zero for that of the roundings
 };
 
 struct Call {
@@ -38,6 +39,22 @@ struct Call {
   CUstream stream;
 };
 
+// Views of one set of a workload's buffers.
+struct Views {
+  const std::vector<Buffer>& buffers;
+  const Call& call;
+
+  // The first axis takes up the rest.
+  lathe_tensor operator()(std::size_t slot, std::initializer_list<std::int64_t> rest = {}) const {
+    if (buffers[slot].dtype == DType::none) return {};
+    std::vector<std::int64_t> shape{buffers[slot].count};
+    shape.insert(shape.end(), rest);
+    for (const std::int64_t size : rest) shape[0] /= size;
+    return lathe_contiguous(call.buffers[slot], static_cast<lathe_dtype>(buffers[slot].dtype),
+                            static_cast<int>(shape.size()), shape.data());
+  }
+};
+
 // Gives `count` elements of an input from `first` on, and none for an absent one.
 using InputReader =
     std::function<std::vector<double>(std::size_t buffer, std::int64_t first, std::int64_t count)>;
@@ -45,7 +62,6 @@ using InputReader =
 struct Workload {
   std::vector<Buffer> buffers;
   std::int64_t least_bytes = 0;  // that any kernel for this problem must move
-  double tolerance = 0;          // relative; zero for that of the outputs' roundings
   std::function<void(const Call&)> run;
   std::function<std::vector<Expectation>(const InputReader&)> expect;
 };

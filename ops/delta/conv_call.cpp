@@ -106,7 +106,7 @@ ConvProblem describe_conv(const lathe_causal_conv1d_args& args) {
 
 void launch_conv(jit::Runtime& runtime, const lathe_causal_conv1d_args& args, CUstream stream) {
   ops::launch_remembered<ConvProblem, ConvParams>(
-      runtime, signature_of(args), args.config, stream, args.x.data,
+      runtime, signature_of(args), {args.config, stream, args.x.data},
       [&](ConvParams& params) { return examine(args, ops::Data::needed, params); },
       [&](ConvParams& params) { point_at(args, params); });
 }

@@ -47,7 +47,7 @@ DecodeProblem describe_decode(const lathe_gated_delta_args& args) {
 
 void launch_decode(jit::Runtime& runtime, const lathe_gated_delta_args& args, CUstream stream) {
   ops::launch_remembered<DecodeProblem, RuleParams>(
-      runtime, signature_of(args), args.config, stream, args.q.data,
+      runtime, signature_of(args), {args.config, stream, args.q.data},
       [&](RuleParams& params) { return examine(args, ops::Data::needed, params); },
       [&](RuleParams& params) { point_at(args, params); });
 }

@@ -36,7 +36,7 @@ struct PrefillChoice {
 PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture);
 std::vector<PrefillChoice> candidates(const PrefillProblem& problem);
 const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture);
-std::array<ops::Knob, 9> knobs(PrefillChoice& choice);
+std::array<ops::Knob, 8> knobs(PrefillChoice& choice);
 ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
                const jit::Target& target);
 

@@ -24,7 +24,6 @@ jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
               .add("ahead", c.ahead)
               .add("prepared", c.prepared)
               .add("summarises", c.summarises)
-              .add("x", c.x)
               .text(),
           c.groups == 0 && c.key_panels() <= 2 ? 4 : 1};
 }
@@ -111,7 +110,7 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
   constexpr std::int64_t kShortSequence = 512;
   const bool few = problem.sequences <= few_sequences(problem.shape, architecture);
   const bool by_rows = few && (problem.batch_invariant || !is_faster_cut(problem, architecture));
-  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0, 0};
+  PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0};
   config.prepared = few && problem.tokens > 4 * kChunk && has_room_for_records(problem.shape);
   if (config.prepared != 0 || !fits_registers(config)) config.helpers = 1;
   config.groups = by_rows || config.value_panels() == 1 ? 1 : 2;
@@ -128,7 +127,7 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
   for (int bits = 0; bits < 128; ++bits) {
     const auto bit = [&](int index) { return bits >> index & 1; };
     choices.push_back(
-        {{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4), bit(6), 0, 0},
+        {{problem.shape, bit(0), 1 + bit(1), 1 + bit(2), 1 + bit(3), bit(4), bit(6), 0},
          0,
          !problem.batch_invariant,
          bit(5)});
@@ -156,14 +155,14 @@ const char* objection(const PrefillChoice& choice, const jit::Architecture& arch
   return nullptr;
 }
 
-std::array<ops::Knob, 9> knobs(PrefillChoice& choice) {
+std::array<ops::Knob, 8> knobs(PrefillChoice& choice) {
   return {{{"wgmma", &choice.chunked.wgmma},
            {"groups", &choice.chunked.groups},
            {"helpers", &choice.chunked.helpers},
            {"stages", &choice.chunked.stages},
            {"ahead", &choice.chunked.ahead},
            {"prepared", &choice.chunked.prepared},
-           {"x", &choice.chunked.x},{"split", &choice.split},
+           {"split", &choice.split},
            {"persistent", &choice.persistent}}};
 }
 
@@ -196,7 +195,7 @@ ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
   ops::Plan result;
   result.workspace_bytes = workspace.end;
   if (config.prepared != 0) {
-    const PrefillConfig preparing{problem.shape, config.wgmma, 0, 1, 1, 0, 0, 0, 0};
+    const PrefillConfig preparing{problem.shape, config.wgmma, 0, 1, 1, 0, 0, 0};
     result.add(
         {kPrepare, preparing, preparing.threads(), 1, preparing.shared_bytes()},
         1 + (problem.tokens / kChunk + problem.sequences) * (heads / config.sharing_heads()));

@@ -47,31 +47,15 @@ std::vector<ops::Buffer> shared_buffers(const Lengths& batch, DType state, std::
           {dtype, batch.tokens() * out_size, true}};
 }
 
-// Views of one set of a workload's buffers.
-struct Views {
-  const std::vector<ops::Buffer>& buffers;
-  const ops::Call& call;
-
-  // The first axis takes up the rest.
-  lathe_tensor operator()(std::size_t slot, std::initializer_list<std::int64_t> rest = {}) const {
-    if (buffers[slot].dtype == DType::none) return {};
-    std::vector<std::int64_t> shape{buffers[slot].count};
-    shape.insert(shape.end(), rest);
-    for (const std::int64_t size : rest) shape[0] /= size;
-    return lathe_contiguous(call.buffers[slot], static_cast<lathe_dtype>(buffers[slot].dtype),
-                            static_cast<int>(shape.size()), shape.data());
-  }
-
-  template <class Args>
-  Args shared_args() const {
-    Args args{};
-    args.indices = (*this)(kIndices);
-    args.write_indices = (*this)(kWriteIndices);
-    args.cu_seqlens = (*this)(kStarts);
-    args.config = call.config;
-    return args;
-  }
-};
+template <class Args>
+Args shared_args(const ops::Views& views) {
+  Args args{};
+  args.indices = views(kIndices);
+  args.write_indices = views(kWriteIndices);
+  args.cu_seqlens = views(kStarts);
+  args.config = views.call.config;
+  return args;
+}
 
 enum : std::size_t { kQ = kOwnBuffers, kK, kV, kG, kBeta };
 
@@ -126,8 +110,8 @@ ops::Workload rule_workload(const BatchProblem& problem, const RuleShape& shape,
   }
 
   workload.run = [=, buffers = workload.buffers](const ops::Call& call) {
-    const Views views{buffers, call};
-    auto args = views.shared_args<lathe_gated_delta_args>();
+    const ops::Views views{buffers, call};
+    auto args = shared_args<lathe_gated_delta_args>(views);
     args.q = views(kQ, {shape.query_heads, shape.key_dim});
     args.k = views(kK, {shape.key_heads, shape.key_dim});
     args.v = views(kV, {shape.value_heads, shape.value_dim});
@@ -149,9 +133,9 @@ ops::Workload rule_workload(const BatchProblem& problem, const RuleShape& shape,
       for (const int head : {0, shape.heads() - 1})
         expect_head(shape, batch, !prefill, n, head, read, expected);
     }
+    for (ops::Expectation& part : expected) part.tolerance = prefill ? kChunkedTolerance : 0;
     return expected;
   };
-  if (prefill) workload.tolerance = kChunkedTolerance;
   return workload;
 }
 
@@ -182,8 +166,8 @@ ops::Workload workload_for(const ConvProblem& problem) {
                               batch.sequences * state_size * size_of(shape.state));
 
   workload.run = [=, buffers = workload.buffers](const ops::Call& call) {
-    const Views views{buffers, call};
-    auto args = views.shared_args<lathe_causal_conv1d_args>();
+    const ops::Views views{buffers, call};
+    auto args = shared_args<lathe_causal_conv1d_args>(views);
     args.x = views(kX, {channels});
     args.out = views(kOut, {channels});
     args.weight = views(kWeight, {shape.width});

@@ -95,7 +95,7 @@ ForwardProblem describe(Kind kind, const lathe_norm_args& args) {
 
 void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_args& args, CUstream stream) {
   ops::launch_remembered<ForwardProblem, ForwardParams>(
-      runtime, signature_of(kind, args), args.config, stream, args.x.data,
+      runtime, signature_of(kind, args), {args.config, stream, args.x.data},
       [&](ForwardParams& params) {
         const ForwardProblem problem = examine(kind, args, ops::Data::needed, params);
         params.rows = static_cast<u32>(problem.rows);

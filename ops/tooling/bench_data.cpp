@@ -83,7 +83,7 @@ void BenchData::fill(std::size_t index) {
   std::normal_distribution<double> normal(buffer.mean, buffer.deviation);
   std::vector<double>& pattern = patterns_[index];
   const bool drawn = buffer.pattern.empty();
-  pattern.resize(drawn ? std::min(buffer.count, kPatternLength) : buffer.pattern.size());
+  pattern.resize(std::min(buffer.count, drawn ? kPatternLength : std::ssize(buffer.pattern)));
   std::vector<char> bytes(pattern.size() * size_of(buffer.dtype));
   for (std::size_t i = 0; i < pattern.size(); ++i) {
     ops::write_element(buffer.dtype, bytes.data(), i, drawn ? normal(random) : buffer.pattern[i]);
@@ -128,7 +128,7 @@ Accuracy BenchData::check_outputs() const {
   struct Sums {
     double error = 0;
     double reference = 0;
-    int roundings = 0;
+    double tolerance = 0;
   };
   std::vector<Sums> sums(patterns_.size());
   for (const ops::Expectation& expected : expected_) {
@@ -138,7 +138,7 @@ Accuracy BenchData::check_outputs() const {
         set_memory(0) + offsets_[expected.buffer] + expected.first * size_of(dtype);
     check(driver().copy_to_host(bytes.data(), address_of(source), bytes.size()), "read an output");
     Sums& sum = sums[expected.buffer];
-    sum.roundings = expected.roundings;
+    sum.tolerance = expected.tolerance > 0 ? expected.tolerance : tolerance(dtype, expected.roundings);
     for (std::size_t i = 0; i < expected.values.size(); ++i) {
       const double difference = ops::read_element(dtype, bytes.data(), i) - expected.values[i];
       sum.error += difference * difference;
@@ -147,13 +147,11 @@ Accuracy BenchData::check_outputs() const {
   }
 
   Accuracy accuracy;
-  for (std::size_t i = 0; i < sums.size(); ++i) {
-    if (sums[i].error == 0) continue;
-    const double error = std::sqrt(sums[i].error / sums[i].reference);
+  for (const Sums& sum : sums) {
+    if (sum.error == 0) continue;
+    const double error = std::sqrt(sum.error / sum.reference);
     accuracy.error = std::isnan(error) ? HUGE_VAL : std::max(accuracy.error, error);
-    accuracy.correct &= error <= (workload_.tolerance > 0
-                                      ? workload_.tolerance
-                                      : tolerance(workload_.buffers[i].dtype, sums[i].roundings));
+    accuracy.correct &= error <= sum.tolerance;
   }
   return accuracy;
 }

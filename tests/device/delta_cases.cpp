@@ -114,7 +114,7 @@ lathe_gated_delta_args RuleRun::args() {
       SequenceData::shaped(checkpoints, {shape.heads(), shape.value_dim, shape.key_dim});
   args.batch_invariant = given.batch_invariant;
   if (given.prefill) {
-    require_ok(lathe_gated_delta_prefill_workspace_size(delta_context(), &args, 0, nullptr,
+    require_ok(lathe_gated_delta_prefill_workspace_size(shared_context(), &args, 0, nullptr,
                                                         &args.workspace_bytes));
     if (!workspace_ ||
         4 * workspace_->view().shape[2] != static_cast<std::int64_t>(args.workspace_bytes))
@@ -136,7 +136,7 @@ void RuleRun::launch() {
   const lathe_gated_delta_args call = args();
   if (workspace_) workspace_->upload();
   require_ok((given.prefill ? lathe_gated_delta_prefill : lathe_gated_delta_decode)(
-      delta_context(), &call, nullptr));
+      shared_context(), &call, nullptr));
   if (workspace_) workspace_->download();
 }
 
@@ -315,7 +315,7 @@ void ConvRun::run_and_check() {
   for (const bool reverse : {true, false}) {
     set_reverse(reverse);
     upload();
-    require_ok(lathe_causal_conv1d(delta_context(), &call, nullptr));
+    require_ok(lathe_causal_conv1d(shared_context(), &call, nullptr));
     check();
   }
 }

@@ -7,7 +7,7 @@
 #include "delta/conv.h"
 #include "delta/rule.h"
 #include "tests/support/array.h"
-#include "tests/support/context.h"
+#include "tests/support/backend.h"
 
 namespace lathe::test {
 
@@ -199,10 +199,6 @@ class ConvRun {
   Array x, out, weight, bias;
 };
 
-const Context& delta_context();
-
-// As lathe_explain lists them for the GPU.
-std::vector<std::string> configs_of(const Json& problem);
 Json problem_of(const char* op, const delta::RuleShape& shape);
 
 }  // namespace lathe::test

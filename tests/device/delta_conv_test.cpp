@@ -46,7 +46,7 @@ TEST_CASE("conv: many short sequences", "[conv]") {
 TEST_CASE("conv: every legal config gives the same bits", "[conv]") {
   ConvCase given{.sequencing = {{70, 2, 9}}};
   const std::vector<std::string> configs =
-      configs_of({{"op", "causal_conv1d"}, {"channels", 72}, {"dtype", "bf16"}});
+      legal_configs({{"op", "causal_conv1d"}, {"channels", 72}, {"dtype", "bf16"}});
   REQUIRE(configs.size() > 4);
   std::string bits;
   for (const std::string& config : configs) {
@@ -65,6 +65,6 @@ TEST_CASE("conv: one token in place", "[conv]") {
   run.upload();
   lathe_causal_conv1d_args args = run.args();
   args.x = args.out;
-  require_ok(lathe_causal_conv1d(delta_context(), &args, nullptr));
+  require_ok(lathe_causal_conv1d(shared_context(), &args, nullptr));
   run.check();
 }

@@ -68,7 +68,7 @@ TEST_CASE("decode: strided and misaligned views", "[decode]") {
 TEST_CASE("decode: every legal config", "[decode]") {
   RuleCase given{.shape = {1, 1, 2, 24, 20, DType::bf16, DType::f32}, .sequencing = {{10, 1}}};
   const std::vector<std::string> configs =
-      configs_of(problem_of("gated_delta_decode", given.shape));
+      legal_configs(problem_of("gated_delta_decode", given.shape));
   REQUIRE(configs.size() > 4);
   for (const std::string& config : configs) {
     given.config = config;
@@ -101,7 +101,7 @@ TEST_CASE("decode: a sequence's bits do not depend on its batch", "[decode]") {
     tensor->shape[0] = 1;
   }
   run.upload();
-  require_ok(lathe_gated_delta_decode(delta_context(), &args, nullptr));
+  require_ok(lathe_gated_delta_decode(shared_context(), &args, nullptr));
   run.out.download();
   run.sequences.destination.download();
   const bool same = out == run.out.result(3) && state == run.sequences.destination.result(0);
@@ -117,7 +117,7 @@ TEST_CASE("decode: a captured graph replays with other indices", "[decode]") {
   captured.indices = others.view();
   const Stream stream;
   CUgraphExec graph = stream.capture(
-      [&] { require_ok(lathe_gated_delta_decode(delta_context(), &captured, stream)); });
+      [&] { require_ok(lathe_gated_delta_decode(shared_context(), &captured, stream)); });
   jit::check(jit::driver().copy_on_device(reinterpret_cast<CUdeviceptr>(captured.indices.data),
                                           reinterpret_cast<CUdeviceptr>(args.indices.data), 20),
              "copy");

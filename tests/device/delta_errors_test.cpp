@@ -17,7 +17,7 @@ auto refuser(const Args& good, Op op) {
   return [=](const char* message, const std::function<void(Args&)>& spoil) {
     Args args = good;
     spoil(args);
-    CHECK(op(delta_context(), &args, nullptr) == LATHE_ERROR_INVALID_ARGUMENT);
+    CHECK(op(shared_context(), &args, nullptr) == LATHE_ERROR_INVALID_ARGUMENT);
     CHECK_CONTAINS(lathe_last_error(), message);
   };
 }
@@ -117,7 +117,7 @@ TEST_CASE("delta: lengths and counts that make no sense stay in bounds", "[delta
     run.upload();
     lathe_gated_delta_args args = run.args();
     args.cu_seqlens = args.checkpoint_cu_starts = wild.view();
-    require_ok((prefill ? lathe_gated_delta_prefill : lathe_gated_delta_decode)(delta_context(),
+    require_ok((prefill ? lathe_gated_delta_prefill : lathe_gated_delta_decode)(shared_context(),
                                                                                 &args, nullptr));
     for (Array* written : {&run.out, &run.checkpoints, &run.sequences.destination})
       written->download();
@@ -129,7 +129,7 @@ TEST_CASE("delta: lengths and counts that make no sense stay in bounds", "[delta
   for (const bool drafts : {false, true}) {
     if (drafts) args.accepted = lathe_columns(wild.view(), 1, 3);
     run.upload();
-    require_ok(lathe_causal_conv1d(delta_context(), &args, nullptr));
+    require_ok(lathe_causal_conv1d(shared_context(), &args, nullptr));
     run.out.download();
     run.sequences.destination.download();
     CHECK(!run.out.unchanged());
@@ -142,8 +142,8 @@ TEST_CASE("delta: no sequences launch nothing", "[delta]") {
   lathe_gated_delta_args args = run.args();
   args.cu_seqlens.shape[0] = 1;
   args.indices.shape[0] = 0;
-  require_ok(lathe_gated_delta_decode(delta_context(), &args, nullptr));
-  require_ok(lathe_gated_delta_prefill(delta_context(), &args, nullptr));
+  require_ok(lathe_gated_delta_decode(shared_context(), &args, nullptr));
+  require_ok(lathe_gated_delta_prefill(shared_context(), &args, nullptr));
   check_unwritten(run.out, run.sequences);
 }
 
@@ -194,7 +194,7 @@ TEST_CASE("large: a slot past 2^31 and 2^32 elements", "[large]") {
   args.pool.shape[0] = slot + 1;
   args.pool.strides[0] = bytes / 2;
   jit::check(jit::driver().copy_on_device(far, small, bytes), "copy");
-  require_ok((prefill ? lathe_gated_delta_prefill : lathe_gated_delta_decode)(delta_context(),
+  require_ok((prefill ? lathe_gated_delta_prefill : lathe_gated_delta_decode)(shared_context(),
                                                                               &args, nullptr));
   jit::check(jit::driver().copy_on_device(small, far, bytes), "copy");
   run.check();

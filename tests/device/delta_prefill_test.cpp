@@ -142,7 +142,7 @@ TEST_CASE("prefill: every legal config gives the same bits", "[prefill]") {
   given.sequencing.lengths.insert(given.sequencing.lengths.end(), emulated() ? 15 : 300, 0);
   given.sequencing.lengths.insert(given.sequencing.lengths.end(), emulated() ? 2 : 300, 65);
   const std::vector<std::string> configs =
-      configs_of(problem_of("gated_delta_prefill", given.shape));
+      legal_configs(problem_of("gated_delta_prefill", given.shape));
   REQUIRE(configs.size() > 4);
   RuleRun run(given);
   std::map<std::string, std::string> bits;
@@ -221,7 +221,7 @@ TEST_CASE("prefill: decode goes on where it stopped", "[prefill]") {
   const lathe_gated_delta_args args = run.args();
   for (int t = 140; t < 150; ++t) {
     set_lengths(run, {1.0 * t, t + 1.0});
-    require_ok(lathe_gated_delta_decode(delta_context(), &args, nullptr));
+    require_ok(lathe_gated_delta_decode(shared_context(), &args, nullptr));
   }
   run.check();
 }

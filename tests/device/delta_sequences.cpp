@@ -235,15 +235,6 @@ double relative_error(const Values& got, const Values& expected) {
                                                            expected.begin(), 0.0));
 }
 
-const Context& delta_context() {
-  static const Context context;
-  return context;
-}
-
-std::vector<std::string> configs_of(const Json& problem) {
-  return delta_context().explain(problem, current_device().architecture->name)["configs"];
-}
-
 Json problem_of(const char* op, const delta::RuleShape& shape) {
   return {{"op", op},
           {"query_heads", shape.query_heads},

@@ -56,11 +56,6 @@ void check_twice(Run& run) {
 
 }  // namespace
 
-const Context& shared_context() {
-  static const Context context;
-  return context;
-}
-
 Json NormCase::problem(bool backward) const {
   Json fields{
       {"op", concat(kind == Kind::rms ? "rms_norm" : "layer_norm", backward ? "_backward" : "")},

@@ -6,14 +6,11 @@
 
 #include "ops/norm/problem.h"
 #include "tests/support/array.h"
-#include "tests/support/context.h"
+#include "tests/support/backend.h"
 
 namespace lathe::test {
 
 using norm::Kind;
-
-// The context that most tests share, with the cache that the environment names.
-const Context& shared_context();
 
 struct NormCase {
   Kind kind = Kind::rms;

@@ -151,6 +151,17 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   return CUDA_SUCCESS;
 }
 
+CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction /*function*/,
+                                      const CUlaunchConfig* config) {
+  LATHE_ENTER_WITH_CONTEXT();
+  *count = 0;
+  for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      *count = current_context()->sm_count / static_cast<int>(attribute.value.clusterDim.x);
+  }
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
   LATHE_ENTER_WITH_CONTEXT();
   *stream = new CUstream_st{current_context()};

@@ -73,6 +73,15 @@ long driver_calls(const char* function) {
 
 const jit::Device& current_device() { return jit::DeviceScope(nullptr, nullptr).device(); }
 
+const Context& shared_context() {
+  static const Context context;
+  return context;
+}
+
+std::vector<std::string> legal_configs(const Json& problem) {
+  return shared_context().explain(problem, current_device().architecture->name)["configs"];
+}
+
 Stream::Stream() { check(driver().create_stream(&stream_, CU_STREAM_DEFAULT), "create a stream"); }
 
 Stream::~Stream() { driver().destroy_stream(stream_); }

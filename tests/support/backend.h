@@ -5,6 +5,7 @@
 #include <string>
 
 #include "jit/device.h"
+#include "tests/support/context.h"
 
 namespace lathe::test {
 
@@ -28,6 +29,12 @@ long driver_calls(const char* function = "");
 
 // The GPU of the current context.
 const jit::Device& current_device();
+
+// One for all tests that count nothing.
+const Context& shared_context();
+
+// As lathe_explain lists them for the current GPU.
+std::vector<std::string> legal_configs(const Json& problem);
 
 class Stream {
  public:

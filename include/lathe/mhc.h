@@ -1,0 +1,69 @@
+/* Manifold-constrained hyper-connections, as in DeepSeek-V4. docs/mhc.md has the formulas.
+ *
+ * A token has n = 2 or 4 streams of H columns, and H is a multiple of 8. Tokens may have any number
+ * of axes, if one stride steps through them all. Rows of H are contiguous, and begin at multiples
+ * of 16 bytes. */
+#ifndef LATHE_MHC_H
+#define LATHE_MHC_H
+
+#include "lathe/core.h"
+
+/* Tensors that an op does not use must be absent. Each output may be the very same view as the
+ * input that it replaces: residual_out as residual, post_out as post, comb_out as comb, out as x. */
+typedef struct lathe_mhc_args {
+  size_t struct_size;
+  lathe_tensor residual; /* fp16 or bf16 [tokens..., n, H]; a stream stride of 0 repeats a row */
+
+  /* For post and fused. */
+  lathe_tensor x;            /* [tokens..., H], the output of the sub-layer that has just run */
+  lathe_tensor post;         /* fp32 [tokens..., n] */
+  lathe_tensor comb;         /* fp32 [tokens..., n, n]: source, then destination */
+  lathe_tensor residual_out; /* output, like residual */
+
+  /* For pre, fused and head. fn has n (n + 2) rows, or n for head. All four are contiguous. */
+  lathe_tensor fn;     /* fp32 [rows, n H] */
+  lathe_tensor base;   /* fp32 [rows] */
+  lathe_tensor scale;  /* fp32 [3], or [1] for head */
+  lathe_tensor weight; /* optional [H], with the residual's dtype: out goes through an RMSNorm */
+  lathe_tensor out;    /* output, [tokens..., H] */
+
+  /* For pre and fused. */
+  lathe_tensor post_out; /* output, like post */
+  lathe_tensor comb_out; /* output, like comb */
+
+  double rms_eps;
+  double pre_eps;
+  double sinkhorn_eps;
+  double norm_eps;
+  double post_mult;        /* 0 means 2 */
+  int32_t sinkhorn_iters;  /* up to 1000; 0 means 20 */
+  int32_t batch_invariant; /* nonzero: a token's bits do not depend on the others */
+  const char* config;      /* NULL, or one of the configs that lathe_explain lists, to force it */
+  void* workspace;         /* device memory, 16-byte aligned */
+  size_t workspace_bytes;
+} lathe_mhc_args;
+
+/* Each op has three functions, as in norm.h. The second and third need no data, and cover 1 to
+ * max_tokens tokens, or up to those of the call if max_tokens is 0. */
+
+/* From the streams: the gates, and the sub-layer's input. */
+LATHE_API lathe_status lathe_mhc_pre(lathe_context* context, const lathe_mhc_args* args, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_pre_prepare(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_pre_workspace_size(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+
+/* Mixes the streams, and adds x to them. */
+LATHE_API lathe_status lathe_mhc_post(lathe_context* context, const lathe_mhc_args* args, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_post_prepare(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_post_workspace_size(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+
+/* post, and then pre on its result with the next site's parameters. */
+LATHE_API lathe_status lathe_mhc_fused(lathe_context* context, const lathe_mhc_args* args, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_fused_prepare(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_fused_workspace_size(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+
+/* Collapses the streams after the last layer. */
+LATHE_API lathe_status lathe_mhc_head(lathe_context* context, const lathe_mhc_args* args, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_head_prepare(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_head_workspace_size(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+
+#endif

@@ -1,0 +1,140 @@
+// From a token's sums to its gates, and to the layer's input.
+#pragma once
+
+#include "mhc/mix.cuh"
+
+namespace lathe::mhc {
+
+LATHE_INLINE void add_to(Word& sum, const Word& term) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    sum.part[i] =
+        ptx::bits_of(ptx::float_from_bits(sum.part[i]) + ptx::float_from_bits(term.part[i]));
+  }
+}
+
+// One warp calls these two. The loads may be long on their way, so they are apart from the stores.
+template <Shape S>
+LATHE_INLINE float load_affine(const Params& p, u32 lane) {
+  if (lane < S.rows()) return ptx::load(p.base + lane);
+  return lane - kMaxRows < (S.has_gates() ? 3 : 1) ? ptx::load(p.scale + lane - kMaxRows) : 0;
+}
+
+LATHE_INLINE void store_affine(Affine& affine, u32 lane, float value) {
+  if (lane < kMaxRows) affine.base[lane] = value;
+  if (lane - kMaxRows < 3) affine.scale[lane - kMaxRows] = value;
+}
+
+// The first kWords of a token's sums.
+template <Shape S, int kWords>
+class Sums {
+ public:
+  LATHE_INLINE Sums(const Word* first, int stride, const Params& p) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words_[i] = first[i * stride];
+    float squares = 0;
+#pragma unroll
+    for (int s = 0; s < S.streams; ++s) squares += product(s, s);
+    rho_ = ptx::rsqrt(ptx::fma(squares, 1.0F / (S.streams * S.hidden), p.rms_eps));
+  }
+
+  // Of two streams, for a <= b.
+  LATHE_INLINE float product(int a, int b) const {
+    return at(2 * (a < 2 ? b : S.streams + b - 2) + a % 2);
+  }
+
+  LATHE_INLINE float logit(int row, const Affine& affine) const {
+    const float scale = affine.scale[smaller(row / S.streams, 2)];
+    return ptx::fma(rho_ * at(4 * S.gram_words() + row), scale, affine.base[row]);
+  }
+
+ private:
+  LATHE_INLINE float at(int i) const { return ptx::float_from_bits(words_[i / 4].part[i % 4]); }
+
+  Word words_[kWords];
+  float rho_;
+};
+
+// u = sum over s of pre[s] R[s]. The norm's sum of squares is pre^T G pre, for the streams' Gram
+// matrix G, which spares a second reduction over the splits.
+template <Shape S>
+LATHE_INLINE Word collapse(const Streams<S>& streams, const Sums<S, S.urgent_words()>& sums,
+                           const Affine& affine, const Word& weight, const Params& p) {
+  float pre[S.streams];
+#pragma unroll
+  for (int s = 0; s < S.streams; ++s) pre[s] = sigmoid(sums.logit(s, affine)) + p.pre_eps;
+  float u[kWordColumns];
+#pragma unroll
+  for (int column = 0; column < kWordColumns; ++column) {
+    u[column] = pre[0] * streams.at(0, column);
+#pragma unroll
+    for (int s = 1; s < S.streams; ++s)
+      u[column] = ptx::fma(pre[s], streams.at(s, column), u[column]);
+  }
+  const Word plain = pack<S.dtype>(u);
+  if (p.weight == nullptr) return plain;
+
+  float squares = 0;
+#pragma unroll
+  for (int a = 0; a < S.streams; ++a) {
+    float row = pre[a] * sums.product(a, a);
+#pragma unroll
+    for (int b = a + 1; b < S.streams; ++b) row = ptx::fma(2 * pre[b], sums.product(a, b), row);
+    squares = ptx::fma(pre[a], row, squares);
+  }
+  const float factor = ptx::rsqrt(ptx::fma(ptx::size(squares), 1.0F / S.hidden, p.norm_eps));
+#pragma unroll
+  for (int column = 0; column < kWordColumns; ++column) {
+    u[column] =
+        unpack<S.dtype>(plain.part, column) * factor * unpack<S.dtype>(weight.part, column);
+  }
+  return pack<S.dtype>(u);
+}
+
+// Divides each line of the matrix by its sum plus eps. Lines and their elements lie so far apart.
+template <int N, int kLineStep, int kElementStep>
+LATHE_INLINE void normalise(float (&matrix)[N * N], float eps) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    float* line = matrix + i * kLineStep;
+    float sum = line[0] + line[kElementStep];
+    if constexpr (N == 4) sum += line[2 * kElementStep] + line[3 * kElementStep];
+    const float factor = ptx::reciprocal(sum + eps);
+#pragma unroll
+    for (int j = 0; j < N; ++j) line[j * kElementStep] *= factor;
+  }
+}
+
+// One thread does it all: across lanes, the shuffles would take longer than the work.
+template <Shape S>
+LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& affine,
+                              const Params& p, u32 token) {
+  constexpr int kN = S.streams;
+  float post[kN];
+  float comb[kN * kN];
+#pragma unroll
+  for (int s = 0; s < kN; ++s) {
+    post[s] = p.post_mult * sigmoid(sums.logit(kN + s, affine));
+    float* row = comb + s * kN;
+#pragma unroll
+    for (int d = 0; d < kN; ++d) row[d] = sums.logit((2 + s) * kN + d, affine);
+    float most = row[0];
+#pragma unroll
+    for (int d = 1; d < kN; ++d) most = larger(most, row[d]);
+#pragma unroll
+    for (int d = 0; d < kN; ++d) row[d] = ptx::exp(row[d] - most);
+  }
+  Packed<DType::f32, kN>::round(post).store(p.post_out.at(token));
+  normalise<kN, kN, 1>(comb, 0);
+#pragma unroll
+  for (float& element : comb) element += p.sinkhorn_eps;
+  normalise<kN, 1, kN>(comb, p.sinkhorn_eps);
+#pragma unroll 1
+  for (int i = 1; i < p.sinkhorn_iters; ++i) {
+    normalise<kN, kN, 1>(comb, p.sinkhorn_eps);
+    normalise<kN, 1, kN>(comb, p.sinkhorn_eps);
+  }
+  Packed<DType::f32, kN * kN>::round(comb).store(p.comb_out.at(token));
+}
+
+}  // namespace lathe::mhc

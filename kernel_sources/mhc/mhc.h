@@ -1,0 +1,135 @@
+// What the host and the mHC kernels agree on.
+//
+// Blocks split a token's columns, and each reduces its own to a few sums: the products of the
+// streams with each other, and with the rows of fn. Once those are added up over the splits, they
+// give the gates and the factor of the fused norm. Either a cluster adds them up on the chip, in
+// one launch, or they go through the workspace to a second one.
+#pragma once
+
+#include "common/types.h"
+
+namespace lathe::mhc {
+
+constexpr int kTile = 8;           // tokens that a warp takes at once
+constexpr int kWordColumns = 8;    // of one token, for one thread
+constexpr int kWarpColumns = 32;   // of every token in the tile
+constexpr int kGroupRows = 8;      // of fn, for one product
+constexpr int kMaxWarps = 16;      // of a block that projects
+constexpr int kMaxRows = 24;       // of fn
+constexpr int kWaitingTiles = 4;   // whose Sinkhorn one warp runs together
+constexpr int kElementwise = 256;  // threads of a block that has a word for each
+
+enum class Kind : int { pre, post, fused, head };
+
+struct Shape {
+  Kind kind;
+  int hidden;
+  int streams;
+  DType dtype;
+
+  constexpr bool mixes() const { return kind == Kind::post || kind == Kind::fused; }
+  constexpr bool has_gates() const { return kind == Kind::pre || kind == Kind::fused; }
+  constexpr int rows() const { return has_gates() ? streams * (streams + 2) : streams; }
+  constexpr int row_groups() const { return ceil_div(rows(), kGroupRows); }
+
+  // A token's sums: pairs of streams with single ones from that pair on, and then the rows of fn.
+  constexpr int gram_words() const { return streams == 4 ? 3 : 1; }
+  constexpr int sum_words() const { return gram_words() + ceil_div(rows(), 4); }
+  // The first ones are all that it takes to collapse the streams.
+  constexpr int urgent_words() const { return gram_words() + 1; }
+
+  constexpr int elementwise_blocks() const { return ceil_div(hidden, kElementwise * kWordColumns); }
+};
+
+// What each block keeps of `base` and `scale`.
+struct alignas(kWordBytes) Affine {
+  float base[kMaxRows];
+  float scale[3];
+};
+
+struct ProjectConfig {
+  Shape shape;
+  int splits;
+  int single;  // the splits form a cluster, and finish the job in one launch
+  int fma;      // in fp32, token by token, and not on tensor cores
+  int ahead;    // tiles that L2 is asked for at the start, while fn is loaded
+
+  constexpr int warps() const { return ceil_div(ceil_div(shape.hidden, kWarpColumns), splits); }
+  constexpr int threads() const { return warps() * kWarpSize; }
+  constexpr int columns() const { return warps() * kWarpColumns; }
+
+  // As much of fn as fits stays in registers, and the rest in shared memory.
+  constexpr int held_groups() const {
+    return smaller(shape.row_groups(), warps() <= 8 ? 3 : warps() <= 12 ? 2 : 1);
+  }
+  constexpr int input_words() const { return shape.streams + (shape.mixes() ? 1 : 0); }
+  constexpr int tile_words() const { return kTile * shape.sum_words(); }
+  constexpr int urgent_tile_words() const { return kTile * shape.urgent_words(); }
+
+  // Where each part of shared memory begins, in words. The inputs come first.
+  constexpr int weights_at() const { return threads() * input_words(); }
+  constexpr int partials_at() const {
+    return weights_at() + threads() * (shape.row_groups() - held_groups()) * shape.streams * 2;
+  }
+  constexpr int inbox_at() const { return partials_at() + warps() * tile_words(); }
+  constexpr int totals_at() const {
+    return inbox_at() + splits * (urgent_tile_words() + tile_words());
+  }
+  constexpr int waiting_at() const { return totals_at() + 2 * urgent_tile_words(); }
+  constexpr int norm_weight_at() const { return waiting_at() + (kWaitingTiles + 1) * tile_words(); }
+  constexpr int affine_at() const { return norm_weight_at() + columns() / kWordColumns; }
+  constexpr int barriers_at() const { return affine_at() + sizeof(Affine) / kWordBytes; }
+  constexpr int shared_bytes() const {
+    return kWordBytes * (single != 0 ? barriers_at() + 1 : inbox_at());
+  }
+};
+
+struct FinishConfig {
+  Shape shape;
+
+  // One more warp runs Sinkhorn.
+  static constexpr int kThreads = kElementwise + kWarpSize;
+
+  constexpr int shared_bytes() const { return sizeof(Affine) + shape.sum_words() * kWordBytes; }
+};
+
+struct PostConfig {
+  Shape shape;
+};
+
+// Strides are in bytes.
+struct Tokens {
+  char* data;
+  i64 stream_stride;
+  u32 token_stride;
+
+  constexpr char* at(u32 token, int stream = 0) const {
+    return data + u64{token} * token_stride + stream * stream_stride;
+  }
+};
+
+struct Params {
+  Tokens x;
+  Tokens residual;
+  Tokens post;
+  Tokens comb;
+  Tokens residual_out;
+  Tokens post_out;
+  Tokens comb_out;
+  Tokens out;
+  const float* fn;
+  const float* base;
+  const float* scale;
+  const char* weight;  // may be null
+  Word* partials;      // [tokens, sum words, splits]
+  u32 tokens;
+  int splits;
+  float rms_eps;
+  float pre_eps;
+  float sinkhorn_eps;
+  float norm_eps;
+  float post_mult;
+  int sinkhorn_iters;
+};
+
+}  // namespace lathe::mhc

@@ -1,0 +1,25 @@
+// mhc_post. A thread has eight columns of one token.
+#pragma once
+
+#include "mhc/mix.cuh"
+
+namespace lathe::mhc {
+
+template <PostConfig C>
+LATHE_INLINE void post(const Params& p) {
+  constexpr u32 kWords = C.shape.hidden / kWordColumns;
+  const u64 word = u64{ptx::block_index()} * kElementwise + ptx::thread_index();
+  const auto token = static_cast<u32>(word / kWords);
+  const u32 column = word % kWords * kWordColumns;
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+  if (token >= p.tokens) return;
+  const Word x = ptx::load_word(p.x.at(token) + 2 * column);
+  const auto before = Streams<C.shape>::load(p.residual, token, column);
+  Mixer<C.shape> mixer;
+  mixer.post = mixer.post.load(p.post.at(token));
+  mixer.comb = mixer.comb.load(p.comb.at(token));
+  mixer.mix(x, before).store(p.residual_out, token, column);
+}
+
+}  // namespace lathe::mhc

@@ -1,0 +1,68 @@
+// mhc_fused, mhc_pre and mhc_head in one launch. R' stays in registers for one more round, while
+// its sums cross the cluster, and is then collapsed. Sinkhorn waits until a block owns a warp's
+// worth of tokens, which all blocks do in the same round.
+#pragma once
+
+#include "mhc/exchange.cuh"
+
+namespace lathe::mhc {
+
+// After a barrier that follows the round's totals.
+template <ProjectConfig C>
+LATHE_INLINE void finish_round(const Worker<C>& worker, u32 round, const Streams<C.shape>& streams,
+                               const Affine& affine, const Word& weight, const Params& p) {
+  constexpr u32 kPeriod = kWaitingTiles * C.splits;
+  const Place<C>& place = worker.place;
+  const u32 tile = worker.first + round * kTile;
+  if (worker.has_work(tile)) {
+    const Word* totals = Exchange<C>::urgent_totals(round) + place.g;
+    ptx::store_word(p.out.at(tile + place.g) + 2 * place.column,
+                    collapse<C.shape>(streams, {totals, kTile, p}, affine, weight, p));
+  }
+  if constexpr (C.shape.has_gates()) {
+    if (place.warp != C.warps() / 2 || (round % kPeriod != kPeriod - 1 && tile + kTile < worker.end))
+      return;
+    const u32 lane = place.thread % kWarpSize;
+    const u32 owned = round / kPeriod * kPeriod + lane / kTile * C.splits + place.split;
+    const u32 token = worker.first + owned * kTile + lane % kTile;
+    if (token >= worker.end) return;
+    store_gates<C.shape>({Exchange<C>::owned_totals(owned) + lane % kTile, kTile, p}, affine, p,
+                         token);
+  }
+}
+
+template <ProjectConfig C>
+LATHE_INLINE void single(const Params& p) {
+  Exchange<C>::begin();
+  Worker<C> worker(p);
+  const Place<C>& place = worker.place;
+  auto& affine = *reinterpret_cast<Affine*>(shared_words(C.affine_at()));
+  Word& weight = *shared_words(C.norm_weight_at() + place.warp * 4 + place.q);
+  if (p.weight != nullptr && place.g == 0)
+    ptx::copy_async_past_l1(&weight, p.weight + 2 * place.column, place.exists(place.column));
+  ptx::commit_copies();
+  if (place.warp == 0) store_affine(affine, place.thread, load_affine<C.shape>(p, place.thread));
+  Exchange<C>::wait_for_peers();
+
+  const u32 rounds = ceil_div<u32>(worker.end - worker.first, kTile);
+  Streams<C.shape> before{};
+  for (u32 round = 0; round <= rounds; ++round) {
+    const auto wait = [&] {
+      if (round > 0) Exchange<C>::wait(round - 1);
+    };
+    Streams<C.shape> streams{};
+    if (round < rounds) {
+      streams = worker.step(worker.first + round * kTile, wait);
+    } else {
+      wait();
+    }
+    if (round > 0) Exchange<C>::receive(place, round - 1);
+    ptx::sync_block();  // this round's sums and the last one's totals are written
+    if (round < rounds) Exchange<C>::send(place, round);
+    if (round > 0) finish_round(worker, round - 1, before, affine, weight, p);
+    before = streams;
+  }
+  ptx::wait_for_copies<0>();
+}
+
+}  // namespace lathe::mhc

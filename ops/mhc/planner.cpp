@@ -1,0 +1,157 @@
+#include "ops/mhc/planner.h"
+
+#include <bit>
+
+#include "ops/common/dtype.h"
+
+namespace lathe::mhc {
+namespace {
+
+std::string name_of(const Shape& shape) {
+  return concat(name_of(shape.kind), "_", ops::name_of(shape.dtype), "_h", shape.hidden, "_n",
+                shape.streams);
+}
+
+jit::Initializer initializer_of(const Shape& shape) {
+  return jit::Initializer().add("shape", jit::Initializer()
+                                             .add("kind", "mhc::Kind", shape.kind)
+                                             .add("hidden", shape.hidden)
+                                             .add("streams", shape.streams)
+                                             .add("dtype", "DType", shape.dtype));
+}
+
+jit::Specialisation specialise_project(const jit::Kernel& kernel) {
+  const auto c = kernel.config<ProjectConfig>();
+  return {name_of(c.shape.kind),
+          concat(name_of(c.shape), c.single != 0 ? "_single" : "_project",
+                 c.fma != 0 ? "_fma" : "_mma", "_s", c.splits, "_a", c.ahead),
+          initializer_of(c.shape)
+              .add("splits", c.splits)
+              .add("single", c.single)
+              .add("fma", c.fma)
+              .add("ahead", c.ahead)
+              .text()};
+}
+
+jit::Specialisation specialise_elementwise(const jit::Kernel& kernel) {
+  const auto shape = kernel.config<Shape>();
+  return {name_of(shape.kind), name_of(shape) + (shape.kind == Kind::post ? "" : "_finish"),
+          initializer_of(shape).text(), 3};
+}
+
+constexpr jit::KernelTemplate kSingle{"mhc/single.cuh", "mhc::single",  "mhc::ProjectConfig",
+                                      "mhc::Params",    sizeof(Params), specialise_project};
+constexpr jit::KernelTemplate kProject{"mhc/project.cuh", "mhc::project", "mhc::ProjectConfig",
+                                       "mhc::Params",     sizeof(Params), specialise_project};
+constexpr jit::KernelTemplate kFinish{"mhc/finish.cuh", "mhc::finish",  "mhc::FinishConfig",
+                                      "mhc::Params",    sizeof(Params), specialise_elementwise};
+constexpr jit::KernelTemplate kPost{"mhc/post.cuh", "mhc::post",    "mhc::PostConfig",
+                                    "mhc::Params",  sizeof(Params), specialise_elementwise};
+
+// The fewest splits that give a block no more than `warps`.
+int splits_for(const Shape& shape, int warps) {
+  return ceil_div(shape.hidden, warps * kWarpColumns);
+}
+
+}  // namespace
+
+// The token counts are where the paths' times cross on an H100.
+Choice choose(const Problem& problem, const jit::Architecture& architecture) {
+  constexpr std::int64_t kFmaTokens = 2;
+  constexpr std::int64_t kFewTokens = 128;
+  constexpr std::int64_t kSomeTokens = 1024;
+  constexpr int kMostSplits = 128;
+  const Shape& shape = problem.shape;
+  const std::int64_t tokens = problem.batch_invariant ? Problem::kMaxCount : problem.tokens;
+
+  // A cluster has its fn from L2 at one SM group's rate, so a few tokens are spread wider.
+  if (tokens <= kFewTokens && splits_for(shape, 4) > 1) {
+    const int warps = std::clamp(splits_for(shape, kMostSplits), 4, 12);
+    return {{shape, splits_for(shape, warps), 0, tokens <= kFmaTokens, 1}, kTile};
+  }
+
+  // Clusters of a power of two leave the fewest SMs over. Narrow splits start sooner, and wide ones
+  // then run faster.
+  const auto clustered = [&](int warps) {
+    const auto splits = static_cast<int>(std::bit_ceil<unsigned>(splits_for(shape, warps)));
+    return Choice{{shape, splits, 1, 0, 2}, kTile};
+  };
+  // Without a cluster, wide splits keep the workspace small. Twelve warps fit every card.
+  const auto apart = [&](int warps) {
+    return Choice{{shape, splits_for(shape, warps), 0, 0, 1}, kTile};
+  };
+  for (const Choice& choice : {clustered(tokens <= kSomeTokens ? 8 : kMaxWarps),
+                               clustered(kMaxWarps), apart(kMaxWarps)}) {
+    if (objection(choice, architecture) == nullptr) return choice;
+  }
+  return apart(12);
+}
+
+std::vector<Choice> candidates(const Problem& problem) {
+  std::vector<Choice> choices;
+  if (problem.shape.kind == Kind::post) return choices;
+  for (int fma = 0; fma <= (problem.tokens <= 64 ? 1 : 0); ++fma) {
+    for (const int splits : {1, 2, 4, 8, 16}) {
+      choices.push_back({{problem.shape, splits, 1, fma, 2}, kTile});
+    }
+    for (const int warps : {1, 2, 4, 8, 12, 16}) {
+      if (warps < 12 && problem.tokens > 512) continue;  // for the workspace's sake
+      choices.push_back({{problem.shape, splits_for(problem.shape, warps), 0, fma, 1}, kTile});
+    }
+  }
+  return choices;
+}
+
+const char* objection(const Choice& choice, const jit::Architecture& architecture) {
+  const ProjectConfig& config = choice.project;
+  if (config.single > 1 || config.fma > 1) return "single and fma must be 0 or 1";
+  if (config.ahead > 8) return "ahead must be from 0 to 8";
+  if (choice.tile < 1) return "tile must be at least 1";
+  if (config.splits < 1 || config.splits > splits_for(config.shape, 1) ||
+      config.warps() > kMaxWarps) {
+    return "splits must give each one from 32 to 512 columns";
+  }
+  if (config.single != 0 && config.splits > architecture.max_cluster) {
+    return "a single launch can have no more splits than a cluster has blocks";
+  }
+  if (config.shared_bytes() > architecture.max_shared_bytes) {
+    return "a split's part of fn would not fit in shared memory";
+  }
+  return nullptr;
+}
+
+std::array<ops::Knob, 5> knobs(Choice& choice) {
+  return {{{"single", &choice.project.single},
+           {"fma", &choice.project.fma},
+           {"splits", &choice.project.splits},
+           {"tile", &choice.tile},
+           {"ahead", &choice.project.ahead}}};
+}
+
+ops::Plan plan(const Problem& problem, const Choice& choice, const jit::Target& target) {
+  const Shape& shape = problem.shape;
+  const ProjectConfig& config = choice.project;
+  ops::Plan result;
+  if (shape.kind == Kind::post) {
+    result.add({kPost, PostConfig{shape}, kElementwise, 1, 0},
+               ceil_div<std::int64_t>(problem.tokens * shape.hidden, kElementwise * kWordColumns));
+    return result;
+  }
+  const auto wanted = ceil_div<std::int64_t>(problem.tokens, choice.tile);
+  // An SM has registers for eight warps that hold all of their fn.
+  const int resident = target.sm_count * larger(8 / config.warps(), 1);
+  const bool clustered = config.single != 0 && config.splits > 1;
+  const std::int64_t teams =
+      clustered ? wanted : smaller<std::int64_t>(wanted, larger(resident / config.splits, 1));
+  result.add({config.single != 0 ? kSingle : kProject, config, config.threads(),
+              clustered ? config.splits : 1, config.shared_bytes()},
+             teams * config.splits, clustered);
+  if (config.single != 0) return result;
+  const FinishConfig finish{shape};
+  result.add({kFinish, finish, FinishConfig::kThreads, 1, finish.shared_bytes()},
+             problem.tokens * shape.elementwise_blocks());
+  result.workspace_bytes = problem.tokens * config.splits * shape.sum_words() * kWordBytes;
+  return result;
+}
+
+}  // namespace lathe::mhc
