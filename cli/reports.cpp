@@ -83,7 +83,7 @@ void print_bench(const Json& report) {
   print_line("problem", problem_text(report["problem"]));
   print_line("gpu", plain(report["gpu"]));
   print_line("error", plain(report["error"]) + " (relative, against float64)");
-  std::printf("%10.2f us  floor: a copy at %.0f GB/s\n", floor,
+  std::printf("%10.2f us  floor: the least bytes at %.0f GB/s\n", floor,
               report["bytes"].get<double>() / floor / 1000);
   print_timing(report, floor);
   if (!report.contains("sweep")) return;

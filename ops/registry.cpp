@@ -1,3 +1,4 @@
+#include "ops/beam/ops.h"
 #include "ops/common/op.h"
 #include "ops/delta/ops.h"
 #include "ops/mhc/ops.h"
@@ -18,6 +19,8 @@ std::span<const Op> registry() {
       mhc::op(mhc::Kind::post),
       mhc::op(mhc::Kind::fused),
       mhc::op(mhc::Kind::head),
+      beam::top_op(),
+      beam::step_op(),
   };
   return ops;
 }

@@ -50,8 +50,9 @@ foreach(label emulated gpu)
   lathe_test(${label}_decode ${label} ${device} device_tests "[decode],[conv]")
   lathe_test(${label}_prefill ${label} ${device} device_tests [prefill])
   lathe_test(${label}_mhc ${label} ${device} device_tests [mhc])
+  lathe_test(${label}_beam ${label} ${device} device_tests [beam])
   lathe_test(${label}_rest ${label} ${device} device_tests
-    "~[forward]~[backward]~[decode]~[conv]~[prefill]~[mhc]")
+    "~[forward]~[backward]~[decode]~[conv]~[prefill]~[mhc]~[beam]")
 endforeach()
 lathe_test(emulated_sm80 emulated "emulator;LATHE_EMULATED_GPUS=80:16" device_tests
   "prefill: sizes*,prefill: long*,decode: every way*,conv: every way*,mhc: each op*")

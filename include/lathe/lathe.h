@@ -2,6 +2,7 @@
 #ifndef LATHE_LATHE_H
 #define LATHE_LATHE_H
 
+#include "lathe/beam.h"
 #include "lathe/core.h"
 #include "lathe/delta.h"
 #include "lathe/mhc.h"

@@ -1,4 +1,4 @@
-// The floor of a memory-bound op: a copy that moves as many bytes and does nothing else. It starts
+// The floor of a memory-bound op: a copy or a read of as many bytes, which does nothing else. It starts
 // as early and prefetches as far as the ops do, so that neither gains from that in a comparison.
 #pragma once
 
@@ -31,7 +31,9 @@ LATHE_INLINE void copy_words(const FloorParams& p) {
 #pragma unroll
   for (int i = 0; i < C.items; ++i) {
     const u64 index = first + i * C.threads;
-    if (index < p.words) ptx::store_word(p.destination + index, words[i]);
+    // A read needs a store that the compiler cannot rule out.
+    const bool stores = C.copies != 0 || (words[i].part[0] == 0x7fc5a5a5U && words[i].part[3] == 1);
+    if (index < p.words && stores) ptx::store_word(p.destination + index, words[i]);
   }
 }
 

@@ -267,6 +267,9 @@ LATHE_INLINE void take_registers() {
 
 LATHE_INLINE void sync_block() { __syncthreads(); }
 
+// Returns what was there before.
+LATHE_INLINE u32 add_shared(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
+
 // Barriers 1 to 15, for whole warps. A round ends when `threads` have synced or arrived.
 LATHE_INLINE void sync_on(u32 barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -385,6 +388,8 @@ LATHE_INLINE u32 funnel_right(u32 low, u32 high, u32 bits) {
   return __funnelshift_r(low, high, bits);
 }
 
+LATHE_INLINE u32 count_ones(u32 bits) { return __popc(bits); }
+
 LATHE_INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 LATHE_INLINE u32 bits_of(float value) { return __float_as_uint(value); }
 LATHE_INLINE double double_from_bits(u64 bits) { return __longlong_as_double(bits); }
@@ -414,7 +419,8 @@ LATHE_INLINE double fma(double a, double b, double c) { return __fma_rn(a, b, c)
 
 LATHE_INLINE float size(float value) { return ::fabsf(value); }
 
-// It passes over a NaN.
+// These pass over a NaN.
+LATHE_INLINE float max(float a, float b) { return ::fmaxf(a, b); }
 LATHE_INLINE float max_size(float a, float b) { return ::fmaxf(::fabsf(a), ::fabsf(b)); }
 
 // The same for each half of two pairs of fp16 or bf16, but with any sign.
@@ -438,6 +444,8 @@ LATHE_INLINE float rsqrt(float value) { return ::rsqrtf(value); }
 LATHE_INLINE double rsqrt(double value) { return ::rsqrt(value); }
 LATHE_INLINE double exp(double value) { return ::exp(value); }
 LATHE_INLINE float log2(float value) { return __log2f(value); }
+LATHE_INLINE float log(float value) { return ::logf(value); }
+LATHE_INLINE float pow(float base, float exponent) { return ::powf(base, exponent); }
 LATHE_INLINE float log1p(float value) { return ::log1pf(value); }
 LATHE_INLINE double reciprocal(double value) { return 1.0 / value; }
 

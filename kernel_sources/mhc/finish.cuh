@@ -1,4 +1,4 @@
-// The second of two launches. A block has some columns of one token. Each of its warps adds up one
+// The second of two launches. A block has some columns of one token. Each half of a warp adds up one
 // word of the sums over the splits. Then the last warp of a token's first block runs Sinkhorn,
 // while the others collapse the streams.
 #pragma once
@@ -10,54 +10,60 @@ namespace lathe::mhc {
 template <FinishConfig C>
 LATHE_INLINE void finish(const Params& p) {
   constexpr Shape kShape = C.shape;
-  static_assert(kShape.sum_words() * kWarpSize <= C.kThreads);
+  constexpr int kLanes = kWarpSize / 2;
   auto& affine = *reinterpret_cast<Affine*>(ptx::shared_memory());
   Word* totals = reinterpret_cast<Word*>(&affine + 1);
   const u32 thread = ptx::thread_index();
   const u32 warp = thread / kWarpSize;
   const u32 lane = thread % kWarpSize;
-  const u32 token = ptx::block_index() / kShape.elementwise_blocks();
-  const u32 part = ptx::block_index() % kShape.elementwise_blocks();
-  const u32 column = (part * kElementwise + thread) * kWordColumns;
-  const bool collapses = thread < kElementwise && column < kShape.hidden;
+  const u32 token = ptx::block_index() / C.blocks();
+  const u32 part = ptx::block_index() % C.blocks();
+  const auto column = [&](int i) { return ((part * C.words + i) * C.kCollapsing + thread) * kWordColumns; };
+  const auto collapses = [&](int i) { return thread < C.kCollapsing && column(i) < kShape.hidden; };
   ptx::release_next_grid();
   ptx::wait_for_prior_grid();
 
-  Streams<kShape> streams{};
-  Word weight{};
-  if (collapses) {
-    streams = streams.load(kShape.mixes() ? p.residual_out : p.residual, token, column);
-    if (p.weight != nullptr) weight = ptx::load_word(p.weight + 2 * column);
+  Streams<kShape> streams[C.words] = {};
+  Word weights[C.words] = {};
+#pragma unroll
+  for (int i = 0; i < C.words; ++i) {
+    if (!collapses(i)) continue;
+    streams[i] = Streams<kShape>::load(kShape.mixes() ? p.residual_out : p.residual, token, column(i));
+    if (p.weight != nullptr) weights[i] = ptx::load_word(p.weight + 2 * column(i));
   }
   const float parameter = warp == 0 ? load_affine<kShape>(p, lane) : 0;
-  if (warp < kShape.sum_words()) {
-    constexpr int kBatch = 4;  // loads in flight
-    const Word* partials = p.partials + (u64{token} * kShape.sum_words() + warp) * p.splits;
+  if (2 * warp < kShape.sum_words()) {
+    constexpr int kBatch = C.words == 1 ? 4 : 2;  // loads in flight
+    const u32 word = smaller<u32>(thread / kLanes, kShape.sum_words() - 1);
+    const Word* partials = p.partials + (u64{token} * kShape.sum_words() + word) * p.splits;
     Word sum{};
-    for (u32 split = lane; split < p.splits; split += kBatch * kWarpSize) {
+#pragma unroll 1
+    for (u32 split = lane % kLanes; split < p.splits; split += kBatch * kLanes) {
       Word terms[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (split + i * kWarpSize < p.splits)
-          terms[i] = ptx::load_word(partials + split + i * kWarpSize);
+        if (split + i * kLanes < p.splits) terms[i] = ptx::load_word(partials + split + i * kLanes);
       }
 #pragma unroll
       for (const Word& term : terms) add_to(sum, term);
     }
 #pragma unroll
-    for (u32& bits : sum.part)
-      bits = ptx::bits_of(sum_over_lanes<kWarpSize>(ptx::float_from_bits(bits)));
-    if (lane == 0) totals[warp] = sum;
+    for (u32& bits : sum.part) bits = ptx::bits_of(sum_over_lanes<kLanes>(ptx::float_from_bits(bits)));
+    if (thread == word * kLanes) totals[word] = sum;
   }
   if (warp == 0) store_affine(affine, lane, parameter);
   ptx::sync_block();  // the totals are written
 
-  if (collapses) {
-    ptx::store_word(p.out.at(token) + 2 * column,
-                    collapse<kShape>(streams, {totals, 1, p}, affine, weight, p));
+  if (collapses(0)) {
+    const Collapser<kShape> collapse({totals, 1, p}, affine, p);
+#pragma unroll
+    for (int i = 0; i < C.words; ++i) {
+      if (collapses(i))
+        ptx::store_word(p.out.at(token) + 2 * column(i), collapse(streams[i], weights[i]));
+    }
   }
   if constexpr (kShape.has_gates()) {
-    if (part == 0 && thread == kElementwise) store_gates<kShape>({totals, 1, p}, affine, p, token);
+    if (part == 0 && thread == C.kCollapsing) store_gates<kShape>({totals, 1, p}, affine, p, token);
   }
 }
 

@@ -58,38 +58,45 @@ class Sums {
 // u = sum over s of pre[s] R[s]. The norm's sum of squares is pre^T G pre, for the streams' Gram
 // matrix G, which spares a second reduction over the splits.
 template <Shape S>
-LATHE_INLINE Word collapse(const Streams<S>& streams, const Sums<S, S.urgent_words()>& sums,
-                           const Affine& affine, const Word& weight, const Params& p) {
-  float pre[S.streams];
+class Collapser {
+ public:
+  LATHE_INLINE Collapser(const Sums<S, S.urgent_words()>& sums, const Affine& affine, const Params& p)
+      : normalises_(p.weight != nullptr) {
 #pragma unroll
-  for (int s = 0; s < S.streams; ++s) pre[s] = sigmoid(sums.logit(s, affine)) + p.pre_eps;
-  float u[kWordColumns];
+    for (int s = 0; s < S.streams; ++s) pre_[s] = sigmoid(sums.logit(s, affine)) + p.pre_eps;
+    float squares = 0;
 #pragma unroll
-  for (int column = 0; column < kWordColumns; ++column) {
-    u[column] = pre[0] * streams.at(0, column);
+    for (int a = 0; a < S.streams; ++a) {
+      float row = pre_[a] * sums.product(a, a);
 #pragma unroll
-    for (int s = 1; s < S.streams; ++s)
-      u[column] = ptx::fma(pre[s], streams.at(s, column), u[column]);
+      for (int b = a + 1; b < S.streams; ++b) row = ptx::fma(2 * pre_[b], sums.product(a, b), row);
+      squares = ptx::fma(pre_[a], row, squares);
+    }
+    factor_ = ptx::rsqrt(ptx::fma(ptx::size(squares), 1.0F / S.hidden, p.norm_eps));
   }
-  const Word plain = pack<S.dtype>(u);
-  if (p.weight == nullptr) return plain;
 
-  float squares = 0;
+  LATHE_INLINE Word operator()(const Streams<S>& streams, const Word& weight) const {
+    float u[kWordColumns];
 #pragma unroll
-  for (int a = 0; a < S.streams; ++a) {
-    float row = pre[a] * sums.product(a, a);
+    for (int column = 0; column < kWordColumns; ++column) {
+      u[column] = pre_[0] * streams.at(0, column);
 #pragma unroll
-    for (int b = a + 1; b < S.streams; ++b) row = ptx::fma(2 * pre[b], sums.product(a, b), row);
-    squares = ptx::fma(pre[a], row, squares);
+      for (int s = 1; s < S.streams; ++s)
+        u[column] = ptx::fma(pre_[s], streams.at(s, column), u[column]);
+    }
+    const Word plain = pack<S.dtype>(u);
+    if (!normalises_) return plain;
+#pragma unroll
+    for (int column = 0; column < kWordColumns; ++column)
+      u[column] = unpack<S.dtype>(plain.part, column) * factor_ * unpack<S.dtype>(weight.part, column);
+    return pack<S.dtype>(u);
   }
-  const float factor = ptx::rsqrt(ptx::fma(ptx::size(squares), 1.0F / S.hidden, p.norm_eps));
-#pragma unroll
-  for (int column = 0; column < kWordColumns; ++column) {
-    u[column] =
-        unpack<S.dtype>(plain.part, column) * factor * unpack<S.dtype>(weight.part, column);
-  }
-  return pack<S.dtype>(u);
-}
+
+ private:
+  bool normalises_;
+  float pre_[S.streams];
+  float factor_;
+};
 
 // Divides each line of the matrix by its sum plus eps. Lines and their elements lie so far apart.
 template <int N, int kLineStep, int kElementStep>

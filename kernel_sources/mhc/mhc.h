@@ -17,7 +17,6 @@ constexpr int kGroupRows = 8;      // of fn, for one product
 constexpr int kMaxWarps = 16;      // of a block that projects
 constexpr int kMaxRows = 24;       // of fn
 constexpr int kWaitingTiles = 4;   // whose Sinkhorn one warp runs together
-constexpr int kElementwise = 256;  // threads of a block that has a word for each
 
 enum class Kind : int { pre, post, fused, head };
 
@@ -37,8 +36,6 @@ struct Shape {
   constexpr int sum_words() const { return gram_words() + ceil_div(rows(), 4); }
   // The first ones are all that it takes to collapse the streams.
   constexpr int urgent_words() const { return gram_words() + 1; }
-
-  constexpr int elementwise_blocks() const { return ceil_div(hidden, kElementwise * kWordColumns); }
 };
 
 // What each block keeps of `base` and `scale`.
@@ -86,15 +83,19 @@ struct ProjectConfig {
 
 struct FinishConfig {
   Shape shape;
+  int words;  // of each stream, for one thread
 
-  // One more warp runs Sinkhorn.
-  static constexpr int kThreads = kElementwise + kWarpSize;
+  static constexpr int kThreads = 256;
+  static constexpr int kCollapsing = kThreads - kWarpSize;  // the last warp runs Sinkhorn
 
+  constexpr int blocks() const { return ceil_div(shape.hidden, words * kCollapsing * kWordColumns); }
   constexpr int shared_bytes() const { return sizeof(Affine) + shape.sum_words() * kWordBytes; }
 };
 
 struct PostConfig {
   Shape shape;
+
+  static constexpr int kThreads = 256;
 };
 
 // Strides are in bytes.
@@ -123,7 +124,7 @@ struct Params {
   const char* weight;  // may be null
   Word* partials;      // [tokens, sum words, splits]
   u32 tokens;
-  int splits;
+  u32 splits;
   float rms_eps;
   float pre_eps;
   float sinkhorn_eps;

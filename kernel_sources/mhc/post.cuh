@@ -8,7 +8,7 @@ namespace lathe::mhc {
 template <PostConfig C>
 LATHE_INLINE void post(const Params& p) {
   constexpr u32 kWords = C.shape.hidden / kWordColumns;
-  const u64 word = u64{ptx::block_index()} * kElementwise + ptx::thread_index();
+  const u64 word = u64{ptx::block_index()} * C.kThreads + ptx::thread_index();
   const auto token = static_cast<u32>(word / kWords);
   const u32 column = word % kWords * kWordColumns;
   ptx::wait_for_prior_grid();

@@ -17,7 +17,7 @@ LATHE_INLINE void finish_round(const Worker<C>& worker, u32 round, const Streams
   if (worker.has_work(tile)) {
     const Word* totals = Exchange<C>::urgent_totals(round) + place.g;
     ptx::store_word(p.out.at(tile + place.g) + 2 * place.column,
-                    collapse<C.shape>(streams, {totals, kTile, p}, affine, weight, p));
+                    Collapser<C.shape>({totals, kTile, p}, affine, p)(streams, weight));
   }
   if constexpr (C.shape.has_gates()) {
     if (place.warp != C.warps() / 2 || (round % kPeriod != kPeriod - 1 && tile + kTile < worker.end))

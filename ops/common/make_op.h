@@ -6,6 +6,17 @@
 
 namespace lathe::ops {
 
+// At any run-time size.
+template <class Problem>
+std::vector<jit::Kernel> kernels_of(const Problem& problem, const jit::Architecture& architecture) {
+  std::vector<jit::Kernel> kernels;
+  sweep_plans(problem, Problem::kMaxCount, jit::typical_target(architecture), nullptr,
+              [&](const Plan& planned) {
+                for (const jit::Launch& launch : planned.launches()) kernels.push_back(launch.kernel);
+              });
+  return kernels;
+}
+
 // kProblemOf turns a Spec into the family's Problem.
 template <auto kProblemOf>
 Op make_op(const char* name, const char* summary, std::vector<Field> fields) {
@@ -19,15 +30,7 @@ Op make_op(const char* name, const char* summary, std::vector<Field> fields) {
             return legal_configs(kProblemOf(spec), architecture);
           },
           [](const Spec& spec, const jit::Architecture& architecture) {
-            const auto problem = kProblemOf(spec);
-            std::vector<jit::Kernel> kernels;
-            sweep_plans(problem, problem.kMaxCount, jit::typical_target(architecture), nullptr,
-                        [&](const Plan& planned) {
-                          for (const jit::Launch& launch : planned.launches()) {
-                            kernels.push_back(launch.kernel);
-                          }
-                        });
-            return kernels;
+            return kernels_of(kProblemOf(spec), architecture);
           },
           [](const Spec& spec) { return workload_for(kProblemOf(spec)); }};
 }

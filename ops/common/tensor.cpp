@@ -98,6 +98,14 @@ void require_contiguous(const Argument& argument, int axes) {
   }
 }
 
+std::int64_t count_positions(const Argument& argument, int axes) {
+  std::int64_t count = 1;
+  for (const std::int64_t size : argument.shape().first(axes)) {
+    if (__builtin_mul_overflow(count, size, &count)) count = INT64_MAX;
+  }
+  return count;
+}
+
 std::int64_t merged_stride(const Argument& argument, int axes) {
   const lathe_tensor& tensor = argument.tensor;
   std::int64_t stride = 0;

@@ -27,6 +27,7 @@ inline constexpr DTypes kFloats{DType::f16, DType::f32, "fp16, bf16 or fp32"};
 inline constexpr DTypes kHalves{DType::f16, DType::bf16, "fp16 or bf16"};
 inline constexpr DTypes kSingles{DType::f32, DType::f32, "fp32"};
 inline constexpr DTypes kIndices{DType::i32, DType::i64, "int32 or int64"};
+inline constexpr DTypes kInts{DType::i32, DType::i32, "int32"};
 inline constexpr DTypes kFlags{DType::flag, DType::flag, "bool"};
 
 struct Argument {
@@ -62,6 +63,9 @@ void require_rank(const Argument& argument, int least, int most, const char* axe
 
 // The last `axes` axes must be dense and row-major.
 void require_contiguous(const Argument& argument, int axes);
+
+// Of the first `axes` axes. It saturates.
+std::int64_t count_positions(const Argument& argument, int axes);
 
 // The one stride that steps through the first `axes` axes, or 0 if they have one position.
 std::int64_t merged_stride(const Argument& argument, int axes);

@@ -24,10 +24,7 @@ class Tensors {
     token_axes_ = argument.shape().first(residual.rank - 2);
     shape = checked_shape(kind, argument.shape().back(), residual.shape[residual.rank - 2],
                           argument.dtype());
-    // A product that wraps has a zero in it, or has been refused.
-    std::uint64_t product = 1;
-    for (const std::int64_t size : token_axes_) product *= size;
-    tokens = static_cast<std::int64_t>(product);
+    tokens = ops::count_positions(argument, residual.rank - 2);
     if (tokens > Problem::kMaxCount)
       reject("there may be up to ", Problem::kMaxCount, " tokens, got ", tokens);
   }

@@ -33,10 +33,15 @@ jit::Specialisation specialise_project(const jit::Kernel& kernel) {
               .text()};
 }
 
-jit::Specialisation specialise_elementwise(const jit::Kernel& kernel) {
-  const auto shape = kernel.config<Shape>();
-  return {name_of(shape.kind), name_of(shape) + (shape.kind == Kind::post ? "" : "_finish"),
-          initializer_of(shape).text(), 3};
+jit::Specialisation specialise_finish(const jit::Kernel& kernel) {
+  const auto [shape, words] = kernel.config<FinishConfig>();
+  return {name_of(shape.kind), concat(name_of(shape), "_finish_w", words),
+          initializer_of(shape).add("words", words).text(), words == 1 ? 4 : words == 2 ? 3 : 2};
+}
+
+jit::Specialisation specialise_post(const jit::Kernel& kernel) {
+  const Shape shape = kernel.config<PostConfig>().shape;
+  return {name_of(shape.kind), name_of(shape), initializer_of(shape).text(), 3};
 }
 
 constexpr jit::KernelTemplate kSingle{"mhc/single.cuh", "mhc::single",  "mhc::ProjectConfig",
@@ -44,9 +49,9 @@ constexpr jit::KernelTemplate kSingle{"mhc/single.cuh", "mhc::single",  "mhc::Pr
 constexpr jit::KernelTemplate kProject{"mhc/project.cuh", "mhc::project", "mhc::ProjectConfig",
                                        "mhc::Params",     sizeof(Params), specialise_project};
 constexpr jit::KernelTemplate kFinish{"mhc/finish.cuh", "mhc::finish",  "mhc::FinishConfig",
-                                      "mhc::Params",    sizeof(Params), specialise_elementwise};
+                                      "mhc::Params",    sizeof(Params), specialise_finish};
 constexpr jit::KernelTemplate kPost{"mhc/post.cuh", "mhc::post",    "mhc::PostConfig",
-                                    "mhc::Params",  sizeof(Params), specialise_elementwise};
+                                    "mhc::Params",  sizeof(Params), specialise_post};
 
 // The fewest splits that give a block no more than `warps`.
 int splits_for(const Shape& shape, int warps) {
@@ -65,20 +70,21 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
   const std::int64_t tokens = problem.batch_invariant ? Problem::kMaxCount : problem.tokens;
 
   // A cluster has its fn from L2 at one SM group's rate, so a few tokens are spread wider.
-  if (tokens <= kFewTokens && splits_for(shape, 4) > 1) {
+  // The more each block of a cluster would load, the longer that pays.
+  if (tokens <= (splits_for(shape, 8) > architecture.max_cluster ? 2 : 1) * kFewTokens && splits_for(shape, 4) > 1) {
     const int warps = std::clamp(splits_for(shape, kMostSplits), 4, 12);
-    return {{shape, splits_for(shape, warps), 0, tokens <= kFmaTokens, 1}, kTile};
+    return {{shape, splits_for(shape, warps), 0, tokens <= kFmaTokens, 1}, kTile, tokens <= 64 ? 1 : 2};
   }
 
   // Clusters of a power of two leave the fewest SMs over. Narrow splits start sooner, and wide ones
   // then run faster.
   const auto clustered = [&](int warps) {
     const auto splits = static_cast<int>(std::bit_ceil<unsigned>(splits_for(shape, warps)));
-    return Choice{{shape, splits, 1, 0, 2}, kTile};
+    return Choice{{shape, splits, 1, 0, 1}, kTile, 1};
   };
   // Without a cluster, wide splits keep the workspace small. Twelve warps fit every card.
   const auto apart = [&](int warps) {
-    return Choice{{shape, splits_for(shape, warps), 0, 0, 1}, kTile};
+    return Choice{{shape, splits_for(shape, warps), 0, 0, 1}, kTile, 2};
   };
   for (const Choice& choice : {clustered(tokens <= kSomeTokens ? 8 : kMaxWarps),
                                clustered(kMaxWarps), apart(kMaxWarps)}) {
@@ -92,11 +98,11 @@ std::vector<Choice> candidates(const Problem& problem) {
   if (problem.shape.kind == Kind::post) return choices;
   for (int fma = 0; fma <= (problem.tokens <= 64 ? 1 : 0); ++fma) {
     for (const int splits : {1, 2, 4, 8, 16}) {
-      choices.push_back({{problem.shape, splits, 1, fma, 2}, kTile});
+      choices.push_back({{problem.shape, splits, 1, fma, 1}, kTile, 1});
     }
     for (const int warps : {1, 2, 4, 8, 12, 16}) {
       if (warps < 12 && problem.tokens > 512) continue;  // for the workspace's sake
-      choices.push_back({{problem.shape, splits_for(problem.shape, warps), 0, fma, 1}, kTile});
+      choices.push_back({{problem.shape, splits_for(problem.shape, warps), 0, fma, 1}, kTile, problem.tokens <= 64 ? 1 : 2});
     }
   }
   return choices;
@@ -106,6 +112,7 @@ const char* objection(const Choice& choice, const jit::Architecture& architectur
   const ProjectConfig& config = choice.project;
   if (config.single > 1 || config.fma > 1) return "single and fma must be 0 or 1";
   if (config.ahead > 8) return "ahead must be from 0 to 8";
+  if (choice.words < 1 || choice.words > 4) return "words must be from 1 to 4";
   if (choice.tile < 1) return "tile must be at least 1";
   if (config.splits < 1 || config.splits > splits_for(config.shape, 1) ||
       config.warps() > kMaxWarps) {
@@ -120,11 +127,12 @@ const char* objection(const Choice& choice, const jit::Architecture& architectur
   return nullptr;
 }
 
-std::array<ops::Knob, 5> knobs(Choice& choice) {
+std::array<ops::Knob, 6> knobs(Choice& choice) {
   return {{{"single", &choice.project.single},
            {"fma", &choice.project.fma},
            {"splits", &choice.project.splits},
            {"tile", &choice.tile},
+           {"words", &choice.words},
            {"ahead", &choice.project.ahead}}};
 }
 
@@ -133,8 +141,8 @@ ops::Plan plan(const Problem& problem, const Choice& choice, const jit::Target& 
   const ProjectConfig& config = choice.project;
   ops::Plan result;
   if (shape.kind == Kind::post) {
-    result.add({kPost, PostConfig{shape}, kElementwise, 1, 0},
-               ceil_div<std::int64_t>(problem.tokens * shape.hidden, kElementwise * kWordColumns));
+    result.add({kPost, PostConfig{shape}, PostConfig::kThreads, 1, 0},
+               ceil_div<std::int64_t>(problem.tokens * shape.hidden, PostConfig::kThreads * kWordColumns));
     return result;
   }
   const auto wanted = ceil_div<std::int64_t>(problem.tokens, choice.tile);
@@ -147,9 +155,9 @@ ops::Plan plan(const Problem& problem, const Choice& choice, const jit::Target& 
               clustered ? config.splits : 1, config.shared_bytes()},
              teams * config.splits, clustered);
   if (config.single != 0) return result;
-  const FinishConfig finish{shape};
+  const FinishConfig finish{shape, choice.words};
   result.add({kFinish, finish, FinishConfig::kThreads, 1, finish.shared_bytes()},
-             problem.tokens * shape.elementwise_blocks());
+             problem.tokens * finish.blocks());
   result.workspace_bytes = problem.tokens * config.splits * shape.sum_words() * kWordBytes;
   return result;
 }

@@ -13,12 +13,13 @@ namespace lathe::mhc {
 struct Choice {
   ProjectConfig project;
   int tile;  // tokens that are worth another set of splits; not compiled in
+  int words;  // for each thread of the second launch
 };
 
 Choice choose(const Problem& problem, const jit::Architecture& architecture);
 std::vector<Choice> candidates(const Problem& problem);
 const char* objection(const Choice& choice, const jit::Architecture& architecture);
-std::array<ops::Knob, 5> knobs(Choice& choice);
+std::array<ops::Knob, 6> knobs(Choice& choice);
 ops::Plan plan(const Problem& problem, const Choice& choice, const jit::Target& target);
 
 inline void adopt(Params& params, const Problem& /*problem*/, const Choice& choice,

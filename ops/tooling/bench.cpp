@@ -17,21 +17,22 @@ using lathe::bench::FloorConfig;
 using lathe::bench::FloorParams;
 
 jit::Specialisation specialise_floor(const jit::Kernel& kernel) {
-  const auto [threads, items] = kernel.config<FloorConfig>();
-  return {"floor", concat("floor_copy_t", threads, "_i", items),
-          jit::Initializer().add("threads", threads).add("items", items).text()};
+  const auto [threads, items, copies] = kernel.config<FloorConfig>();
+  return {"floor", concat(copies != 0 ? "floor_copy_t" : "floor_read_t", threads, "_i", items),
+          jit::Initializer().add("threads", threads).add("items", items).add("copies", copies).text()};
 }
 
 constexpr jit::KernelTemplate kFloorTemplate{"bench/floor.cuh",    "bench::copy_words",
                                              "bench::FloorConfig", "bench::FloorParams",
                                              sizeof(FloorParams),  specialise_floor};
 
-// The best of a few copy kernels. They overwrite the inputs, so this comes last.
+// The best of a few kernels. Copies overwrite the inputs, so this comes last.
 double time_floor(jit::Runtime& runtime, const jit::DeviceScope& scope, const Timer& timer,
-                  const BenchData& data, std::int64_t bytes) {
-  const auto words = ceil_div<u64>(bytes, u64{2} * kWordBytes);
+                  const BenchData& data, const ops::Workload& workload) {
+  const int copies = workload.only_reads ? 0 : 1;
+  const auto words = ceil_div<u64>(workload.least_bytes, u64{kWordBytes} << copies);
   double best = std::numeric_limits<double>::infinity();
-  for (const FloorConfig config : {FloorConfig{128, 1}, {256, 1}, {256, 2}, {256, 4}}) {
+  for (const FloorConfig config : {FloorConfig{128, 1, copies}, {256, 1, copies}, {256, 2, copies}, {256, 4, copies}}) {
     const auto blocks = ceil_div<u64>(words, static_cast<u64>(config.threads) * config.items);
     const jit::Launch launch{{kFloorTemplate, config, config.threads, 1, 0},
                              static_cast<std::uint32_t>(blocks)};
@@ -40,7 +41,7 @@ double time_floor(jit::Runtime& runtime, const jit::DeviceScope& scope, const Ti
     best = std::min(best, timer.microseconds(data.sets(), [&](int set) {
       char* memory = data.set_memory(set);
       const FloorParams params{reinterpret_cast<Word*>(memory),
-                               reinterpret_cast<Word*>(memory + data.set_bytes() / 2), words,
+                               reinterpret_cast<Word*>(memory + copies * data.set_bytes() / 2), words,
                                blocks_ahead};
       copy(&params, timer.stream());
     }));
@@ -80,11 +81,17 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
   const Timer timer;
   std::vector<Json> results;
   for (const std::string& config : configs) {
+    const auto call_on = [&](const auto& function, int set) {
+      function({runtime, data.buffers(set), workspace.data(), workspace_bytes, config.c_str(),
+                timer.stream()});
+    };
     data.poison_outputs();
-    const double time = timer.microseconds(data.sets(), [&](int set) {
-      workload.run({runtime, data.buffers(set), workspace.data(), workspace_bytes, config.c_str(),
-                    timer.stream()});
-    });
+    for (int set = 0; workload.restart && set < data.sets(); ++set) call_on(workload.restart, set);
+    const double time = timer.microseconds(data.sets(), [&](int set) { call_on(workload.run, set); });
+    if (workload.restart) {
+      call_on(workload.restart, 0);
+      call_on(workload.run, 0);
+    }
     const Accuracy accuracy = data.check_outputs();
     results.push_back({{"config", config},
                        {"us", time},
@@ -97,7 +104,7 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
               {"target", target.architecture->name},
               {"bytes", workload.least_bytes},
               {"sets", data.sets()},
-              {"floor_us", time_floor(runtime, scope, timer, data, workload.least_bytes)}};
+              {"floor_us", time_floor(runtime, scope, timer, data, workload)}};
   report.update(results.front());
   if (results.size() > 1) {
     results.erase(results.begin());

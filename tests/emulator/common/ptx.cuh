@@ -175,6 +175,7 @@ template <int kRegisters>
 void take_registers() {}
 
 inline void sync_block() { machine->sync_block(); }
+inline u32 add_shared(u32* counter, u32 amount) { return (*counter += amount) - amount; }
 inline void sync_on(u32 barrier, u32 threads) { machine->join_barrier(barrier, threads, true); }
 inline void arrive_on(u32 barrier, u32 threads) { machine->join_barrier(barrier, threads, false); }
 inline void cluster_arrive() { machine->cluster_arrive(); }
@@ -204,6 +205,7 @@ inline u32 funnel_right(u32 low, u32 high, u32 bits) {
   return static_cast<u32>((u64{high} << 32 | low) >> bits % 32);
 }
 
+inline u32 count_ones(u32 bits) { return __builtin_popcount(bits); }
 inline float float_from_bits(u32 bits) { return reinterpret<float>(bits); }
 inline u32 bits_of(float value) { return reinterpret<u32>(value); }
 inline double double_from_bits(u64 bits) { return reinterpret<double>(bits); }
@@ -230,6 +232,8 @@ inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline float size(float value) { return __builtin_fabsf(value); }
 
+inline float max(float a, float b) { return __builtin_fmaxf(a, b); }
+
 inline float max_size(float a, float b) {
   return __builtin_fmaxf(__builtin_fabsf(a), __builtin_fabsf(b));
 }
@@ -249,6 +253,8 @@ inline float exp2(float value) { return __builtin_exp2f(value); }
 inline float exp(float value) { return __builtin_expf(value); }
 inline double exp(double value) { return __builtin_exp(value); }
 inline float log2(float value) { return __builtin_log2f(value); }
+inline float log(float value) { return __builtin_logf(value); }
+inline float pow(float base, float exponent) { return __builtin_powf(base, exponent); }
 inline float log1p(float value) { return __builtin_log1pf(value); }
 inline float reciprocal(float value) { return 1 / value; }
 inline double reciprocal(double value) { return 1 / value; }

@@ -1,0 +1,17 @@
+// The family's benchmark workloads.
+#pragma once
+
+#include "ops/beam/problem.h"
+#include "ops/common/workload.h"
+
+namespace lathe::beam {
+
+enum class Logits { random, flat, ascending };
+
+struct BenchProblem : SearchProblem {
+  Logits logits;
+};
+
+ops::Workload workload_for(const BenchProblem& problem);
+
+}  // namespace lathe::beam
