@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bench import report
 
-FAMILIES = ["norm", "delta"]
+FAMILIES = ["norm", "delta", "mhc", "beam"]
 _PACKAGES = ["lathe-kernels", "torch", "triton", "liger-kernel", "fla-core"]
 
 

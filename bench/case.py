@@ -1,8 +1,12 @@
 """What a family of ops gives the benchmark."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+import torch
 from torch import Tensor
 
 Inputs = dict[str, Tensor]
@@ -26,3 +30,21 @@ class Case:
 class Family:
     shapes: dict[str, list[str]]  # each op's default ones
     make_case: Callable[[str, str, str], Case]  # from op, shape and dtype
+
+
+def sizes_of(op: str, shape: str, form: str) -> list[int]:
+    """`form` is such as ROWSxCOLUMNS."""
+    if not re.fullmatch("x".join([r"[1-9]\d*"] * len(form.split("x"))), shape):
+        raise ValueError(f"a shape of {op} is {form}; got {shape!r}")
+    return [int(size) for size in shape.split("x")]
+
+
+def compiled(function: Callable[..., Any]) -> Callable[[], Any]:
+    """Gives `function` compiled for one case's shapes, once it is asked for."""
+
+    @cache
+    def get() -> Any:
+        torch.compiler.reset()
+        return torch.compile(function, fullgraph=True, dynamic=False)
+
+    return get

@@ -4,9 +4,8 @@ A shape is SEQUENCESxLENGTHxHEADS: value heads of 128, with half as many key hea
 below 32. For the convolution it is SEQUENCESxLENGTHxCHANNELS. States are fp32 for the rule.
 """
 
-import re
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import lathe
-from bench.case import Call, Case, Family, Inputs
+from bench.case import Call, Case, Family, Inputs, compiled, sizes_of
 
 SIZE = 128
 WIDTH = 4
@@ -143,11 +142,7 @@ def _conv_case(op: str, shape: str, dtype: str, sequences: int, length: int, cha
             "state": normal(sequences, channels, WIDTH - 1),
         }
 
-    @cache
-    def compiled() -> Any:
-        torch.compiler.reset()
-        return torch.compile(_convolve, fullgraph=True, dynamic=False)
-
+    fused = compiled(_convolve)
     problem = {"op": op, "sequences": sequences, "length": length, "channels": channels}
     return Case(
         op,
@@ -158,17 +153,15 @@ def _conv_case(op: str, shape: str, dtype: str, sequences: int, length: int, cha
         {
             "lathe": _conv_by_lathe,
             "eager": _conv_by_pytorch,
-            "compile": lambda inputs: partial(compiled(), **inputs),
+            "compile": lambda inputs: partial(fused(), **inputs),
         },
     )
 
 
 def _make_case(op: str, shape: str, dtype: str) -> Case:
-    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){2}", shape):
-        last = "CHANNELS" if op == "causal_conv1d" else "HEADS"
-        raise ValueError(f"a shape of {op} is SEQUENCESxLENGTHx{last}; got {shape!r}")
+    last = "CHANNELS" if op == "causal_conv1d" else "HEADS"
     make = _conv_case if op == "causal_conv1d" else _rule_case
-    return make(op, shape, dtype, *map(int, shape.split("x")))
+    return make(op, shape, dtype, *sizes_of(op, shape, f"SEQUENCESxLENGTHx{last}"))
 
 
 FAMILY = Family(_SHAPES, _make_case)

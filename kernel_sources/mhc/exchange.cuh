@@ -13,8 +13,6 @@ template <ProjectConfig C>
 class Exchange {
   static constexpr u32 kUrgent = C.urgent_tile_words();
   static constexpr u32 kLate = C.tile_words() - kUrgent;
-  // With few warps a round is bound by its longest path, so several share the urgent messages.
-  static constexpr u32 kCopies = C.warps() <= 10 && C.splits % 8 == 0 ? C.splits / 4 : 1;
 
  public:
   LATHE_INLINE static void begin() {
@@ -37,16 +35,15 @@ class Exchange {
       if (place.thread == 0) ptx::expect_bytes(barrier(round), words * kWordBytes);
     }
 #pragma unroll 1
-    for (u32 job = turn(place, 2); job < kCopies * kUrgent + kLate; job += C.threads()) {
-      const u32 item = job < kCopies * kUrgent ? job % kUrgent : job - (kCopies - 1) * kUrgent;
+    for (u32 item = turn(place, 2); item < C.tile_words(); item += C.threads()) {
       const Word sum = Worker<C>::block_sum(item);
       Word* slot = inbox(round, item) + place.split * stride(item);
       if constexpr (C.splits == 1) {
         *slot = sum;
       } else if (item < kUrgent) {
 #pragma unroll
-        for (u32 i = 0; i < C.splits / kCopies; ++i)
-          ptx::send_to_block(i * kCopies + job / kUrgent, slot, sum, barrier(round));
+        for (u32 rank = 0; rank < C.splits; ++rank)
+          ptx::send_to_block(rank, slot, sum, barrier(round));
       } else {
         // The copy to itself tells the block that these sums, too, have been read.
         ptx::send_to_block(place.split, slot, sum, barrier(round));
@@ -68,7 +65,7 @@ class Exchange {
   LATHE_INLINE static void receive(const Place<C>& place, u32 round) {
     const bool owns = round % C.splits == place.split;
 #pragma unroll 1
-    for (u32 item = turn(place, kCopies > 1 ? 0 : 7); item < (owns ? C.tile_words() : kUrgent);
+    for (u32 item = turn(place, 7); item < (owns ? C.tile_words() : kUrgent);
          item += C.threads()) {
       const Word sum = Worker<C>::template sum_of<C.splits>(inbox(round, item), stride(item));
       if (item < kUrgent) urgent_totals(round)[item] = sum;

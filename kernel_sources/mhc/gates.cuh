@@ -98,18 +98,23 @@ class Collapser {
   float factor_;
 };
 
-// Divides each line of the matrix by its sum plus eps. Lines and their elements lie so far apart.
-template <int N, int kLineStep, int kElementStep>
-LATHE_INLINE void normalise(float (&matrix)[N * N], float eps) {
+// One step of Sinkhorn, over rows or over columns. `factors` come as those of the step before,
+// which are applied here, and leave as this step's. So only one FMA lies between two reciprocals.
+template <int N, bool kRows>
+LATHE_INLINE void normalise(float (&matrix)[N * N], float (&factors)[N], float eps) {
+  float sums[N];
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    float* line = matrix + i * kLineStep;
-    float sum = line[0] + line[kElementStep];
-    if constexpr (N == 4) sum += line[2 * kElementStep] + line[3 * kElementStep];
-    const float factor = ptx::reciprocal(sum + eps);
+  for (int line = 0; line < N; ++line) {
+    sums[line] = eps;
 #pragma unroll
-    for (int j = 0; j < N; ++j) line[j * kElementStep] *= factor;
+    for (int i = 0; i < N; ++i) {
+      float& element = matrix[kRows ? line * N + i : i * N + line];
+      sums[line] = ptx::fma(element, factors[i], sums[line]);
+      element *= factors[i];
+    }
   }
+#pragma unroll
+  for (int line = 0; line < N; ++line) factors[line] = ptx::reciprocal(sums[line]);
 }
 
 // One thread does it all: across lanes, the shuffles would take longer than the work.
@@ -119,6 +124,7 @@ LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& 
   constexpr int kN = S.streams;
   float post[kN];
   float comb[kN * kN];
+  float factors[kN];
 #pragma unroll
   for (int s = 0; s < kN; ++s) {
     post[s] = p.post_mult * sigmoid(sums.logit(kN + s, affine));
@@ -128,19 +134,26 @@ LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& 
     float most = row[0];
 #pragma unroll
     for (int d = 1; d < kN; ++d) most = larger(most, row[d]);
+    float sum = 0;
 #pragma unroll
-    for (int d = 0; d < kN; ++d) row[d] = ptx::exp(row[d] - most);
+    for (int d = 0; d < kN; ++d) {
+      row[d] = ptx::exp(row[d] - most);
+      sum += row[d];
+    }
+    const float share = ptx::reciprocal(sum);
+#pragma unroll
+    for (int d = 0; d < kN; ++d) row[d] = ptx::fma(row[d], share, p.sinkhorn_eps);
+    factors[s] = 1;
   }
   Packed<DType::f32, kN>::round(post).store(p.post_out.at(token));
-  normalise<kN, kN, 1>(comb, 0);
-#pragma unroll
-  for (float& element : comb) element += p.sinkhorn_eps;
-  normalise<kN, 1, kN>(comb, p.sinkhorn_eps);
+  normalise<kN, false>(comb, factors, p.sinkhorn_eps);
 #pragma unroll 1
   for (int i = 1; i < p.sinkhorn_iters; ++i) {
-    normalise<kN, kN, 1>(comb, p.sinkhorn_eps);
-    normalise<kN, 1, kN>(comb, p.sinkhorn_eps);
+    normalise<kN, true>(comb, factors, p.sinkhorn_eps);
+    normalise<kN, false>(comb, factors, p.sinkhorn_eps);
   }
+#pragma unroll
+  for (int i = 0; i < kN * kN; ++i) comb[i] *= factors[i % kN];
   Packed<DType::f32, kN * kN>::round(comb).store(p.comb_out.at(token));
 }
 

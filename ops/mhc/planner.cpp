@@ -58,22 +58,32 @@ int splits_for(const Shape& shape, int warps) {
   return ceil_div(shape.hidden, warps * kWarpColumns);
 }
 
+// With many tokens, the second launch gives each as few blocks as it can.
+int words_for(const Shape& shape, bool many) {
+  return many ? smaller(FinishConfig{shape, 1}.blocks(), 4) : 1;
+}
+
 }  // namespace
 
 // The token counts are where the paths' times cross on an H100.
 Choice choose(const Problem& problem, const jit::Architecture& architecture) {
   constexpr std::int64_t kFmaTokens = 2;
   constexpr std::int64_t kFewTokens = 128;
-  constexpr std::int64_t kSomeTokens = 1024;
+  constexpr std::int64_t kSomeTokens = 256;
+  constexpr std::int64_t kManyTokens = 1024;
   constexpr int kMostSplits = 128;
   const Shape& shape = problem.shape;
   const std::int64_t tokens = problem.batch_invariant ? Problem::kMaxCount : problem.tokens;
+  const auto apart = [&](int warps) {
+    return Choice{{shape, splits_for(shape, warps), 0, tokens <= kFmaTokens, 1},
+                  kTile,
+                  words_for(shape, tokens > kFewTokens)};
+  };
 
-  // A cluster has its fn from L2 at one SM group's rate, so a few tokens are spread wider.
-  // The more each block of a cluster would load, the longer that pays.
-  if (tokens <= (splits_for(shape, 8) > architecture.max_cluster ? 2 : 1) * kFewTokens && splits_for(shape, 4) > 1) {
-    const int warps = std::clamp(splits_for(shape, kMostSplits), 4, 12);
-    return {{shape, splits_for(shape, warps), 0, tokens <= kFmaTokens, 1}, kTile, tokens <= 64 ? 1 : 2};
+  // Each cluster reads all of fn, at one SM group's rate. A few tokens are better spread wider.
+  if (tokens <= kSomeTokens && splits_for(shape, 4) > 1) {
+    const bool is_wide = tokens > kFewTokens && splits_for(shape, 4) > 32;
+    return apart(std::clamp(splits_for(shape, kMostSplits), is_wide ? 8 : 4, 12));
   }
 
   // Clusters of a power of two leave the fewest SMs over. Narrow splits start sooner, and wide ones
@@ -83,10 +93,7 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
     return Choice{{shape, splits, 1, 0, 1}, kTile, 1};
   };
   // Without a cluster, wide splits keep the workspace small. Twelve warps fit every card.
-  const auto apart = [&](int warps) {
-    return Choice{{shape, splits_for(shape, warps), 0, 0, 1}, kTile, 2};
-  };
-  for (const Choice& choice : {clustered(tokens <= kSomeTokens ? 8 : kMaxWarps),
+  for (const Choice& choice : {clustered(tokens <= kManyTokens ? 8 : kMaxWarps),
                                clustered(kMaxWarps), apart(kMaxWarps)}) {
     if (objection(choice, architecture) == nullptr) return choice;
   }
@@ -102,7 +109,7 @@ std::vector<Choice> candidates(const Problem& problem) {
     }
     for (const int warps : {1, 2, 4, 8, 12, 16}) {
       if (warps < 12 && problem.tokens > 512) continue;  // for the workspace's sake
-      choices.push_back({{problem.shape, splits_for(problem.shape, warps), 0, fma, 1}, kTile, problem.tokens <= 64 ? 1 : 2});
+      choices.push_back({{problem.shape, splits_for(problem.shape, warps), 0, fma, 1}, kTile, words_for(problem.shape, problem.tokens > 128)});
     }
   }
   return choices;

@@ -38,11 +38,11 @@ Eager::Eager(PyObject* torch)
       empty_strided_(find(torch, {"_C", "_dynamo", "guards", "_empty_strided_cuda"})),
       current_device_(find(torch, {"_C", "_cuda_getDevice"})),
       requires_grad_name_(own(PyUnicode_InternFromString("requires_grad"))),
-      dtype_name_(own(PyUnicode_InternFromString("dtype"))),
+      dtypes_{nullptr, find(torch, {"float16"}), find(torch, {"bfloat16"}), find(torch, {"float32"}), find(torch, {"float64"}), find(torch, {"int32"}), find(torch, {"int64"}), find(torch, {"bool"})},
       complete_(find(torch, {"Tensor", "__dlpack_c_exchange_api__"}) && empty_like_ &&
                 is_grad_enabled_ && count_dispatch_modes_ && is_tracing_ && increment_version_) {}
 
-const Eager* Eager::for_call(PyObject* x, std::initializer_list<PyObject*> inputs) {
+const Eager* Eager::for_call(PyObject* x, std::span<PyObject* const> inputs) {
   static const Eager* eager = nullptr;
   if (eager == nullptr) {
     PyObject* torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
@@ -73,15 +73,18 @@ Reference Eager::empty_like(PyObject* x, const lathe_tensor& view, int device) c
 
 Reference Eager::empty(PyObject* x, const lathe_tensor& shaped, int device) const {
   const lathe_tensor view = lathe_contiguous(nullptr, LATHE_FP32, shaped.rank, shaped.shape);
+  PyObject* dtype = dtypes_.at(shaped.dtype).get();
   // The allocator that torch.compile's code calls takes 0.9 us less, but knows only one device.
   if (!empty_strided_ || !current_device_ ||
       PyLong_AsLong(own(PyObject_CallNoArgs(current_device_.get())).get()) != device) {
-    return own(PyObject_CallMethod(x, "new_empty", "(O)", tuple_of(view.shape, view.rank).get()));
+    return own(PyObject_Call(own(PyObject_GetAttrString(x, "new_empty")).get(),
+                             own(PyTuple_Pack(1, tuple_of(view.shape, view.rank).get())).get(),
+                             own(Py_BuildValue("{sO}", "dtype", dtype)).get()));
   }
   return own(
       PyObject_CallFunctionObjArgs(empty_strided_.get(), tuple_of(view.shape, view.rank).get(),
                                    tuple_of(view.strides, view.rank).get(),
-                                   own(PyObject_GetAttr(x, dtype_name_.get())).get(), nullptr));
+                                   dtype, nullptr));
 }
 
 void Eager::mark_written(std::initializer_list<PyObject*> outputs) const {

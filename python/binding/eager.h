@@ -2,7 +2,9 @@
 // longer than the launch. Everything is looked up by name, so this is tied to no PyTorch version.
 #pragma once
 
+#include <array>
 #include <initializer_list>
+#include <span>
 
 #include "python/binding/module.h"
 
@@ -12,12 +14,12 @@ class Eager {
  public:
   // Null if x is no plain tensor, or if autograd or a tracer needs to see a call on these inputs,
   // or if this PyTorch lacks something. Then the call must go through its dispatcher.
-  static const Eager* for_call(PyObject* x, std::initializer_list<PyObject*> inputs);
+  static const Eager* for_call(PyObject* x, std::span<PyObject* const> inputs);
 
   // `view` is that of x, which is on this device.
   Reference empty_like(PyObject* x, const lathe_tensor& view, int device) const;
 
-  // Contiguous, with the dtype of x.
+  // Contiguous, on the device of x.
   Reference empty(PyObject* x, const lathe_tensor& shaped, int device) const;
 
   // Lets autograd notice if it had saved one of these. None is passed over.
@@ -35,7 +37,7 @@ class Eager {
   Reference empty_strided_;  // may be null, as may the next
   Reference current_device_;
   Reference requires_grad_name_;
-  Reference dtype_name_;
+  std::array<Reference, LATHE_BOOL + 1> dtypes_;
   bool complete_;
 };
 

@@ -5,16 +5,21 @@ Importing this touches neither CUDA nor PyTorch.
 
 from lathe import _native
 from lathe._nvrtc import register_wheels as _register_wheels
+from lathe.beam import BeamSearch, BeamStep, Hypotheses, log_softmax_topk
 from lathe.delta import causal_conv1d, gated_delta_decode, gated_delta_prefill
 from lathe.errors import ArgumentError, Error
+from lathe.mhc import mhc_fused, mhc_head, mhc_post, mhc_pre
 from lathe.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from lathe.tools import Counters, bench, configure, counters, doctor, explain, warmup
 
 __version__: str = _native.version
 __all__ = [
     "ArgumentError",
+    "BeamSearch",
+    "BeamStep",
     "Counters",
     "Error",
+    "Hypotheses",
     "bench",
     "causal_conv1d",
     "configure",
@@ -25,6 +30,11 @@ __all__ = [
     "gated_delta_prefill",
     "layer_norm",
     "layer_norm_backward",
+    "log_softmax_topk",
+    "mhc_fused",
+    "mhc_head",
+    "mhc_post",
+    "mhc_pre",
     "rms_norm",
     "rms_norm_backward",
     "warmup",

@@ -19,6 +19,14 @@ _RULE = (
     "Tensor? checkpoint_indices, int checkpoint_interval, bool batch_invariant, "
     "Tensor(e!)? workspace"
 )
+_MHC = (
+    "Tensor residual, Tensor? x, Tensor? post, Tensor? comb, Tensor? fn, Tensor? base, "
+    "Tensor? scale, Tensor? weight, Tensor(a!)? residual_out, Tensor(b!)? post_out, "
+    "Tensor(c!)? comb_out, Tensor(d!)? out, float rms_eps, float pre_eps, float sinkhorn_eps, "
+    "float norm_eps, float post_mult, int sinkhorn_iters, bool batch_invariant, str? config, "
+    "Tensor(e!)? workspace"
+)
+_SLOTS = "Tensor? slots, int beams, int max_length"
 # As torch.ops.lathe has them.
 SCHEMAS = {
     "gated_delta_decode": _RULE,
@@ -26,7 +34,36 @@ SCHEMAS = {
     "causal_conv1d": (
         f"Tensor x, Tensor(a!) out, Tensor weight, Tensor? bias, {_STATES}, bool silu, str? config"
     ),
+    **dict.fromkeys(["mhc_pre", "mhc_post", "mhc_fused", "mhc_head"], _MHC),
+    "log_softmax_topk": (
+        "Tensor logits, Tensor? bias, Tensor(a!) log_probs, Tensor(b!) tokens, "
+        "Tensor(c!)? log_sum_exp, int bias_place, str? config, Tensor(d!)? workspace"
+    ),
+    "beam_reset": (
+        f"Tensor(a!) state, {_SLOTS}, Tensor? end_ids, Tensor? max_new_tokens, "
+        "Tensor? length_penalty, Tensor? early_stopping, Tensor? diversity_rate, "
+        "Tensor? prompt_lengths, bool without_pool"
+    ),
+    "beam_step": (
+        f"Tensor(a!) state, {_SLOTS}, Tensor logits, Tensor? bias, Tensor? stop, "
+        "Tensor(b!)? tokens, Tensor(c!)? parents, Tensor(d!)? log_probs, "
+        "Tensor(e!)? cum_log_probs, Tensor(f!)? done, Tensor(g!)? indirection, int bias_place, "
+        "str? config, Tensor(h!)? workspace"
+    ),
+    "beam_finalize": (
+        f"Tensor state, {_SLOTS}, Tensor(a!) tokens, Tensor(b!)? log_probs, Tensor(c!)? lengths, "
+        "Tensor(d!)? scores, Tensor(e!)? cum_log_probs, Tensor(f!)? counts, int pad_id"
+    ),
 }
+_EAGER = {op: getattr(_native, f"{op}_eager") for op in SCHEMAS}
+
+
+def eagerly(op: str, *arguments: Any) -> Any:
+    """The quick way for plain PyTorch tensors, which allocates and returns the outputs. Else None."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.compiler.is_dynamo_compiling():
+        return None
+    return _EAGER[op](*arguments)
 
 
 @cache
@@ -72,3 +109,9 @@ def run(framework: Any, op: str, stream: int | None, *fields: Any) -> None:
     if stream is not None or (is_plain and torch._C._len_torch_dispatch_stack() == 0):
         return launch(framework, op, stream, *fields)
     getattr(torch.ops.lathe, op)(*fields)
+
+
+def call(op: str, name: str, stream: int | None, *fields: Any) -> None:
+    """For outputs that are all given. `name` is that of the first field."""
+    if eagerly(op, stream, *fields) is None:
+        run(framework_of(op, name, fields[0]), op, stream, *fields)

@@ -6,10 +6,9 @@ buffers that are given. `out` is allocated unless it is given, and returned.
 
 from __future__ import annotations
 
-import sys
 from typing import Any, Literal, TypeVar, cast
 
-from lathe import _arrays, _inference, _native
+from lathe import _arrays, _inference
 from lathe.errors import code_of
 
 Array = TypeVar("Array")
@@ -21,6 +20,8 @@ _HEAD_MAPS = {"grouped": 0, "cyclic": 1}
 
 
 def _run_rule(op: str, stream: int | None, q: Any, k: Any, v: Any, out: Any, *rest: Any) -> Any:
+    if outputs := _inference.eagerly(op, stream, q, k, v, out, *rest):
+        return outputs[0]
     framework = _inference.framework_of(op, "q", q)
     if out is None:
         _arrays.require_array(op, "v", v)
@@ -68,10 +69,7 @@ def gated_delta_decode(
         0 if head_map == "grouped" else code_of("head_map", head_map, _HEAD_MAPS),
         scale or 0.0, config, None, None, None, 0, False, None,
     )  # fmt: skip
-    torch = sys.modules.get("torch")
-    is_eager = torch is not None and not torch.compiler.is_dynamo_compiling()
-    result = _native.gated_delta_decode_eager(*arguments) if is_eager else None
-    return cast("Array", _run_rule("gated_delta_decode", *arguments) if result is None else result)
+    return cast("Array", _run_rule("gated_delta_decode", *arguments))
 
 
 def gated_delta_prefill(
@@ -141,11 +139,9 @@ def causal_conv1d(
         weight, bias, cu_seqlens, initial_state, final_state, pool, indices, write_indices,
         accepted, has_initial_state, first_valid_slot, silu, config,
     )  # fmt: skip
-    torch = sys.modules.get("torch")
-    is_eager = torch is not None and not torch.compiler.is_dynamo_compiling()
-    result = _native.causal_conv1d_eager(stream, x, out, *rest) if is_eager else None
-    if result is None:
-        framework = _inference.framework_of("causal_conv1d", "x", x)
-        result = framework.empty(x) if out is None else out
-        _inference.run(framework, "causal_conv1d", stream, x, result, *rest)
+    if outputs := _inference.eagerly("causal_conv1d", stream, x, out, *rest):
+        return cast("Array", outputs[0])
+    framework = _inference.framework_of("causal_conv1d", "x", x)
+    result = framework.empty(x) if out is None else out
+    _inference.run(framework, "causal_conv1d", stream, x, result, *rest)
     return cast("Array", result)

@@ -56,8 +56,8 @@ TEST_CASE("mhc: sizes, on both sides of each regime's edge", "[mhc]") {
   const int hidden = GENERATE(8, 504, 2048, 4096, 4104, 5120, 7168, 8192, 12296);
   if (hidden > 504 && skip_without_gpu("mhc: hidden " + std::to_string(hidden))) return;
   for (const Kind kind : {Kind::fused, Kind::pre, Kind::head, Kind::post}) {
-    for (const int tokens : {1, 2, 3, 4, 5, 16, 17, 65, 128, 129, 1024, 1025}) {
-      if ((emulated() && tokens > 129) || (kind != Kind::fused && tokens % 128 != 1)) continue;
+    for (const int tokens : {1, 2, 3, 4, 5, 17, 128, 129, 256, 257, 1024, 1025}) {
+      if ((emulated() && tokens > 257) || (kind != Kind::fused && tokens % 128 != 1)) continue;
       MhcRun({.shape = {kind, hidden, 4, DType::bf16}, .tokens = tokens}).run_and_check();
     }
   }

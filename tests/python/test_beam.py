@@ -1,0 +1,160 @@
+"""Beam search from PyTorch, against transformers' `generate`."""
+
+import os
+import random
+
+import pytest
+
+import lathe
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from examples.beam_search import generate  # noqa: E402
+
+VOCABULARY = 97
+
+
+@pytest.fixture(scope="module")
+def small_model():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=VOCABULARY, n_embd=32, n_layer=1, n_head=2, n_positions=64, initializer_range=0.3,
+        bos_token_id=0, eos_token_id=1,
+    )  # fmt: skip
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def record(model, prompts, beams, length, ends, penalty=1.0, stopping=False):
+    """What `generate` gives, with the logits of each of its steps."""
+    result = model.generate(
+        prompts, attention_mask=torch.ones_like(prompts), num_beams=beams, max_new_tokens=length,
+        num_return_sequences=beams, eos_token_id=ends, pad_token_id=0, length_penalty=penalty,
+        early_stopping=stopping, do_sample=False, output_logits=True, output_scores=True,
+        return_dict_in_generate=True,
+    )  # fmt: skip
+    shape = (len(prompts), beams, -1)
+    return {
+        "logits": torch.stack([logits.view(shape) for logits in result.logits]),
+        "tokens": result.sequences[:, prompts.shape[1] :].view(shape),
+        "lengths": (result.beam_indices >= 0).sum(-1).view(shape[:2]),
+        "scores": result.sequences_scores.view(shape[:2]),
+        "length": length,
+        "options": {"end_ids": ends, "length_penalty": penalty, "early_stopping": stopping},
+    }
+
+
+def assert_same(found, theirs):
+    assert found.lengths.tolist() == theirs["lengths"].tolist()
+    torch.testing.assert_close(found.scores.cpu(), theirs["scores"], rtol=1e-6, atol=1e-4)
+    real = found.tokens[..., : theirs["tokens"].shape[-1]].cpu()
+    assert torch.equal(real, theirs["tokens"].masked_fill(real < 0, -1))
+    assert torch.equal((found.tokens >= 0).sum(-1), found.lengths)
+
+
+def replay(theirs, device):
+    requests, beams = theirs["scores"].shape
+    search = lathe.BeamSearch(requests, beams, theirs["length"], device=device, **theirs["options"])
+    done = [search.step(logits.to(device)).done.all().item() for logits in theirs["logits"]]
+    assert done == [False] * (len(done) - 1) + [True]
+    assert_same(search.finalize(results=beams), theirs)
+    return len(done) < theirs["length"]
+
+
+def test_the_same_logits_give_transformers_results(device, small_model):
+    ended_early = 0
+    for seed in range(240 if device == "cuda" else 40):
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        theirs = record(
+            small_model,
+            torch.randint(VOCABULARY, (draw.randint(1, 3), 4)),
+            draw.choice([2, 3, 4, 9, 16] if device == "cuda" else [2, 4]),
+            draw.randint(1, 24),
+            draw.sample(range(VOCABULARY), draw.choice([1, 2, 4, 12])),
+            draw.choice([1.0, 0.0, 2.0, 0.6, -0.5]),
+            draw.choice([False, True, "never"]),
+        )
+        ended_early += replay(theirs, device)
+    assert ended_early > 3
+
+
+def record_distilgpt2():
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompts = tokenizer(["The history of the", "Once upon a time"], return_tensors="pt").input_ids
+    return record(model, prompts, 4, 20, [tokenizer.eos_token_id, *tokenizer.encode(".")])
+
+
+def test_a_pretrained_models_logits(device):
+    """LATHE_TEST_RECORDING names a `torch.save` of `record_distilgpt2()`, for an offline machine."""
+    path = os.environ.get("LATHE_TEST_RECORDING")
+    try:
+        theirs = torch.load(path) if path else record_distilgpt2()
+    except OSError as error:
+        pytest.skip(f"distilgpt2 is not at hand: {error}")
+    replay(theirs, device)
+
+
+def test_the_example_decodes_as_transformers_does(device, small_model):
+    prompts = torch.randint(VOCABULARY, (2, 5))
+    theirs = record(small_model, prompts, 4, 18, [3, 5])
+    try:
+        found = generate(small_model.to(device), prompts.to(device), 4, 18, end_ids=[3, 5])
+    finally:
+        small_model.cpu()
+    assert_same(found, theirs)
+
+
+def test_slots_options_and_the_indirection_table(device):
+    search = lathe.BeamSearch(3, 2, 5, positions=8, device=device, end_ids=1)
+    search.reset([2, 0], max_new_tokens=[1, 2], early_stopping=["never", True], prompt_lengths=3)
+    logits = torch.randn(2, 2, VOCABULARY, device=device)
+    logits[..., 1] = -9
+    assert search.step(logits, [0, 2]).done.tolist() == [False, True]
+    step = search.step(logits[:1], [0], stop=torch.tensor([True], device=device))
+    assert step.done.tolist() == [True] and search.finalize().counts.tolist() == [1, 0, 1]
+    assert search.indirection[2, :, 3].tolist() == [0, 1] and not search.indirection[1].any()
+    for call, message in [
+        (lambda: lathe.BeamSearch(1, 257, 5, device=device), "beams must be from 1 to 256"),
+        (lambda: search.reset(early_stopping="soon"), "early_stopping must be"),
+        (lambda: search.reset(max_new_tokens=6), "from 1 to 5"),
+        (lambda: search.reset(length_penalty=[1.0, 2.0]), "length_penalty must have the shape"),
+        (lambda: search.step(logits.view(4, -1)), "4 requests, for 3 slots"),
+        (lambda: lathe.log_softmax_topk(logits, 0), "k must be"),
+    ]:
+        with pytest.raises(lathe.ArgumentError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_log_softmax_topk_agrees_with_pytorch(device, compiles):
+    logits, bias = 3 * torch.randn(2, 3, 1001, device=device), torch.randn(1001, device=device)
+    function = lathe.log_softmax_topk
+    if compiles:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    log_probs, tokens = function(logits, 5, bias, bias_place="after")
+    expected = (logits.double().log_softmax(-1) + bias).topk(5)
+    assert torch.equal(tokens, expected.indices)
+    torch.testing.assert_close(log_probs, expected.values.float())
+
+
+@pytest.mark.gpu
+def test_a_whole_loop_is_one_graph():
+    table = 3 * torch.randn(VOCABULARY, VOCABULARY, device="cuda")
+
+    def decode(search):
+        step = search.step(table[:2])
+        for _ in range(9):
+            step = search.step(table[step.tokens])
+        return search.finalize(results=4)
+
+    expected = decode(lathe.BeamSearch(2, 4, 10, end_ids=7))
+    search, graph = lathe.BeamSearch(2, 4, 10), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = decode(search)
+    for _ in range(2):
+        search.reset(end_ids=7)
+        graph.replay()
+        assert all(map(torch.equal, found, expected))
