@@ -8,6 +8,7 @@ project(lathe VERSION ${version} LANGUAGES C CXX
 
 option(LATHE_WERROR "Treat compiler warnings as errors" OFF)
 option(LATHE_TESTS "Build the tests, which need Catch2 and Boost.Context" OFF)
+set(LATHE_SANITIZE "" CACHE STRING "address, which includes UBSan, or thread")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -28,19 +29,30 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^1
   add_compile_options(-Wno-restrict)  # false alarms in std::string: GCC bug 105329
 endif()
 
+if(LATHE_SANITIZE)
+  string(REPLACE address address,undefined sanitizers ${LATHE_SANITIZE})
+  add_compile_options(-fsanitize=${sanitizers} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${sanitizers})
+endif()
+
 include(cmake/dependencies.cmake)
 
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/kernel_sources"
   kernel_sources/*.h kernel_sources/*.cuh)
-list(TRANSFORM kernel_files PREPEND "${PROJECT_SOURCE_DIR}/kernel_sources/" OUTPUT_VARIABLE kernel_paths)
-add_custom_command(OUTPUT embedded_sources.cpp
-  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/kernel_sources" "-DFILES=${kernel_files}"
-    -DOUTPUT=embedded_sources.cpp -P "${PROJECT_SOURCE_DIR}/cmake/embed_sources.cmake"
-  DEPENDS ${kernel_paths} cmake/embed_sources.cmake VERBATIM)
+function(lathe_embed namespace function folder)
+  list(TRANSFORM ARGN PREPEND "${PROJECT_SOURCE_DIR}/${folder}/" OUTPUT_VARIABLE paths)
+  add_custom_command(OUTPUT ${function}.cpp
+    COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/${folder}" "-DFILES=${ARGN}"
+      -DNAMESPACE=${namespace} -DFUNCTION=${function} -DOUTPUT=${function}.cpp
+      -P "${PROJECT_SOURCE_DIR}/cmake/embed_sources.cmake"
+    DEPENDS ${paths} cmake/embed_sources.cmake VERBATIM)
+endfunction()
+lathe_embed(lathe::jit embedded_headers kernel_sources ${kernel_files})
+lathe_embed(lathe::tooling embedded_model_rules config models.json)
 
 # Everything behind the C border. The tests link it too.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cache/*.cpp jit/*.cpp ops/*.cpp)
-add_library(lathe_core STATIC ${core_sources} embedded_sources.cpp)
+add_library(lathe_core STATIC ${core_sources} embedded_headers.cpp embedded_model_rules.cpp)
 target_include_directories(lathe_core PUBLIC . include kernel_sources)
 target_link_libraries(lathe_core
   PUBLIC lathe_cuda_headers lathe_json Threads::Threads ${CMAKE_DL_LIBS} PRIVATE lathe_xxhash)

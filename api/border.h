@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "jit/error.h"
 #include "jit/runtime.h"
@@ -33,8 +34,7 @@ T& required(T* pointer, const char* name) {
 }
 
 // A struct as this release knows it. A caller built against a later one may pass a longer struct,
-// if it leaves the new fields at zero. When a struct grows, copy shorter ones into a zeroed one
-// here.
+// if it leaves the new fields at zero.
 template <class Struct>
 const Struct& checked(const Struct* pointer, const char* name) {
   constexpr std::size_t kMaxStructBytes = 16384;
@@ -51,6 +51,16 @@ const Struct& checked(const Struct* pointer, const char* name) {
                   [](char b) { return b != 0; })) {
     reject(name, " sets fields that lathe ", lathe_version(), " does not know; upgrade it");
   }
+  return value;
+}
+
+// The same for a struct that has grown since it had `first_size` bytes.
+template <class Struct>
+Struct grown(const Struct* pointer, const char* name, std::size_t first_size) {
+  const std::size_t size = required(pointer, name).struct_size;
+  if (size != first_size) return checked(pointer, name);
+  Struct value{};
+  std::memcpy(&value, pointer, size);
   return value;
 }
 

@@ -1,7 +1,9 @@
+#include <memory>
 #include <new>
 
 #include "api/border.h"
 #include "jit/nvrtc.h"
+#include "ops/tooling/tuning.h"
 
 namespace lathe::api {
 namespace {
@@ -65,8 +67,14 @@ int32_t lathe_use_device(int32_t ordinal) { return lathe::jit::exchange_thread_d
 lathe_status lathe_context_create(const lathe_context_options* options, lathe_context** context) {
   return guarded("context_create", [&] {
     required(context, "context") = nullptr;
-    *context = new lathe_context{lathe::jit::Runtime(lathe::jit::resolve_settings(
-        options == nullptr ? lathe_context_options{} : checked(options, "options")))};
+    const lathe_context_options given =
+        options == nullptr
+            ? lathe_context_options{}
+            : lathe::api::grown(options, "options", offsetof(lathe_context_options, cache_layers));
+    std::unique_ptr<lathe_context> made(
+        new lathe_context{lathe::jit::Runtime(lathe::jit::resolve_settings(given))});
+    made->runtime.set_tuning(lathe::tooling::read_tuning(made->runtime.binaries()));
+    *context = made.release();
   });
 }
 

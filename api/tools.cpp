@@ -37,19 +37,29 @@ lathe_status lathe_list_ops(char** report) {
 
 lathe_status lathe_warmup(lathe_context* context, const lathe_warmup_args* args, char** report) {
   return report_of("warmup", report, [&] {
-    return tooling::warm_up(runtime_of(context).binaries(), checked(args, "args"));
+    return tooling::warm_up(runtime_of(context),
+                            lathe::api::grown(args, "args", offsetof(lathe_warmup_args, check)));
   });
 }
 
 lathe_status lathe_explain(lathe_context* context, const lathe_explain_args* args, char** report) {
-  return report_of("explain", report, [&] {
-    return tooling::explain(runtime_of(context).binaries(), checked(args, "args"));
-  });
+  return report_of("explain", report,
+                   [&] { return tooling::explain(runtime_of(context), checked(args, "args")); });
 }
 
 lathe_status lathe_bench(lathe_context* context, const lathe_bench_args* args, char** report) {
   return report_of("bench", report,
                    [&] { return tooling::bench(runtime_of(context), checked(args, "args")); });
+}
+
+lathe_status lathe_tune(lathe_context* context, const lathe_tune_args* args, char** report) {
+  return report_of("tune", report,
+                   [&] { return tooling::tune(runtime_of(context), checked(args, "args")); });
+}
+
+lathe_status lathe_model_manifest(const lathe_model_args* args, char** manifest) {
+  return report_of("model_manifest", manifest,
+                   [&] { return tooling::model_manifest(checked(args, "args")); });
 }
 
 lathe_status lathe_cache(lathe_context* context, const lathe_cache_args* args, char** report) {

@@ -28,7 +28,7 @@ def _candidates(logits: Tensor, cum: Tensor) -> tuple[Tensor, ...]:
 
 
 def _first_sums(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of the beams after a first step on these logits. The second step is the one that is checked."""
+    """After a first step on these logits. The second step is the one that is checked."""
     return logits[:, 0].log_softmax(-1, dtype=dtype).topk(logits.shape[1]).values
 
 
@@ -60,8 +60,14 @@ def _make_case(op: str, shape: str, _dtype: str) -> Case:
         shape,
         {**problem, "dtype": "fp16"},
         make_inputs,
-        lambda inputs: _candidates(inputs["logits"], _first_sums(inputs["logits"], torch.float64))[:1],
-        {"lathe": _by_lathe, "eager": partial(by_pytorch, False), "compile": partial(by_pytorch, True)},
+        lambda inputs: _candidates(inputs["logits"], _first_sums(inputs["logits"], torch.float64))[
+            :1
+        ],
+        {
+            "lathe": _by_lathe,
+            "eager": partial(by_pytorch, False),
+            "compile": partial(by_pytorch, True),
+        },
     )
 
 

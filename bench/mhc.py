@@ -24,14 +24,23 @@ def _unit(x: Tensor) -> Tensor:
 
 
 def boundary(
-    residual: Tensor, x: Tensor, post: Tensor, comb: Tensor, fn: Tensor, base: Tensor, scale: Tensor, weight: Tensor
+    residual: Tensor,
+    x: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    fn: Tensor,
+    base: Tensor,
+    scale: Tensor,
+    weight: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """In the dtype of `fn`, with the streams and the output rounded to that of `x`."""
     mixed = post[..., None] * x[:, None] + (comb[..., None] * residual[:, :, None]).sum(1)
     stored = mixed.to(x.dtype)
     streams = stored.to(fn.dtype)
-    sums = (_unit(streams.flatten(1)) @ fn.T).unflatten(1, (-1, STREAMS))
-    logits = sums * torch.cat([scale[:2], scale[2:].expand(STREAMS)])[:, None] + base.view(-1, STREAMS)
+    sums = (_unit(streams.flatten(1)) @ fn.T).view(-1, STREAMS + 2, STREAMS)
+    logits = sums * torch.cat([scale[:2], scale[2:].expand(STREAMS)])[:, None] + base.view(
+        -1, STREAMS
+    )
     matrix = logits[:, 2:].softmax(-1) + EPS
     for axis in [1] + [2, 1] * 19:
         matrix = matrix / (matrix.sum(axis, keepdim=True) + EPS)
@@ -73,7 +82,7 @@ def _make_case(op: str, shape: str, dtype: str) -> Case:
         partial(draw, tokens, hidden, getattr(torch, dtype)),
         exact_boundary,
         {
-            "lathe": lambda inputs: partial(lathe.mhc_fused, **inputs),
+            "lathe": lambda inputs: partial(lathe.mhc_fused, *inputs.values()),
             "eager": lambda inputs: partial(boundary, **inputs),
             "compile": lambda inputs: partial(fused(), **inputs),
         },

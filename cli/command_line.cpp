@@ -13,21 +13,31 @@ namespace {
 
 constexpr const char* kFooter = R"(Examples:
   lathe doctor
+  lathe warmup --model Qwen3-Next/config.json --target sm_90
   lathe warmup config/example.json --target sm_90
   lathe explain rms_norm --hidden 4096 --dtype bf16 --rows 512 --target sm_90
   lathe bench rms_norm --hidden 4096 --dtype bf16 --rows 512
 
 Exit codes: 0 done, 1 failed, 2 wrong call.
-Environment: LATHE_CACHE_DIR, LATHE_CACHE_MAX_SIZE, LATHE_JIT=off, LATHE_LOG=info,
-  LATHE_CUDA_LIBRARY, LATHE_NVRTC_LIBRARY.)";
+Environment: LATHE_CACHE_DIR, LATHE_CACHE_LAYERS, LATHE_CACHE_MAX_SIZE, LATHE_JIT=off,
+  LATHE_LOG=info, LATHE_RECORD, LATHE_TUNING, LATHE_CUDA_LIBRARY, LATHE_NVRTC_LIBRARY.)";
 
 constexpr const char* kWarmupFooter = R"(A manifest lists ops and their shapes. Lists multiply out:
   {"version": 1, "ops": [{"op": "rms_norm", "hidden": [4096, 7168], "dtype": "bf16"}]}
 Its keys are the problem's options in `lathe explain --help`, with _ for -.
 
 Examples:
-  lathe warmup model.json
-  lathe warmup model.json --target sm_90 --target sm_80 --cache-dir baked --jobs 8)";
+  lathe warmup --model Qwen3-Next --tp 2 --beams 4 --target sm_90
+  lathe warmup --model Qwen3-Next --print-manifest > manifest.json
+  lathe warmup manifest.json --target sm_90 --target sm_80 --cache-dir baked --jobs 8
+  lathe warmup manifest.json --target sm_90 --cache-dir baked --check)";
+
+constexpr const char* kTuneFooter =
+    R"(Name the file in LATHE_TUNING, both for warm-up and for serving.
+
+Examples:
+  lathe tune --model Qwen3-Next --output tuning.json
+  lathe tune manifest.json --sizes 1,64,4096 --output tuning.json)";
 
 constexpr const char* kExplainFooter = R"(Examples:
   lathe explain rms_norm --hidden 4096 --dtype bf16 --rows 512 --target sm_90
@@ -59,6 +69,33 @@ CLI::App& add_verb(CLI::App& app, Options& options, const char* name, const char
   add_text(verb, "--cache-dir", "The cache's folder, instead of LATHE_CACHE_DIR",
            [&options](const std::string& value) { options.cache_dir = value; });
   return verb;
+}
+
+// Returns the option that names the model.
+CLI::Option* add_manifests(CLI::App& verb, Options& options) {
+  verb.add_option("manifest", options.manifests, "Manifest files, or - for standard input");
+  const auto text = [&](const char* name, const char* help, std::optional<std::string>& place) {
+    return add_text(verb, name, help, [&place](const std::string& value) { place = value; });
+  };
+  CLI::Option* model =
+      text("--model", "A Hugging Face config.json, or its folder", options.model)->group("Model");
+  for (CLI::Option* option :
+       {verb.add_option("--tp", options.tensor_parallel, "The degree of tensor parallelism")
+            ->check(CLI::Range(1, 1024)),
+        text("--dtype", "Default: the config's, else fp32", options.dtype),
+        text("--state-dtype", "Of the delta rule. Default: the config's, else fp32",
+             options.state_dtype),
+        verb.add_option("--beams", options.beams, "Also beam search of this width")
+            ->check(CLI::Range(1, 256)),
+        verb.add_flag("--training", options.training, "Also the norms' gradients")}) {
+    option->needs(model)->group("Model");
+  }
+  return model;
+}
+
+void add_tuning(CLI::App& verb, Options& options) {
+  add_text(verb, "--tuning", "A file from `lathe tune`, instead of LATHE_TUNING",
+           [&options](const std::string& value) { options.tuning = value; });
 }
 
 // The library knows the ops and their fields, so a new op needs no change here.
@@ -104,11 +141,15 @@ int run(int argc, const char* const* argv) {
   app.footer(kFooter)->require_subcommand(0, 1);
   app.set_version_flag("--version", lathe_version());
 
-  CLI::App& warm =
-      add_verb(app, options, "warmup", "Compile a manifest's kernels into the cache; needs no GPU",
-               kWarmupFooter);
-  warm.add_option("manifest", options.manifests, "Manifest files, or - for standard input")
-      ->required();
+  CLI::App& warm = add_verb(app, options, "warmup",
+                            "Compile a model's or manifest's kernels into the cache; needs no GPU",
+                            kWarmupFooter);
+  CLI::Option* model = add_manifests(warm, options);
+  warm.add_flag("--print-manifest", options.print_manifest, "Only print the model's manifest")
+      ->needs(model)
+      ->group("Model");
+  warm.add_flag("--check", options.check, "Compile nothing, and fail if a kernel is missing");
+  add_tuning(warm, options);
   warm.add_option("--target", options.targets,
                   "Such as sm_90; repeatable. Default: the GPUs present")
       ->allow_extra_args(false)
@@ -120,6 +161,7 @@ int run(int argc, const char* const* argv) {
       add_verb(app, options, "explain",
                "Show a problem's plan, registers, spills and shared memory", kExplainFooter);
   add_problem(show, options, ops);
+  add_tuning(show, options);
   add_text(show, "--target", "Such as sm_90. Default: the first GPU",
            [&options](const std::string& value) { options.targets = {value}; });
   show.add_flag("--source", options.source, "Print the generated source and its headers");
@@ -131,6 +173,18 @@ int run(int argc, const char* const* argv) {
   add_problem(time, options, ops);
   time.add_flag("--sweep", options.sweep, "Also time every legal config");
   time.add_option("--device", options.device, "The GPU's ordinal");
+
+  CLI::App& sweep =
+      add_verb(app, options, "tune", "Time every legal config on this GPU, and write a tuning file",
+               kTuneFooter);
+  add_manifests(sweep, options);
+  sweep.add_option("-o,--output", options.output, "The file to write")->required();
+  sweep
+      .add_option("--sizes", options.sizes,
+                  "Counts of rows, tokens or sequences. Default: 1,2,4 to 8192")
+      ->allow_extra_args(false)
+      ->delimiter(',');
+  sweep.add_option("--device", options.device, "The GPU's ordinal");
 
   CLI::App& manage =
       add_verb(app, options, "cache", "Show, check or shrink the disk cache", kCacheFooter);
@@ -148,6 +202,7 @@ int run(int argc, const char* const* argv) {
     if (warm) return warmup(options);
     if (show) return explain(options);
     if (time) return bench(options);
+    if (sweep) return tune(options);
     if (manage) return cache(options);
     if (check) return doctor(options);
     std::cerr << app.help();

@@ -50,6 +50,37 @@ void print_warmup(const Json& report) {
               report["seconds"].get<double>());
 }
 
+std::string line_by_line(Json document, const char* list) {
+  std::string items;
+  for (const Json& item : document[list]) items += (items.empty() ? "\n  " : ",\n  ") + item.dump();
+  document[list] = Json::array();
+  std::string text = document.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return text.insert(text.rfind(']'), items + "\n") + "\n";
+}
+
+void print_check(const Json& report) {
+  for (const Json& entry : report["entries"]) {
+    if (entry["status"] == "missing")
+      print_line("missing", plain(entry["name"]) + " for " + plain(entry["target"]));
+  }
+  std::printf("%d kernels for %s in %s: %d missing\n", report["kernels"].get<int>(),
+              plain(report["targets"]).c_str(), plain(report["cache_dir"]).c_str(),
+              report["missing"].get<int>());
+}
+
+void print_tune(const Json& report) {
+  int tuned = 0;
+  for (const Json& entry : report["entries"]) {
+    if (entry["config"].is_null()) continue;
+    ++tuned;
+    std::printf("%10.2f us in place of %.2f  %s: %s\n", entry["us"].get<double>(),
+                entry["planner_us"].get<double>(), problem_text(entry["problem"]).c_str(),
+                plain(entry["config"]).c_str());
+  }
+  std::printf("%zu problems on %s: %d have a config that beats the planner's\n",
+              report["entries"].size(), plain(report["gpu"]).c_str(), tuned);
+}
+
 void print_explain(const Json& report, bool with_configs) {
   print_line("problem", problem_text(report["problem"]));
   print_line("target", plain(report["target"]) + " with " + plain(report["sm_count"]) + " SMs");

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstring>
+#include <fstream>
 #include <memory>
 
 #include "cli/reports.h"
@@ -34,6 +36,7 @@ Json run(const Options& options, const Tool& tool, const Print& print) {
   settings.struct_size = sizeof(settings);
   settings.cache_dir = text_or_null(options.cache_dir);
   settings.cache_max_size = text_or_null(options.max_size);
+  settings.tuning = text_or_null(options.tuning);
   lathe_context* context = nullptr;
   check(lathe_context_create(&settings, &context));
   const std::unique_ptr<lathe_context, decltype(&lathe_context_destroy)> owned(
@@ -52,6 +55,42 @@ std::string problem_of(const Options& options) {
   for (const auto& [name, value] : options.fields) problem[name] = value;
   return problem.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
+
+// The files, and the model's.
+class Manifests {
+ public:
+  explicit Manifests(const Options& options) {
+    for (const std::string& path : options.manifests) all.push_back({file_of(path), nullptr});
+    if (!options.model) {
+      if (all.empty())
+        throw Failure(LATHE_ERROR_INVALID_ARGUMENT,
+                      "a manifest is required, or --model; see --help");
+      return;
+    }
+    const lathe_model_args args{sizeof(args),
+                                {file_of(*options.model), nullptr},
+                                text_or_null(options.dtype),
+                                text_or_null(options.state_dtype),
+                                options.tensor_parallel,
+                                options.beams,
+                                options.training};
+    derived = call([&](char** text) { return lathe_model_manifest(&args, text); });
+    text_ = derived.dump();
+    all.push_back({options.model->c_str(), text_.c_str()});
+  }
+  Manifests(const Manifests&) = delete;
+  Manifests& operator=(const Manifests&) = delete;
+
+  std::vector<lathe_manifest> all;
+  Json derived;
+
+ private:
+  static const char* file_of(const std::string& path) {
+    return path == "-" ? "/dev/stdin" : path.c_str();
+  }
+
+  std::string text_;
+};
 
 // A terminal gets one line that is redrawn; a log gets a line for each tenth.
 int32_t show_progress(void* /*user*/, int64_t done, int64_t total, const char* kernel) {
@@ -77,10 +116,12 @@ void print_json(const Json& report) {
 Json list_ops() { return call(lathe_list_ops); }
 
 int warmup(const Options& options) {
-  std::vector<lathe_manifest> manifests;
-  for (const std::string& path : options.manifests) {
-    manifests.push_back({path == "-" ? "/dev/stdin" : path.c_str(), nullptr});
+  const Manifests given(options);
+  if (options.print_manifest) {
+    std::fputs(line_by_line(given.derived, "ops").c_str(), stdout);
+    return 0;
   }
+  const std::vector<lathe_manifest>& manifests = given.all;
   std::vector<const char*> targets;
   for (const std::string& target : options.targets) targets.push_back(target.c_str());
   const lathe_warmup_args args{sizeof(args),
@@ -89,13 +130,14 @@ int warmup(const Options& options) {
                                targets.data(),
                                targets.size(),
                                options.jobs,
-                               options.json ? nullptr : show_progress,
-                               nullptr};
+                               options.json || options.check ? nullptr : show_progress,
+                               nullptr,
+                               options.check};
   const Json report = run(
       options,
       [&](lathe_context* context, char** text) { return lathe_warmup(context, &args, text); },
-      print_warmup);
-  return report["failed"] == 0 ? 0 : kFailed;
+      options.check ? print_check : print_warmup);
+  return report["failed"] == 0 && report["missing"] == 0 ? 0 : kFailed;
 }
 
 int explain(const Options& options) {
@@ -124,6 +166,34 @@ int bench(const Options& options) {
   const Json sweep = report.value("sweep", Json::array());
   const auto is_correct = [](const Json& result) { return result["correct"].get<bool>(); };
   return is_correct(report) && std::all_of(sweep.begin(), sweep.end(), is_correct) ? 0 : kFailed;
+}
+
+int tune(const Options& options) {
+  const Manifests manifests(options);
+  // Found out before the long wait, and without emptying a file that is there.
+  const bool existed = ::access(options.output.c_str(), F_OK) == 0;
+  if (!std::ofstream(options.output, std::ios::app))
+    throw Failure(LATHE_ERROR_INVALID_ARGUMENT,
+                  "cannot write " + options.output + ": " + std::strerror(errno));
+  if (!existed) std::remove(options.output.c_str());
+  const lathe_tune_args args{sizeof(args),
+                             manifests.all.data(),
+                             manifests.all.size(),
+                             options.sizes.data(),
+                             options.sizes.size(),
+                             options.device,
+                             options.json ? nullptr : show_progress,
+                             nullptr};
+  // The variable may name the very file that this is about to write.
+  Options untuned = options;
+  untuned.tuning = "";
+  const Json report = run(
+      untuned,
+      [&](lathe_context* context, char** text) { return lathe_tune(context, &args, text); },
+      print_tune);
+  if (!(std::ofstream(options.output) << line_by_line(report, "entries") << std::flush))
+    throw Failure(LATHE_ERROR_FILE, "cannot write " + options.output + ": " + std::strerror(errno));
+  return 0;
 }
 
 int cache(const Options& options) {

@@ -24,6 +24,17 @@ struct Options {
   std::optional<std::string> max_size;
   std::string action;
   std::vector<std::string> manifests;
+  std::optional<std::string> model;
+  std::optional<std::string> dtype;
+  std::optional<std::string> state_dtype;
+  int tensor_parallel = 1;
+  int beams = 0;
+  bool training = false;
+  bool print_manifest = false;
+  bool check = false;
+  std::optional<std::string> tuning;
+  std::string output;
+  std::vector<std::int64_t> sizes;
   std::vector<std::string> targets;
   std::int64_t jobs = 0;
   std::string op;
@@ -48,6 +59,7 @@ Json list_ops();
 int warmup(const Options& options);
 int explain(const Options& options);
 int bench(const Options& options);
+int tune(const Options& options);
 int cache(const Options& options);
 int doctor(const Options& options);
 

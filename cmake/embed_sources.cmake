@@ -1,15 +1,17 @@
-# Script: writes OUTPUT, a C++ file that holds each of FILES (relative to ROOT) as a string.
+# Script: writes OUTPUT, a C++ file whose FUNCTION gives each of FILES (relative to ROOT) as a string.
 set(entries "")
 foreach(name IN LISTS FILES)
   file(READ "${ROOT}/${name}" text)
   string(APPEND entries "    {\"${name}\", R\"lathe_source(${text})lathe_source\"},\n")
 endforeach()
-file(WRITE "${OUTPUT}" "// Generated from kernel_sources/.
+file(WRITE "${OUTPUT}" "// Generated.
 #include \"jit/source.h\"
 
-std::span<const lathe::jit::Header> lathe::jit::embedded_headers() {
-  static constexpr Header kHeaders[] = {
+namespace ${NAMESPACE} {
+std::span<const lathe::jit::Header> ${FUNCTION}() {
+  static constexpr lathe::jit::Header kFiles[] = {
 ${entries}  };
-  return kHeaders;
+  return kFiles;
+}
 }
 ")

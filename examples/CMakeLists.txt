@@ -1,2 +1,4 @@
-add_executable(example_rms_norm rms_norm.c)
-target_link_libraries(example_rms_norm PRIVATE lathe lathe_cuda_headers ${CMAKE_DL_LIBS} m)
+foreach(example rms_norm qwen3_next_layer)
+  add_executable(example_${example} ${example}.c)
+  target_link_libraries(example_${example} PRIVATE lathe lathe_cuda_headers ${CMAKE_DL_LIBS} m)
+endforeach()

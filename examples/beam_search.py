@@ -12,7 +12,9 @@ import lathe
 
 
 @torch.no_grad()
-def generate(model: Any, prompts: torch.Tensor, beams: int, length: int, **options: Any) -> lathe.Hypotheses:
+def generate(
+    model: Any, prompts: torch.Tensor, beams: int, length: int, **options: Any
+) -> lathe.Hypotheses:
     """`prompts` is [requests, tokens], and `options` are those of `BeamSearch.reset`."""
     requests = len(prompts)
     search = lathe.BeamSearch(requests, beams, length, device=prompts.device, **options)
@@ -39,7 +41,9 @@ def main(name: str, prompt: str) -> None:
     model: Any = AutoModelForCausalLM.from_pretrained(name)
     prompts = tokenizer(prompt, return_tensors="pt").input_ids.cuda()
     found = generate(model.cuda(), prompts, 4, 32, end_ids=tokenizer.eos_token_id)
-    for tokens, length, score in zip(found.tokens[0], found.lengths[0], found.scores[0], strict=True):
+    for tokens, length, score in zip(
+        found.tokens[0], found.lengths[0], found.scores[0], strict=True
+    ):
         print(f"{score:.3f} {prompt + tokenizer.decode(tokens[:length])!r}")
 
 

@@ -1,5 +1,6 @@
 #include "jit/binaries.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 
@@ -23,9 +24,7 @@ void Binaries::serve(const Source& source, int driver_major,
   if (!settings_.jit) {
     fail(LATHE_ERROR_NOT_CACHED, "the JIT is off, and ",
          settings_.store ? settings_.store->directory().string() : "the cache", " has no ",
-         source.name, " for ", source.architecture->name, " and CUDA ", driver_major,
-         ". Add its shape to a manifest and run: lathe warmup MANIFEST --target ",
-         source.architecture->name);
+         source.name, " for ", source.architecture->name, " and CUDA ", driver_major);
   }
   const Binary binary = compile_and_store(source, driver_major);
   if (binary.store_error.empty()) enforce_limit(binary.entry.binary.size());
@@ -63,21 +62,36 @@ Binary Binaries::bake(const Source& source, int driver_major) {
   return compile_and_store(source, driver_major);
 }
 
+bool Binaries::has(const Source& source, int driver_major) {
+  return use_cached(
+      source, [&](cache::CompilerVersion by) { return loads_on(by, driver_major); },
+      [](const cache::Entry& /*entry*/) {});
+}
+
 bool Binaries::use_cached(const Source& source,
                           const std::function<bool(cache::CompilerVersion)>& suits,
                           const std::function<void(const cache::Entry&)>& use) {
-  if (!settings_.store) return false;
+  const auto has_it = [&](const cache::Store& store) {
+    return use_stored(store, source, suits, use);
+  };
+  return (settings_.store && has_it(*settings_.store)) ||
+         std::ranges::any_of(settings_.layers, has_it);
+}
+
+bool Binaries::use_stored(const cache::Store& store, const Source& source,
+                          const std::function<bool(cache::CompilerVersion)>& suits,
+                          const std::function<void(const cache::Entry&)>& use) {
   const cache::Key key = source.key();
   std::vector<cache::CompilerVersion> compilers;
   try {
-    compilers = settings_.store->compilers(key);
+    compilers = store.compilers(key);
   } catch (const std::runtime_error& error) {
     note_cache_error(error);
   }
   for (const cache::CompilerVersion compiler : compilers) {
     if (!suits(compiler)) continue;
     try {
-      use(settings_.store->read(key, compiler));
+      use(store.read(key, compiler));
     } catch (const std::runtime_error& error) {
       // A GPU in trouble is no fault of the entry's.
       const auto* refusal = dynamic_cast<const Error*>(&error);

@@ -42,13 +42,20 @@ class Binaries {
   // It compiles even when the JIT is off.
   Binary bake(const Source& source, int driver_major);
 
+  // Whether `serve` would find it.
+  bool has(const Source& source, int driver_major);
+
+  void log(lathe_log_level level, const std::string& message);
+
  private:
+  bool use_stored(const cache::Store& store, const Source& source,
+                  const std::function<bool(cache::CompilerVersion)>& suits,
+                  const std::function<void(const cache::Entry&)>& use);
   bool use_cached(const Source& source, const std::function<bool(cache::CompilerVersion)>& suits,
                   const std::function<void(const cache::Entry&)>& use);
   Binary compile_and_store(const Source& source, int driver_major);
   void enforce_limit(std::uint64_t written_bytes);
   void note_cache_error(const std::exception& error);
-  void log(lathe_log_level level, const std::string& message);
 
   Settings settings_;
   mutable Counters counters_;

@@ -112,6 +112,12 @@ cache::Entry compile_here(const Nvrtc& api, const Source& source) {
     fail(LATHE_ERROR_COMPILE, source.name, " did not compile for ", source.architecture->name, ": ",
          api.error_string(result), "\n", log);
   }
+  std::string binary = program.cubin();
+  // Each kernel has a section of this name. A function with C++ linkage has another.
+  if (binary.starts_with("\177ELF") &&
+      binary.find(".nv.info." + source.name + '\0') == std::string::npos) {
+    fail(LATHE_ERROR_COMPILE, "the source has no extern \"C\" __global__ function ", source.name);
+  }
   return {.key = source.key(),
           .compiler = api.version,
           .resources = {reported(log, " registers"), reported(log, " bytes spill stores"),
@@ -119,7 +125,7 @@ cache::Entry compile_here(const Nvrtc& api, const Source& source) {
           .target = source.architecture->name,
           .op = source.op,
           .name = source.name,
-          .binary = program.cubin()};
+          .binary = std::move(binary)};
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ namespace lathe::jit {
   X(library_kernel, cuLibraryGetKernel, 12000)                       \
   X(kernel_function, cuKernelGetFunction, 12000)                     \
   X(set_kernel_attribute, cuKernelSetAttribute, 12000)               \
-  X(resident_clusters, cuOccupancyMaxActiveClusters, 11070) \
+  X(resident_clusters, cuOccupancyMaxActiveClusters, 11070)          \
   X(launch, cuLaunchKernelEx, 11060)                                 \
   X(encode_tensor_map, cuTensorMapEncodeTiled, 12000)                \
   /* The rest serves benchmarks alone. */                            \

@@ -1,5 +1,6 @@
 #include "jit/loader.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -38,7 +39,7 @@ CUkernel library_kernel(const cache::Entry& entry) {
 
 CUfunction load_kernel(const cache::Entry& entry, const Device& device, unsigned cluster,
                        unsigned shared_bytes) {
-  constexpr unsigned kDefaultSharedBytes = 48 * 1024;
+  constexpr unsigned kAlwaysAllowedBytes = 48 * 1024;
   constexpr unsigned kPortableCluster = 8;
   const RelaxedCapture relaxed;
   CUkernel kernel = library_kernel(entry);
@@ -46,8 +47,15 @@ CUfunction load_kernel(const cache::Entry& entry, const Device& device, unsigned
     check(driver().set_kernel_attribute(attribute, static_cast<int>(value), kernel, device.handle),
           "set a kernel's attributes");
   };
-  if (shared_bytes > kDefaultSharedBytes) {
-    set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
+  {
+    // It only ever rises: two handles of one template may be launched with different sizes.
+    static std::mutex mutex;
+    static auto& allowed = *new std::map<std::pair<CUkernel, CUdevice>, unsigned>;
+    const std::scoped_lock lock(mutex);
+    unsigned& most =
+        allowed.try_emplace({kernel, device.handle}, kAlwaysAllowedBytes).first->second;
+    if (shared_bytes > most) set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
+    most = std::max(most, shared_bytes);
   }
   if (cluster > kPortableCluster) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
   // Asking for the function ends lazy loading, and it launches 0.08 us sooner than the kernel.

@@ -31,7 +31,7 @@ ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
   const Kernel& kernel = launch.kernel;
   std::atomic<Slot*>& bucket = buckets_[hash_of(kernel) >> (64 - kBucketBits)];
   Slot* slot = find(bucket, kernel, scope);
-  if (slot == nullptr || slot->handle.load(std::memory_order_acquire) == nullptr) {
+  if (slot == nullptr) {
     slot = load_missing(bucket, kernel, scope);
   } else {
     count_hits(1);
@@ -48,34 +48,44 @@ ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
 }
 
 Runtime::Slot* Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
-                                 const DeviceScope& scope) {
+                                     const DeviceScope& scope) {
   const Device& device = scope.device();
-  const Source source = render(kernel, *device.target().architecture);
+  CUfunction handle = load(render(kernel, *device.target().architecture), device, kernel.cluster,
+                           kernel.shared_bytes);
+  const std::scoped_lock lock(inserting_);
+  Slot* slot = find(bucket, kernel, scope);
+  if (slot != nullptr) return slot;
+  slot = &slots_.emplace_back(kernel, scope.context_id(), handle, bucket.load());
+  bucket.store(slot, std::memory_order_release);
+  return slot;
+}
+
+CUfunction Runtime::load(const Source& source, const Device& device, unsigned cluster,
+                         unsigned shared_bytes) {
   const std::string key = source.key().hex();
-  Slot* slot = nullptr;
   Build* build = nullptr;
   {
     const std::scoped_lock lock(inserting_);
-    slot = find(bucket, kernel, scope);
-    if (slot == nullptr) {
-      slot = &slots_.emplace_back(kernel, scope.context_id(), bucket.load());
-      bucket.store(slot, std::memory_order_release);
-    }
     build = &builds_[key];
   }
-
+  CUfunction handle = nullptr;
   const auto load_entry = [&](const cache::Entry& entry) {
-    slot->handle = load_kernel(entry, device, kernel.cluster, kernel.shared_bytes);
+    handle = load_kernel(entry, device, cluster, shared_bytes);
     if (!build->entry) build->entry = entry;
   };
   const std::scoped_lock lock(build->mutex);
   if (!build->entry) {
     binaries_.serve(source, driver().major(), load_entry);
   } else {
-    if (slot->handle == nullptr) load_entry(*build->entry);
+    load_entry(*build->entry);
     count_hits(1);
   }
-  return slot;
+  return handle;
+}
+
+bool Runtime::is_news(const std::string& text) {
+  const std::scoped_lock lock(inserting_);
+  return told_.insert(text).second;
 }
 
 }  // namespace lathe::jit

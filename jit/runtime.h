@@ -6,16 +6,25 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "jit/binaries.h"
 #include "jit/kernel.h"
 #include "jit/loader.h"
+#include "jit/tuning.h"
 
 namespace lathe::jit {
 
 class Runtime {
  public:
   explicit Runtime(Settings settings);
+
+  // Before it serves.
+  void set_tuning(Tuning tuning) { tuning_ = std::move(tuning); }
+  const Tuning& tuning() const { return tuning_; }
+
+  // Whether this is the first time that it is told this text.
+  bool is_news(const std::string& text);
 
   // No other Runtime of the process has it.
   std::uint64_t id() const { return id_; }
@@ -26,18 +35,24 @@ class Runtime {
   // An op readies all its launches before the first, so that a miss leaves its outputs alone.
   ReadyLaunch ready(const Launch& launch, const DeviceScope& scope);
 
+  // For a kernel outside the table. Threads that miss together compile once.
+  CUfunction load(const Source& source, const Device& device, unsigned cluster,
+                  unsigned shared_bytes);
+
   // For launches that an op has kept from an earlier call.
-  void count_hits(std::size_t count) { binaries_.counters().memory_hits.fetch_add(count, std::memory_order_relaxed); }
+  void count_hits(std::size_t count) {
+    binaries_.counters().memory_hits.fetch_add(count, std::memory_order_relaxed);
+  }
 
  private:
   struct Slot {
-    Slot(const Kernel& wanted, unsigned long long context, Slot* older)
-        : kernel(wanted), context_id(context), next(older) {}
+    Slot(const Kernel& wanted, unsigned long long context, CUfunction loaded, Slot* older)
+        : kernel(wanted), context_id(context), handle(loaded), next(older) {}
 
     const Kernel kernel;
     const unsigned long long context_id;
+    CUfunction handle;
     Slot* const next;
-    std::atomic<CUfunction> handle = nullptr;
     std::atomic<unsigned> resident_clusters = 0;  // until a persistent launch asks
   };
 
@@ -51,8 +66,7 @@ class Runtime {
 
   static Slot* find(const std::atomic<Slot*>& bucket, const Kernel& kernel,
                     const DeviceScope& scope);
-  Slot* load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
-                          const DeviceScope& scope);
+  Slot* load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel, const DeviceScope& scope);
 
   std::uint64_t id_;
   Binaries binaries_;
@@ -60,6 +74,8 @@ class Runtime {
   std::mutex inserting_;
   std::deque<Slot> slots_;
   std::map<std::string, Build> builds_;
+  std::set<std::string> told_;
+  Tuning tuning_;
 };
 
 }  // namespace lathe::jit

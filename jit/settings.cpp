@@ -47,6 +47,20 @@ std::uint64_t choose_limit(const char* option, bool is_default_folder) {
          " must be a size such as 500M or 2G, or none, got '", text, "'");
 }
 
+fs::path choose_file(const char* option, const char* variable) {
+  const std::string named = option != nullptr ? option : environment(variable);
+  return named.empty() ? fs::path() : fs::absolute(named);
+}
+
+std::vector<cache::Store> choose_layers(const char* option) {
+  std::istringstream list(option != nullptr ? option : environment("LATHE_CACHE_LAYERS"));
+  std::vector<cache::Store> layers;
+  for (std::string folder; std::getline(list, folder, ':');) {
+    if (!folder.empty()) layers.emplace_back(fs::absolute(folder), false);
+  }
+  return layers;
+}
+
 bool choose_jit(int option) {
   if (option < LATHE_JIT_DEFAULT || option > LATHE_JIT_OFF) {
     reject("jit must be a lathe_jit, got ", option);
@@ -82,7 +96,10 @@ Settings resolve_settings(const lathe_context_options& options) {
           choose_level(options.log_level),
           options.log,
           options.log_user,
-          choose_limit(options.cache_max_size, store && store->is_private())};
+          choose_limit(options.cache_max_size, store && store->is_private()),
+          choose_layers(options.cache_layers),
+          choose_file(options.record, "LATHE_RECORD"),
+          choose_file(options.tuning, "LATHE_TUNING")};
 }
 
 const char* name_of(lathe_log_level level) { return kLevelNames[level]; }

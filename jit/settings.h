@@ -17,6 +17,9 @@ struct Settings {
   lathe_log_callback log = nullptr;
   void* log_user = nullptr;
   std::uint64_t max_cache_bytes = kNoLimit;
+  std::vector<cache::Store> layers = {};
+  std::filesystem::path record = {};
+  std::filesystem::path tuning = {};
 };
 
 Settings resolve_settings(const lathe_context_options& options);

@@ -20,7 +20,9 @@ std::span<const Op> registry() {
       mhc::op(mhc::Kind::fused),
       mhc::op(mhc::Kind::head),
       beam::top_op(),
+      beam::reset_op(),
       beam::step_op(),
+      beam::finalize_op(),
   };
   return ops;
 }

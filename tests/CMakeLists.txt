@@ -9,21 +9,29 @@ target_compile_definitions(lathe_emulator PRIVATE
   LATHE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LATHE_HOST_COMPILER="${CMAKE_CXX_COMPILER}")
 target_link_libraries(lathe_emulator PRIVATE lathe_cuda_headers Boost::context ${CMAKE_DL_LIBS})
 
+# The sanitizers cannot follow its fibers, so their builds use that of a plain one.
+set(LATHE_EMULATOR "$<TARGET_FILE:lathe_emulator>" CACHE STRING "The emulator that the tests load")
+
 # The tests' own code gains little from the optimiser, and builds in half the time with less of it.
-add_compile_options(-O1)
+if(NOT LATHE_SANITIZE)
+  add_compile_options(-O1)
+endif()
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(lathe_test_support STATIC ${support_sources})
 target_link_libraries(lathe_test_support PUBLIC lathe lathe_core Catch2::Catch2)
 target_compile_definitions(lathe_test_support PUBLIC
-  LATHE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LATHE_EMULATOR_PATH="$<TARGET_FILE:lathe_emulator>")
-add_dependencies(lathe_test_support lathe_emulator)
+  LATHE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LATHE_EMULATOR_PATH="${LATHE_EMULATOR}")
+if(NOT LATHE_SANITIZE)
+  add_dependencies(lathe_test_support lathe_emulator)
+endif()
 
-foreach(suite host device)
+foreach(suite host device serving)
   file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.cpp)
   add_executable(${suite}_tests ${sources})
   target_link_libraries(${suite}_tests PRIVATE lathe_test_support)
 endforeach()
+target_sources(serving_tests PRIVATE device/main.cpp)
 
 add_executable(host_cost ../bench/host_cost.cpp)
 target_link_libraries(host_cost PRIVATE lathe_test_support)
@@ -51,6 +59,7 @@ foreach(label emulated gpu)
   lathe_test(${label}_prefill ${label} ${device} device_tests [prefill])
   lathe_test(${label}_mhc ${label} ${device} device_tests [mhc])
   lathe_test(${label}_beam ${label} ${device} device_tests [beam])
+  lathe_test(${label}_serving ${label} ${device} serving_tests)
   lathe_test(${label}_rest ${label} ${device} device_tests
     "~[forward]~[backward]~[decode]~[conv]~[prefill]~[mhc]~[beam]")
 endforeach()

@@ -32,8 +32,8 @@ typedef struct lathe_log_softmax_topk_args {
   size_t workspace_bytes;
 } lathe_log_softmax_topk_args;
 
-/* The state is an int32 tensor [slots, bytes / 4], with rows at multiples of 16 bytes. What it holds
- * is for this release alone. `beams` is 1 to 256, and `max_length` 1 to 2^20 new tokens. */
+/* The state is an int32 tensor [slots, bytes / 4], with rows at multiples of 16 bytes. What it
+ * holds is for this release alone. `beams` is 1 to 256, and `max_length` 1 to 2^20 new tokens. */
 LATHE_API lathe_status lathe_beam_slot_size(int32_t beams, int32_t max_length, size_t* bytes);
 
 /* The next three structs begin alike. Request i has slot slots[i], or slot i without `slots`. One
@@ -107,22 +107,47 @@ typedef struct lathe_beam_finalize_args {
 /* Each op has three functions, as in norm.h. The second and third need no data, and cover up to
  * that many rows or requests, or those of the call if it is 0. */
 
-LATHE_API lathe_status lathe_log_softmax_topk(lathe_context* context, const lathe_log_softmax_topk_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_log_softmax_topk_prepare(lathe_context* context, const lathe_log_softmax_topk_args* args, int64_t max_rows, lathe_stream stream);
-LATHE_API lathe_status lathe_log_softmax_topk_workspace_size(lathe_context* context, const lathe_log_softmax_topk_args* args, int64_t max_rows, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_log_softmax_topk(lathe_context* context,
+                                              const lathe_log_softmax_topk_args* args,
+                                              lathe_stream stream);
+LATHE_API lathe_status lathe_log_softmax_topk_prepare(lathe_context* context,
+                                                      const lathe_log_softmax_topk_args* args,
+                                                      int64_t max_rows, lathe_stream stream);
+LATHE_API lathe_status lathe_log_softmax_topk_workspace_size(
+    lathe_context* context, const lathe_log_softmax_topk_args* args, int64_t max_rows,
+    lathe_stream stream, size_t* bytes);
 
 /* Starts a search in each request's slot. It and beam_finalize need no workspace. */
-LATHE_API lathe_status lathe_beam_reset(lathe_context* context, const lathe_beam_reset_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_beam_reset_prepare(lathe_context* context, const lathe_beam_reset_args* args, int64_t max_requests, lathe_stream stream);
-LATHE_API lathe_status lathe_beam_reset_workspace_size(lathe_context* context, const lathe_beam_reset_args* args, int64_t max_requests, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_beam_reset(lathe_context* context, const lathe_beam_reset_args* args,
+                                        lathe_stream stream);
+LATHE_API lathe_status lathe_beam_reset_prepare(lathe_context* context,
+                                                const lathe_beam_reset_args* args,
+                                                int64_t max_requests, lathe_stream stream);
+LATHE_API lathe_status lathe_beam_reset_workspace_size(lathe_context* context,
+                                                       const lathe_beam_reset_args* args,
+                                                       int64_t max_requests, lathe_stream stream,
+                                                       size_t* bytes);
 
-LATHE_API lathe_status lathe_beam_step(lathe_context* context, const lathe_beam_step_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_beam_step_prepare(lathe_context* context, const lathe_beam_step_args* args, int64_t max_requests, lathe_stream stream);
-LATHE_API lathe_status lathe_beam_step_workspace_size(lathe_context* context, const lathe_beam_step_args* args, int64_t max_requests, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_beam_step(lathe_context* context, const lathe_beam_step_args* args,
+                                       lathe_stream stream);
+LATHE_API lathe_status lathe_beam_step_prepare(lathe_context* context,
+                                               const lathe_beam_step_args* args,
+                                               int64_t max_requests, lathe_stream stream);
+LATHE_API lathe_status lathe_beam_step_workspace_size(lathe_context* context,
+                                                      const lathe_beam_step_args* args,
+                                                      int64_t max_requests, lathe_stream stream,
+                                                      size_t* bytes);
 
 /* Gives the hypotheses so far. The search can go on afterwards. */
-LATHE_API lathe_status lathe_beam_finalize(lathe_context* context, const lathe_beam_finalize_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_beam_finalize_prepare(lathe_context* context, const lathe_beam_finalize_args* args, int64_t max_requests, lathe_stream stream);
-LATHE_API lathe_status lathe_beam_finalize_workspace_size(lathe_context* context, const lathe_beam_finalize_args* args, int64_t max_requests, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_beam_finalize(lathe_context* context,
+                                           const lathe_beam_finalize_args* args,
+                                           lathe_stream stream);
+LATHE_API lathe_status lathe_beam_finalize_prepare(lathe_context* context,
+                                                   const lathe_beam_finalize_args* args,
+                                                   int64_t max_requests, lathe_stream stream);
+LATHE_API lathe_status lathe_beam_finalize_workspace_size(lathe_context* context,
+                                                          const lathe_beam_finalize_args* args,
+                                                          int64_t max_requests, lathe_stream stream,
+                                                          size_t* bytes);
 
 #endif

@@ -169,9 +169,13 @@ typedef struct lathe_context_options {
   /* Such as "500M", or "none". NULL: LATHE_CACHE_MAX_SIZE, else 1G for the default folder and none
    * for a folder that is named. Past it, an op that compiles removes the least recently used. */
   const char* cache_max_size;
+  /* For each of these three, NULL means its variable, and "" means none. */
+  const char* cache_layers; /* LATHE_CACHE_LAYERS: folders that are only read, between colons */
+  const char* record;       /* LATHE_RECORD: a manifest that gains each problem that is run */
+  const char* tuning;       /* LATHE_TUNING: a file from lathe_tune */
 } lathe_context_options;
 
-/* `options` may be NULL. Touches neither the driver, NVRTC nor the disk. */
+/* `options` may be NULL. Touches neither the driver nor NVRTC, and reads only the tuning file. */
 LATHE_API lathe_status lathe_context_create(const lathe_context_options* options,
                                             lathe_context** context);
 

@@ -9,7 +9,8 @@
 #include "lathe/core.h"
 
 /* Tensors that an op does not use must be absent. Each output may be the very same view as the
- * input that it replaces: residual_out as residual, post_out as post, comb_out as comb, out as x. */
+ * input that it replaces: residual_out as residual, post_out as post, comb_out as comb, out as x.
+ */
 typedef struct lathe_mhc_args {
   size_t struct_size;
   lathe_tensor residual; /* fp16 or bf16 [tokens..., n, H]; a stream stride of 0 repeats a row */
@@ -47,23 +48,40 @@ typedef struct lathe_mhc_args {
  * max_tokens tokens, or up to those of the call if max_tokens is 0. */
 
 /* From the streams: the gates, and the sub-layer's input. */
-LATHE_API lathe_status lathe_mhc_pre(lathe_context* context, const lathe_mhc_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_pre_prepare(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_pre_workspace_size(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_mhc_pre(lathe_context* context, const lathe_mhc_args* args,
+                                     lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_pre_prepare(lathe_context* context, const lathe_mhc_args* args,
+                                             int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_pre_workspace_size(lathe_context* context,
+                                                    const lathe_mhc_args* args, int64_t max_tokens,
+                                                    lathe_stream stream, size_t* bytes);
 
 /* Mixes the streams, and adds x to them. */
-LATHE_API lathe_status lathe_mhc_post(lathe_context* context, const lathe_mhc_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_post_prepare(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_post_workspace_size(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_mhc_post(lathe_context* context, const lathe_mhc_args* args,
+                                      lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_post_prepare(lathe_context* context, const lathe_mhc_args* args,
+                                              int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_post_workspace_size(lathe_context* context,
+                                                     const lathe_mhc_args* args, int64_t max_tokens,
+                                                     lathe_stream stream, size_t* bytes);
 
 /* post, and then pre on its result with the next site's parameters. */
-LATHE_API lathe_status lathe_mhc_fused(lathe_context* context, const lathe_mhc_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_fused_prepare(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_fused_workspace_size(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_mhc_fused(lathe_context* context, const lathe_mhc_args* args,
+                                       lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_fused_prepare(lathe_context* context, const lathe_mhc_args* args,
+                                               int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_fused_workspace_size(lathe_context* context,
+                                                      const lathe_mhc_args* args,
+                                                      int64_t max_tokens, lathe_stream stream,
+                                                      size_t* bytes);
 
 /* Collapses the streams after the last layer. */
-LATHE_API lathe_status lathe_mhc_head(lathe_context* context, const lathe_mhc_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_head_prepare(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_head_workspace_size(lathe_context* context, const lathe_mhc_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_mhc_head(lathe_context* context, const lathe_mhc_args* args,
+                                      lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_head_prepare(lathe_context* context, const lathe_mhc_args* args,
+                                              int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_head_workspace_size(lathe_context* context,
+                                                     const lathe_mhc_args* args, int64_t max_tokens,
+                                                     lathe_stream stream, size_t* bytes);
 
 #endif

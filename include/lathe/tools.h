@@ -31,13 +31,27 @@ typedef struct lathe_warmup_args {
   int64_t jobs; /* parallel compiles; 0 means one for each core */
   lathe_progress_callback progress;
   void* progress_user;
+  int64_t check; /* nonzero: compile nothing, and count what is not cached as "missing" */
 } lathe_warmup_args;
 
-/* Compiles into the disk cache every kernel that the manifests need at any token count. With
- * targets given, it does not touch the driver. Kernels that could not be compiled or stored do not
- * fail the call: look at the report's "failed". */
+/* Compiles into the disk cache every kernel that the manifests need at any token count, with
+ * those of the context's tuning file. With targets given, it does not touch the driver. Kernels
+ * that could not be compiled or stored do not fail the call: look at the report's "failed". */
 LATHE_API lathe_status lathe_warmup(lathe_context* context, const lathe_warmup_args* args,
                                     char** report);
+
+typedef struct lathe_model_args {
+  size_t struct_size;
+  lathe_manifest config;   /* a Hugging Face config.json; a path may also be its folder */
+  const char* dtype;       /* such as "bf16"; NULL: the config's, else fp32 */
+  const char* state_dtype; /* of the delta rule; NULL: the config's, else fp32 */
+  int32_t tensor_parallel; /* 0 means 1 */
+  int32_t beams;           /* 0: no beam search */
+  int64_t training;        /* nonzero: the norms' gradients too */
+} lathe_model_args;
+
+/* The manifest of everything that the model needs. */
+LATHE_API lathe_status lathe_model_manifest(const lathe_model_args* args, char** manifest);
 
 typedef struct lathe_explain_args {
   size_t struct_size;
@@ -56,7 +70,7 @@ LATHE_API lathe_status lathe_explain(lathe_context* context, const lathe_explain
 typedef struct lathe_bench_args {
   size_t struct_size;
   const char* problem;
-  const char* config; /* NULL: the planner's choice */
+  const char* config; /* NULL: the planner's choice; or several, between semicolons */
   int32_t sweep;      /* nonzero: also time every legal config */
   int32_t device;     /* the GPU's ordinal */
 } lathe_bench_args;
@@ -65,6 +79,22 @@ typedef struct lathe_bench_args {
  * device memory and synchronises. A wrong result does not fail the call: look at "correct". */
 LATHE_API lathe_status lathe_bench(lathe_context* context, const lathe_bench_args* args,
                                    char** report);
+
+typedef struct lathe_tune_args {
+  size_t struct_size;
+  const lathe_manifest* manifests;
+  size_t manifest_count;
+  const int64_t*
+      sizes; /* counts of rows, tokens or sequences; with none, 1, 2, 4 and so on to 8192 */
+  size_t size_count;
+  int64_t device;                   /* the GPU's ordinal */
+  lathe_progress_callback progress; /* after each problem */
+  void* progress_user;
+} lathe_tune_args;
+
+/* Benchmarks every legal config of the manifests' ops. The report is a tuning file. */
+LATHE_API lathe_status lathe_tune(lathe_context* context, const lathe_tune_args* args,
+                                  char** report);
 
 typedef enum lathe_cache_action {
   LATHE_CACHE_STATS = 0, /* checks every entry, and lists those that are damaged */

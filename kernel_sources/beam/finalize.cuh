@@ -14,7 +14,8 @@ LATHE_INLINE void finalize(const FinalizeParams& p) {
   ptx::release_next_grid();
   const Slot slot = Slot::of(p.slots, request);
   const u32 beams = slot.layout.beams;
-  const bool known = slot.data != nullptr && ptx::load(&slot.request()->stamp) == slot.layout.stamp();
+  const bool known =
+      slot.data != nullptr && ptx::load(&slot.request()->stamp) == slot.layout.stamp();
   const u32 count = known ? smaller(ptx::load(&slot.request()->hypotheses), p.results) : 0;
   const Hypothesis found = result < count ? ptx::load(slot.hypotheses() + result)
                                           : Hypothesis{lowest(), lowest(), 0, 0, {}, 0};

@@ -13,8 +13,9 @@ class RawRun {
   LATHE_INLINE void load(const char* row, u32 first) {
     const char* start = row + first * size_of(T);
     const u32 offset = reinterpret_cast<u64>(row) % kWordBytes;
-    const bool inside = offset == 0 ? first + kRun <= kVocabulary
-                                    : size_of(T) == 2 && first > 0 && first + 2 * kRun <= kVocabulary;
+    const bool inside = offset == 0
+                            ? first + kRun <= kVocabulary
+                            : size_of(T) == 2 && first > 0 && first + 2 * kRun <= kVocabulary;
     shift_ = inside ? offset : 0;
     if (inside) {
       words_[0] = ptx::load_word(start - offset);
@@ -36,7 +37,8 @@ class RawRun {
 #pragma unroll
       for (int i = 0; i < 5; ++i) parts[i] = pick(shift_ & 4, parts[i + 1], parts[i]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) parts[i] = ptx::funnel_right(parts[i], parts[i + 1], shift_ % 4 * 8);
+      for (int i = 0; i < 4; ++i)
+        parts[i] = ptx::funnel_right(parts[i], parts[i + 1], shift_ % 4 * 8);
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] = unpack<T>(parts, i);

@@ -17,7 +17,8 @@ LATHE_INLINE int load_end(const Slots& slots, u32 request, u32 lane, bool prefet
 template <ScanConfig C>
 LATHE_INLINE void scan(const StepParams& p) {
   const u32 lane = ptx::thread_index() % kWarpSize;
-  const u32 warp = ptx::block_index() * (kScanThreads / kWarpSize) + ptx::thread_index() / kWarpSize;
+  const u32 warp =
+      ptx::block_index() * (kScanThreads / kWarpSize) + ptx::thread_index() / kWarpSize;
   const u32 segment = warp % C.segments();
   const u32 request = warp / C.segments() / p.rows;
   const Row row = Row::of(p, request, warp / C.segments() % p.rows);

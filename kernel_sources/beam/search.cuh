@@ -49,7 +49,8 @@ LATHE_INLINE bool visit_run(const float (&values)[kRun], u32 beam, u32 first, co
   float most = values[0];
 #pragma unroll
   for (const float value : values) most = ptx::max(most, value);
-  if (!floor.admits(score(most)) || floor.beats(Key::of(score(most), beam, most, first))) return true;
+  if (!floor.admits(score(most)) || floor.beats(Key::of(score(most), beam, most, first)))
+    return true;
   u32 admitted = 0;
 #pragma unroll
   for (int i = 0; i < kRun; ++i) admitted |= floor.admits(score(values[i])) ? 1U << i : 0;

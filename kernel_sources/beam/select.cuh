@@ -49,7 +49,8 @@ struct alignas(kWordBytes) Key {
 };
 
 // `items(floor, visit)` calls visit(key) for the thread's keys until that returns false, and may
-// pass over those below `floor`. Every thread of the block makes each call, which ends with a barrier.
+// pass over those below `floor`. Every thread of the block makes each call, which ends with a
+// barrier.
 template <SearchConfig C>
 class KeySelector {
   static_assert(sizeof(Key) == C.kKeyBytes);
@@ -96,11 +97,13 @@ class KeySelector {
     turn_ ^= 1;
     if (thread_ == 0) counters()[turn_] = 0;
 #pragma unroll 1
-    for (u32 i = thread_ / kLanes; i < round_up(count, kWarpSize / kLanes); i += C.threads / kLanes) {
+    for (u32 i = thread_ / kLanes; i < round_up(count, kWarpSize / kLanes);
+         i += C.threads / kLanes) {
       const Key key = gathered()[smaller(i, count - 1)];
       u32 better = 0;
 #pragma unroll 4
-      for (u32 j = thread_ % kLanes; j < count; j += kLanes) better += gathered()[j].beats(key) ? 1 : 0;
+      for (u32 j = thread_ % kLanes; j < count; j += kLanes)
+        better += gathered()[j].beats(key) ? 1 : 0;
 #pragma unroll
       for (u32 mask = 1; mask < kLanes; mask *= 2) better += ptx::shuffle_xor(better, mask);
       if (thread_ % kLanes == 0 && i < count && better < C.k) best[better] = key;

@@ -74,7 +74,9 @@ class Stepper {
   }
 
  private:
-  LATHE_INLINE static Slot copy() { return {ptx::shared_memory() + C.selector_bytes(), {C.k, 0}, 0}; }
+  LATHE_INLINE static Slot copy() {
+    return {ptx::shared_memory() + C.selector_bytes(), {C.k, 0}, 0};
+  }
   LATHE_INLINE static Hypothesis* entrants() { return copy().hypotheses() + C.k; }
   LATHE_INLINE static Normaliser* normalisers() {
     return reinterpret_cast<Normaliser*>(entrants() + C.k);
@@ -88,7 +90,9 @@ class Stepper {
   LATHE_INLINE static u32& contenders() { return *reinterpret_cast<u32*>(&penalties() + 1); }
 
   // Its token is one that an engine can embed.
-  LATHE_INLINE Hypothesis dead() const { return {0, lowest(), 0, 0, link_of(thread_, 0, lowest()), 0}; }
+  LATHE_INLINE Hypothesis dead() const {
+    return {0, lowest(), 0, 0, link_of(thread_, 0, lowest()), 0};
+  }
 
   // The first warps normalise the rows, while later ones copy the slot and work out the penalties.
   LATHE_INLINE void load(const Slot& slot) const {
@@ -135,10 +139,12 @@ class Stepper {
       return;
     }
 #pragma unroll 1
-    for (u32 i = thread_; i < C.k * smaller<u32>(judge.request.end_count, kMaxEnds); i += C.threads) {
+    for (u32 i = thread_; i < C.k * smaller<u32>(judge.request.end_count, kMaxEnds);
+         i += C.threads) {
       const float value = i == thread_ ? first_end : end_value(judge, i);
       const float score = judge.scorer(i % C.k)(value);
-      if (floor.admits(score) && !visit(Key::of(score, i % C.k, value, judge.request.ends[i / C.k])))
+      if (floor.admits(score) &&
+          !visit(Key::of(score, i % C.k, value, judge.request.ends[i / C.k])))
         return;
     }
   }
@@ -154,7 +160,8 @@ class Stepper {
     return selector_.select(candidates, floor, true, selector_.list(0));
   }
 
-  // Without a pool, the beams take its place anew in each step. Leaves the scores in the first list.
+  // Without a pool, the beams take its place anew in each step. Leaves the scores in the first
+  // list.
   LATHE_INLINE u32 update_pool(const Judge& judge, const Slot& slot, u32 overall, bool all_enter) {
     const Hypothesis* both = copy().hypotheses();
     const auto offer = [&](u32 index) { selector_.offer(Key::of(both[index].score, 0, 0, index)); };
@@ -213,7 +220,8 @@ class Stepper {
     };
     const int* from = row(moves ? parents()[beam] : 0);
 #pragma unroll 1
-    for (u32 first = thread_ % kColumns; first < end + thread_ % kColumns; first += kEach * kColumns) {
+    for (u32 first = thread_ % kColumns; first < end + thread_ % kColumns;
+         first += kEach * kColumns) {
       int values[kEach];
 #pragma unroll
       for (u32 i = 0; i < kEach; ++i) {

@@ -1,5 +1,6 @@
-// The floor of a memory-bound op: a copy or a read of as many bytes, which does nothing else. It starts
-// as early and prefetches as far as the ops do, so that neither gains from that in a comparison.
+// The floor of a memory-bound op: a copy or a read of as many bytes, which does nothing else. It
+// starts as early and prefetches as far as the ops do, so that neither gains from that in a
+// comparison.
 #pragma once
 
 #include "bench/floor.h"

@@ -7,7 +7,7 @@ namespace lathe::bench {
 
 struct FloorConfig {
   int threads;
-  int items;  // words for each thread
+  int items;   // words for each thread
   int copies;  // or else only reads
 };
 

@@ -132,7 +132,7 @@ struct Products {
 #pragma unroll
       for (int k = 0; k < kTiles; ++k) {
         ptx::start_product<kTurn == Turn::transposed, T>(sums.values, a[k].quarters,
-                                                      address + k * kStep, adds || k > 0);
+                                                         address + k * kStep, adds || k > 0);
       }
     } else {
       if (!adds) sums = {};
@@ -140,8 +140,9 @@ struct Products {
       for (int k = 0; k < kTiles; ++k) {
 #pragma unroll
         for (int n = 0; n < kTiles; ++n) {
-          multiply_add<T>(sums.values + 8 * n, a[k],
-                       kTurn == Turn::plain ? b.load_right<kTurn>(n, k) : b.load_right<kTurn>(k, n));
+          multiply_add<T>(
+              sums.values + 8 * n, a[k],
+              kTurn == Turn::plain ? b.load_right<kTurn>(n, k) : b.load_right<kTurn>(k, n));
         }
       }
     }

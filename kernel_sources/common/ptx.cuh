@@ -159,11 +159,11 @@ LATHE_INLINE void store_quarters(char* row, const u32 (&tile)[4]) {
 // compiler would move it into a branch that only some lanes take, where it hangs.
 template <DType T = DType::f16>
 LATHE_INLINE void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 right) {
-#define LATHE_MMA(shape, type)                                                         \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                          \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                         \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(left), "r"(right))
+#define LATHE_MMA(shape, type)                                                        \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(left), "r"(right))
   if constexpr (T == DType::f16) {
     LATHE_MMA("m16n8k16", "f16");
   } else {
@@ -198,10 +198,11 @@ LATHE_INLINE u64 operand_descriptor(u32 address) {
   "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3]), "+f"(x[i + 4]), "+f"(x[i + 5]), \
       "+f"(x[i + 6]), "+f"(x[i + 7])
 #define LATHE_SUMS(x) LATHE_EIGHT(x, 0), LATHE_EIGHT(x, 8), LATHE_EIGHT(x, 16), LATHE_EIGHT(x, 24)
-#define LATHE_WGMMA(type)                                                                \
-  "{ .reg .pred adds; setp.ne.u32 adds, %32, 0;\n"                                       \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, %7, " \
-  "%8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, "  \
+#define LATHE_WGMMA(type)                                                               \
+  "{ .reg .pred adds; setp.ne.u32 adds, %32, 0;\n"                                      \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                           \
+  " {%0, %1, %2, %3, %4, %5, %6, %7, "                                                  \
+  "%8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, " \
   "%25, %26, %27, %28, %29, %30, %31}, "
 
 // sums = a b^T, or a b with kTransposed, plus what they held if `adds`. Until the wait, neither the
@@ -340,8 +341,8 @@ LATHE_INLINE void send_to_block(u32 rank, double* slot, double value, u64* barri
 
 LATHE_INLINE void send_to_block(u32 rank, Word* slot, Word value, u64* barrier) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
-          "r"(address_in_block(slot, rank)),
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address_in_block(slot, rank)),
       "r"(value.part[0]), "r"(value.part[1]), "r"(value.part[2]), "r"(value.part[3]),
       "r"(address_in_block(barrier, rank))
       : "memory");

@@ -64,7 +64,8 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
     const bool inverts = C.prepared == 0 && early == 0;
     if (inverts && C.helpers == 1) multiply_keys(stage, place.warp);
     Tile diagonal{};
-    if (inverts) diagonal = invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
+    if (inverts)
+      diagonal = invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
     // Here the warps that have the gates would be waiting for the others.
     if constexpr (C.lead() > 0) loader.finish_chunk(loading);
     if (inverts) {

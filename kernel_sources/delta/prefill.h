@@ -70,7 +70,8 @@ struct PrefillConfig {
     return key_panels() + (summarises != 0 ? summed_panels() : key_panels());
   }
   constexpr int panels() const {
-    return loaded_stages() * loaded_panels() + 2 * solved_stages() + (1 - summarises) * groups * stages;
+    return loaded_stages() * loaded_panels() + 2 * solved_stages() +
+           (1 - summarises) * groups * stages;
   }
   constexpr int barriers_offset() const {
     return panels() * kPanelBytes + loaded_stages() * kVectorBytes;

@@ -9,7 +9,8 @@ namespace lathe::delta {
 template <PrefillConfig C>
 class Carrier {
  public:
-  LATHE_INLINE Carrier(const PrefillParams& p, u32 group) : p_(p), group_(group), boxes_(p, {group}) {}
+  LATHE_INLINE Carrier(const PrefillParams& p, u32 group)
+      : p_(p), group_(group), boxes_(p, {group}) {}
 
   LATHE_INLINE void run(const Work<C>& work) {
     constexpr u32 kReviewedEvery = 8 * kChunk;
@@ -35,7 +36,8 @@ class Carrier {
         if (C.stages > 1 && chunk.left > kChunk) fetch_values(spare(), chunk.next(), panel);
       };
       const u32 done = segment.length - chunk.left + kChunk;
-      state.step(stage_, stage_.values(group_), p_.rule.scale, done % kReviewedEvery == 0, fetch_next);
+      state.step(stage_, stage_.values(group_), p_.rule.scale, done % kReviewedEvery == 0,
+                 fetch_next);
       stage_.mark_free();
       stage_ = stage_.template after<1>();
       store_output(chunk, panel);

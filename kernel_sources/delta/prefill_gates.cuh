@@ -8,8 +8,7 @@ namespace lathe::delta {
 
 class ChunkGates {
  public:
-  LATHE_INLINE ChunkGates(const Gates& gates, int warp)
-      : gates_(gates), role_(warp) {}
+  LATHE_INLINE ChunkGates(const Gates& gates, int warp) : gates_(gates), role_(warp) {}
 
   LATHE_INLINE void fetch(const Chunk& chunk) {
     chunk_ = chunk;
@@ -42,7 +41,8 @@ class ChunkGates {
   LATHE_INLINE void clear_missing(float (&values)[2]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      values[i] = ptx::float_from_bits(ptx::bits_of(values[i]) & (own_token(i) - chunk_.left) >> 31);
+      values[i] =
+          ptx::float_from_bits(ptx::bits_of(values[i]) & (own_token(i) - chunk_.left) >> 31);
   }
 
   LATHE_INLINE static float from_lane(float value, int lane) {

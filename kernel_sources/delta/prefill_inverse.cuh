@@ -60,8 +60,7 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
 #pragma unroll
   for (u32 size = 2; size < 8; size *= 2) {
     const u32 kept = (row ^ column) / size == 1 && column < row ? ~0U : 0;
-    const BlockPair corner{
-        {tile.quarters[0] & kept, tile.quarters[3] & kept}};
+    const BlockPair corner{{tile.quarters[0] & kept, tile.quarters[3] & kept}};
     const BlockPair rounded = BlockPair::round(x);
     const BlockPair half_way = BlockPair::round(x_transposed).times_transposed(corner);
     rounded.multiply(half_way, x);
@@ -74,8 +73,8 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
   return {{diagonal.blocks[0], corner.blocks[0], 0, diagonal.blocks[1]}};
 }
 
-// The first of two steps, both in place. `lower` holds -L, and whatever from its diagonal on. B must
-// be exact in fp16. Returns the warp's diagonal tile.
+// The first of two steps, both in place. `lower` holds -L, and whatever from its diagonal on. B
+// must be exact in fp16. Returns the warp's diagonal tile.
 template <bool kSm90>
 LATHE_INLINE Tile invert_diagonal(Panel lower, GroupPlace place, const TokenVector& b) {
   const int warp = place.warp;
@@ -116,7 +115,8 @@ LATHE_INLINE void substitute(Panel lower, GroupPlace place, const Tile& diagonal
   }
   sync_group(place.group);
 #pragma unroll
-  for (int j = 0; j < kTiles - 1; ++j) lower.store<Turn::plain, kSm90>(warp, j < warp ? j : j + 1, left[j]);
+  for (int j = 0; j < kTiles - 1; ++j)
+    lower.store<Turn::plain, kSm90>(warp, j < warp ? j : j + 1, left[j]);
 }
 
 }  // namespace lathe::delta

@@ -32,13 +32,15 @@ class Loader {
       others.fetch<kOthers>(stage.q(), newest_);
     }
     if (C.prepared != 0 && newest_.left > 0) {
-      for_each_recorded(newest_.record<C>(p_), stage, [](const Word* from, Word* to, bool recorded) {
-        ptx::copy_async_past_l1(to, from, recorded);
-      });
+      for_each_recorded(newest_.record<C>(p_), stage,
+                        [](const Word* from, Word* to, bool recorded) {
+                          ptx::copy_async_past_l1(to, from, recorded);
+                        });
     }
     ptx::commit_copies();
     existing_ = 2 * existing_ + (newest_.left > 0 ? 1 : 0);
-    if (C.helpers == 2 && ptx::thread_index() % kGroupThreads == 0) stage.vectors().exists = newest_.left > 0;
+    if (C.helpers == 2 && ptx::thread_index() % kGroupThreads == 0)
+      stage.vectors().exists = newest_.left > 0;
   }
 
   // Whether there was a chunk to fetch, this many times before the last.

@@ -130,8 +130,7 @@ class BoxMover {
 
   // The panel must have been published.
   LATHE_INLINE void store(Panel from, const Columns& columns, const Chunk& chunk) const {
-    as_leader([&] {
-      ptx::store_box(from.start(), columns.map, corner(columns, chunk, 0)); });
+    as_leader([&] { ptx::store_box(from.start(), columns.map, corner(columns, chunk, 0)); });
   }
 
   // Lets all threads write to panels that were stored.
@@ -163,7 +162,7 @@ class BoxMover {
   const PrefillParams& p_;
   u32 group_;
   bool leads_;
-  u32 least_;  // tokens of a chunk that it takes
+  u32 least_;       // tokens of a chunk that it takes
   u32 parity_ = 1;  // that of the phase before the first, which counts as over
 };
 

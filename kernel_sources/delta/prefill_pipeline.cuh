@@ -48,7 +48,9 @@ struct alignas(8) Pair {
 struct TokenVector {
   Pair pairs[kChunk / 2];
 
-  LATHE_INLINE float operator[](u32 token) const { return reinterpret_cast<const float*>(pairs)[token]; }
+  LATHE_INLINE float operator[](u32 token) const {
+    return reinterpret_cast<const float*>(pairs)[token];
+  }
 
   // For the column of a lane's sum i.
   LATHE_INLINE float for_sum(int i) const {

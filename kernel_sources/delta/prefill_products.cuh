@@ -30,7 +30,8 @@ LATHE_INLINE void multiply_by_keys(Sums& sums, Stage<C> stage, Panel rows) {
 LATHE_INLINE Tile decayed_tile(const Sums& sums, const Sums& gamma, int tile, float sign) {
   float values[8];
 #pragma unroll
-  for (int e = 0; e < 8; ++e) values[e] = ptx::fma(sign * sums.values[8 * tile + e], gamma.values[8 * tile + e], 0.0F);
+  for (int e = 0; e < 8; ++e)
+    values[e] = ptx::fma(sign * sums.values[8 * tile + e], gamma.values[8 * tile + e], 0.0F);
   return Tile::round(values);
 }
 
@@ -47,7 +48,8 @@ LATHE_INLINE void store_lower(Stage<C> stage, const Sums& keys, const Sums& gamm
 template <PrefillConfig C>
 LATHE_INLINE void store_scores(Stage<C> stage, const Sums& queries, const Sums& gamma, int warp) {
   const u32 lane = ptx::hidden(lane_index());
-  const u32 visible = (lane % 4 * 2 <= lane / 4 ? 0xffffU : 0) | (lane % 4 * 2 < lane / 4 ? 0xffff0000U : 0);
+  const u32 visible =
+      (lane % 4 * 2 <= lane / 4 ? 0xffffU : 0) | (lane % 4 * 2 < lane / 4 ? 0xffff0000U : 0);
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     const Tile all = decayed_tile(queries, gamma, tile, 1);

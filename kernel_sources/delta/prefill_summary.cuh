@@ -62,7 +62,8 @@ class Summary {
     Multiplier::begin(z, n_);
 #pragma unroll
     for (int i = 0; i < C.summed_panels(); ++i)
-      Multiplier::template start<Turn::transposed, C.shape.dtype>(n_[i], z, stage.summed() + i, true);
+      Multiplier::template start<Turn::transposed, C.shape.dtype>(n_[i], z, stage.summed() + i,
+                                                                  true);
     Multiplier::commit();
     Multiplier::template wait<0>(x_.panels, n_);
   }

@@ -67,11 +67,11 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
     const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
     store_lower(stage, keys, gamma, warp);
     store_scores(stage, queries, gamma, warp);
-    const Tile diagonal = invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
+    const Tile diagonal =
+        invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
     substitute<C.wgmma != 0>(stage.inverse(), place, diagonal);
     sync_group(0);
-    for_each_recorded(record, stage,
-                      [](Word* to, const Word* from, bool recorded) {
+    for_each_recorded(record, stage, [](Word* to, const Word* from, bool recorded) {
       if (recorded) ptx::store_word(to, *from);
     });
     // The warp that has read the decays out is the one that writes them.

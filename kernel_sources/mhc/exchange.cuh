@@ -65,8 +65,7 @@ class Exchange {
   LATHE_INLINE static void receive(const Place<C>& place, u32 round) {
     const bool owns = round % C.splits == place.split;
 #pragma unroll 1
-    for (u32 item = turn(place, 7); item < (owns ? C.tile_words() : kUrgent);
-         item += C.threads()) {
+    for (u32 item = turn(place, 7); item < (owns ? C.tile_words() : kUrgent); item += C.threads()) {
       const Word sum = Worker<C>::template sum_of<C.splits>(inbox(round, item), stride(item));
       if (item < kUrgent) urgent_totals(round)[item] = sum;
       if (owns) owned_totals(round)[item] = sum;

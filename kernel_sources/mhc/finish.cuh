@@ -1,5 +1,5 @@
-// The second of two launches. A block has some columns of one token. Each half of a warp adds up one
-// word of the sums over the splits. Then the last warp of a token's first block runs Sinkhorn,
+// The second of two launches. A block has some columns of one token. Each half of a warp adds up
+// one word of the sums over the splits. Then the last warp of a token's first block runs Sinkhorn,
 // while the others collapse the streams.
 #pragma once
 
@@ -16,26 +16,31 @@ LATHE_INLINE void finish(const Params& p) {
   const u32 thread = ptx::thread_index();
   const u32 warp = thread / kWarpSize;
   const u32 lane = thread % kWarpSize;
-  const u32 token = ptx::block_index() / C.blocks();
+  const u32 row = ptx::block_index() / C.blocks();
+  const u32 token = p.first_token + row;
   const u32 part = ptx::block_index() % C.blocks();
-  const auto column = [&](int i) { return ((part * C.words + i) * C.kCollapsing + thread) * kWordColumns; };
+  const auto column = [&](int i) {
+    return ((part * C.words + i) * C.kCollapsing + thread) * kWordColumns;
+  };
   const auto collapses = [&](int i) { return thread < C.kCollapsing && column(i) < kShape.hidden; };
   ptx::release_next_grid();
   ptx::wait_for_prior_grid();
+  if (token >= p.tokens) return;
 
   Streams<kShape> streams[C.words] = {};
   Word weights[C.words] = {};
 #pragma unroll
   for (int i = 0; i < C.words; ++i) {
     if (!collapses(i)) continue;
-    streams[i] = Streams<kShape>::load(kShape.mixes() ? p.residual_out : p.residual, token, column(i));
+    streams[i] =
+        Streams<kShape>::load(kShape.mixes() ? p.residual_out : p.residual, token, column(i));
     if (p.weight != nullptr) weights[i] = ptx::load_word(p.weight + 2 * column(i));
   }
   const float parameter = warp == 0 ? load_affine<kShape>(p, lane) : 0;
   if (2 * warp < kShape.sum_words()) {
     constexpr int kBatch = C.words == 1 ? 4 : 2;  // loads in flight
     const u32 word = smaller<u32>(thread / kLanes, kShape.sum_words() - 1);
-    const Word* partials = p.partials + (u64{token} * kShape.sum_words() + word) * p.splits;
+    const Word* partials = p.partials + (u64{row} * kShape.sum_words() + word) * p.splits;
     Word sum{};
 #pragma unroll 1
     for (u32 split = lane % kLanes; split < p.splits; split += kBatch * kLanes) {
@@ -48,7 +53,8 @@ LATHE_INLINE void finish(const Params& p) {
       for (const Word& term : terms) add_to(sum, term);
     }
 #pragma unroll
-    for (u32& bits : sum.part) bits = ptx::bits_of(sum_over_lanes<kLanes>(ptx::float_from_bits(bits)));
+    for (u32& bits : sum.part)
+      bits = ptx::bits_of(sum_over_lanes<kLanes>(ptx::float_from_bits(bits)));
     if (thread == word * kLanes) totals[word] = sum;
   }
   if (warp == 0) store_affine(affine, lane, parameter);

@@ -60,7 +60,8 @@ class Sums {
 template <Shape S>
 class Collapser {
  public:
-  LATHE_INLINE Collapser(const Sums<S, S.urgent_words()>& sums, const Affine& affine, const Params& p)
+  LATHE_INLINE Collapser(const Sums<S, S.urgent_words()>& sums, const Affine& affine,
+                         const Params& p)
       : normalises_(p.weight != nullptr) {
 #pragma unroll
     for (int s = 0; s < S.streams; ++s) pre_[s] = sigmoid(sums.logit(s, affine)) + p.pre_eps;
@@ -88,7 +89,8 @@ class Collapser {
     if (!normalises_) return plain;
 #pragma unroll
     for (int column = 0; column < kWordColumns; ++column)
-      u[column] = unpack<S.dtype>(plain.part, column) * factor_ * unpack<S.dtype>(weight.part, column);
+      u[column] =
+          unpack<S.dtype>(plain.part, column) * factor_ * unpack<S.dtype>(weight.part, column);
     return pack<S.dtype>(u);
   }
 

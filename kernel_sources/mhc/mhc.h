@@ -10,13 +10,13 @@
 
 namespace lathe::mhc {
 
-constexpr int kTile = 8;           // tokens that a warp takes at once
-constexpr int kWordColumns = 8;    // of one token, for one thread
-constexpr int kWarpColumns = 32;   // of every token in the tile
-constexpr int kGroupRows = 8;      // of fn, for one product
-constexpr int kMaxWarps = 16;      // of a block that projects
-constexpr int kMaxRows = 24;       // of fn
-constexpr int kWaitingTiles = 4;   // whose Sinkhorn one warp runs together
+constexpr int kTile = 8;          // tokens that a warp takes at once
+constexpr int kWordColumns = 8;   // of one token, for one thread
+constexpr int kWarpColumns = 32;  // of every token in the tile
+constexpr int kGroupRows = 8;     // of fn, for one product
+constexpr int kMaxWarps = 16;     // of a block that projects
+constexpr int kMaxRows = 24;      // of fn
+constexpr int kWaitingTiles = 4;  // whose Sinkhorn one warp runs together
 
 enum class Kind : int { pre, post, fused, head };
 
@@ -48,8 +48,8 @@ struct ProjectConfig {
   Shape shape;
   int splits;
   int single;  // the splits form a cluster, and finish the job in one launch
-  int fma;      // in fp32, token by token, and not on tensor cores
-  int ahead;    // tiles that L2 is asked for at the start, while fn is loaded
+  int fma;     // in fp32, token by token, and not on tensor cores
+  int ahead;   // tiles that L2 is asked for at the start, while fn is loaded
 
   constexpr int warps() const { return ceil_div(ceil_div(shape.hidden, kWarpColumns), splits); }
   constexpr int threads() const { return warps() * kWarpSize; }
@@ -88,7 +88,9 @@ struct FinishConfig {
   static constexpr int kThreads = 256;
   static constexpr int kCollapsing = kThreads - kWarpSize;  // the last warp runs Sinkhorn
 
-  constexpr int blocks() const { return ceil_div(shape.hidden, words * kCollapsing * kWordColumns); }
+  constexpr int blocks() const {
+    return ceil_div(shape.hidden, words * kCollapsing * kWordColumns);
+  }
   constexpr int shared_bytes() const { return sizeof(Affine) + shape.sum_words() * kWordBytes; }
 };
 
@@ -122,8 +124,10 @@ struct Params {
   const float* base;
   const float* scale;
   const char* weight;  // may be null
-  Word* partials;      // [tokens, sum words, splits]
+  Word* partials;      // [tokens of a pass, sum words, splits]
   u32 tokens;
+  u32 first_token;  // of this pass
+  u32 pass_tokens;  // as many as the workspace holds
   u32 splits;
   float rms_eps;
   float pre_eps;

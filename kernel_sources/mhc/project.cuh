@@ -14,8 +14,8 @@ LATHE_INLINE void project(const Params& p) {
     ptx::sync_block();  // the warps' sums are written
 #pragma unroll 1
     for (u32 item = worker.place.thread; item < C.tile_words(); item += C.threads()) {
-      const u64 token = tile + item % kTile;
-      if (token >= worker.end) continue;
+      if (tile + item % kTile >= worker.end) continue;
+      const u64 token = tile + item % kTile - p.first_token;
       ptx::store_word(
           p.partials + (token * C.shape.sum_words() + item / kTile) * C.splits + worker.place.split,
           worker.block_sum(item));

@@ -206,8 +206,8 @@ class Projector {
         const Word row = weights(group, word, place);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          sums[group] = ptx::fma(ptx::float_from_bits(row.part[i]),
-                                 unpack<kShape.dtype>(values, i), sums[group]);
+          sums[group] = ptx::fma(ptx::float_from_bits(row.part[i]), unpack<kShape.dtype>(values, i),
+                                 sums[group]);
         }
       }
     }

@@ -20,7 +20,8 @@ LATHE_INLINE void finish_round(const Worker<C>& worker, u32 round, const Streams
                     Collapser<C.shape>({totals, kTile, p}, affine, p)(streams, weight));
   }
   if constexpr (C.shape.has_gates()) {
-    if (place.warp != C.warps() / 2 || (round % kPeriod != kPeriod - 1 && tile + kTile < worker.end))
+    if (place.warp != C.warps() / 2 ||
+        (round % kPeriod != kPeriod - 1 && tile + kTile < worker.end))
       return;
     const u32 lane = place.thread % kWarpSize;
     const u32 owned = round / kPeriod * kPeriod + lane / kTile * C.splits + place.split;

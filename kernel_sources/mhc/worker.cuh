@@ -17,9 +17,10 @@ class Worker {
   LATHE_INLINE explicit Worker(const Params& params) : p_(params) {
     const u32 team = ptx::block_index() / C.splits;
     const u32 teams = ptx::block_count() / C.splits;
-    const u32 share = p_.tokens / teams;
-    const u32 spare = p_.tokens % teams;
-    first = team * share + smaller(team, spare);
+    const u32 tokens = smaller(p_.pass_tokens, p_.tokens - p_.first_token);
+    const u32 share = tokens / teams;
+    const u32 spare = tokens % teams;
+    first = p_.first_token + team * share + smaller(team, spare);
     end = first + share + (team < spare ? 1 : 0);
 
     for (u32 row = team + teams * place.thread; row < kShape.rows() * kShape.streams;

@@ -5,6 +5,8 @@
 
 namespace lathe::beam {
 
+ops::Op reset_op();
+ops::Op finalize_op();
 ops::Op top_op();
 // Its kernels include those of beam_reset and beam_finalize.
 ops::Op step_op();

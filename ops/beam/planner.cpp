@@ -48,12 +48,15 @@ jit::Specialisation specialise_slots(const jit::Kernel& kernel) {
 
 constexpr jit::KernelTemplate kScan{"beam/scan.cuh",    "beam::scan",       "beam::ScanConfig",
                                     "beam::StepParams", sizeof(StepParams), specialise_scan};
-constexpr jit::KernelTemplate kTop{"beam/top.cuh",     "beam::top",        "beam::SearchConfig",
-                                   "beam::StepParams", sizeof(StepParams), specialise_search<false>};
-constexpr jit::KernelTemplate kStep{"beam/step.cuh",    "beam::step",       "beam::SearchConfig",
-                                    "beam::StepParams", sizeof(StepParams), specialise_search<true>};
-constexpr jit::KernelTemplate kReset{"beam/reset.cuh",    "beam::reset",       "beam::SlotConfig",
-                                     "beam::ResetParams", sizeof(ResetParams), specialise_slots<true>};
+constexpr jit::KernelTemplate kTop{"beam/top.cuh",       "beam::top",
+                                   "beam::SearchConfig", "beam::StepParams",
+                                   sizeof(StepParams),   specialise_search<false>};
+constexpr jit::KernelTemplate kStep{"beam/step.cuh",      "beam::step",
+                                    "beam::SearchConfig", "beam::StepParams",
+                                    sizeof(StepParams),   specialise_search<true>};
+constexpr jit::KernelTemplate kReset{"beam/reset.cuh",    "beam::reset",
+                                     "beam::SlotConfig",  "beam::ResetParams",
+                                     sizeof(ResetParams), specialise_slots<true>};
 constexpr jit::KernelTemplate kFinalize{"beam/finalize.cuh",    "beam::finalize",
                                         "beam::SlotConfig",     "beam::FinalizeParams",
                                         sizeof(FinalizeParams), specialise_slots<false>};
@@ -62,11 +65,14 @@ constexpr jit::KernelTemplate kFinalize{"beam/finalize.cuh",    "beam::finalize"
 
 // The request count changes nothing, so a request's bits do not depend on the batch.
 SearchConfig choose(const SearchProblem& problem, const jit::Architecture& /*architecture*/) {
-  ScanConfig scan{problem.vocabulary, problem.dtype, problem.bias, problem.dtype == DType::f32 ? 2 : 4};
+  ScanConfig scan{problem.vocabulary, problem.dtype, problem.bias,
+                  problem.dtype == DType::f32 ? 2 : 4};
   // Shorter segments, until those that are read again are a small part of all.
   const int rows = problem.steps ? problem.k : 1;
   while (scan.runs > 1 && rows * scan.segments() < 8 * problem.k) scan.runs /= 2;
-  const int threads = problem.steps ? (problem.k <= 8 ? 512 : kMaxThreads) : problem.k <= 32 ? 256 : 512;
+  const int threads = problem.steps     ? (problem.k <= 8 ? 512 : kMaxThreads)
+                      : problem.k <= 32 ? 256
+                                        : 512;
   return {scan, problem.k, threads};
 }
 
@@ -74,7 +80,8 @@ std::vector<SearchConfig> candidates(const SearchProblem& problem) {
   std::vector<SearchConfig> configs;
   for (const int runs : {1, 2, 4}) {
     for (const int threads : {128, 256, 512, kMaxThreads})
-      configs.push_back({{problem.vocabulary, problem.dtype, problem.bias, runs}, problem.k, threads});
+      configs.push_back(
+          {{problem.vocabulary, problem.dtype, problem.bias, runs}, problem.k, threads});
   }
   return configs;
 }
@@ -104,7 +111,8 @@ ops::Plan plan(const SearchProblem& problem, const SearchConfig& config,
   return result;
 }
 
-ops::Plan plan(const SlotProblem& problem, const SlotConfig& config, const jit::Target& /*target*/) {
+ops::Plan plan(const SlotProblem& problem, const SlotConfig& config,
+               const jit::Target& /*target*/) {
   ops::Plan result;
   result.add({problem.results == 0 ? kReset : kFinalize, config, config.threads, 1, 0},
              problem.requests * larger(problem.results, 1));

@@ -16,13 +16,19 @@ std::array<ops::Knob, 2> knobs(SearchConfig& config);
 ops::Plan plan(const SearchProblem& problem, const SearchConfig& config, const jit::Target& target);
 
 // These leave nothing to choose.
-inline SlotConfig choose(const SlotProblem& /*problem*/, const jit::Architecture& /*architecture*/) {
+inline SlotConfig choose(const SlotProblem& /*problem*/,
+                         const jit::Architecture& /*architecture*/) {
   return {kSlotThreads};
 }
-inline const char* objection(const SlotConfig& /*config*/, const jit::Architecture& /*architecture*/) {
+inline const char* objection(const SlotConfig& /*config*/,
+                             const jit::Architecture& /*architecture*/) {
   return nullptr;
 }
 inline std::array<ops::Knob, 0> knobs(SlotConfig& /*config*/) { return {}; }
 ops::Plan plan(const SlotProblem& problem, const SlotConfig& config, const jit::Target& target);
+inline std::vector<SlotConfig> candidates(const SlotProblem& /*problem*/) { return {}; }
+
+ops::Spec spec_of(const SearchProblem& problem);
+ops::Spec spec_of(const SlotProblem& problem);
 
 }  // namespace lathe::beam

@@ -17,7 +17,8 @@ Values reference_log_probs(Values logits, const Values& bias, Bias place) {
   const double log_sum = std::log(sum);
   for (double& logit : logits) logit = logit - most - log_sum;
   if (place == Bias::after) add_bias();
-  std::replace_if(logits.begin(), logits.end(), [](double x) { return std::isnan(x); }, -HUGE_VAL);
+  std::replace_if(
+      logits.begin(), logits.end(), [](double x) { return std::isnan(x); }, -HUGE_VAL);
   return logits;
 }
 

@@ -25,19 +25,19 @@ void take_logits(Tables& tables, const Args& a, int merged, SearchProblem& probl
   problem.vocabulary = checked_size("the vocabulary's size", logits.shape().back(), kMaxVocabulary);
   if (problem.requests > Requests::kMaxCount ||
       problem.requests * problem.rows * problem.vocabulary > kMaxLogits) {
-    reject("logits may have up to ", Requests::kMaxCount, " rows or requests and 2^38 elements, got ",
-           ops::shape_text(logits.shape()));
+    reject("logits may have up to ", Requests::kMaxCount,
+           " rows or requests and 2^38 elements, got ", ops::shape_text(logits.shape()));
   }
   problem.dtype = logits.dtype();
   problem.bias = !bias.present() ? Bias::none : static_cast<Bias>(1 + a.bias_place);
 
   // Only the axes before the vocabulary keep their strides.
   const auto rows_of = [&](const ops::Argument& argument, bool is_vector) {
-    const Table table =
-        is_vector ? tables.view(argument, logits.shape().last(1), read, 0)
-                  : tables.view(argument, logits.shape(), read, merged);
+    const Table table = is_vector ? tables.view(argument, logits.shape().last(1), read, 0)
+                                  : tables.view(argument, logits.shape(), read, merged);
     if (argument.present()) ops::require_contiguous(argument, 1);
-    return Table{table.data, {table.strides[0], is_vector || problem.rows == 1 ? 0 : table.strides[1]}, 0};
+    return Table{
+        table.data, {table.strides[0], is_vector || problem.rows == 1 ? 0 : table.strides[1]}, 0};
   };
   params.logits = rows_of(logits, false);
   params.bias = rows_of(bias, a.bias.rank == 1);
@@ -138,7 +138,9 @@ void launch(jit::Runtime& runtime, const lathe_log_softmax_topk_args& a, CUstrea
   launch_search(runtime, a,
                 {{0, a.bias_place, a.reserved},
                  {&a.logits, &a.bias, &a.log_probs, &a.tokens, &a.log_sum_exp, &workspace}},
-                workspace, stream, [&](StepParams& p) { point({{&p.log_sum_exp, &a.log_sum_exp}}); });
+                workspace, stream, [&](StepParams& p) {
+                  point({{&p.log_sum_exp, &a.log_sum_exp}});
+                });
 }
 
 void launch(jit::Runtime& runtime, const lathe_beam_step_args& a, CUstream stream) {

@@ -1,6 +1,7 @@
 // beam_reset and beam_finalize. They come once a request, so their calls are not remembered.
 #include "ops/beam/calls.h"
 #include "ops/beam/tables.h"
+#include "ops/common/serving.h"
 
 namespace lathe::beam {
 namespace {
@@ -57,7 +58,9 @@ void launch_for_slots(jit::Runtime& runtime, const Args& args, CUstream stream) 
   if (problem.requests == 0) return;
   const jit::DeviceScope scope(stream, args.state.data);
   const ops::Plan planned = ops::plan_for(problem, scope.device().target(), args.config);
-  runtime.ready(planned.slots[0], scope)(&params, stream);
+  ops::ReadyLaunches launches;
+  ops::make_ready(runtime, scope, problem, args.config, planned, launches);
+  launches[0](&params, stream);
 }
 
 }  // namespace

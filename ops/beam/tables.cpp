@@ -8,7 +8,8 @@ int checked_size(const char* what, std::int64_t size, std::int64_t most) {
 }
 
 SlotLayout checked_layout(std::int64_t beams, std::int64_t max_length) {
-  return {checked_size("beams", beams, kMaxBeams), checked_size("max_length", max_length, kMaxLength)};
+  return {checked_size("beams", beams, kMaxBeams),
+          checked_size("max_length", max_length, kMaxLength)};
 }
 
 void Tables::require(const ops::Argument& argument, int least_rank, int most_rank,

@@ -13,7 +13,8 @@ class Tables {
   explicit Tables(ops::Data data) : overlaps(data), data_(data) {}
 
   // Of a tensor that must be there, before its shape is looked at.
-  void require(const ops::Argument& argument, int least_rank, int most_rank, const char* axes) const;
+  void require(const ops::Argument& argument, int least_rank, int most_rank,
+               const char* axes) const;
 
   // It may be absent. The first `merged` axes become one.
   Table view(const ops::Argument& argument, std::span<const std::int64_t> shape, Access access,

@@ -8,7 +8,18 @@
 namespace lathe::beam {
 namespace {
 
-enum : std::size_t { kLogits, kBias, kTokens, kLogProbs, kParents, kCums, kDone, kState, kEnds, kTable };
+enum : std::size_t {
+  kLogits,
+  kBias,
+  kTokens,
+  kLogProbs,
+  kParents,
+  kCums,
+  kDone,
+  kState,
+  kEnds,
+  kTable
+};
 
 // More steps than a benchmark takes.
 constexpr int kLength = 256;
@@ -17,7 +28,8 @@ constexpr int kLength = 256;
 int end_of(const BenchProblem& problem) { return problem.vocabulary / 2; }
 
 ops::Buffer logits_of(const BenchProblem& problem) {
-  ops::Buffer buffer{problem.dtype, problem.requests * problem.rows * problem.vocabulary, false, 0, 3};
+  ops::Buffer buffer{problem.dtype, problem.requests * problem.rows * problem.vocabulary, false, 0,
+                     3};
   if (problem.logits == Logits::flat) buffer.pattern = {1.5};
   for (int token = 0; problem.logits == Logits::ascending && token < problem.vocabulary; ++token)
     buffer.pattern.push_back(20.0 * token / problem.vocabulary - 10);
@@ -60,8 +72,9 @@ std::vector<ops::Expectation> expect(const BenchProblem& problem, const ops::Inp
     std::vector<Values> rows;
     rows.reserve(problem.rows);
     for (int row = 0; row < problem.rows; ++row) {
-      rows.push_back(reference_log_probs(read(kLogits, (request * problem.rows + row) * width, width),
-                                         read(kBias, 0, width), problem.bias));
+      rows.push_back(
+          reference_log_probs(read(kLogits, (request * problem.rows + row) * width, width),
+                              read(kBias, 0, width), problem.bias));
     }
     Values values;
     if (problem.steps) {
@@ -80,13 +93,18 @@ std::vector<ops::Expectation> expect(const BenchProblem& problem, const ops::Inp
 
 }  // namespace
 
+ops::Workload workload_for(const SlotProblem& /*problem*/) {
+  reject("only beam_step and log_softmax_topk have a benchmark");
+}
+
 ops::Workload workload_for(const BenchProblem& problem) {
   const std::int64_t beams = problem.requests * problem.k;
   ops::Workload workload;
-  workload.buffers = {logits_of(problem),
-                      problem.bias == Bias::none ? ops::Buffer{} : ops::Buffer{DType::f32, problem.vocabulary},
-                      {DType::i32, beams, true},
-                      {DType::f32, beams, true}};
+  workload.buffers = {
+      logits_of(problem),
+      problem.bias == Bias::none ? ops::Buffer{} : ops::Buffer{DType::f32, problem.vocabulary},
+      {DType::i32, beams, true},
+      {DType::f32, beams, true}};
   workload.least_bytes = workload.buffers[kLogits].count * size_of(problem.dtype);
   workload.only_reads = true;
   workload.expect = [=](const ops::InputReader& read) { return expect(problem, read); };

@@ -14,4 +14,7 @@ struct BenchProblem : SearchProblem {
 
 ops::Workload workload_for(const BenchProblem& problem);
 
+// It fails: there is nothing to time.
+ops::Workload workload_for(const SlotProblem& problem);
+
 }  // namespace lathe::beam

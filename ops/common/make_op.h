@@ -8,11 +8,13 @@ namespace lathe::ops {
 
 // At any run-time size.
 template <class Problem>
-std::vector<jit::Kernel> kernels_of(const Problem& problem, const jit::Architecture& architecture) {
+std::vector<jit::Kernel> kernels_of(const Problem& problem, const jit::Architecture& architecture,
+                                    const std::string& config = {}) {
   std::vector<jit::Kernel> kernels;
-  sweep_plans(problem, Problem::kMaxCount, jit::typical_target(architecture), nullptr,
-              [&](const Plan& planned) {
-                for (const jit::Launch& launch : planned.launches()) kernels.push_back(launch.kernel);
+  sweep_plans(problem, Problem::kMaxCount, jit::typical_target(architecture),
+              config.empty() ? nullptr : config.c_str(), [&](const Plan& planned) {
+                for (const jit::Launch& launch : planned.launches())
+                  kernels.push_back(launch.kernel);
               });
   return kernels;
 }
@@ -30,9 +32,10 @@ Op make_op(const char* name, const char* summary, std::vector<Field> fields) {
             return legal_configs(kProblemOf(spec), architecture);
           },
           [](const Spec& spec, const jit::Architecture& architecture) {
-            return kernels_of(kProblemOf(spec), architecture);
+            return kernels_of(kProblemOf(spec), architecture, spec.config);
           },
-          [](const Spec& spec) { return workload_for(kProblemOf(spec)); }};
+          [](const Spec& spec) { return workload_for(kProblemOf(spec)); },
+          [](const Spec& spec) { return spec_of(kProblemOf(spec)); }};
 }
 
 }  // namespace lathe::ops

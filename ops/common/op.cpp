@@ -1,6 +1,11 @@
 #include "ops/common/op.h"
 
+#include <algorithm>
+#include <bit>
+#include <nlohmann/json.hpp>
+
 #include "jit/error.h"
+#include "ops/common/dtype.h"
 
 namespace lathe::ops {
 
@@ -14,6 +19,45 @@ std::int64_t Spec::operator[](std::string_view field) const {
 DType Spec::dtype(std::string_view field) const {
   const std::int64_t value = (*this)[field];
   return static_cast<DType>(value == Field::kSame ? (*this)["dtype"] : value);
+}
+
+std::string Spec::entry() const {
+  using Json = nlohmann::ordered_json;
+  Json entry{{"op", op->name}};
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const Field& field = op->fields[i];
+    const std::int64_t value = values[i];
+    if (field.run_time || value == field.fallback) continue;
+    Json& written = entry[field.name] = value;
+    if (field.kind == Field::Kind::flag) written = value != 0;
+    if (field.kind == Field::Kind::choice) written = field.choices[value];
+    if (field.kind == Field::Kind::dtype || field.kind == Field::Kind::parameter)
+      written = value == 0 ? "none" : name_of(dtype(field.name));
+  }
+  if (!config.empty()) entry["config"] = config;
+  return entry.dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
+std::vector<std::int64_t> Spec::rounded_sizes() const {
+  std::vector<std::int64_t> sizes;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (op->fields[i].run_time && op->fields[i].kind == Field::Kind::integer)
+      sizes.push_back(static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(values[i])));
+  }
+  return sizes;
+}
+
+Spec make_spec(std::string_view op, std::initializer_list<Setting> settings,
+               std::initializer_list<Setting> more) {
+  Spec spec{&*std::ranges::find(registry(), op, &Op::name), {}};
+  for (const Field& field : spec.op->fields) {
+    std::int64_t& value = spec.values.emplace_back(field.fallback);
+    for (const auto& list : {settings, more}) {
+      for (const Setting& setting : list)
+        value = setting.field == field.name ? setting.value : value;
+    }
+  }
+  return spec;
 }
 
 }  // namespace lathe::ops

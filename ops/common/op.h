@@ -31,6 +31,7 @@ struct Field {
   std::int64_t max = 0;                       // of an integer, whose least value is 1
   std::span<const char* const> choices = {};  // the value is the index
   bool run_time = false;                      // never compiled in, so not part of a manifest
+  std::int64_t most_tuned = max;              // of a run-time integer
 };
 
 struct Op;
@@ -39,10 +40,16 @@ struct Op;
 struct Spec {
   const Op* op;
   std::vector<std::int64_t> values;
+  std::string config = {};  // empty for the planner's choice
 
   std::int64_t operator[](std::string_view field) const;
   int number(std::string_view field) const { return static_cast<int>((*this)[field]); }
   DType dtype(std::string_view field) const;
+
+  // As an entry of a manifest, on one line.
+  std::string entry() const;
+  // The run-time integers, each rounded up to a power of two.
+  std::vector<std::int64_t> rounded_sizes() const;
 };
 
 struct Op {
@@ -54,11 +61,27 @@ struct Op {
   Plan (*plan)(const Spec&, const jit::Target&, const char* config);
   // The legal configs, the planner's choice first.
   std::vector<std::string> (*configs)(const Spec&, const jit::Architecture&);
-  // What the planner picks at any run-time size. A kernel may come more than once.
+  // What the spec needs at any run-time size. A kernel may come more than once.
   std::vector<jit::Kernel> (*kernels)(const Spec&, const jit::Architecture&);
   Workload (*workload)(const Spec&);
+  // The same problem as a call would describe it, such as with dtypes in place of "same".
+  Spec (*canonical)(const Spec&);
 };
 
 std::span<const Op> registry();
+
+struct Setting {
+  template <class Value>
+  Setting(std::string_view name, Value given)
+      : field(name), value(static_cast<std::int64_t>(given)) {}
+
+  std::string_view field;
+  std::int64_t value;
+};
+
+// Fields that are left out have their defaults, and settings that the op has no field for are
+// dropped.
+Spec make_spec(std::string_view op, std::initializer_list<Setting> settings,
+               std::initializer_list<Setting> more = {});
 
 }  // namespace lathe::ops

@@ -49,7 +49,9 @@ class OverlapCheck {
   // Also fails if it is too small or misaligned.
   void add_workspace(void* workspace, std::size_t given, std::size_t needed);
   // All of it, for ops that check before they plan.
-  void add_workspace(const lathe_tensor& view) { add(Region::dense("workspace", view.data, view.shape[0], true)); }
+  void add_workspace(const lathe_tensor& view) {
+    add(Region::dense("workspace", view.data, view.shape[0], true));
+  }
 
  private:
   Data data_;

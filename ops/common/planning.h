@@ -5,6 +5,7 @@
 //   objection(config, architecture)   why one is not legal, or null
 //   knobs(config)                     its free choices
 //   plan(problem, config, target)     the launches
+//   spec_of(problem)                  the problem as the tools name it
 //
 // A Problem has `aligned`, and count(): its one run-time size, such as rows, up to kMaxCount. If
 // its Config depends on a second one, extremes() gives problems with that at its ends.
@@ -16,7 +17,7 @@
 
 #include "jit/error.h"
 #include "ops/common/knobs.h"
-#include "ops/common/plan.h"
+#include "ops/common/op.h"
 
 namespace lathe::ops {
 

@@ -4,7 +4,7 @@
 #include "jit/runtime.h"
 #include "ops/common/call_memo.h"
 #include "ops/common/overlap.h"
-#include "ops/common/planning.h"
+#include "ops/common/serving.h"
 
 namespace lathe::ops {
 
@@ -46,14 +46,14 @@ struct CheckedCall {
                                     const CallSite& site) {
     runtime_id = 0;
     const jit::Target target = scope.device().target();
-    const auto config = config_for(problem, *target.architecture, site.config);
+    const char* wanted = wanted_config(runtime, problem, target, site.config);
+    const auto config = config_for(problem, *target.architecture, wanted);
     const Plan planned = plan(problem, config, target);
     if (site.workspace != nullptr)
       require_workspace(site.workspace->data, site.workspace->shape[0], planned.workspace_bytes);
-    if constexpr (requires { adopt(params, problem, config, target); })
-      adopt(params, problem, config, target);
+    if constexpr (requires { adopt(params, problem, config); }) adopt(params, problem, config);
     count = planned.count;
-    for (std::size_t i = 0; i < count; ++i) launches.at(i) = runtime.ready(planned.slots[i], scope);
+    ops::make_ready(runtime, scope, problem, wanted, planned, launches);
     runtime_id = site.config == nullptr ? runtime.id() : 0;
     context_id = scope.context_id();
   }
@@ -61,7 +61,8 @@ struct CheckedCall {
 
 // examine(params) checks the call, fills the params in and returns the Problem. point(params) puts
 // this call's pointers into the params of an earlier one. If some params follow from the planner's
-// choice, the family also provides adopt(params, problem, config, target).
+// choice, the family also provides adopt(params, problem, config). If it has next_pass(params), the
+// launches are repeated while that returns true.
 template <class Problem, class Params, class Examine, class Point>
 void launch_remembered(jit::Runtime& runtime, const Signature& signature, const CallSite& site,
                        const Examine& examine, const Point& point) {
@@ -78,7 +79,13 @@ void launch_remembered(jit::Runtime& runtime, const Signature& signature, const 
     call->make_ready(runtime, scope, site);
   }
   point(call->params);
-  for (std::size_t i = 0; i < call->count; ++i) call->launches[i](&call->params, site.stream);
+  const auto launch_all = [&](const Params& params) {
+    for (std::size_t i = 0; i < call->count; ++i) call->launches[i](&params, site.stream);
+  };
+  launch_all(call->params);
+  if constexpr (requires { next_pass(call->params); }) {
+    for (Params params = call->params; next_pass(params);) launch_all(params);
+  }
 }
 
 }  // namespace lathe::ops

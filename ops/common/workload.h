@@ -62,7 +62,7 @@ using InputReader =
 struct Workload {
   std::vector<Buffer> buffers;
   std::int64_t least_bytes = 0;  // that any kernel for this problem must move
-  bool only_reads = false;  // those bytes; else half of them are written
+  bool only_reads = false;       // those bytes; else half of them are written
   std::function<void(const Call&)> run;
   // For an op with a state: brings that to where one run gives the expected results.
   std::function<void(const Call&)> restart;

@@ -6,7 +6,6 @@
 #include "jit/driver.h"
 
 namespace lathe::delta {
-namespace {
 
 bool map_view(TensorMap& map, const TokenView& view, const Sequences& all, int heads, int width) {
   const int sequences = all.cu_seqlens.columns != 0 ? 1 : all.count;
@@ -32,8 +31,6 @@ bool map_view(TensorMap& map, const TokenView& view, const Sequences& all, int h
   std::memcpy(&map, &encoded, sizeof(map));
   return result == CUDA_SUCCESS;
 }
-
-}  // namespace
 
 void map_panels(PrefillParams& params, const RuleShape& shape) {
   const RuleParams& rule = params.rule;

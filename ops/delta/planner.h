@@ -56,6 +56,10 @@ const char* objection(const ConvConfig& config, const jit::Architecture& archite
 std::array<ops::Knob, 5> knobs(ConvConfig& config);
 ops::Plan plan(const ConvProblem& problem, const ConvConfig& config, const jit::Target& target);
 
+ops::Spec spec_of(const DecodeProblem& problem);
+ops::Spec spec_of(const PrefillProblem& problem);
+ops::Spec spec_of(const ConvProblem& problem);
+
 // The shape's part of a kernel's name, and its initializer.
 std::string shape_name(const RuleShape& shape);
 jit::Initializer initializer_of(const RuleShape& shape);

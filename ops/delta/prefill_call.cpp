@@ -1,3 +1,4 @@
+#include "ops/common/serving.h"
 #include "ops/delta/calls.h"
 #include "ops/delta/panel_maps.h"
 #include "ops/delta/rule_checks.h"
@@ -34,7 +35,8 @@ void launch_prefill(jit::Runtime& runtime, const lathe_gated_delta_args& args, C
   if (problem.sequences == 0) return;
   const jit::DeviceScope scope(stream, args.q.data);
   const jit::Target target = scope.device().target();
-  const PrefillChoice choice = ops::config_for(problem, *target.architecture, args.config);
+  const char* wanted = ops::wanted_config(runtime, problem, target, args.config);
+  const PrefillChoice choice = ops::config_for(problem, *target.architecture, wanted);
   const ops::Plan planned = plan(problem, choice, target);
   rule.batch().overlaps().add_workspace(args.workspace, args.workspace_bytes,
                                         planned.workspace_bytes);
@@ -53,9 +55,8 @@ void launch_prefill(jit::Runtime& runtime, const lathe_gated_delta_args& args, C
     params.split_limit = layout.split_limit;
     if (choice.chunked.moves_boxes()) map_panels(params, problem.shape);
   }
-  std::array<jit::ReadyLaunch, ops::Plan::kMaxLaunches> launches;
-  for (std::size_t i = 0; i < planned.count; ++i)
-    launches[i] = runtime.ready(planned.slots[i], scope);
+  ops::ReadyLaunches launches;
+  ops::make_ready(runtime, scope, problem, wanted, planned, launches);
   for (std::size_t i = 0; i < planned.count; ++i) {
     launches[i](&params, stream);
   }

@@ -138,7 +138,8 @@ std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
 const char* objection(const PrefillChoice& choice, const jit::Architecture& architecture) {
   const PrefillConfig& config = choice.chunked;
   if (choice.recurrent != 0) return nullptr;
-  if (std::max({config.wgmma, config.ahead, config.prepared, choice.split, choice.persistent}) > 1) {
+  if (std::max({config.wgmma, config.ahead, config.prepared, choice.split, choice.persistent}) >
+      1) {
     return "wgmma, ahead, prepared, split and persistent must be 0 or 1";
   }
   if (config.wgmma != 0 && !architecture.has_warp_groups()) return "wgmma needs sm_90";

@@ -27,6 +27,14 @@ ops::Op make(const char* summary) {
 
 }  // namespace
 
+ops::Spec spec_of(const Problem& p) {
+  return ops::make_spec(name_of(p.shape.kind), {{"hidden", p.shape.hidden},
+                                                {"dtype", p.shape.dtype},
+                                                {"streams", p.shape.streams},
+                                                {"batch_invariant", p.batch_invariant},
+                                                {"tokens", p.tokens}});
+}
+
 ops::Op op(Kind kind) {
   if (kind == Kind::pre) return make<Kind::pre>("mHC: the gates and a sub-layer's input");
   if (kind == Kind::post) return make<Kind::post>("mHC: mixes the streams, and adds x");

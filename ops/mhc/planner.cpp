@@ -36,7 +36,10 @@ jit::Specialisation specialise_project(const jit::Kernel& kernel) {
 jit::Specialisation specialise_finish(const jit::Kernel& kernel) {
   const auto [shape, words] = kernel.config<FinishConfig>();
   return {name_of(shape.kind), concat(name_of(shape), "_finish_w", words),
-          initializer_of(shape).add("words", words).text(), words == 1 ? 4 : words == 2 ? 3 : 2};
+          initializer_of(shape).add("words", words).text(),
+          words == 1   ? 4
+          : words == 2 ? 3
+                       : 2};
 }
 
 jit::Specialisation specialise_post(const jit::Kernel& kernel) {
@@ -56,6 +59,18 @@ constexpr jit::KernelTemplate kPost{"mhc/post.cuh", "mhc::post",    "mhc::PostCo
 // The fewest splits that give a block no more than `warps`.
 int splits_for(const Shape& shape, int warps) {
   return ceil_div(shape.hidden, warps * kWarpColumns);
+}
+
+std::int64_t token_bytes(const ProjectConfig& config) {
+  return std::int64_t{config.splits} * config.shape.sum_words() * kWordBytes;
+}
+
+// Two launches go over the tokens in passes, where their workspace would otherwise be more than 5%
+// of the residual and 4 MB.
+std::int64_t pass_tokens(const Problem& problem, const ProjectConfig& config) {
+  const std::int64_t most =
+      problem.tokens * problem.shape.streams * problem.shape.hidden / 10 + 4000000;
+  return config.single != 0 ? problem.tokens : smaller(problem.tokens, most / token_bytes(config));
 }
 
 // With many tokens, the second launch gives each as few blocks as it can.
@@ -93,8 +108,8 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
     return Choice{{shape, splits, 1, 0, 1}, kTile, 1};
   };
   // Without a cluster, wide splits keep the workspace small. Twelve warps fit every card.
-  for (const Choice& choice : {clustered(tokens <= kManyTokens ? 8 : kMaxWarps),
-                               clustered(kMaxWarps), apart(kMaxWarps)}) {
+  for (const Choice& choice :
+       {clustered(tokens <= kManyTokens ? 8 : kMaxWarps), clustered(kMaxWarps), apart(kMaxWarps)}) {
     if (objection(choice, architecture) == nullptr) return choice;
   }
   return apart(12);
@@ -108,8 +123,10 @@ std::vector<Choice> candidates(const Problem& problem) {
       choices.push_back({{problem.shape, splits, 1, fma, 1}, kTile, 1});
     }
     for (const int warps : {1, 2, 4, 8, 12, 16}) {
-      if (warps < 12 && problem.tokens > 512) continue;  // for the workspace's sake
-      choices.push_back({{problem.shape, splits_for(problem.shape, warps), 0, fma, 1}, kTile, words_for(problem.shape, problem.tokens > 128)});
+      if (warps < 8 && problem.tokens > 512) continue;
+      choices.push_back({{problem.shape, splits_for(problem.shape, warps), 0, fma, 1},
+                         kTile,
+                         words_for(problem.shape, problem.tokens > 128)});
     }
   }
   return choices;
@@ -148,11 +165,13 @@ ops::Plan plan(const Problem& problem, const Choice& choice, const jit::Target& 
   const ProjectConfig& config = choice.project;
   ops::Plan result;
   if (shape.kind == Kind::post) {
-    result.add({kPost, PostConfig{shape}, PostConfig::kThreads, 1, 0},
-               ceil_div<std::int64_t>(problem.tokens * shape.hidden, PostConfig::kThreads * kWordColumns));
+    result.add(
+        {kPost, PostConfig{shape}, PostConfig::kThreads, 1, 0},
+        ceil_div<std::int64_t>(problem.tokens * shape.hidden, PostConfig::kThreads * kWordColumns));
     return result;
   }
-  const auto wanted = ceil_div<std::int64_t>(problem.tokens, choice.tile);
+  const std::int64_t tokens = pass_tokens(problem, config);
+  const auto wanted = ceil_div<std::int64_t>(tokens, choice.tile);
   // An SM has registers for eight warps that hold all of their fn.
   const int resident = target.sm_count * larger(8 / config.warps(), 1);
   const bool clustered = config.single != 0 && config.splits > 1;
@@ -164,9 +183,14 @@ ops::Plan plan(const Problem& problem, const Choice& choice, const jit::Target& 
   if (config.single != 0) return result;
   const FinishConfig finish{shape, choice.words};
   result.add({kFinish, finish, FinishConfig::kThreads, 1, finish.shared_bytes()},
-             problem.tokens * finish.blocks());
-  result.workspace_bytes = problem.tokens * config.splits * shape.sum_words() * kWordBytes;
+             tokens * finish.blocks());
+  result.workspace_bytes = tokens * token_bytes(config);
   return result;
+}
+
+void adopt(Params& params, const Problem& problem, const Choice& choice) {
+  params.splits = choice.project.splits;
+  params.pass_tokens = static_cast<u32>(pass_tokens(problem, choice.project));
 }
 
 }  // namespace lathe::mhc

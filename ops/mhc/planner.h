@@ -12,7 +12,7 @@ namespace lathe::mhc {
 // mhc_post has one kernel, and takes no notice of this.
 struct Choice {
   ProjectConfig project;
-  int tile;  // tokens that are worth another set of splits; not compiled in
+  int tile;   // tokens that are worth another set of splits; not compiled in
   int words;  // for each thread of the second launch
 };
 
@@ -21,10 +21,13 @@ std::vector<Choice> candidates(const Problem& problem);
 const char* objection(const Choice& choice, const jit::Architecture& architecture);
 std::array<ops::Knob, 6> knobs(Choice& choice);
 ops::Plan plan(const Problem& problem, const Choice& choice, const jit::Target& target);
+ops::Spec spec_of(const Problem& problem);
 
-inline void adopt(Params& params, const Problem& /*problem*/, const Choice& choice,
-                  const jit::Target& /*target*/) {
-  params.splits = choice.project.splits;
+void adopt(Params& params, const Problem& problem, const Choice& choice);
+
+inline bool next_pass(Params& params) {
+  params.first_token += params.pass_tokens;
+  return params.first_token < params.tokens;
 }
 
 }  // namespace lathe::mhc

@@ -1,4 +1,5 @@
 #include "norm/sum_partials.h"
+#include "ops/common/serving.h"
 #include "ops/norm/calls.h"
 #include "ops/norm/rows.h"
 
@@ -106,7 +107,8 @@ void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_backward_args& ar
 
   const jit::DeviceScope scope(stream, problem.rows > 0 ? args.x.data : first_gradient);
   const jit::Target target = scope.device().target();
-  const BackwardConfig config = ops::config_for(problem, *target.architecture, args.config);
+  const char* wanted = ops::wanted_config(runtime, problem, target, args.config);
+  const BackwardConfig config = ops::config_for(problem, *target.architecture, wanted);
   const ops::Plan planned = plan(problem, config, target);
   call.rows.overlaps().add_workspace(args.workspace, args.workspace_bytes, planned.workspace_bytes);
 
@@ -122,9 +124,11 @@ void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_backward_args& ar
   call.params.partial_dbias =
       static_cast<Word*>(args.workspace) + u64{sum.parts} * sum.words * options.dweight;
   // With no rows, the plan is the sum alone, which then writes zeros.
-  jit::ReadyLaunch last = runtime.ready(planned.launches().back(), scope);
-  if (planned.count == 2) runtime.ready(planned.launches().front(), scope)(&call.params, stream);
-  last(writes_gradients ? static_cast<const void*>(&sum) : &call.params, stream);
+  ops::ReadyLaunches launches;
+  ops::make_ready(runtime, scope, problem, wanted, planned, launches);
+  if (planned.count == 2) launches[0](&call.params, stream);
+  launches.at(planned.count - 1)(writes_gradients ? static_cast<const void*>(&sum) : &call.params,
+                                 stream);
 }
 
 }  // namespace lathe::norm

@@ -75,7 +75,33 @@ BackwardProblem backward_problem(const Spec& spec) {
 
 std::int64_t bias_by_default(Kind kind) { return kind == Kind::layer ? Field::kSame : 0; }
 
+template <class Problem>
+ops::Spec spec_with(const char* op, const Problem& p, std::initializer_list<ops::Setting> own) {
+  return ops::make_spec(op,
+                        {{"hidden", p.hidden},
+                         {"dtype", p.dtype},
+                         {"weight", p.options.weight},
+                         {"weight_offset", p.options.weight_offset},
+                         {"residual", p.options.residual},
+                         {"batch_invariant", p.batch_invariant},
+                         // Rows of such a width have the same kernels wherever they lie.
+                         {"aligned", p.aligned || p.hidden * size_of(p.dtype) % kWordBytes != 0},
+                         {"rows", p.rows}},
+                        own);
+}
+
 }  // namespace
+
+ops::Spec spec_of(const ForwardProblem& p) {
+  return spec_with(
+      forward_name(kind_of(p.options)), p,
+      {{"bias", p.options.bias}, {"gate", p.options.gate}, {"rounding", p.options.round_twice}});
+}
+
+ops::Spec spec_of(const BackwardProblem& p) {
+  return spec_with(backward_name(kind_of(p.options)), p,
+                   {{"dx", p.options.dx}, {"dweight", p.dweight}, {"dbias", p.dbias}});
+}
 
 ops::Op forward_op(Kind kind) {
   return ops::make_op<forward_problem>(

@@ -41,4 +41,7 @@ inline std::int64_t partial_words(const BackwardProblem& problem) {
 std::uint32_t count_parts(const BackwardProblem& problem, const BackwardConfig& config,
                           const jit::Target& target);
 
+ops::Spec spec_of(const ForwardProblem& problem);
+ops::Spec spec_of(const BackwardProblem& problem);
+
 }  // namespace lathe::norm

@@ -18,8 +18,9 @@ using lathe::bench::FloorParams;
 
 jit::Specialisation specialise_floor(const jit::Kernel& kernel) {
   const auto [threads, items, copies] = kernel.config<FloorConfig>();
-  return {"floor", concat(copies != 0 ? "floor_copy_t" : "floor_read_t", threads, "_i", items),
-          jit::Initializer().add("threads", threads).add("items", items).add("copies", copies).text()};
+  return {
+      "floor", concat(copies != 0 ? "floor_copy_t" : "floor_read_t", threads, "_i", items),
+      jit::Initializer().add("threads", threads).add("items", items).add("copies", copies).text()};
 }
 
 constexpr jit::KernelTemplate kFloorTemplate{"bench/floor.cuh",    "bench::copy_words",
@@ -32,7 +33,8 @@ double time_floor(jit::Runtime& runtime, const jit::DeviceScope& scope, const Ti
   const int copies = workload.only_reads ? 0 : 1;
   const auto words = ceil_div<u64>(workload.least_bytes, u64{kWordBytes} << copies);
   double best = std::numeric_limits<double>::infinity();
-  for (const FloorConfig config : {FloorConfig{128, 1, copies}, {256, 1, copies}, {256, 2, copies}, {256, 4, copies}}) {
+  for (const FloorConfig config :
+       {FloorConfig{128, 1, copies}, {256, 1, copies}, {256, 2, copies}, {256, 4, copies}}) {
     const auto blocks = ceil_div<u64>(words, static_cast<u64>(config.threads) * config.items);
     const jit::Launch launch{{kFloorTemplate, config, config.threads, 1, 0},
                              static_cast<std::uint32_t>(blocks)};
@@ -41,8 +43,8 @@ double time_floor(jit::Runtime& runtime, const jit::DeviceScope& scope, const Ti
     best = std::min(best, timer.microseconds(data.sets(), [&](int set) {
       char* memory = data.set_memory(set);
       const FloorParams params{reinterpret_cast<Word*>(memory),
-                               reinterpret_cast<Word*>(memory + copies * data.set_bytes() / 2), words,
-                               blocks_ahead};
+                               reinterpret_cast<Word*>(memory + copies * data.set_bytes() / 2),
+                               words, blocks_ahead};
       copy(&params, timer.stream());
     }));
   }
@@ -81,13 +83,15 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
   const Timer timer;
   std::vector<Json> results;
   for (const std::string& config : configs) {
+    const bool is_planners = config == legal.front() && runtime.tuning().empty();
     const auto call_on = [&](const auto& function, int set) {
-      function({runtime, data.buffers(set), workspace.data(), workspace_bytes, config.c_str(),
-                timer.stream()});
+      function({runtime, data.buffers(set), workspace.data(), workspace_bytes,
+                is_planners ? nullptr : config.c_str(), timer.stream()});
     };
     data.poison_outputs();
     for (int set = 0; workload.restart && set < data.sets(); ++set) call_on(workload.restart, set);
-    const double time = timer.microseconds(data.sets(), [&](int set) { call_on(workload.run, set); });
+    const double time =
+        timer.microseconds(data.sets(), [&](int set) { call_on(workload.run, set); });
     if (workload.restart) {
       call_on(workload.restart, 0);
       call_on(workload.run, 0);

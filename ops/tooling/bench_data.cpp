@@ -56,11 +56,12 @@ DeviceMemory::~DeviceMemory() {
   if (data_ != nullptr) driver().free(address_of(data_));
 }
 
-BenchData::BenchData(const ops::Workload& workload)
+BenchData::BenchData(const ops::Workload& workload, std::size_t most_sets)
     : workload_(workload),
       offsets_(lay_out(workload)),
       set_bytes_(offsets_.back()),
-      sets_(static_cast<int>(std::clamp<std::size_t>(ceil_div(kRotatedBytes, set_bytes_), 2, 64))),
+      sets_(static_cast<int>(
+          std::clamp<std::size_t>(ceil_div(kRotatedBytes, set_bytes_), 2, most_sets))),
       memory_(sets_ * set_bytes_),
       patterns_(workload.buffers.size()) {
   for (std::size_t buffer = 0; buffer < patterns_.size(); ++buffer) fill(buffer);
@@ -138,7 +139,8 @@ Accuracy BenchData::check_outputs() const {
         set_memory(0) + offsets_[expected.buffer] + expected.first * size_of(dtype);
     check(driver().copy_to_host(bytes.data(), address_of(source), bytes.size()), "read an output");
     Sums& sum = sums[expected.buffer];
-    sum.tolerance = expected.tolerance > 0 ? expected.tolerance : tolerance(dtype, expected.roundings);
+    sum.tolerance =
+        expected.tolerance > 0 ? expected.tolerance : tolerance(dtype, expected.roundings);
     for (std::size_t i = 0; i < expected.values.size(); ++i) {
       const double difference = ops::read_element(dtype, bytes.data(), i) - expected.values[i];
       sum.error += difference * difference;

@@ -27,8 +27,8 @@ struct Accuracy {
 
 class BenchData {
  public:
-  // Takes 2 to 64 sets, which total 256 MB where 64 allow, and fills their inputs.
-  explicit BenchData(const ops::Workload& workload);
+  // Takes 2 sets or more, which total 256 MB where `most_sets` allow, and fills their inputs.
+  explicit BenchData(const ops::Workload& workload, std::size_t most_sets = 64);
 
   int sets() const { return sets_; }
   std::size_t set_bytes() const { return set_bytes_; }

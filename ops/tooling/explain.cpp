@@ -1,5 +1,6 @@
 #include "jit/error.h"
 #include "jit/nvrtc.h"
+#include "ops/common/serving.h"
 #include "ops/tooling/fields.h"
 #include "ops/tooling/manifest.h"
 #include "ops/tooling/tools.h"
@@ -45,19 +46,22 @@ Json describe_launch(jit::Binaries& binaries, const lathe_explain_args& args,
 
 }  // namespace
 
-Json explain(jit::Binaries& binaries, const lathe_explain_args& args) {
+Json explain(jit::Runtime& runtime, const lathe_explain_args& args) {
   const ops::Spec spec = parse_problem(args.problem);
   const jit::Target target = choose_target(args.target);
-  const ops::Plan plan = spec.op->plan(spec, target, args.config);
+  const char* config = args.config != nullptr
+                           ? args.config
+                           : ops::tuned_config(runtime.tuning(), spec.op->canonical(spec), target);
+  const ops::Plan plan = spec.op->plan(spec, target, config);
   const std::vector<std::string> configs = spec.op->configs(spec, *target.architecture);
   Json kernels = Json::array();
   for (const jit::Launch& launch : plan.launches()) {
-    kernels.push_back(describe_launch(binaries, args, launch, *target.architecture));
+    kernels.push_back(describe_launch(runtime.binaries(), args, launch, *target.architecture));
   }
   return {{"problem", problem_json(spec)},
           {"target", target.architecture->name},
           {"sm_count", target.sm_count},
-          {"config", args.config == nullptr ? configs.front() : args.config},
+          {"config", config == nullptr ? configs.front() : config},
           {"workspace_bytes", plan.workspace_bytes},
           {"kernels", kernels},
           {"configs", configs}};

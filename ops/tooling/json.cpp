@@ -1,10 +1,13 @@
 #include "ops/tooling/json.h"
 
 #include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstring>
 #include <numeric>
 #include <set>
 
-#include "jit/error.h"
+#include "cache/files.h"
 #include "jit/text.h"
 
 namespace lathe::tooling {
@@ -27,14 +30,45 @@ std::string to_utf8(std::string_view bytes) {
   const bool little = encoding == std::string_view("UTF-16LE");
   if (bytes.size() % 2 != 0)
     reject("it looks like ", encoding, " but is cut short; save it as UTF-8");
+  const auto unit_at = [&](std::size_t at) -> unsigned {
+    return static_cast<unsigned char>(bytes[at + (little ? 0 : 1)]) |
+           static_cast<unsigned char>(bytes[at + (little ? 1 : 0)]) << 8;
+  };
   std::string text;
-  for (std::size_t at = 0; at < bytes.size(); at += 2) {
-    const unsigned unit = static_cast<unsigned char>(bytes[at + (little ? 0 : 1)]) |
-                          static_cast<unsigned char>(bytes[at + (little ? 1 : 0)]) << 8;
-    // Every key and value is ASCII, so any other character is a comment's, or an error anyway.
-    if (at > 0 || unit != 0xfeff) text += unit < 0x80 ? static_cast<char>(unit) : '?';
+  for (std::size_t at = unit_at(0) == 0xfeff ? 2 : 0; at < bytes.size(); at += 2) {
+    const unsigned unit = unit_at(at);
+    // In a string this is the character itself. Elsewhere it is a comment's, or an error anyway.
+    std::array<char, 7> escape{};
+    if (unit >= 0x80) std::snprintf(escape.data(), escape.size(), "\\u%04x", unit & 0xffff);
+    text += unit < 0x80 ? std::string(1, static_cast<char>(unit)) : escape.data();
   }
   return text;
+}
+
+// Python's json module writes these bare, though JSON has no such numbers.
+std::string with_quoted_infinities(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const auto through = [&](std::string_view end) {
+      return std::min(text.find(end, 2), text.size()) + end.size();
+    };
+    std::size_t length = text.starts_with("//")   ? through("\n")
+                         : text.starts_with("/*") ? through("*/")
+                                                  : 1;
+    if (text[0] == '"') {
+      while (length < text.size() && text[length] != '"') length += text[length] == '\\' ? 2 : 1;
+      ++length;
+    }
+    const char* quote = "";
+    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (text[0] != word[0] || !text.starts_with(word)) continue;
+      length = word.size();
+      quote = "\"";
+    }
+    result.append(quote).append(text.substr(0, length)).append(quote);
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return result;
 }
 
 Json with_folded_keys(const Json& value) {
@@ -52,6 +86,7 @@ Json with_folded_keys(const Json& value) {
 
 // Checks the limits and the keys before anything is built.
 struct Inspector : nlohmann::json_sax<Json> {
+  bool checks_keys = true;
   std::vector<std::set<std::string>> open;
 
   bool enter() {
@@ -68,6 +103,7 @@ struct Inspector : nlohmann::json_sax<Json> {
   bool end_object() override { return leave(); }
   bool end_array() override { return leave(); }
   bool key(string_t& name) override {
+    if (!checks_keys) return true;
     if (!open.back().insert(folded(name)).second)
       reject("the key ", excerpt(name), " is given twice");
     if (open.back().size() > kMaxKeys) reject("an object has more than ", kMaxKeys, " keys");
@@ -105,17 +141,65 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-}  // namespace
-
-Json parse_document(std::string_view bytes) {
-  if (bytes.size() > kMaxDocumentBytes) reject("it is larger than 1 MiB");
-  const std::string text = to_utf8(bytes);
+std::string inspected(std::string_view bytes, bool checks_keys) {
+  std::string text = with_quoted_infinities(to_utf8(bytes));
   if (folded(text).empty()) reject("it is empty");
   // The parser would take a zero byte for the end, and drop the rest.
   if (text.find('\0') != std::string::npos) reject("it holds a zero byte; save it as UTF-8");
   Inspector inspector;
+  inspector.checks_keys = checks_keys;
   Json::sax_parse(text, &inspector, Json::input_format_t::json, true, true);
-  return with_folded_keys(Json::parse(text, nullptr, true, true));
+  return text;
+}
+
+}  // namespace
+
+std::string read_document(const lathe_manifest& file, std::size_t max_bytes) {
+  if (file.text == nullptr && file.path == nullptr) reject("it has neither a path nor text");
+  try {
+    if (file.text == nullptr) return cache::read_file(file.path, max_bytes);
+    if (::strnlen(file.text, max_bytes + 1) <= max_bytes) return file.text;
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::file_too_large) reject(error.code().message());
+  }
+  reject("it is larger than ", max_bytes >> 20, " MiB");
+}
+
+Json parse_document(std::string_view bytes) {
+  if (bytes.size() > kMaxDocumentBytes) reject("it is larger than 1 MiB");
+  return with_folded_keys(Json::parse(inspected(bytes, true), nullptr, true, true));
+}
+
+nlohmann::json parse_foreign_document(std::string_view bytes) {
+  return nlohmann::json::parse(inspected(bytes, false), nullptr, true, true);
+}
+
+// JSON has no comments, so people write keys such as "_note".
+void check_keys(const Json& object, const std::vector<std::string_view>& known) {
+  if (!object.is_object()) reject("expected an object, got ", excerpt(object));
+  for (auto item = object.begin(); item != object.end(); ++item) {
+    const std::string& key = item.key();
+    if (key.starts_with('_') || key == "comment" || key == "$schema") continue;
+    if (std::find(known.begin(), known.end(), key) == known.end())
+      reject_unknown("key", key, known);
+  }
+}
+
+void check_version(const Json& document, int known, const char* example) {
+  if (!document.is_object()) reject("expected an object such as ", example);
+  if (document.contains("version") && document["version"] != known &&
+      document["version"] != std::to_string(known)) {
+    reject("\"version\" is ", excerpt(document["version"]), ", but this lathe reads version ",
+           known);
+  }
+}
+
+std::string text_at(const Json& object, const char* key) {
+  if (!object.contains(key)) reject("\"", key, "\" is missing");
+  if (!object[key].is_string() ||
+      object[key].get_ref<const std::string&>().find('\0') != std::string::npos)
+    reject("\"", key, "\" must be text, got ", excerpt(object[key]));
+  return object[key];
 }
 
 std::string excerpt(const Json& value) {

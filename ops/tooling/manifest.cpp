@@ -1,39 +1,16 @@
 #include "ops/tooling/manifest.h"
 
 #include <algorithm>
-#include <system_error>
 
-#include "cache/files.h"
 #include "jit/error.h"
 #include "jit/text.h"
 #include "ops/tooling/fields.h"
+#include "ops/tooling/template_entry.h"
 
 namespace lathe::tooling {
 namespace {
 
-constexpr const char* kExample =
-    R"({"version": 1, "ops": [{"op": "rms_norm", "hidden": [4096, 7168], "dtype": "bf16"}]})";
-
 enum class Use { manifest, problem };
-
-template <class Function>
-void at_place(const std::string& place, const Function& function) {
-  try {
-    function();
-  } catch (const Error& error) {
-    fail(error.status(), place, ": ", error.what());
-  }
-}
-
-// JSON has no comments, so people write keys such as "_note".
-void check_keys(const Json& object, const std::vector<std::string_view>& known) {
-  for (auto item = object.begin(); item != object.end(); ++item) {
-    const std::string& key = item.key();
-    if (key.starts_with('_') || key == "comment" || key == "$schema") continue;
-    if (std::find(known.begin(), known.end(), key) == known.end())
-      reject_unknown("key", key, known);
-  }
-}
 
 std::vector<Json> listed(const Json& value, std::string_view key, Use use) {
   if (!value.is_array()) return std::vector<Json>(1, value);
@@ -61,7 +38,9 @@ void expand_op(const ops::Op& op, const Json& entry, Use use, std::vector<ops::S
       reject("\"", field.name, "\" has no place in a manifest: warm-up covers every value of it");
     }
   }
+  if (use == Use::manifest) keys.emplace_back("config");
   check_keys(entry, keys);
+  const std::string config = entry.contains("config") ? text_at(entry, "config") : "";
 
   std::vector<std::vector<std::int64_t>> choices;
   std::size_t count = 1;
@@ -81,7 +60,7 @@ void expand_op(const ops::Op& op, const Json& entry, Use use, std::vector<ops::S
     reject("the lists multiply out to more than ", kMaxSpecs, " problems");
   }
   for (std::size_t number = 0; number < count; ++number) {
-    ops::Spec& spec = specs.emplace_back(ops::Spec{&op, {}});
+    ops::Spec& spec = specs.emplace_back(ops::Spec{&op, {}, config});
     std::size_t period = count;
     for (const std::vector<std::int64_t>& values : choices) {
       period /= values.size();
@@ -101,48 +80,47 @@ void expand_entry(const Json& entry, Use use, std::vector<ops::Spec>& specs) {
   }
 }
 
-void expand_document(const Json& document, std::vector<ops::Spec>& specs) {
-  if (!document.is_object()) reject("expected an object such as ", kExample);
-  // First, since a later version may have other keys.
-  if (document.contains("version") && document["version"] != kManifestVersion &&
-      document["version"] != std::to_string(kManifestVersion)) {
-    reject("\"version\" is ", excerpt(document["version"]), ", but this lathe reads version ",
-           kManifestVersion);
+void expand_document(const Json& document, const std::filesystem::path& folder,
+                     Manifest& manifest) {
+  check_version(document, kManifestVersion, kManifestExample);
+  check_keys(document, {"version", "ops", "templates"});
+  if (!document.contains("version")) reject("\"version\" is missing, as in ", kManifestExample);
+  if (document.contains("ops") ? !document["ops"].is_array() : !document.contains("templates")) {
+    reject("\"ops\" must be a list, as in ", kManifestExample);
   }
-  check_keys(document, {"version", "ops"});
-  if (!document.contains("version")) reject("\"version\" is missing, as in ", kExample);
-  if (!document.contains("ops") || !document["ops"].is_array()) {
-    reject("\"ops\" must be a list, as in ", kExample);
-  }
-  for (std::size_t i = 0; i < document["ops"].size(); ++i) {
-    at_place(concat("ops[", i, "]"),
-             [&] { expand_entry(document["ops"][i], Use::manifest, specs); });
-  }
-}
-
-std::string text_of(const lathe_manifest& manifest) {
-  if (manifest.text != nullptr) return manifest.text;
-  if (manifest.path == nullptr) reject("it has neither a path nor text");
-  try {
-    return cache::read_file(manifest.path, kMaxDocumentBytes);
-  } catch (const std::system_error& error) {
-    if (error.code() == std::errc::file_too_large) reject("it is larger than 1 MiB");
-    reject(error.code().message());
-  }
+  for_each_at(document, "ops",
+              [&](const Json& entry) { expand_entry(entry, Use::manifest, manifest.specs); });
+  for_each_at(document, "templates",
+              [&](const Json& entry) { expand_template(entry, folder, manifest); });
 }
 
 }  // namespace
 
-void read_manifest(const lathe_manifest& manifest, std::vector<ops::Spec>& specs) {
-  at_place(manifest.path == nullptr ? "manifest" : manifest.path,
-           [&] { expand_document(parse_document(text_of(manifest)), specs); });
+Manifest read_manifests(const lathe_manifest* files, std::size_t count) {
+  if (files == nullptr && count > 0) reject("manifests is null");
+  Manifest manifest;
+  for (const lathe_manifest& file : std::span(files, count)) {
+    const std::filesystem::path path = file.path == nullptr ? "manifest" : file.path;
+    const bool has_folder = file.text == nullptr && path != "/dev/stdin";
+    at_place(path, [&] {
+      expand_document(parse_document(read_document(file)), has_folder ? path.parent_path() : "",
+                      manifest);
+    });
+  }
+  return manifest;
+}
+
+ops::Spec problem_of(const Json& problem) {
+  std::vector<ops::Spec> specs;
+  expand_entry(problem, Use::problem, specs);
+  return specs.front();
 }
 
 ops::Spec parse_problem(const char* text) {
   if (text == nullptr) reject("problem is null");
-  std::vector<ops::Spec> specs;
-  at_place("problem", [&] { expand_entry(parse_document(text), Use::problem, specs); });
-  return specs.front();
+  ops::Spec spec{};
+  at_place("problem", [&] { spec = problem_of(parse_document(text)); });
+  return spec;
 }
 
 }  // namespace lathe::tooling

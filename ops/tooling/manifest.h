@@ -4,17 +4,28 @@
 #include <string_view>
 #include <vector>
 
-#include "lathe/tools.h"
 #include "ops/common/op.h"
+#include "ops/tooling/json.h"
+#include "ops/user/template.h"
 
 namespace lathe::tooling {
 
 constexpr int kManifestVersion = 1;
 constexpr std::size_t kMaxSpecs = 10000;
+constexpr const char* kManifestExample =
+    R"({"version": 1, "ops": [{"op": "rms_norm", "hidden": [4096, 7168], "dtype": "bf16"}]})";
 
-// Appends the manifest's entries, with their lists multiplied out. Errors name the file and place.
-void read_manifest(const lathe_manifest& manifest, std::vector<ops::Spec>& specs);
+// With the lists multiplied out.
+struct Manifest {
+  std::vector<ops::Spec> specs;
+  std::vector<user::Template> templates;
+  std::size_t template_bytes = 0;  // that have been read
+};
 
+// Errors name the file and the place.
+Manifest read_manifests(const lathe_manifest* files, std::size_t count);
+
+ops::Spec problem_of(const Json& problem);
 ops::Spec parse_problem(const char* text);
 
 }  // namespace lathe::tooling

@@ -7,9 +7,11 @@
 
 namespace lathe::tooling {
 
-Json warm_up(jit::Binaries& binaries, const lathe_warmup_args& args);
-Json explain(jit::Binaries& binaries, const lathe_explain_args& args);
+Json warm_up(jit::Runtime& runtime, const lathe_warmup_args& args);
+Json explain(jit::Runtime& runtime, const lathe_explain_args& args);
 Json bench(jit::Runtime& runtime, const lathe_bench_args& args);
+Json tune(jit::Runtime& runtime, const lathe_tune_args& args);
+Json model_manifest(const lathe_model_args& args);
 Json manage_cache(const jit::Settings& settings, const lathe_cache_args& args);
 Json doctor(const jit::Settings& settings);
 

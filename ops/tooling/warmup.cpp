@@ -14,6 +14,7 @@ constexpr std::int64_t kMaxJobs = 1024;
 
 struct Job {
   jit::Kernel kernel;
+  const user::Template* custom;  // in its place
   const jit::Architecture* architecture;
 };
 
@@ -35,29 +36,55 @@ std::set<const jit::Architecture*> choose_targets(const lathe_warmup_args& args)
   return targets;
 }
 
-std::vector<Job> list_jobs(const std::vector<ops::Spec>& specs,
+// The planner's kernels, and those that the tuning puts in their place.
+std::vector<jit::Kernel> kernels_of(const ops::Spec& spec, const jit::Tuning& tuning,
+                                    const jit::Architecture& architecture) {
+  std::vector<jit::Kernel> kernels;
+  const auto add = [&](const ops::Spec& wanted) {
+    at_place(wanted.entry(), [&] {
+      std::ranges::copy(wanted.op->kernels(wanted, architecture), std::back_inserter(kernels));
+    });
+  };
+  add(spec);
+  ops::Spec tuned = spec.op->canonical(spec);
+  const auto [first, end] = tuning.equal_range(tuned.entry());
+  for (auto at = first; at != end; ++at) {
+    tuned.config = at->second.config;
+    if (at->second.architecture == &architecture) add(tuned);
+  }
+  return kernels;
+}
+
+std::vector<Job> list_jobs(const Manifest& manifest, const jit::Tuning& tuning,
                            const std::set<const jit::Architecture*>& targets) {
   std::vector<Job> jobs;
   for (const jit::Architecture* architecture : targets) {
     std::set<std::pair<const jit::KernelTemplate*, decltype(jit::Kernel::config_bytes)>> seen;
-    for (const ops::Spec& spec : specs) {
-      for (const jit::Kernel& kernel : spec.op->kernels(spec, *architecture)) {
+    for (const ops::Spec& spec : manifest.specs) {
+      for (const jit::Kernel& kernel : kernels_of(spec, tuning, *architecture)) {
         if (seen.emplace(kernel.source, kernel.config_bytes).second) {
-          jobs.push_back({kernel, architecture});
+          jobs.push_back({kernel, nullptr, architecture});
         }
       }
     }
+    for (const user::Template& custom : manifest.templates)
+      jobs.push_back({{}, &custom, architecture});
   }
   return jobs;
 }
 
-Json run_job(jit::Binaries& binaries, const Job& job, int driver_major) {
-  const jit::Source source = jit::render(job.kernel, *job.architecture);
+Json run_job(jit::Binaries& binaries, const Job& job, int driver_major, bool only_checks) {
+  const jit::Source source = job.custom != nullptr ? job.custom->source(*job.architecture)
+                                                   : jit::render(job.kernel, *job.architecture);
   Json entry{{"op", source.op},
              {"name", source.name},
              {"key", source.key().hex()},
              {"target", job.architecture->name},
              {"status", "failed"}};
+  if (only_checks) {
+    entry["status"] = binaries.has(source, driver_major) ? "cached" : "missing";
+    return entry;
+  }
   try {
     const jit::Binary binary = binaries.bake(source, driver_major);
     if (binary.store_error.empty()) {
@@ -76,22 +103,20 @@ Json run_job(jit::Binaries& binaries, const Job& job, int driver_major) {
 
 }  // namespace
 
-Json warm_up(jit::Binaries& binaries, const lathe_warmup_args& args) {
+Json warm_up(jit::Runtime& runtime, const lathe_warmup_args& args) {
+  jit::Binaries& binaries = runtime.binaries();
   const auto start = std::chrono::steady_clock::now();
-  if (args.manifests == nullptr && args.manifest_count > 0) reject("manifests is null");
   if (args.targets == nullptr && args.target_count > 0) reject("targets is null");
   if (args.jobs < 0 || args.jobs > kMaxJobs) {
     reject("jobs must be from 0 to ", kMaxJobs, ", got ", args.jobs);
   }
-  std::vector<ops::Spec> specs;
-  for (const lathe_manifest& manifest : std::span(args.manifests, args.manifest_count)) {
-    read_manifest(manifest, specs);
-  }
+  const Manifest manifest = read_manifests(args.manifests, args.manifest_count);
   const std::optional<cache::Store>& store = binaries.settings().store;
-  if (!store) reject("there is no cache folder to warm: set LATHE_CACHE_DIR or HOME");
+  if (!store && args.check == 0)
+    reject("there is no cache folder to warm: set LATHE_CACHE_DIR or HOME");
   const std::set<const jit::Architecture*> targets = choose_targets(args);
   const int driver_major = args.target_count == 0 ? jit::driver().major() : jit::kAnyDriver;
-  const std::vector<Job> jobs = list_jobs(specs, targets);
+  const std::vector<Job> jobs = list_jobs(manifest, runtime.tuning(), targets);
 
   std::vector<Json> entries(jobs.size());
   std::mutex reporting;
@@ -99,7 +124,7 @@ Json warm_up(jit::Binaries& binaries, const lathe_warmup_args& args) {
   std::atomic<bool> stopped = false;
   run_in_parallel(jobs.size(), args.jobs == 0 ? usable_cores() : args.jobs, [&](std::size_t i) {
     if (stopped) return;
-    entries[i] = run_job(binaries, jobs[i], driver_major);
+    entries[i] = run_job(binaries, jobs[i], driver_major, args.check != 0);
     const std::scoped_lock lock(reporting);
     if (args.progress == nullptr || stopped) return;
     stopped = args.progress(args.progress_user, ++done, static_cast<std::int64_t>(jobs.size()),
@@ -118,9 +143,10 @@ Json warm_up(jit::Binaries& binaries, const lathe_warmup_args& args) {
       {"compiled", count("compiled")},
       {"cached", count("cached")},
       {"failed", count("failed")},
+      {"missing", count("missing")},
       {"skipped", jobs.size() - entries.size()},
       {"targets", names},
-      {"cache_dir", store->directory().string()},
+      {"cache_dir", store ? store->directory().string() : ""},
       {"seconds", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()},
       {"entries", entries}};
 }

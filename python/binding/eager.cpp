@@ -38,7 +38,14 @@ Eager::Eager(PyObject* torch)
       empty_strided_(find(torch, {"_C", "_dynamo", "guards", "_empty_strided_cuda"})),
       current_device_(find(torch, {"_C", "_cuda_getDevice"})),
       requires_grad_name_(own(PyUnicode_InternFromString("requires_grad"))),
-      dtypes_{nullptr, find(torch, {"float16"}), find(torch, {"bfloat16"}), find(torch, {"float32"}), find(torch, {"float64"}), find(torch, {"int32"}), find(torch, {"int64"}), find(torch, {"bool"})},
+      dtypes_{nullptr,
+              find(torch, {"float16"}),
+              find(torch, {"bfloat16"}),
+              find(torch, {"float32"}),
+              find(torch, {"float64"}),
+              find(torch, {"int32"}),
+              find(torch, {"int64"}),
+              find(torch, {"bool"})},
       complete_(find(torch, {"Tensor", "__dlpack_c_exchange_api__"}) && empty_like_ &&
                 is_grad_enabled_ && count_dispatch_modes_ && is_tracing_ && increment_version_) {}
 
@@ -81,10 +88,9 @@ Reference Eager::empty(PyObject* x, const lathe_tensor& shaped, int device) cons
                              own(PyTuple_Pack(1, tuple_of(view.shape, view.rank).get())).get(),
                              own(Py_BuildValue("{sO}", "dtype", dtype)).get()));
   }
-  return own(
-      PyObject_CallFunctionObjArgs(empty_strided_.get(), tuple_of(view.shape, view.rank).get(),
-                                   tuple_of(view.strides, view.rank).get(),
-                                   dtype, nullptr));
+  return own(PyObject_CallFunctionObjArgs(empty_strided_.get(),
+                                          tuple_of(view.shape, view.rank).get(),
+                                          tuple_of(view.strides, view.rank).get(), dtype, nullptr));
 }
 
 void Eager::mark_written(std::initializer_list<PyObject*> outputs) const {

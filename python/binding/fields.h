@@ -1,5 +1,6 @@
 // Each op's arguments, in the order that the extension's functions take them. Where a family has
-// wanted(args, output), that gives the shape and dtype of an output to allocate, or an absent tensor.
+// wanted(args, output), that gives the shape and dtype of an output to allocate, or an absent
+// tensor.
 #pragma once
 
 #include <algorithm>
@@ -72,7 +73,7 @@ struct GatedDelta {
   static constexpr std::array kFields{FIELD(tensor, q),
                                       FIELD(tensor, k),
                                       FIELD(tensor, v),
- FIELD(output, out),
+                                      FIELD(output, out),
                                       FIELD(tensor, g),
                                       FIELD(tensor, beta),
                                       FIELD(tensor, A_log),
@@ -120,17 +121,34 @@ struct CausalConv {
 template <bool kMixes, bool kProjects, bool kHasGates>
 struct Mhc {
   using Args = lathe_mhc_args;
-  static constexpr std::array kFields{
-      FIELD(tensor, residual), FIELD(tensor, x), FIELD(tensor, post), FIELD(tensor, comb), FIELD(tensor, fn), FIELD(tensor, base),
-      FIELD(tensor, scale), FIELD(tensor, weight), FIELD(output, residual_out), FIELD(output, post_out), FIELD(output, comb_out),
-      FIELD(output, out), FIELD(real, rms_eps), FIELD(real, pre_eps), FIELD(real, sinkhorn_eps), FIELD(real, norm_eps),
-      FIELD(real, post_mult), FIELD(integer, sinkhorn_iters), FIELD(integer, batch_invariant), FIELD(text, config),
-      FIELD(workspace, workspace)};
+  static constexpr std::array kFields{FIELD(tensor, residual),
+                                      FIELD(tensor, x),
+                                      FIELD(tensor, post),
+                                      FIELD(tensor, comb),
+                                      FIELD(tensor, fn),
+                                      FIELD(tensor, base),
+                                      FIELD(tensor, scale),
+                                      FIELD(tensor, weight),
+                                      FIELD(output, residual_out),
+                                      FIELD(output, post_out),
+                                      FIELD(output, comb_out),
+                                      FIELD(output, out),
+                                      FIELD(real, rms_eps),
+                                      FIELD(real, pre_eps),
+                                      FIELD(real, sinkhorn_eps),
+                                      FIELD(real, norm_eps),
+                                      FIELD(real, post_mult),
+                                      FIELD(integer, sinkhorn_iters),
+                                      FIELD(integer, batch_invariant),
+                                      FIELD(text, config),
+                                      FIELD(workspace, workspace)};
 
   static lathe_tensor wanted(const Args& args, const lathe_tensor& output) {
     lathe_tensor made = args.residual;
     const int streams = made.rank - 2;
-    const bool is_used = &output == &args.residual_out ? kMixes : &output == &args.out ? kProjects : kHasGates;
+    const bool is_used = &output == &args.residual_out ? kMixes
+                         : &output == &args.out        ? kProjects
+                                                       : kHasGates;
     if (!is_used || streams < 0) return {};
     if (&output == &args.residual_out) return made;
     if (&output == &args.out) {
@@ -151,30 +169,39 @@ using MhcHead = Mhc<false, true, false>;
 
 struct TopK {
   using Args = lathe_log_softmax_topk_args;
-  static constexpr std::array kFields{FIELD(tensor, logits), FIELD(tensor, bias), FIELD(output, log_probs), FIELD(output, tokens),
-      FIELD(output, log_sum_exp), FIELD(integer, bias_place), FIELD(text, config), FIELD(workspace, workspace)};
+  static constexpr std::array kFields{FIELD(tensor, logits),      FIELD(tensor, bias),
+                                      FIELD(output, log_probs),   FIELD(output, tokens),
+                                      FIELD(output, log_sum_exp), FIELD(integer, bias_place),
+                                      FIELD(text, config),        FIELD(workspace, workspace)};
 };
 
-#define SLOT_FIELDS(kind) FIELD(kind, state), FIELD(tensor, slots), FIELD(integer, beams), FIELD(integer, max_length)
+#define SLOT_FIELDS(kind) \
+  FIELD(kind, state), FIELD(tensor, slots), FIELD(integer, beams), FIELD(integer, max_length)
 
 struct BeamReset {
   using Args = lathe_beam_reset_args;
-  static constexpr std::array kFields{SLOT_FIELDS(output), FIELD(tensor, end_ids), FIELD(tensor, max_new_tokens),
-      FIELD(tensor, length_penalty), FIELD(tensor, early_stopping), FIELD(tensor, diversity_rate), FIELD(tensor, prompt_lengths),
-      FIELD(integer, without_pool)};
+  static constexpr std::array kFields{SLOT_FIELDS(output),           FIELD(tensor, end_ids),
+                                      FIELD(tensor, max_new_tokens), FIELD(tensor, length_penalty),
+                                      FIELD(tensor, early_stopping), FIELD(tensor, diversity_rate),
+                                      FIELD(tensor, prompt_lengths), FIELD(integer, without_pool)};
 };
 
 struct BeamStep {
   using Args = lathe_beam_step_args;
-  static constexpr std::array kFields{SLOT_FIELDS(output), FIELD(tensor, logits), FIELD(tensor, bias), FIELD(tensor, stop),
-      FIELD(output, tokens), FIELD(output, parents), FIELD(output, log_probs), FIELD(output, cum_log_probs), FIELD(output, done),
-      FIELD(output, indirection), FIELD(integer, bias_place), FIELD(text, config), FIELD(workspace, workspace)};
+  static constexpr std::array kFields{
+      SLOT_FIELDS(output),        FIELD(tensor, logits),        FIELD(tensor, bias),
+      FIELD(tensor, stop),        FIELD(output, tokens),        FIELD(output, parents),
+      FIELD(output, log_probs),   FIELD(output, cum_log_probs), FIELD(output, done),
+      FIELD(output, indirection), FIELD(integer, bias_place),   FIELD(text, config),
+      FIELD(workspace, workspace)};
 };
 
 struct BeamFinalize {
   using Args = lathe_beam_finalize_args;
-  static constexpr std::array kFields{SLOT_FIELDS(tensor), FIELD(output, tokens), FIELD(output, log_probs), FIELD(output, lengths),
-      FIELD(output, scores), FIELD(output, cum_log_probs), FIELD(output, counts), FIELD(integer, pad_id)};
+  static constexpr std::array kFields{SLOT_FIELDS(tensor),      FIELD(output, tokens),
+                                      FIELD(output, log_probs), FIELD(output, lengths),
+                                      FIELD(output, scores),    FIELD(output, cum_log_probs),
+                                      FIELD(output, counts),    FIELD(integer, pad_id)};
 };
 
 #undef SLOT_FIELDS

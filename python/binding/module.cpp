@@ -17,16 +17,20 @@ void replace_context(const lathe_context_options* options) {
 }
 
 PyObject* configure(PyObject* const* args, Py_ssize_t count) {
-  require_count(count, 3);
+  require_count(count, 6);
   const lathe_context_options options{sizeof(options),
                                       text_of(args[0]),
                                       static_cast<int32_t>(PyLong_AsLong(args[1])),
                                       static_cast<int32_t>(PyLong_AsLong(args[2])),
                                       nullptr,
                                       nullptr,
-                                      nullptr};
+                                      nullptr,
+                                      text_of(args[3]),
+                                      text_of(args[4]),
+                                      text_of(args[5])};
   if (PyErr_Occurred() != nullptr) throw Raised{};
   replace_context(&options);
+  ++configurations;
   Py_RETURN_NONE;
 }
 

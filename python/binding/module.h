@@ -34,6 +34,9 @@ inline void check(lathe_status status) {
 // Made on first use. A caller's copy keeps it alive while another thread replaces it.
 std::shared_ptr<lathe_context> context();
 
+// How often it has been replaced.
+inline std::int64_t configurations = 0;
+
 // A call may compile, or wait for room in the GPU's queue.
 template <class Call>
 void call_without_gil(const Call& call) {

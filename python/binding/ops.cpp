@@ -66,7 +66,10 @@ struct Arguments {
   // All that a workspace's size can depend on.
   std::string shapes() {
     std::string text;
-    const auto add = [&](std::int64_t number) { text.append(reinterpret_cast<char*>(&number), sizeof(number)); };
+    const auto add = [&](std::int64_t number) {
+      text.append(reinterpret_cast<char*>(&number), sizeof(number));
+    };
+    add(configurations);
     add(arrays.device());
     for (const Field& field : Family::kFields) {
       if (field.kind == Field::Kind::integer) add(member<int32_t>(field));
@@ -74,7 +77,8 @@ struct Arguments {
         text += member<const char*>(field);
       if (field.kind != Field::Kind::tensor && field.kind != Field::Kind::output) continue;
       const lathe_tensor& tensor = member<lathe_tensor>(field);
-      add(reinterpret_cast<std::intptr_t>(tensor.data) % 16 + std::int64_t{16} * (tensor.dtype + 16 * tensor.rank));
+      add(reinterpret_cast<std::intptr_t>(tensor.data) % 16 +
+          std::int64_t{16} * (tensor.dtype + 16 * tensor.rank));
       for (int axis = 0; axis < tensor.rank; ++axis) {
         add(tensor.shape[axis]);
         add(tensor.strides[axis]);
@@ -100,7 +104,8 @@ struct Arguments {
 
 template <class Family, const char* kName, auto kLaunch, auto kWorkspaceSize>
 struct Op {
-  static void add_to(std::vector<PyMethodDef>& methods, const char* size_name, const char* eager_name) {
+  static void add_to(std::vector<PyMethodDef>& methods, const char* size_name,
+                     const char* eager_name) {
     methods.push_back(method<launch>(kName));
     methods.push_back(method<workspace_size>(size_name));
     // The norms have gradients, and a way of their own.
@@ -137,10 +142,12 @@ struct Op {
     for (std::size_t i = 0; i < kCount; ++i) {
       const Field& field = Family::kFields[i];
       PyObject* given = values[1 + i];
-      if (field.kind == Field::Kind::workspace && given == Py_None) workspace = add_workspace(*eager, values[1], field, call);
+      if (field.kind == Field::Kind::workspace && given == Py_None)
+        workspace = add_workspace(*eager, values[1], field, call);
       if (field.kind != Field::Kind::output) continue;
       eager->mark_written({given});
-      const Reference made = given == Py_None ? add_output(*eager, values[1], field, call) : nullptr;
+      const Reference made =
+          given == Py_None ? add_output(*eager, values[1], field, call) : nullptr;
       if (PyList_Append(outputs.get(), made ? made.get() : given) != 0) throw Raised{};
     }
     call.pass_to(kLaunch);
@@ -162,16 +169,19 @@ struct Op {
     return known[std::move(shapes)] = bytes;
   }
 
-  static Reference add_workspace(const Eager& eager, PyObject* first, const Field& field, Arguments<Family>& call) {
+  static Reference add_workspace(const Eager& eager, PyObject* first, const Field& field,
+                                 Arguments<Family>& call) {
     if constexpr (requires { Family::kNeedsNoWorkspace; }) return nullptr;
     const auto bytes = static_cast<std::int64_t>(workspace_bytes(call));
     if (bytes == 0) return nullptr;
-    Reference made = eager.empty(first, lathe_vector(nullptr, LATHE_INT32, (bytes + 3) / 4), call.arrays.device());
+    Reference made = eager.empty(first, lathe_vector(nullptr, LATHE_INT32, (bytes + 3) / 4),
+                                 call.arrays.device());
     set_field(kName, field, made.get(), &call.template member<char>(field), call.arrays);
     return made;
   }
 
-  static Reference add_output(const Eager& eager, PyObject* first, const Field& field, Arguments<Family>& call) {
+  static Reference add_output(const Eager& eager, PyObject* first, const Field& field,
+                              Arguments<Family>& call) {
     Reference made;
     if constexpr (requires { Family::wanted; }) {
       auto& view = call.template member<lathe_tensor>(field);
@@ -191,7 +201,8 @@ PyObject* eager_norm(PyObject* const* values, Py_ssize_t count) {
   enum { kX = 1, kOut, kWeight, kBias, kResidual, kSum, kGate, kRstd, kMean, kVariance };
   require_count(count, 1 + Norm::kFields.size());
   const Eager* eager = Eager::for_call(
-      values[kX], std::array{values[kX], values[kWeight], values[kBias], values[kResidual], values[kGate]});
+      values[kX],
+      std::array{values[kX], values[kWeight], values[kBias], values[kResidual], values[kGate]});
   if (eager == nullptr) Py_RETURN_NONE;
 
   Arguments<Norm> call(kName, values);
@@ -214,7 +225,8 @@ PyObject* eager_norm(PyObject* const* values, Py_ssize_t count) {
 PyObject* beam_slot_size(PyObject* const* values, Py_ssize_t count) {
   require_count(count, 2);
   std::size_t bytes = 0;
-  check(lathe_beam_slot_size(integer_of("BeamSearch", "beams", values[0]), integer_of("BeamSearch", "max_length", values[1]), &bytes));
+  check(lathe_beam_slot_size(integer_of("BeamSearch", "beams", values[0]),
+                             integer_of("BeamSearch", "max_length", values[1]), &bytes));
   return PyLong_FromSize_t(bytes);
 }
 
@@ -225,11 +237,11 @@ constexpr char kLayerNorm[] = "layer_norm";
 
 PyMethodDef* op_methods() {
   static auto& methods = *new std::vector<PyMethodDef>;
-#define ADD_OP(Family, name)                                                      \
-  {                                                                               \
-    static constexpr char kName[] = #name;                                        \
-    Op<Family, kName, lathe_##name, lathe_##name##_workspace_size>::add_to(       \
-        methods, #name "_workspace_size", #name "_eager");                        \
+#define ADD_OP(Family, name)                                                \
+  {                                                                         \
+    static constexpr char kName[] = #name;                                  \
+    Op<Family, kName, lathe_##name, lathe_##name##_workspace_size>::add_to( \
+        methods, #name "_workspace_size", #name "_eager");                  \
   }
   if (methods.empty()) {
     ADD_OP(Norm, rms_norm)

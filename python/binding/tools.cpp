@@ -43,7 +43,7 @@ int32_t check_for_interrupt(void* /*user*/, int64_t /*done*/, int64_t /*total*/,
 }
 
 PyObject* warmup(PyObject* const* values, Py_ssize_t count) {
-  require_count(count, 4);
+  require_count(count, 5);
   const std::vector<const char*> paths = texts_of(values[0]);
   const std::vector<const char*> texts = texts_of(values[1]);
   const std::vector<const char*> targets = texts_of(values[2]);
@@ -52,10 +52,20 @@ PyObject* warmup(PyObject* const* values, Py_ssize_t count) {
   for (std::size_t i = 0; i < paths.size(); ++i) manifests[i] = {paths[i], texts[i]};
   const lathe_warmup_args args{sizeof(args),        manifests.data(), manifests.size(),
                                targets.data(),      targets.size(),   number_of(values[3]),
-                               check_for_interrupt, nullptr};
+                               check_for_interrupt, nullptr,          number_of(values[4])};
   Reference report = own(
       report_of([&](lathe_context* held, char** text) { return lathe_warmup(held, &args, text); }));
   return PyErr_Occurred() == nullptr ? report.release() : nullptr;
+}
+
+PyObject* model_manifest(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 7);
+  const lathe_model_args args{sizeof(args),         {text_of(values[0]), text_of(values[1])},
+                              text_of(values[2]),   text_of(values[3]),
+                              number_of(values[4]), number_of(values[5]),
+                              number_of(values[6])};
+  return report_of(
+      [&](lathe_context* /*held*/, char** text) { return lathe_model_manifest(&args, text); });
 }
 
 PyObject* explain(PyObject* const* values, Py_ssize_t count) {
@@ -87,9 +97,13 @@ PyObject* command_line(PyObject* const* values, Py_ssize_t count) {
 }  // namespace
 
 PyMethodDef* tool_methods() {
-  static std::array methods{
-      method<warmup>("warmup"), method<explain>("explain"),           method<bench>("bench"),
-      method<doctor>("doctor"), method<command_line>("command_line"), PyMethodDef{}};
+  static std::array methods{method<warmup>("warmup"),
+                            method<model_manifest>("model_manifest"),
+                            method<explain>("explain"),
+                            method<bench>("bench"),
+                            method<doctor>("doctor"),
+                            method<command_line>("command_line"),
+                            PyMethodDef{}};
   return methods.data();
 }
 

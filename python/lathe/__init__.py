@@ -10,7 +10,16 @@ from lathe.delta import causal_conv1d, gated_delta_decode, gated_delta_prefill
 from lathe.errors import ArgumentError, Error
 from lathe.mhc import mhc_fused, mhc_head, mhc_post, mhc_pre
 from lathe.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
-from lathe.tools import Counters, bench, configure, counters, doctor, explain, warmup
+from lathe.tools import (
+    Counters,
+    bench,
+    configure,
+    counters,
+    doctor,
+    explain,
+    model_manifest,
+    warmup,
+)
 
 __version__: str = _native.version
 __all__ = [
@@ -35,6 +44,7 @@ __all__ = [
     "mhc_head",
     "mhc_post",
     "mhc_pre",
+    "model_manifest",
     "rms_norm",
     "rms_norm_backward",
     "warmup",

@@ -59,7 +59,7 @@ _EAGER = {op: getattr(_native, f"{op}_eager") for op in SCHEMAS}
 
 
 def eagerly(op: str, *arguments: Any) -> Any:
-    """The quick way for plain PyTorch tensors, which allocates and returns the outputs. Else None."""
+    """The quick way for plain PyTorch tensors: allocates and returns the outputs. Else None."""
     torch = sys.modules.get("torch")
     if torch is None or torch.compiler.is_dynamo_compiling():
         return None

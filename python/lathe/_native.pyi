@@ -1,6 +1,14 @@
 version: str
 
-def configure(cache_dir: bytes | None, jit: int, log_level: int, /) -> None: ...
+def configure(
+    cache_dir: bytes | None,
+    jit: int,
+    log_level: int,
+    layers: bytes | None,
+    record: bytes | None,
+    tuning: bytes | None,
+    /,
+) -> None: ...
 def counters() -> tuple[int, int, int, int]: ...
 def add_nvrtc_path(path: bytes, /) -> None: ...
 def warmup(
@@ -8,6 +16,17 @@ def warmup(
     texts: tuple[str | None, ...],
     targets: tuple[str, ...],
     jobs: int,
+    check: bool,
+    /,
+) -> str: ...
+def model_manifest(
+    path: bytes | None,
+    text: str | None,
+    dtype: str | None,
+    state_dtype: str | None,
+    tp: int,
+    beams: int,
+    training: bool,
     /,
 ) -> str: ...
 def explain(

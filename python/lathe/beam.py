@@ -39,7 +39,9 @@ def log_softmax_topk(
     shape = (*logits.shape[:-1], k)  # type: ignore[attr-defined]
     outputs = framework.empty(logits, shape, "float32"), framework.empty(logits, shape, "int64")
     place = code_of("bias_place", bias_place, _BIAS_PLACES)
-    _inference.call(op, "logits", stream, logits, bias, *outputs, log_sum_exp, place, config, workspace)
+    _inference.call(
+        op, "logits", stream, logits, bias, *outputs, log_sum_exp, place, config, workspace
+    )
     return outputs
 
 
@@ -118,13 +120,15 @@ class BeamSearch:
     ) -> None:
         """Starts new searches in these slots, or in all.
 
-        An option is one value, or one for each slot. `end_ids` is a list for all, or a row for each.
+        An option is one value, or one for each slot. `end_ids` is one list, or one for each.
         """
         chosen = self._slots(slots)
         count = len(self.state if chosen is None else chosen)
         ends = None
         if end_ids is not None:
-            ends = self._on_device([end_ids] if isinstance(end_ids, int) else end_ids, "int64", count, -1)
+            ends = self._on_device(
+                [end_ids] if isinstance(end_ids, int) else end_ids, "int64", count, -1
+            )
         limit = self.max_length if max_new_tokens is None else max_new_tokens
         if isinstance(limit, int) and not 1 <= limit <= self.max_length:
             raise ArgumentError(f"max_new_tokens must be from 1 to {self.max_length}, got {limit}")
@@ -146,7 +150,7 @@ class BeamSearch:
         bias_place: BiasPlace = "before",
         stop: Tensor | None = None,
     ) -> BeamStep:
-        """`logits` is [requests, beams, vocabulary], or [requests, vocabulary] in the first step."""
+        """`logits` is [requests, beams, vocabulary]. A first step may leave the beams out."""
         outputs = self._outputs
         if len(logits) > len(self.state):
             raise ArgumentError(

@@ -23,7 +23,13 @@ class Counters(NamedTuple):
 
 
 def configure(
-    *, cache_dir: Path | None = None, jit: bool | None = None, log: LogLevel | None = None
+    *,
+    cache_dir: Path | None = None,
+    jit: bool | None = None,
+    log: LogLevel | None = None,
+    cache_layers: Sequence[Path] | None = None,
+    record: Path | None = None,
+    tuning: Path | None = None,
 ) -> None:
     """Starts afresh with these settings, and with the environment's for those left out.
 
@@ -31,8 +37,15 @@ def configure(
     """
     if log not in _LOG_LEVELS:
         raise ArgumentError(f"configure: log must be one of {_LOG_LEVELS[1:]}, got {log!r}")
-    folder = None if cache_dir is None else os.fsencode(cache_dir)
-    _native.configure(folder, 0 if jit is None else 1 if jit else 2, _LOG_LEVELS.index(log))
+    if isinstance(cache_layers, str | os.PathLike):
+        raise ArgumentError("configure: cache_layers must be a list of folders")
+    layers = None if cache_layers is None else ":".join(os.fspath(p) for p in cache_layers)
+    if cache_layers and layers and layers.count(":") >= len(cache_layers):
+        raise ArgumentError("configure: the path of a layer must not have a colon")
+    folder, *files = (
+        None if p is None else os.fsencode(p) for p in (cache_dir, layers, record, tuning)
+    )
+    _native.configure(folder, 0 if jit is None else 1 if jit else 2, _LOG_LEVELS.index(log), *files)
 
 
 def counters() -> Counters:
@@ -62,23 +75,45 @@ def warmup(
     *manifests: Path | Mapping[str, Any] | Sequence[Mapping[str, Any]],
     targets: str | Iterable[str] = (),
     jobs: int = 0,
+    check: bool = False,
 ) -> Report:
     """Compiles into the cache every kernel that the manifests need, at any token count.
 
     A manifest is a file, a dict, one entry, or a list of entries. With `targets`, such as "sm_90",
-    no GPU is needed. Raises if a kernel could not be compiled or stored.
+    no GPU is needed. Raises if a kernel could not be compiled or stored. With `check`, it compiles
+    nothing, and raises if a kernel is missing.
     """
     paths = tuple(os.fsencode(m) if isinstance(m, str | os.PathLike) else None for m in manifests)
     texts = tuple(
         None if isinstance(m, str | os.PathLike) else _manifest_text(m) for m in manifests
     )
     names = (targets,) if isinstance(targets, str) else tuple(targets)
-    report: Report = json.loads(_native.warmup(paths, texts, names, jobs))
+    report: Report = json.loads(_native.warmup(paths, texts, names, jobs, check))
     for entry in report["entries"]:
+        if entry["status"] == "missing":
+            count = f"{report['missing']} of {report['kernels']} kernels are missing"
+            raise from_status(f"warmup: {count}, such as {entry['name']}", "not_cached")
         if "error" in entry:
             count = f"{report['failed']} of {report['kernels']} kernels failed"
             raise from_status(f"warmup: {count}; {entry['name']}: {entry['error']}", "compile")
     return report
+
+
+def model_manifest(
+    config: Any,
+    *,
+    tp: int = 1,
+    dtype: object = None,
+    state_dtype: object = None,
+    beams: int = 0,
+    training: bool = False,
+) -> Report:
+    """The manifest for a Hugging Face config: its path, a dict, or transformers' object."""
+    is_path = isinstance(config, str | os.PathLike)
+    text = None if is_path else _to_json(config.to_dict() if hasattr(config, "to_dict") else config)
+    first, second = (None if kind is None else _spell(kind) for kind in (dtype, state_dtype))
+    path = os.fsencode(config) if is_path else None
+    return dict(json.loads(_native.model_manifest(path, text, first, second, tp, beams, training)))
 
 
 def explain(

@@ -152,3 +152,9 @@ def test_the_library_exports_its_api_alone_and_links_to_no_cuda(cli, pytestconfi
     headers = "".join(p.read_text() for p in (pytestconfig.rootpath / "include/lathe").iterdir())
     assert exported == set(re.findall(r"^LATHE_API [^(]*?(lathe_\w+)\(", headers, re.MULTILINE))
     assert not re.search(r"NEEDED.*(cuda|nvrtc)", output("readelf", "-d"))
+
+
+def test_the_c_example_of_a_whole_layer(cli):
+    assert "no CUDA driver" in cli.run(program="example_qwen3_next_layer", code=77).stderr
+    cli.emulate()
+    assert "prefill 0.00" in cli.run(16, program="example_qwen3_next_layer").stdout

@@ -40,7 +40,8 @@ bool are_close(const Values& got, const Values& expected) {
 
 BeamRun::BeamRun(const BeamCase& wanted)
     : given(wanted),
-      launch([](const auto& args) { require_ok(lathe_beam_step(shared_context(), &args, nullptr)); }),
+      launch(
+          [](const auto& args) { require_ok(lathe_beam_step(shared_context(), &args, nullptr)); }),
       state(DType::i32, {1, given.slots, slot_words(given)}, output, {0, 4, 0}),
       logits(given.logits.dtype, {given.requests, given.beams, given.logits.vocabulary}, input,
              given.logits.spacing),
@@ -56,7 +57,8 @@ BeamRun::BeamRun(const BeamCase& wanted)
       stop_(DType::flag, {1, 1, given.requests}, input),
       searches_(given.slots),
       prompt_lengths_(given.slots),
-      table_(std::size_t{1} * given.slots * given.beams, Values(given.max_length + kPositions, -1)) {
+      table_(std::size_t{1} * given.slots * given.beams,
+             Values(given.max_length + kPositions, -1)) {
   bias.fill(random_);
   for (const Array* array : {&state, &bias, &indirection}) array->upload();
 }
@@ -110,9 +112,11 @@ lathe_beam_step_args BeamRun::step_args() {
   args.done = done.view(1);
   args.indirection = indirection.view();
   args.config = given.logits.config.empty() ? nullptr : given.logits.config.c_str();
-  require_ok(lathe_beam_step_workspace_size(shared_context(), &args, 0, nullptr, &args.workspace_bytes));
+  require_ok(
+      lathe_beam_step_workspace_size(shared_context(), &args, 0, nullptr, &args.workspace_bytes));
   if (!workspace_)
-    workspace_.emplace(DType::f32, Shape{1, 1, static_cast<std::int64_t>(args.workspace_bytes / 4)}, output);
+    workspace_.emplace(DType::f32, Shape{1, 1, static_cast<std::int64_t>(args.workspace_bytes / 4)},
+                       output);
   workspace_->upload();
   args.workspace = workspace_->view().data;
   return args;
@@ -131,10 +135,11 @@ void BeamRun::step(const std::vector<int>& slots, bool one_row, const Values& st
     for (int k = 0; k < (one_row ? 1 : given.beams); ++k) {
       Values row(given.logits.vocabulary);
       for (double& logit : row) logit = normal(random_);
-      if (given.logits.shape) given.logits.shape(row, request, k, search != nullptr ? search->steps : 0);
+      if (given.logits.shape)
+        given.logits.shape(row, request, k, search != nullptr ? search->steps : 0);
       logits.set_row(request * given.beams + k, row);
-      rows.push_back(beam::reference_log_probs(logits.given(request * given.beams + k), bias.given(0),
-                                               given.logits.bias));
+      rows.push_back(beam::reference_log_probs(logits.given(request * given.beams + k),
+                                               bias.given(0), given.logits.bias));
     }
     were_done.push_back(search == nullptr || search->done);
     if (search != nullptr) search->step(rows, !stop.empty() && stop[request] != 0);
@@ -148,11 +153,13 @@ void BeamRun::step(const std::vector<int>& slots, bool one_row, const Values& st
   set_reverse(random_() % 2 == 0);
   launch(args);
   set_reverse(false);
-  for (Array* array : {&state, &tokens, &parents, &log_probs, &cums, &done, &indirection, &*workspace_})
+  for (Array* array :
+       {&state, &tokens, &parents, &log_probs, &cums, &done, &indirection, &*workspace_})
     array->download();
   for (int request = 0; request < given.requests; ++request)
     check_step(request, slots[request], were_done[request]);
-  for (int row = 0; row < std::ssize(table_); ++row) REQUIRE(indirection.result(row) == table_[row]);
+  for (int row = 0; row < std::ssize(table_); ++row)
+    REQUIRE(indirection.result(row) == table_[row]);
 }
 
 void BeamRun::check_step(int request, int slot, bool was_done) {
@@ -172,7 +179,8 @@ void BeamRun::check_step(int request, int slot, bool was_done) {
   // A margin below fp32's step would explain a difference.
   const double margin = search != nullptr ? search->margin : 1;
   const int steps = search != nullptr ? search->steps : 0;
-  CAPTURE(request, slot, steps, margin, last, log_probs.result(request), sums, cums.result(request));
+  CAPTURE(request, slot, steps, margin, last, log_probs.result(request), sums,
+          cums.result(request));
   REQUIRE(tokens.result(request) == next);
   REQUIRE(parents.result(request) == from);
   REQUIRE(are_close(log_probs.result(request), last));
@@ -225,7 +233,8 @@ void BeamRun::check_results(const std::vector<int>& slots) {
       pool[k].log_probs.resize(given.max_length);
       REQUIRE(words.result(request * given.beams + k) == expected);
       REQUIRE(are_close(word_log_probs.result(request * given.beams + k), pool[k].log_probs));
-      REQUIRE(are_close({scores.result(request)[k], sums.result(request)[k]}, {pool[k].score, pool[k].cum}));
+      REQUIRE(are_close({scores.result(request)[k], sums.result(request)[k]},
+                        {pool[k].score, pool[k].cum}));
     }
   }
 }

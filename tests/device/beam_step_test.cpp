@@ -32,8 +32,15 @@ TEST_CASE("beam: each way to stop, with each request's own options", "[beam]") {
   int early = 0;
   for (const double penalty : {1.0, 0.0, 2.5, -0.75}) {
     for (int slot = 0; slot < 3; ++slot) {
-      run.reset(slot, {0, 12 - slot, {kEnds.begin() + slot % 2, kEnds.end()}, penalty,
-                       static_cast<Stopping>(slot), diversity, pooled}, 2 * slot);
+      run.reset(slot,
+                {0,
+                 12 - slot,
+                 {kEnds.begin() + slot % 2, kEnds.end()},
+                 penalty,
+                 static_cast<Stopping>(slot),
+                 diversity,
+                 pooled},
+                2 * slot);
     }
     run.run_to_the_end();
     for (int slot = 0; slot < 3; ++slot) early += run.search(slot).steps < 12 - slot ? 1 : 0;
@@ -58,10 +65,13 @@ TEST_CASE("beam: widths, dtypes, biases and rows of any alignment", "[beam]") {
 
 TEST_CASE("beam: real vocabularies, with every legal config", "[beam]") {
   if (skip_without_gpu("beam: real vocabularies")) return;
-  const auto [beams, vocabulary] = GENERATE(table<int, int>({{4, 50257}, {16, 151936}, {128, 32000}}));
-  const Json problem{{"op", "beam_step"}, {"vocabulary", vocabulary}, {"beams", beams}, {"dtype", "fp16"}};
+  const auto [beams, vocabulary] =
+      GENERATE(table<int, int>({{4, 50257}, {16, 151936}, {128, 32000}}));
+  const Json problem{
+      {"op", "beam_step"}, {"vocabulary", vocabulary}, {"beams", beams}, {"dtype", "fp16"}};
   for (const std::string& config : legal_configs(problem)) {
-    run_all({{vocabulary, DType::f16, Bias::none, {}, config, favour_ends}, beams, 2, 1, 1}, {.ends = kEnds});
+    run_all({{vocabulary, DType::f16, Bias::none, {}, config, favour_ends}, beams, 2, 1, 1},
+            {.ends = kEnds});
     if (beams != 4) break;
   }
 }
@@ -111,7 +121,8 @@ TEST_CASE("beam: more end candidates than can be ranked at once", "[beam]") {
   const auto on_top = [](Values& row, int, int, int step) {
     for (int i = 0; i < 16 && step > 0; ++i) row[std::size_t{90} * i] += 30;
   };
-  run_all({.logits = {.shape = on_top}, .beams = 33, .max_length = 3, .slots = 1, .requests = 1}, options);
+  run_all({.logits = {.shape = on_top}, .beams = 33, .max_length = 3, .slots = 1, .requests = 1},
+          options);
 }
 
 TEST_CASE("beam: sums stay fp32 over hundreds of fp16 steps", "[beam]") {
@@ -158,7 +169,8 @@ TEST_CASE("beam: bad arguments are named, and nothing is written", "[beam]") {
   run.step({0, 1, 2});
   const std::string before = run.state.result_bytes();
   const lathe_beam_step_args good = run.step_args();
-  const auto refuses = [&](const char* message, const std::function<void(lathe_beam_step_args&)>& spoil) {
+  const auto refuses = [&](const char* message,
+                           const std::function<void(lathe_beam_step_args&)>& spoil) {
     lathe_beam_step_args args = good;
     spoil(args);
     CHECK(lathe_beam_step(shared_context(), &args, nullptr) == LATHE_ERROR_INVALID_ARGUMENT);
@@ -168,19 +180,23 @@ TEST_CASE("beam: bad arguments are named, and nothing is written", "[beam]") {
   refuses("max_length must be from 1 to 1048576, got 0", [](auto& a) { a.max_length = 0; });
   refuses("state must have 784 bytes in each slot", [](auto& a) { a.max_length = 13; });
   refuses("state is required", [](auto& a) { a.state = {}; });
-  refuses("state must have strides that are multiples of 16", [](auto& a) { a.state.strides[0] += 1; });
+  refuses("state must have strides that are multiples of 16",
+          [](auto& a) { a.state.strides[0] += 1; });
   refuses("logits must have 1 or 4 rows", [](auto& a) { a.logits.shape[1] = 2; });
   refuses("logits must have the stride 1", [](auto& a) { a.logits.strides[2] = 2; });
-  refuses("vocabulary's size must be from 1 to 16777216", [](auto& a) { a.logits.shape[2] = 1 << 25; });
+  refuses("vocabulary's size must be from 1 to 16777216",
+          [](auto& a) { a.logits.shape[2] = 1 << 25; });
   refuses("there are 3 requests, for 2 slots", [](auto& a) {
     a.slots = {};
     a.state.shape[0] = 2;
   });
   refuses("tokens must have the shape [3, 4]", [](auto& a) { a.tokens.shape[1] = 3; });
   refuses("parents overlaps tokens", [](auto& a) { a.parents = a.tokens; });
-  refuses("bias must have the shape [1500]", [](auto& a) { a.bias = lathe_vector(a.logits.data, LATHE_FP32, 9); });
+  refuses("bias must have the shape [1500]",
+          [](auto& a) { a.bias = lathe_vector(a.logits.data, LATHE_FP32, 9); });
   refuses("bias_place must be", [](auto& a) { a.bias_place = 2; });
-  refuses("indirection must have the shape [3, 4, 15]", [](auto& a) { a.indirection.shape[0] = 2; });
+  refuses("indirection must have the shape [3, 4, 15]",
+          [](auto& a) { a.indirection.shape[0] = 2; });
   refuses("workspace must have", [](auto& a) { a.workspace_bytes -= 1; });
   refuses("threads must be", [](auto& a) { a.config = "threads=0"; });
 

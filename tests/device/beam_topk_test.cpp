@@ -18,7 +18,8 @@ void check_top(const LogitsCase& given, int k, int rows, const lathe_tensor* lar
   std::mt19937_64 random(1);
   const int stored = larger == nullptr ? rows : 1;
   Array logits(given.dtype, {1, stored, given.vocabulary}, input, given.spacing);
-  Array bias(given.bias == Bias::none ? DType::none : DType::f32, {1, stored, given.vocabulary}, input);
+  Array bias(given.bias == Bias::none ? DType::none : DType::f32, {1, stored, given.vocabulary},
+             input);
   Array log_probs(DType::f32, {1, rows, k}, output);
   Array tokens(k % 2 == 0 ? DType::i64 : DType::i32, {1, rows, k}, output, {0, 3, 0});
   Array sums(DType::f32, {1, 1, rows}, output);
@@ -30,16 +31,27 @@ void check_top(const LogitsCase& given, int k, int rows, const lathe_tensor* lar
     logits.set_row(row, values);
   }
   for (const Array* array : {&logits, &bias, &log_probs, &tokens, &sums}) array->upload();
-  lathe_log_softmax_topk_args args{sizeof(args), logits.view(2), bias.view(2), log_probs.view(2),
-                                   tokens.view(2), sums.view(1), given.bias == Bias::after, 0,
-                                   given.config.empty() ? nullptr : given.config.c_str(), nullptr, 0};
+  lathe_log_softmax_topk_args args{sizeof(args),
+                                   logits.view(2),
+                                   bias.view(2),
+                                   log_probs.view(2),
+                                   tokens.view(2),
+                                   sums.view(1),
+                                   given.bias == Bias::after,
+                                   0,
+                                   given.config.empty() ? nullptr : given.config.c_str(),
+                                   nullptr,
+                                   0};
   if (larger != nullptr) {
     args.logits = *larger;
     const std::int64_t bytes = std::int64_t{given.vocabulary} * size_of(given.dtype);
-    jit::check(jit::driver().copy_on_device(reinterpret_cast<CUdeviceptr>(larger->data) + (rows - 1) * bytes,
-                                            reinterpret_cast<CUdeviceptr>(logits.view().data), bytes), "copy");
+    jit::check(jit::driver().copy_on_device(
+                   reinterpret_cast<CUdeviceptr>(larger->data) + (rows - 1) * bytes,
+                   reinterpret_cast<CUdeviceptr>(logits.view().data), bytes),
+               "copy");
   }
-  require_ok(lathe_log_softmax_topk_workspace_size(shared_context(), &args, 0, nullptr, &args.workspace_bytes));
+  require_ok(lathe_log_softmax_topk_workspace_size(shared_context(), &args, 0, nullptr,
+                                                   &args.workspace_bytes));
   Array workspace(DType::f32, {1, 1, static_cast<std::int64_t>(args.workspace_bytes / 4)}, output);
   workspace.upload();
   args.workspace = workspace.view().data;
@@ -72,8 +84,13 @@ void hard_rows(Values& row, int index, int /*beam*/, int /*step*/) {
   const auto size = static_cast<double>(row.size());
   for (std::size_t i = 0; i < row.size(); ++i) {
     const double share = static_cast<double>(i) / size;
-    const std::array kinds{1.0, 8 * share, -8 * share, -HUGE_VAL, share < 0.999 ? -HUGE_VAL : row[i],
-                           i == row.size() / 2 ? NAN : row[i], std::round(row[i] / 4)};
+    const std::array kinds{1.0,
+                           8 * share,
+                           -8 * share,
+                           -HUGE_VAL,
+                           share < 0.999 ? -HUGE_VAL : row[i],
+                           i == row.size() / 2 ? NAN : row[i],
+                           std::round(row[i] / 4)};
     if (index < std::ssize(kinds)) row[i] = kinds[index];
   }
 }

@@ -73,6 +73,17 @@ TEST_CASE("prefill: sizes, head maps and dtypes", "[prefill]") {
   RuleRun(given).run_and_check();
 }
 
+TEST_CASE("prefill: a batch of whole chunks, and q repeated by a stride of 0", "[prefill]") {
+  RuleRun run(prefill(kUsual, {{128, 128}, Axes::batch}));
+  for (int t = 128; t < 256; ++t) run.q.set_row(t, run.q.given(t - 128));
+  run.run_and_check();
+  run.upload();
+  lathe_gated_delta_args args = run.args();
+  args.q.strides[0] = 0;
+  require_ok(lathe_gated_delta_prefill(shared_context(), &args, nullptr));
+  run.check();
+}
+
 TEST_CASE("prefill: gate forms", "[prefill]") {
   RuleCase given = prefill(kSmall, {{100}});
   given.form = GENERATE(LATHE_GATES_LOG, LATHE_GATES_LINEAR, LATHE_GATES_RAW);

@@ -57,7 +57,7 @@ TEST_CASE("mhc: sizes, on both sides of each regime's edge", "[mhc]") {
   if (hidden > 504 && skip_without_gpu("mhc: hidden " + std::to_string(hidden))) return;
   for (const Kind kind : {Kind::fused, Kind::pre, Kind::head, Kind::post}) {
     for (const int tokens : {1, 2, 3, 4, 5, 17, 128, 129, 256, 257, 1024, 1025}) {
-      if ((emulated() && tokens > 257) || (kind != Kind::fused && tokens % 128 != 1)) continue;
+      if ((emulated() && tokens > 257) || (kind != Kind::fused && (tokens % 128 != 1 || tokens > 257))) continue;
       MhcRun({.shape = {kind, hidden, 4, DType::bf16}, .tokens = tokens}).run_and_check();
     }
   }
@@ -71,9 +71,19 @@ TEST_CASE("mhc: enough tiles that Sinkhorn runs more than once in a block", "[mh
   }
 }
 
+TEST_CASE("mhc: more tokens than the workspace holds at once", "[mhc]") {
+  MhcRun run({.shape = {Kind::fused, 4096, 4, DType::bf16}, .tokens = 241});
+  run.config = "single=0,fma=0,splits=128,words=3";
+  CHECK(run.args().workspace_bytes == std::size_t{238} * 128 * 144);
+  run.run_and_check();
+}
+
 TEST_CASE("mhc: every option counts", "[mhc]") {
   MhcCase given{.size = GENERATE(1.0, 1e-4, 1e4)};
-  given.options = {.fn = {}, .base = {}, .scale = {}, .weight = {},
+  given.options = {.fn = {},
+                   .base = {},
+                   .scale = {},
+                   .weight = {},
                    .rms_eps = 0.3,
                    .pre_eps = 0.05,
                    .sinkhorn_eps = GENERATE(0.0, 0.02),

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "ops/common/dtype.h"
+#include "ops/delta/panel_maps.h"
 #include "ops/tooling/bench_data.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
@@ -73,6 +74,15 @@ TEST_CASE("primitives: thread_index, block_index, load and store", "[primitives]
                          {3, 64});
   CHECK(kernel.run(counting(192)) ==
         table(192, [](u32 i) { return i + i / 64 * 1000 + i % 64 * 7; }));
+}
+
+TEST_CASE("primitives: block_count, count_ones, hidden and add_shared", "[primitives]") {
+  const RawKernel kernel(R"(
+    if (t == 0) *shared = 0;
+    sync_block();
+    store(data + b * 64 + add_shared(shared, 1), hidden(block_count()) + count_ones(b + 0x70000000U));)",
+                         {3, 64, 1, 16});
+  CHECK(kernel.run(Words(192)) == table(192, [](u32 i) { return i < 64 ? 6U : 7U; }));
 }
 
 TEST_CASE("primitives: peek", "[primitives]") {
@@ -271,6 +281,64 @@ TEST_CASE("primitives: cluster barriers, mbarriers and send_to_block", "[primiti
         table(256, [](u32 i) { return 3000 + 100 * (i / 128 * 4 + (i / 32 + 1) % 4) + i % 32; }));
 }
 
+TEST_CASE("primitives: send_to_block of a word, and is_elected", "[primitives]") {
+  if (skip_before_sm90("primitives: is_elected")) return;
+  const RawKernel kernel(R"(
+    u64* barrier = reinterpret_cast<u64*>(shared);
+    Word* slot = reinterpret_cast<Word*>(shared) + 1;
+    if (t == 0) init_barrier(barrier);
+    cluster_arrive();
+    cluster_wait();
+    if (is_elected()) {
+      expect_bytes(barrier, 16);
+      send_to_block(1 - b, slot, Word{{b, 2, 3, 4}}, barrier);
+    }
+    wait_for_phase(barrier, 0);
+    store_word(data + 4 * b, *slot);)",
+                         {2, 32, 2, 32});
+  CHECK(kernel.run(Words(8)) == Words{1, 2, 3, 4, 0, 2, 3, 4});
+}
+
+TEST_CASE("primitives: load_box and store_box", "[primitives]") {
+  if (skip_before_sm90("primitives: boxes")) return;
+  // Rows 8 to 71 of 70 become a panel. That goes to `data` word by word, and back to rows 0 to 63.
+  constexpr int kRows = 70;
+  const Words given = counting(kRows * 32);
+  const tooling::DeviceMemory tensor(given.size() * 4);
+  const auto address = reinterpret_cast<CUdeviceptr>(tensor.data());
+  jit::check(jit::driver().copy_to_device(address, given.data(), given.size() * 4), "upload");
+  TensorMap map{};
+  delta::Sequences one{};
+  one.count = 1;
+  one.tokens = kRows;
+  REQUIRE(delta::map_view(map, {tensor.data(), 0, 128, 0}, one, 1, 64));
+  Words words(32 + 64 * 32);
+  std::memcpy(words.data(), &map, sizeof(map));
+  words = RawKernel(R"(
+    const TensorMap& map = *reinterpret_cast<const TensorMap*>(data);
+    u64* barrier = reinterpret_cast<u64*>(shared + 2048);
+    if (t == 0) {
+      init_barrier(barrier);
+      fence_operands();
+      expect_bytes(barrier, 8192);
+      load_box(Panel{0}.start(), map, {{0, 0, 8, 0}}, barrier);
+    }
+    sync_block();
+    wait_for_phase(barrier, 0);
+    for (u32 i = t; i < 512; i += 32)
+      store_word(data + 32 + 4 * i, *reinterpret_cast<Word*>(Panel{0}.at(i / 8, i % 8 * 16)));
+    if (t != 0) return;
+    store_box(Panel{0}.start(), map, {{0, 0, 0, 0}});
+    wait_for_stored_boxes();)",
+                    {1, 32, 1, 8208})
+              .run(words);
+  const Words expected = table(64 * 32, [](u32 i) { return i < 62 * 32 ? i + 8 * 32 : 0; });
+  Words stored(expected.size());
+  jit::check(jit::driver().copy_to_host(stored.data(), address, stored.size() * 4), "download");
+  const bool same = Words(words.begin() + 32, words.end()) == expected && stored == expected;
+  CHECK(same);
+}
+
 TEST_CASE("primitives: wait_for_prior_grid outlasts release_next_grid", "[primitives]") {
   const RawKernel late(R"(
     release_next_grid();
@@ -341,6 +409,9 @@ TEST_CASE("primitives: fma, rsqrt, exp, log1p and reciprocal", "[primitives]") {
   for (const float x : {1e-10F, 0.3F, 5e8F}) {
     CHECK(std::abs(on_device<float>("ptx::log1p(x)", {x})[0] / std::log1p(double{x}) - 1) < 1e-6);
   }
+  CHECK(on_device<float>("ptx::max(x, -2.0F)", {-3, 1, NAN}) == std::vector<float>{-2, 1, -2});
+  CHECK(std::abs(on_device<float>("ptx::log(x) + ptx::pow(x, -0.5F)", {9})[0] - std::log(9) -
+                 1 / 3.0) < 1e-6);
   CHECK(on_device<float>("ptx::exp2(x)", {0, -3, -INFINITY}) == std::vector<float>{1, 0.125F, 0});
   check_arithmetic<float>(1e-6F);
   check_arithmetic<double>(5e-16);

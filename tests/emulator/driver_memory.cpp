@@ -84,8 +84,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 CUtensorMapL2promotion /*promotion*/,
                                 CUtensorMapFloatOOBfill /*fill*/) {
   LATHE_ENTER_WITH_CONTEXT();
-  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 4 || swizzle != CU_TENSOR_MAP_SWIZZLE_128B ||
-      box[0] != 64 || box[1] * box[2] * box[3] != 64 || sizes[0] % 8 != 0) {
+  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 4 ||
+      swizzle != CU_TENSOR_MAP_SWIZZLE_128B || box[0] != 64 || box[1] * box[2] * box[3] != 64 ||
+      sizes[0] % 8 != 0) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   MappedTensor tensor{static_cast<char*>(data), {sizes[0]}, {2}, 0};

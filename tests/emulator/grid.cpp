@@ -313,7 +313,8 @@ class Cluster final : public Machine {
   }
 
   void finish_thread() {
-    if (!thread().copies.empty() || !thread().stored_words.empty()) scheduler_.fail("exit with async copies in flight");
+    if (!thread().copies.empty() || !thread().stored_words.empty())
+      scheduler_.fail("exit with async copies in flight");
     if (thread().products.in_flight()) scheduler_.fail("exit with products in flight");
     Block& block = blocks_[rank()];
     if (++block.finished_threads < grid_.threads) return;

@@ -28,7 +28,8 @@ float value_of(u32 bits, DType type) {
 }
 
 // Of a row of 16, spread over the four lanes from `first` on and two of their registers.
-float element(const WarpOperands& operands, u32 first, int left, int right, int column, DType type) {
+float element(const WarpOperands& operands, u32 first, int left, int right, int column,
+              DType type) {
   const u32 pair = operands[first + column % 8 / 2][column < 8 ? left : right];
   return value_of(pair >> (column % 2 * 16) & 0xffffU, type);
 }
@@ -69,7 +70,8 @@ void store_quarters(const u32* tile, char* shared, const u64* rows, u32 lane, bo
 Rows rows_of(const WarpOperands& operands, u32 lane, DType type) {
   Rows rows;
   for (int r = 0; r < 2; ++r) {
-    for (int k = 0; k < kDepth; ++k) rows[r][k] = element(operands, lane / 4 * 4, r, r + 2, k, type);
+    for (int k = 0; k < kDepth; ++k)
+      rows[r][k] = element(operands, lane / 4 * 4, r, r + 2, k, type);
   }
   return rows;
 }

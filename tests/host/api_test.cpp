@@ -27,6 +27,26 @@ TEST_CASE("a context's options are checked", "[api]") {
   CHECK(context == nullptr);
 }
 
+TEST_CASE("structs of the first release's sizes still work", "[api]") {
+  // What follows them in memory must not be read.
+  lathe_context_options options{};
+  options.struct_size = offsetof(lathe_context_options, cache_layers);
+  options.tuning = "/no/such/file";
+  const Scratch folder;
+  options.cache_dir = folder.path().c_str();
+  lathe_context* context = nullptr;
+  require_ok(lathe_context_create(&options, &context));
+  const lathe_manifest manifest{nullptr, R"({"version": 1, "ops": [{"op": "beam_reset"}]})"};
+  const char* target = "sm_90";
+  const lathe_warmup_args args{
+      offsetof(lathe_warmup_args, check), &manifest, 1, &target, 1, 1, nullptr, nullptr, 1};
+  char* report = nullptr;
+  require_ok(lathe_warmup(context, &args, &report));
+  CHECK(Json::parse(report)["compiled"] == 1);
+  lathe_free(report);
+  lathe_context_destroy(context);
+}
+
 TEST_CASE("the progress callback can stop a warm-up", "[api]") {
   const Scratch folder;
   const lathe_manifest manifest{
@@ -34,7 +54,7 @@ TEST_CASE("the progress callback can stop a warm-up", "[api]") {
       R"({"version": 1, "ops": [{"op": "rms_norm", "hidden": [8, 16, 24], "dtype": "bf16"}]})"};
   const char* target = "sm_90";
   const auto stop = [](void*, int64_t, int64_t, const char*) { return 1; };
-  const lathe_warmup_args args{sizeof(args), &manifest, 1, &target, 1, 1, stop, nullptr};
+  const lathe_warmup_args args{sizeof(args), &manifest, 1, &target, 1, 1, stop, nullptr, 0};
   char* text = nullptr;
   require_ok(lathe_warmup(Context(folder.path()), &args, &text));
   const Json report = Json::parse(text);

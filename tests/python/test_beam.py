@@ -19,9 +19,15 @@ VOCABULARY = 97
 def small_model():
     torch.manual_seed(0)
     config = transformers.GPT2Config(
-        vocab_size=VOCABULARY, n_embd=32, n_layer=1, n_head=2, n_positions=64, initializer_range=0.3,
-        bos_token_id=0, eos_token_id=1,
-    )  # fmt: skip
+        vocab_size=VOCABULARY,
+        n_embd=32,
+        n_layer=1,
+        n_head=2,
+        n_positions=64,
+        initializer_range=0.3,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
     return transformers.GPT2LMHeadModel(config).eval()
 
 
@@ -71,7 +77,7 @@ def test_the_same_logits_give_transformers_results(device, small_model):
             torch.randint(VOCABULARY, (draw.randint(1, 3), 4)),
             draw.choice([2, 3, 4, 9, 16] if device == "cuda" else [2, 4]),
             draw.randint(1, 24),
-            draw.sample(range(VOCABULARY), draw.choice([1, 2, 4, 12])),
+            draw.sample(range(VOCABULARY), draw.choice([1, 2, 8, 16])),
             draw.choice([1.0, 0.0, 2.0, 0.6, -0.5]),
             draw.choice([False, True, "never"]),
         )
@@ -88,7 +94,7 @@ def record_distilgpt2():
 
 
 def test_a_pretrained_models_logits(device):
-    """LATHE_TEST_RECORDING names a `torch.save` of `record_distilgpt2()`, for an offline machine."""
+    """Offline, LATHE_TEST_RECORDING may name a `torch.save` of `record_distilgpt2()`."""
     path = os.environ.get("LATHE_TEST_RECORDING")
     try:
         theirs = torch.load(path) if path else record_distilgpt2()

@@ -24,12 +24,15 @@ def assert_rounded(got, expected):
 
 
 @pytest.mark.parametrize(
-    "hidden", [136, *(pytest.param(h, marks=pytest.mark.gpu) for h in (2048, 4096, 4104, 5120, 7168))]
+    "hidden",
+    [136, *(pytest.param(h, marks=pytest.mark.gpu) for h in (2048, 4096, 4104, 5120, 7168))],
 )
 @torch.no_grad()
 def test_all_four_agree_with_transformers_and_float64(device, hidden):
     model = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
-    config = SimpleNamespace(hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6, rms_norm_eps=1e-6, hidden_size=hidden)
+    config = SimpleNamespace(
+        hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6, rms_norm_eps=1e-6, hidden_size=hidden
+    )
     connection, head = model.DeepseekV4HyperConnection(config), model.DeepseekV4HyperHead(config)
     for tokens in (1, 2, 3, 128, 129, 256, 257, 1024, 1025, 5000) if device == "cuda" else (2, 19):
         inputs = draw(tokens, hidden, torch.bfloat16, device)

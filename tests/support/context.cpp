@@ -23,8 +23,9 @@ Context::Context(const char* cache_dir, lathe_jit jit, const char* max_size) {
   const auto keep = [](void* log, lathe_log_level /*level*/, const char* message) {
     static_cast<std::string*>(log)->append(message).append("\n");
   };
-  const lathe_context_options options{sizeof(options), cache_dir, jit, LATHE_LOG_DEBUG, keep,
-                                      &log_,           max_size};
+  const lathe_context_options options{
+      sizeof(options), cache_dir, jit,     LATHE_LOG_DEBUG, keep,
+      &log_,           max_size,  nullptr, nullptr,         nullptr};
   require_ok(lathe_context_create(&options, &handle_));
 }
 
@@ -38,8 +39,8 @@ lathe_counters Context::counters() const {
 Json Context::warm_up(const Json& ops, const std::vector<const char*>& targets) const {
   const std::string text = Json{{"version", 1}, {"ops", ops}}.dump();
   const lathe_manifest manifest{nullptr, text.c_str()};
-  const lathe_warmup_args args{sizeof(args),   &manifest, 1,       targets.data(),
-                               targets.size(), 0,         nullptr, nullptr};
+  const lathe_warmup_args args{sizeof(args), &manifest, 1, targets.data(), targets.size(), 0,
+                               nullptr,      nullptr,   0};
   char* report = nullptr;
   require_ok(lathe_warmup(handle_, &args, &report));
   return take_report(report);

@@ -205,7 +205,7 @@ inline u32 funnel_right(u32 low, u32 high, u32 bits) {
   return static_cast<u32>((u64{high} << 32 | low) >> bits % 32);
 }
 
-inline u32 count_ones(u32 bits) { return __builtin_popcount(bits); }
+inline u32 count_ones(u32 bits) { return bits == 0 ? 0 : 1 + count_ones(bits & (bits - 1)); }
 inline float float_from_bits(u32 bits) { return reinterpret<float>(bits); }
 inline u32 bits_of(float value) { return reinterpret<u32>(value); }
 inline double double_from_bits(u64 bits) { return reinterpret<double>(bits); }

@@ -1,0 +1,27 @@
+#include "ops/user/kernel.h"
+#include "api/border.h"
+
+using lathe::api::checked;
+using lathe::api::guarded;
+using lathe::api::required;
+
+struct lathe_kernel : lathe::user::Kernel {
+  using Kernel::Kernel;
+};
+
+lathe_status lathe_kernel_create(lathe_context* context, const lathe_template* source,
+                                 lathe_stream stream, lathe_kernel** kernel) {
+  return guarded("kernel_create", [&] {
+    required(kernel, "kernel") = nullptr;
+    *kernel =
+        new lathe_kernel(required(context, "context").runtime, checked(source, "source"), stream);
+  });
+}
+
+void lathe_kernel_destroy(lathe_kernel* kernel) { delete kernel; }
+
+lathe_status lathe_kernel_launch(lathe_kernel* kernel, const lathe_launch_args* args,
+                                 lathe_stream stream) {
+  return guarded("kernel_launch",
+                 [&] { required(kernel, "kernel").launch(checked(args, "args"), stream); });
+}

@@ -1,0 +1,121 @@
+"""Times transformers' models before and after `lathe.transformers.patch`.
+
+Each has a few layers at the real widths, seeded weights, and few experts and tokens, which no op of
+lathe's sees. Run it as `python -m bench.models`.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from lathe.transformers import patch
+
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 512}
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 48,
+}
+_HEADS = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "intermediate_size": 64,
+}
+# The real widths where they are not the config's defaults, and small ones for the emulator.
+MODELS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "llama": ({"num_key_value_heads": 8, "intermediate_size": 14336}, _HEADS),
+    "gemma3_text": (
+        {
+            "hidden_size": 5376,
+            "head_dim": 128,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 16,
+        },
+        _HEADS,
+    ),
+    "gpt2": ({}, {"num_attention_heads": 4}),
+    "qwen3_next": ({"num_experts": 2, **_EXPERTS}, {**_HEADS, **_DELTA}),
+    "qwen3_5_text": (
+        {"hidden_size": 5120, "linear_num_value_heads": 48, "num_attention_heads": 24},
+        {**_HEADS, **_DELTA},
+    ),
+    "deepseek_v4": (
+        {"n_routed_experts": 2, **_EXPERTS},
+        {
+            "num_attention_heads": 8,
+            "head_dim": 128,
+            "q_lora_rank": 32,
+            "o_lora_rank": 16,
+            "index_n_heads": 2,
+        },
+    ),
+}
+
+
+def build(model_type: str, device: str, small: bool = False) -> Any:
+    """In fp32, with values that bf16 holds exactly. All experts are used, so no choice can flip."""
+    real, reduced = MODELS[model_type]
+    options = {**real, **({**reduced, "hidden_size": 64} if small else {})}
+    options |= {"num_hidden_layers": 4, "vocab_size": 1000, "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    with torch.device(device):
+        config = transformers.AutoConfig.for_model(model_type, **options)
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()  # type: ignore[no-untyped-call]
+    for name, tensor in model.named_parameters():
+        # Norms and gates start as constants, which would hide a mistake.
+        if tensor.dim() == 1:
+            tensor.data += 0.2 * torch.randn_like(tensor) - (5 if name.endswith("A_log") else 0)
+        tensor.data = tensor.data.bfloat16().float()
+    return model
+
+
+def to_bf16(model: Any) -> Any:
+    """As `from_pretrained` would load it: buffers and the hyper-connections stay in fp32."""
+    for name, tensor in model.named_parameters():
+        if "_hc." not in name and "hc_head" not in name:
+            tensor.data = tensor.data.bfloat16()
+    return model
+
+
+def _milliseconds(call: Callable[[], object]) -> float:
+    times = []
+    for _ in range(12):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1000)
+    return statistics.median(times[3:])
+
+
+@torch.no_grad()
+def _time(model: Any, prompt: int) -> tuple[float, float]:
+    tokens = torch.randint(1000, (1, prompt), device="cuda")
+    cache = model(tokens, use_cache=True).past_key_values
+    return (
+        _milliseconds(lambda: model(tokens, use_cache=True)),
+        _milliseconds(lambda: model(tokens[:, :1], past_key_values=cache, use_cache=True)),
+    )
+
+
+def main() -> None:
+    print(f"Milliseconds on an {torch.cuda.get_device_name()}.\n")
+    print("| Model | Prompt | Prefill | Patched | Decode | Patched |\n|---|--:|--:|--:|--:|--:|")
+    for model_type in MODELS:
+        model = to_bf16(build(model_type, "cuda"))
+        prompt = 1000 if model_type == "gpt2" else 2048
+        before = _time(model, prompt)
+        with patch(model):
+            after = _time(model, prompt)
+        cells = " | ".join(f"{ms:.2f}" for pair in zip(before, after, strict=True) for ms in pair)
+        print(f"| `{model_type}` | {prompt} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

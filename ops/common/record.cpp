@@ -1,0 +1,121 @@
+#include "ops/common/record.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "cache/files.h"
+
+namespace lathe::ops {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+
+constexpr std::size_t kMaxBytes = std::size_t{1} << 20;  // of any manifest
+
+// The kernel drops it when its owner dies. One that has stopped only costs the others a warning.
+class FileLock {
+ public:
+  explicit FileLock(const fs::path& path) {
+    using namespace std::chrono_literals;
+    const auto deadline = std::chrono::steady_clock::now() + 5s;
+    while (!try_lock(path)) {
+      if (std::chrono::steady_clock::now() > deadline) throw std::runtime_error("it stays locked");
+      std::this_thread::sleep_for(1ms);
+    }
+  }
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+  // A child that was forked meanwhile would keep a lock that is only closed.
+  ~FileLock() {
+    ::flock(file_, LOCK_UN);
+    ::close(file_);
+  }
+
+ private:
+  // A writer replaces the file, so the one that is locked must still have the name.
+  bool try_lock(const fs::path& path) {
+    file_ = ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0644);
+    if (file_ < 0) throw std::system_error(errno, std::generic_category());
+    const int error = ::flock(file_, LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+    struct stat locked {};
+    struct stat named {};
+    if (error == 0 && ::fstat(file_, &locked) == 0 && ::stat(path.c_str(), &named) == 0 &&
+        locked.st_ino == named.st_ino) {
+      return true;
+    }
+    ::close(file_);
+    if (error == 0 || error == EWOULDBLOCK || error == EINTR) return false;
+    throw std::system_error(error, std::generic_category(), "cannot lock it");
+  }
+
+  int file_ = -1;
+};
+
+// Discarded if it is no JSON.
+Json parsed(const std::string& text) {
+  const auto is_shallow = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    if (depth > 32) throw std::runtime_error("it nests too deeply");
+    return true;
+  };
+  return Json::parse(text, is_shallow, false, true);
+}
+
+// The text is added to, not written anew, so that a person's comments and layout stay.
+std::string with_entry(const std::string& text, const std::string& list, const std::string& entry) {
+  Json wanted = parsed(text);
+  if (!wanted.is_object() || wanted.value("version", Json()) != 1 ||
+      !wanted.value(list, Json::array()).is_array()) {
+    throw std::runtime_error("it is no manifest of version 1 in UTF-8");
+  }
+  const bool has_list = wanted.contains(list);
+  Json& entries = wanted[list];
+  if (std::ranges::count(entries, Json::parse(entry)) > 0) return text;
+  const std::string added = has_list ? "\n    " + entry + (entries.empty() ? "\n  " : ",")
+                                     : "\n  \"" + list + "\": [\n    " + entry + "\n  ],";
+  if (!has_list) entries = Json::array();
+  entries.insert(entries.begin(), Json::parse(entry));
+  // The right place is the one that gives the wanted document. Others may be in comments or
+  // strings.
+  const std::string landmark = has_list ? "\"" + list + "\"" : "{";
+  std::size_t at = text.find(landmark);
+  for (int tries = 0; tries < 16 && at != std::string::npos;
+       ++tries, at = text.find(landmark, at + 1)) {
+    std::string result = text;
+    result.insert((has_list ? text.find('[', at) : at) + 1, added);
+    if (parsed(result) == wanted) return result;
+  }
+  throw std::runtime_error("there is no place for an entry in it");
+}
+
+}  // namespace
+
+void record(jit::Runtime& runtime, const char* list, const std::string& entry) {
+  if (!runtime.is_news(entry)) return;
+  const fs::path& named = runtime.binaries().settings().record;
+  try {
+    const fs::path path = fs::weakly_canonical(named);
+    const fs::file_status status = fs::status(path);
+    if (fs::exists(status) && !fs::is_regular_file(status))
+      throw std::runtime_error("it is no plain file");
+    cache::make_directories(path.parent_path(), fs::perms::all);
+    const FileLock lock(path);
+    const std::string before = cache::read_file(path, kMaxBytes);
+    const std::string after = with_entry(
+        before.empty() ? "{\n  \"version\": 1,\n  \"ops\": []\n}\n" : before, list, entry);
+    if (after.size() > kMaxBytes) throw std::runtime_error("it would be larger than 1 MiB");
+    if (after != before) cache::write_file_atomically(path, after);
+  } catch (const std::runtime_error& error) {
+    runtime.binaries().log(LATHE_LOG_WARNING,
+                           concat("cannot record in ", named.string(), ": ", error.what()));
+  }
+}
+
+}  // namespace lathe::ops

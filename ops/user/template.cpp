@@ -1,0 +1,150 @@
+#include "ops/user/template.h"
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "jit/error.h"
+#include "ops/common/dtype.h"
+
+namespace lathe::user {
+namespace {
+
+constexpr std::size_t kMaxName = 255;
+
+std::string checked_name(const char* what, const char* name, std::string_view marks) {
+  const std::string text = name == nullptr ? "" : std::string(name, ::strnlen(name, kMaxName + 1));
+  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+  const auto is_allowed = [&](char c) {
+    return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_' ||
+           marks.find(c) != std::string_view::npos;
+  };
+  if (text.empty() || text.size() > kMaxName || !std::ranges::all_of(text, is_allowed) ||
+      (marks.empty() && is_digit(text[0]))) {
+    reject(what, " must be ", marks.empty() ? "an identifier" : "letters, digits and _./+-",
+           " of up to ", kMaxName, " characters, got '", text, "'");
+  }
+  return text;
+}
+
+std::string plain_text(const std::string& what, const char* given, std::size_t& total) {
+  if (given == nullptr) reject(what, " is null");
+  std::string_view text(given, ::strnlen(given, kMaxTextBytes + 1));
+  total += text.size();
+  if (total > kMaxTextBytes) reject("the source and its headers are larger than 16 MiB");
+  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+  std::string plain;
+  for (const char letter : text) {
+    if (letter == '\n' && plain.ends_with('\r')) plain.pop_back();
+    plain += letter;
+  }
+  return plain;
+}
+
+template <class T>
+std::span<const T> checked_list(const char* name, const T* items, std::size_t count,
+                                std::size_t most) {
+  if (count > most) reject("there may be up to ", most, " ", name, ", got ", count);
+  if (items == nullptr && count > 0) reject(name, " is null");
+  return {items, count};
+}
+
+bool is_real(const lathe_constant& constant) {
+  return constant.type == LATHE_FP32 || constant.type == LATHE_FP64;
+}
+
+// Only numbers are written, so a constant can add no code.
+std::string declaration(const std::string& name, const lathe_constant& constant) {
+  if (constant.type == LATHE_BOOL)
+    return concat("bool ", name, constant.integer != 0 ? " = true" : " = false");
+  if (!is_real(constant)) {
+    const char* type = constant.type == LATHE_INT32 ? "int" : "long long";
+    return concat(type, " ", name, " = static_cast<", type, ">(",
+                  static_cast<u64>(constant.integer), "ULL)");
+  }
+  return concat(constant.type == LATHE_FP32 ? "float " : "double ", name,
+                " = __builtin_bit_cast(double, ", std::bit_cast<u64>(constant.real), "ULL)");
+}
+
+}  // namespace
+
+Template::Template(const lathe_template& given) {
+  Texts texts{checked_name("entry", given.entry, ""), {}, {}};
+  std::size_t bytes = 0;
+  texts.source = plain_text("source", given.source, bytes);
+  for (const lathe_header& header :
+       checked_list("headers", given.headers, given.header_count, kMaxHeaders)) {
+    const std::string name = checked_name("a header's name", header.name, "./+-");
+    if (!texts.headers.emplace(name, plain_text("the text of " + name, header.text, bytes)).second)
+      reject("the header ", name, " is given twice");
+  }
+  texts_ = std::make_shared<const Texts>(std::move(texts));
+  set(checked_list("constants", given.constants, given.constant_count, kMaxConstants));
+}
+
+Template Template::with(std::span<const lathe_constant> constants) const {
+  Template other = *this;
+  other.set(constants);
+  return other;
+}
+
+void Template::set(std::span<const lathe_constant> constants) {
+  constants_.clear();
+  for (lathe_constant constant : constants) {
+    const std::string name =
+        checked_name("a constant's name", std::exchange(constant.name, nullptr), "");
+    if (constant.type < LATHE_FP32 || constant.type > LATHE_BOOL)
+      reject(name, " must have the type int32, int64, bool, fp32 or fp64");
+    if (is_real(constant) ? constant.integer != 0 : constant.real != 0)
+      reject(name, " must have its value in the field ", is_real(constant) ? "real" : "integer");
+    if (std::isnan(constant.real)) reject(name, " is not a number");
+    if ((constant.type == LATHE_INT32 &&
+         (constant.integer < INT32_MIN || constant.integer > INT32_MAX)) ||
+        (constant.type == LATHE_FP32 && std::isfinite(constant.real) &&
+         std::abs(constant.real) > FLT_MAX)) {
+      reject(name, " is out of the range of ", ops::name_of(static_cast<DType>(constant.type)));
+    }
+    if (constant.type == LATHE_FP32) constant.real = static_cast<float>(constant.real);
+    if (!constants_.emplace(name, constant).second)
+      reject("the constant ", name, " is given twice");
+  }
+}
+
+jit::Source Template::source(const jit::Architecture& architecture) const {
+  // The entry is named so that it is part of the key.
+  std::string text = "// " + texts_->entry + "\n";
+  for (const auto& [name, constant] : constants_)
+    text += "constexpr " + declaration(name, constant) + ";\n";
+  text += "#line 1\n" + texts_->source + "\n";
+  jit::Source result =
+      jit::make_source("template", texts_->entry, std::move(text), architecture, {});
+  for (const auto& [name, header] : texts_->headers)
+    result.headers.push_back({name.c_str(), header.c_str()});
+  // Users expect nvcc's arithmetic, and all of its built-in functions.
+  std::erase(result.options, "--fmad=false");
+  std::erase(result.options, "--minimal");
+  return result;
+}
+
+std::string Template::entry() const {
+  using Json = nlohmann::ordered_json;
+  Json entry{{"entry", texts_->entry}, {"text", texts_->source}};
+  for (const auto& [name, text] : texts_->headers)
+    entry["headers"].push_back({{"name", name}, {"text", text}});
+  for (const auto& [name, constant] : constants_) {
+    Json value = constant.integer;
+    if (constant.type == LATHE_BOOL) value = constant.integer != 0;
+    if (is_real(constant)) value = constant.real;
+    if (std::isinf(constant.real)) value = constant.real > 0 ? "Infinity" : "-Infinity";
+    entry["constants"].push_back({{"name", name},
+                                  {"type", ops::name_of(static_cast<DType>(constant.type))},
+                                  {"value", value}});
+  }
+  return entry.dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
+}  // namespace lathe::user

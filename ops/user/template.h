@@ -1,0 +1,44 @@
+// A user's template: checked, owned, and ready to become a translation unit.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "jit/source.h"
+#include "lathe/kernel.h"
+
+namespace lathe::user {
+
+inline constexpr std::size_t kMaxTextBytes = std::size_t{16} << 20;
+inline constexpr std::size_t kMaxHeaders = 1024;
+inline constexpr std::size_t kMaxConstants = 256;
+
+// Neither the order of headers and constants, nor a BOM or CRLF, changes its kernel's key.
+class Template {
+ public:
+  explicit Template(const lathe_template& given);
+
+  // The same texts, which are shared, with other constants.
+  Template with(std::span<const lathe_constant> constants) const;
+
+  // Good while this lives.
+  jit::Source source(const jit::Architecture& architecture) const;
+
+  // As an entry of a manifest, on one line.
+  std::string entry() const;
+
+ private:
+  struct Texts {
+    std::string entry;
+    std::string source;
+    std::map<std::string, std::string> headers;
+  };
+
+  void set(std::span<const lathe_constant> constants);
+
+  std::shared_ptr<const Texts> texts_;
+  std::map<std::string, lathe_constant> constants_;
+};
+
+}  // namespace lathe::user

@@ -1,0 +1,109 @@
+"""lathe inside transformers' models: at the real widths on a GPU, and small under the emulator."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+
+import lathe
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from bench.models import MODELS, build, to_bf16  # noqa: E402
+from lathe.transformers import patch  # noqa: E402
+
+
+@torch.no_grad()
+def logits_of(model, tokens):
+    """Of a prefill, a second one that goes on from its cache, and then of some steps of decode."""
+    first, second, *rest = tokens.split([tokens.shape[1] - 11, 5, *[1] * 6], 1)
+    output = model(first, use_cache=True)
+    parts = [
+        model(part, past_key_values=output.past_key_values, use_cache=True).logits
+        for part in (second, *rest)
+    ]
+    return torch.cat([output.logits, parts[0]], 1).float(), torch.cat(parts[1:], 1).float()
+
+
+@pytest.fixture
+def baked(tmp_path):
+    """Bakes for a model by the command, and then serves from that alone."""
+
+    def bake(config):
+        config.save_pretrained(tmp_path)
+        words = ["warmup", "--model", tmp_path, "--dtype", "bf16"]
+        subprocess.run([sys.executable, "-m", "lathe", *words], check=True, capture_output=True)
+        lathe.configure(jit=False)
+
+    yield bake
+    lathe.configure()
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_the_logits_are_as_close_to_fp32_as_before(device, baked, model_type):
+    model = build(model_type, device, small=device != "cuda")
+    tokens = torch.randint(1000, (2, 600 if device == "cuda" else 24), device=device)
+    exact = logits_of(model, tokens)
+    plain = logits_of(to_bf16(model), tokens)
+    baked(model.config)
+    with patch(model) as done:
+        patched = logits_of(model, tokens)
+    assert done.replaced and lathe.counters().memory_hits > len(done.replaced)
+    assert lathe.counters().compiles == 0
+    for truth, before, after in zip(exact, plain, patched, strict=True):
+        errors = [((x - truth).norm() / truth.norm()).item() for x in (before, after)]
+        print(model_type, *(f"{error:.5f}" for error in errors))
+        # Both are rounding noise, which moves by a few percent from one draw to the next.
+        assert errors[1] <= 1.05 * errors[0] < 0.1
+    assert all(map(torch.equal, logits_of(model, tokens), plain))
+
+
+@torch.no_grad()
+def test_it_says_what_it_replaced_and_shares_caches_with_the_plain_model(device):
+    model = build("qwen3_next", device, small=True)
+    tokens = torch.randint(1000, (2, 9), device=device)
+    mask = (torch.arange(9, device=device) >= torch.tensor([[0], [3]], device=device)).long()
+    expected = model(tokens, attention_mask=mask).logits
+    cache = model(tokens[:, :7], attention_mask=mask[:, :7], use_cache=True).past_key_values
+    keys = list(model.state_dict())
+    done = patch(model)
+    assert done.replaced["model.layers.0.linear_attn"] == "gated delta rule"
+    assert "3 x gated delta rule" in str(done) and patch(model).replaced == done.replaced
+    assert list(model.state_dict()) == keys
+    for position, runner in ((7, copy.deepcopy(model)), (8, model)):
+        step = runner(
+            tokens[:, [position]], attention_mask=mask[:, : position + 1], past_key_values=cache
+        )
+        torch.testing.assert_close(step.logits[:, 0], expected[:, position], rtol=1e-3, atol=1e-4)
+        done.undo()
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_training_gives_the_same_gradients_from_a_baked_cache(device):
+    model = build("qwen3_next", device, small=True)
+    tokens = torch.randint(1000, (1, 6), device=device)
+
+    def gradients():
+        return torch.autograd.grad(
+            model(tokens, labels=tokens, use_cache=False).loss, [*model.parameters()]
+        )
+
+    expected = gradients()
+    manifest = lathe.model_manifest(model.config, dtype=torch.float32, training=True)
+    lathe.warmup([entry for entry in manifest["ops"] if "norm" in entry["op"]])
+    lathe.configure(jit=False)
+    try:
+        with patch(model):
+            for got, wanted in zip(gradients(), expected, strict=True):
+                assert (got - wanted).norm() <= 1e-3 * wanted.norm() + 1e-9
+    finally:
+        lathe.configure()
+
+
+def test_an_unknown_model_is_left_whole(caplog):
+    config = transformers.BertConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    model = transformers.BertModel(config)
+    assert patch(model).replaced == {} and "left this bert model as it is. It knows" in caplog.text
+    assert not any("forward" in vars(module) for module in model.modules())

@@ -1,0 +1,93 @@
+// What must hold for every op alike.
+#include <set>
+
+#include "ops/tooling/tools.h"
+#include "tests/serving/samples.h"
+#include "tests/support/backend.h"
+#include "tests/support/catch.h"
+#include "tests/support/raw_kernel.h"
+#include "tests/support/scratch.h"
+
+using namespace lathe;
+using namespace lathe::test;
+
+TEST_CASE("every kernel template runs", "[every]") {
+  jit::Runtime runtime(settings_with());
+  // beam_step's workload resets, and the tests of beam search finalize.
+  std::set<std::string> headers{"bench/floor.cuh", "beam/reset.cuh", "beam/finalize.cuh"};
+  for (const Sample& sample : samples()) {
+    CAPTURE(sample.problem, sample.config);
+    const SampleRun run(sample);
+    CHECK(run.runs_correctly(runtime, nullptr));
+    for (const jit::Launch& launch : run.plan.launches())
+      headers.insert(launch.kernel.source->header);
+  }
+  if (skip_without_gpu("the templates for large problems")) return;
+  for (const jit::Header& header : jit::embedded_headers()) {
+    // A header that no other includes is a kernel's.
+    const auto includes_it = [&](const jit::Header& other) {
+      return std::string_view(other.text).find(concat("#include \"", header.name)) !=
+             std::string_view::npos;
+    };
+    CAPTURE(header.name);
+    CHECK((headers.contains(header.name) ||
+           std::ranges::any_of(jit::embedded_headers(), includes_it)));
+  }
+}
+
+TEST_CASE("every op waits for a kernel that signals early and writes late", "[order]") {
+  jit::Runtime runtime(settings_with());
+  const Stream stream;
+  // The second set follows the first, which this restores from it.
+  const RawKernel late(concat(R"(
+    release_next_grid();
+    u32 state = load(data + 2);
+    for (int i = 0; i < )",
+                              emulated() ? 1 : 50000, R"(; ++i) state = state * state + 12345;
+    Word* words = load(reinterpret_cast<Word**>(data));
+    const u32 count = state == 7 ? 0 : load(data + 2);
+    for (u32 i = t; i < count; i += 256) store_word(words + i, load_word(words + count + i));)"),
+                       {1, 256});
+  const tooling::DeviceMemory arguments(16);
+  const auto address = [](const char* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); };
+  for (const Sample& sample : samples()) {
+    CAPTURE(sample.problem, sample.config);
+    const SampleRun run(sample);
+    REQUIRE(run.runs_correctly(runtime, stream));
+    run.restart(runtime, stream);
+    const std::size_t bytes = run.data.set_bytes();
+    const std::array<u64, 2> given{address(run.data.set_memory(0)), bytes / kWordBytes};
+    jit::check(jit::driver().copy_to_device(address(arguments.data()), given.data(), 16), "upload");
+    jit::check(jit::driver().copy_on_device(given[0] + bytes, given[0], bytes), "copy");
+    jit::check(jit::driver().fill(given[0], 0xff, bytes), "spoil");
+    late.launch(arguments.data(), stream);
+    run.launch(runtime, stream);
+    CHECK(run.data.check_outputs().correct);
+  }
+}
+
+TEST_CASE("with the JIT off, a miss holds the manifest that mends it", "[mend]") {
+  const Scratch cache;
+  jit::Runtime runtime(
+      settings_with(cache.path().c_str(), LATHE_JIT_OFF, (cache / "recorded.json").c_str()));
+  for (const Sample& sample : samples()) {
+    CAPTURE(sample.problem, sample.config);
+    const SampleRun run(sample);
+    std::string message;
+    try {
+      run.launch(runtime, nullptr);
+    } catch (const Error& error) {
+      message = error.what();
+    }
+    REQUIRE(message.find("lathe warmup --target sm_") != std::string::npos);
+    const std::string recorded = cache / "recorded.json";
+    for (const lathe_manifest manifest :
+         {lathe_manifest{nullptr, &message[message.find('{')]}, {recorded.c_str(), nullptr}}) {
+      const tooling::Json report =
+          tooling::warm_up(runtime, {0, &manifest, 1, nullptr, 0, 1, nullptr, nullptr, 1});
+      for (const jit::Launch& launch : run.plan.launches())
+        CHECK_CONTAINS(report.dump(),
+                       jit::render(launch.kernel, *current_device().architecture).key().hex());
+    }
+  }
+}
