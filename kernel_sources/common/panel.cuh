@@ -91,6 +91,7 @@ struct Panel {
       ptx::store_quarters<kTurn == Turn::transposed>(row_of_lane<kTurn>(row, column),
                                                      tile.quarters);
     } else {
+      ptx::sync_warp();  // as stmatrix does: other lanes may have loaded these very elements
       const u32 rows = offset + row * kTileSide * kPanelRowBytes;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {

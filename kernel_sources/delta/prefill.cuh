@@ -39,41 +39,49 @@ LATHE_INLINE void multiply_chunks(const RuleParams& p) {
   if (C.stages > 1) stage.template after<1>().wait_until_free();
 }
 
-// `stage` is that of the chunk to invert, and `early` counts the rounds until there is one.
+// The first fetches stand apart from the loop, so that no barrier in it is under a condition:
+// compute-sanitizer misreads those.
 template <PrefillConfig C>
 LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
   constexpr u32 kGroup = C.groups + C.helpers - 1;
   const GroupPlace place{kGroup};
   Loader<C> loader(p, place);
-  Stage<C> stage = Stage<C>().template after<-C.lead()>();
-#pragma unroll 1
-  for (int early = C.lead();; early = larger(early - 1, 0), stage = stage.template after<1>()) {
-    const Stage<C> loading = stage.template after<C.lead()>();
-    if (early == 0) stage.wait_until_free();
+  Stage<C> stage;
+  Stage<C> first;
+#pragma unroll
+  for (int early = C.lead(); early > 0; --early, first = first.template after<1>()) {
     if (C.helpers == 2 && early == 1) sync_helpers();
+    loader.fetch_keys(first);
+    loader.finish_chunk(first);
+    loader.wait_for_keys();
+  }
+#pragma unroll 1
+  for (;; stage = stage.template after<1>()) {
+    const Stage<C> loading = stage.template after<C.lead()>();
+    stage.wait_until_free();
     if constexpr (C.lead() == 0) {
       loader.fetch_keys(loading);
       loader.finish_chunk(loading);
       loader.wait_for_keys();
       sync_group(kGroup);
     }
-    if (early == 0 && !loader.fetched(larger(C.lead() - 1, 0))) break;
+    if (!loader.fetched(larger(C.lead() - 1, 0))) break;
     if constexpr (C.lead() > 0) loader.fetch_keys(loading);
 
-    if (early == 0 && C.helpers == 1) convert_keys(stage, p.rule.l2norm != 0);
-    const bool inverts = C.prepared == 0 && early == 0;
-    if (inverts && C.helpers == 1) multiply_keys(stage, place.warp);
+    if (C.helpers == 1) convert_keys(stage, p.rule.l2norm != 0);
+    constexpr bool kInverts = C.prepared == 0;
+    if (kInverts && C.helpers == 1) multiply_keys(stage, place.warp);
     Tile diagonal{};
-    if (inverts)
+    if (kInverts)
       diagonal = invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
     // Here the warps that have the gates would be waiting for the others.
     if constexpr (C.lead() > 0) loader.finish_chunk(loading);
-    if (inverts) {
+    if (kInverts) {
       substitute<C.wgmma != 0>(stage.inverse(), place, diagonal);
       Products<C.wgmma != 0>::publish();
     }
 #pragma unroll
-    for (int group = 0; early == 0 && group < C.groups; ++group) stage.mark_ready(group);
+    for (int group = 0; group < C.groups; ++group) stage.mark_ready(group);
     loader.wait_for_keys();
   }
   if (C.stages > 1) stage.template after<1>().wait_until_free();
@@ -103,6 +111,8 @@ LATHE_INLINE void prefill(const PrefillParams& p) {
       ptx::give_up_registers<kGroups == 4 ? 48 : C.groups == 2 ? 72 - 16 * C.summarises : 128>();
     load_and_invert_chunks<C>(p);
   }
+  // compute-sanitizer loses track of named barriers once some of a block's warps have exited.
+  ptx::sync_block();
 }
 
 }  // namespace lathe::delta

@@ -51,9 +51,7 @@ struct PrefillConfig {
   }
 
   // A summarising group has 64 columns of M, and of this many panels of N's rows.
-  constexpr int summed_panels() const {
-    return key_panels() == 2 && value_panels() > 1 && groups + helpers < 4 ? 2 : 1;
-  }
+  constexpr int summed_panels() const { return key_panels() == 2 && value_panels() > 1 ? 2 : 1; }
   constexpr int row_blocks() const {
     return ceil_div(summarises != 0 ? key_panels() : value_panels(), groups);
   }

@@ -12,7 +12,10 @@ template <PrefillConfig C>
 class Loader {
  public:
   LATHE_INLINE Loader(const PrefillParams& p, GroupPlace place)
-      : p_(p), gates_(p.rule.gates, place.warp), boxes_(p, place), count_(Work<C>::count(p)) {
+      : p_(p),
+        gates_(p.rule.gates, place.warp),
+        boxes_(p, place),
+        count_(uniform(Work<C>::count(p))) {
     advance();
   }
 

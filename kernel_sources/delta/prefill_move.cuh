@@ -18,7 +18,7 @@ struct Columns {
 
   LATHE_INLINE bool has_word(int panel) const {
     return count >= (panel + 1) * kPanelSide ||
-           static_cast<int>(PanelWords::column()) + panel * kPanelSide < count;
+           static_cast<int>(ptx::hidden(PanelWords::column())) + panel * kPanelSide < count;
   }
 
   // Calls visit(i, address, whether the chunk has that row) for the thread's words of a panel.

@@ -31,12 +31,12 @@ class Exchange {
   LATHE_INLINE static void send(const Place<C>& place, u32 round) {
     const u32 owner = round % C.splits;
     if constexpr (C.splits > 1) {
-      const u32 words = C.splits * kUrgent + (owner == place.split ? C.splits : 1) * kLate;
+      const u32 words = C.splits * (owner == place.split ? C.tile_words() : kUrgent);
       if (place.thread == 0) ptx::expect_bytes(barrier(round), words * kWordBytes);
     }
 #pragma unroll 1
     for (u32 item = turn(place, 2); item < C.tile_words(); item += C.threads()) {
-      const Word sum = Worker<C>::block_sum(item);
+      const Word sum = Worker<C>::block_sum(round, item);
       Word* slot = inbox(round, item) + place.split * stride(item);
       if constexpr (C.splits == 1) {
         *slot = sum;
@@ -45,27 +45,18 @@ class Exchange {
         for (u32 rank = 0; rank < C.splits; ++rank)
           ptx::send_to_block(rank, slot, sum, barrier(round));
       } else {
-        // The copy to itself tells the block that these sums, too, have been read.
-        ptx::send_to_block(place.split, slot, sum, barrier(round));
-        if (owner != place.split) ptx::send_to_block(owner, slot, sum, barrier(round));
+        ptx::send_to_block(owner, slot, sum, barrier(round));
       }
     }
   }
 
-  // Until the round's messages are in, and so the warps' sums may be overwritten.
-  LATHE_INLINE static void wait(u32 round) {
-    if constexpr (C.splits > 1) {
-      ptx::wait_for_phase(barrier(round), round / 2 % 2);
-    } else {
-      ptx::sync_block();
-    }
-  }
-
-  // After the wait, and before a barrier.
+  // Before a barrier.
   LATHE_INLINE static void receive(const Place<C>& place, u32 round) {
     const bool owns = round % C.splits == place.split;
+    if constexpr (C.splits == 1) ptx::sync_block();  // the inbox is written
 #pragma unroll 1
     for (u32 item = turn(place, 7); item < (owns ? C.tile_words() : kUrgent); item += C.threads()) {
+      if constexpr (C.splits > 1) ptx::wait_for_phase(barrier(round), round / 2 % 2);
       const Word sum = Worker<C>::template sum_of<C.splits>(inbox(round, item), stride(item));
       if (item < kUrgent) urgent_totals(round)[item] = sum;
       if (owns) owned_totals(round)[item] = sum;

@@ -47,9 +47,10 @@ struct alignas(kWordBytes) Affine {
 struct ProjectConfig {
   Shape shape;
   int splits;
-  int single;  // the splits form a cluster, and finish the job in one launch
-  int fma;     // in fp32, token by token, and not on tensor cores
-  int ahead;   // tiles that L2 is asked for at the start, while fn is loaded
+  int single;        // the splits form a cluster, and finish the job in one launch
+  int fma;           // in fp32, token by token, and not on tensor cores
+  int ahead;         // tiles that L2 is asked for at the start, while fn is loaded
+  int partial_sets;  // of the warps' sums: with 1, a round takes another barrier
 
   constexpr int warps() const { return ceil_div(ceil_div(shape.hidden, kWarpColumns), splits); }
   constexpr int threads() const { return warps() * kWarpSize; }
@@ -68,7 +69,7 @@ struct ProjectConfig {
   constexpr int partials_at() const {
     return weights_at() + threads() * (shape.row_groups() - held_groups()) * shape.streams * 2;
   }
-  constexpr int inbox_at() const { return partials_at() + warps() * tile_words(); }
+  constexpr int inbox_at() const { return partials_at() + partial_sets * warps() * tile_words(); }
   constexpr int totals_at() const {
     return inbox_at() + splits * (urgent_tile_words() + tile_words());
   }

@@ -80,17 +80,15 @@ class Projector {
     }
   }
 
-  // `partials` is the warp's [sum words, tokens], which wait() frees. The tile has `count` tokens.
-  template <class Wait>
+  // `partials` is the warp's [sum words, tokens]. The tile has `count` tokens.
   LATHE_INLINE void reduce(const Streams<kShape>& streams, u32 count, const Place<C>& place,
-                           Word* partials, const Wait& wait) const {
+                           Word* partials) const {
     Word* rows = partials + kShape.gram_words() * kTile;
     if constexpr (C.fma != 0) {
-      wait();
 #pragma unroll 1
       for (u32 token = 0; token < count; ++token) project_token(streams, token, place, rows);
     } else {
-      project_tile(streams, place, rows, wait);
+      project_tile(streams, place, rows);
     }
     multiply_streams(streams, place, partials);
   }
@@ -166,9 +164,8 @@ class Projector {
     for (int i = 0; i < kShape.gram_words(); ++i) partials[i * kTile + place.g] = gram[i];
   }
 
-  template <class Wait>
-  LATHE_INLINE void project_tile(const Streams<kShape>& streams, const Place<C>& place, Word* rows,
-                                 const Wait& wait) const {
+  LATHE_INLINE void project_tile(const Streams<kShape>& streams, const Place<C>& place,
+                                 Word* rows) const {
     float sums[kGroups][4] = {};
 #pragma unroll
     for (int word = 0; word < 2 * kN; ++word) {
@@ -179,7 +176,6 @@ class Projector {
                                         pairs[1]);
       }
     }
-    wait();
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
 #pragma unroll

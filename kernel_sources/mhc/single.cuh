@@ -48,15 +48,8 @@ LATHE_INLINE void single(const Params& p) {
   const u32 rounds = ceil_div<u32>(worker.end - worker.first, kTile);
   Streams<C.shape> before{};
   for (u32 round = 0; round <= rounds; ++round) {
-    const auto wait = [&] {
-      if (round > 0) Exchange<C>::wait(round - 1);
-    };
     Streams<C.shape> streams{};
-    if (round < rounds) {
-      streams = worker.step(worker.first + round * kTile, wait);
-    } else {
-      wait();
-    }
+    if (round < rounds) streams = worker.step(worker.first + round * kTile, round);
     if (round > 0) Exchange<C>::receive(place, round - 1);
     ptx::sync_block();  // this round's sums and the last one's totals are written
     if (round < rounds) Exchange<C>::send(place, round);

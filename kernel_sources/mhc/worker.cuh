@@ -36,10 +36,8 @@ class Worker {
     projector_.load(p_.fn, place);
   }
 
-  // Leaves the warp's sums in shared memory, and returns the thread's columns of R'. wait() returns
-  // once the last tile's sums have been read.
-  template <class Wait>
-  LATHE_INLINE Streams<kShape> step(u32 tile, const Wait& wait) {
+  // Leaves the warp's sums in shared memory, and returns the thread's columns of R'.
+  LATHE_INLINE Streams<kShape> step(u32 tile, u32 round) {
     ptx::wait_for_copies<1>();
     Streams<kShape> streams;
 #pragma unroll
@@ -59,8 +57,9 @@ class Worker {
       ptx::sync_warp();
       projector_.settle(place);
     }
+    if (C.partial_sets == 1) ptx::sync_block();  // the last round's sums are read
     projector_.reduce(streams, smaller<u32>(end - tile, kTile), place,
-                      shared_words(C.partials_at()) + place.warp * C.tile_words(), wait);
+                      partials(round) + place.warp * C.tile_words());
     return streams;
   }
 
@@ -69,8 +68,8 @@ class Worker {
   }
 
   // Word `item` of the block's [sum words, tokens], after a barrier.
-  LATHE_INLINE static Word block_sum(u32 item) {
-    return sum_of<C.warps()>(shared_words(C.partials_at()) + item, C.tile_words());
+  LATHE_INLINE static Word block_sum(u32 round, u32 item) {
+    return sum_of<C.warps()>(partials(round) + item, C.tile_words());
   }
 
   template <int kCount>
@@ -86,6 +85,10 @@ class Worker {
   u32 end;
 
  private:
+  LATHE_INLINE static Word* partials(u32 round) {
+    return shared_words(C.partials_at()) + round % C.partial_sets * C.warps() * C.tile_words();
+  }
+
   LATHE_INLINE Word* input(int word) const {
     return shared_words(word * C.threads()) + place.thread;
   }

@@ -3,7 +3,7 @@
 // barrier hands their sums to the threads that write one column each.
 #pragma once
 
-#include "common/numbers.cuh"
+#include "common/packed.cuh"
 #include "norm/sum_partials.h"
 
 namespace lathe::norm {
@@ -36,19 +36,30 @@ LATHE_INLINE void sum_partials(const SumParams& p) {
   ptx::release_next_grid();
 
   T sums[kPerWord] = {};
-  for (u32 first = thread / kWords; first < p.parts && word < p.words;
-       first += kInFlight * kShares) {
-    Word loaded[kInFlight] = {};
+  // A row's padding was never written, so its last word is read by the element.
+  const int written =
+      word < p.words ? static_cast<int>(p.hidden - word * kPerWord % p.padded_hidden) : 0;
+  const auto add_up = [&]<bool kWhole>() {
+    using Addend = Packed<C.accumulator, kPerWord, kWhole>;
+    for (u32 first = thread / kWords; first < p.parts; first += kInFlight * kShares) {
+      Addend loaded[kInFlight];
 #pragma unroll
-    for (u32 i = 0; i < kInFlight; ++i) {
-      const u64 part = first + i * kShares;
-      if (part < p.parts) loaded[i] = ptx::load_word(partials + part * p.words);
+      for (u32 i = 0; i < kInFlight; ++i) {
+        const u64 part = first + i * kShares;
+        loaded[i] = Addend::load(reinterpret_cast<const char*>(partials + part * p.words),
+                                 part < p.parts ? written : 0);
+      }
+#pragma unroll
+      for (const Addend& addend : loaded) {
+#pragma unroll
+        for (u32 e = 0; e < kPerWord; ++e) sums[e] += addend[e];
+      }
     }
-#pragma unroll
-    for (const Word& addend : loaded) {
-#pragma unroll
-      for (u32 e = 0; e < kPerWord; ++e) sums[e] += unpack<C.accumulator>(addend.part, e);
-    }
+  };
+  if (written >= static_cast<int>(kPerWord)) {
+    add_up.template operator()<true>();
+  } else if (written > 0) {
+    add_up.template operator()<false>();
   }
   T* shares = reinterpret_cast<T*>(ptx::shared_memory());
 #pragma unroll

@@ -35,7 +35,9 @@ void make_ready(jit::Runtime& runtime, const jit::DeviceScope& scope, const Prob
                 const char* config, const Plan& plan, std::span<jit::ReadyLaunch> ready) {
   const auto entry = [&] {
     Spec spec = spec_of(problem);
-    spec.config = config == nullptr ? "" : config;
+    // In full, since what it leaves out is chosen anew at other sizes.
+    auto whole = config_for(problem, *scope.device().architecture, config);
+    if (config != nullptr) spec.config = knobs_text(knobs(whole));
     return spec.entry();
   };
   with_manifest_entry(runtime, scope, "ops", entry, [&] {

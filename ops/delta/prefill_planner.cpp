@@ -25,7 +25,7 @@ jit::Specialisation specialise_chunked(const jit::Kernel& kernel) {
               .add("prepared", c.prepared)
               .add("summarises", c.summarises)
               .text(),
-          c.groups == 0 && c.key_panels() <= 2 ? 4 : 1};
+          c.groups == 0 && c.key_panels() <= 2 ? 3 + c.wgmma : 1};
 }
 
 jit::Specialisation specialise_schedule(const jit::Kernel& kernel) {
@@ -206,7 +206,8 @@ ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
   if (limit > 0) {
     PrefillConfig summary = config;
     summary.summarises = 1;
-    summary.groups = smaller(config.groups, config.key_panels());
+    // Beside two helpers, one group with more of the state leaves them the registers they need.
+    summary.groups = config.helpers == 2 ? 1 : smaller(config.groups, config.key_panels());
     const ChainConfig chain{problem.shape};
     result.add({kChunked, summary, summary.threads(), 1, summary.shared_bytes()},
                smaller((limit - 1) * summary.blocks_per_segment(), target.sm_count));

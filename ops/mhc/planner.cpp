@@ -30,6 +30,7 @@ jit::Specialisation specialise_project(const jit::Kernel& kernel) {
               .add("single", c.single)
               .add("fma", c.fma)
               .add("ahead", c.ahead)
+              .add("partial_sets", c.partial_sets)
               .text()};
 }
 
@@ -90,7 +91,7 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
   const Shape& shape = problem.shape;
   const std::int64_t tokens = problem.batch_invariant ? Problem::kMaxCount : problem.tokens;
   const auto apart = [&](int warps) {
-    return Choice{{shape, splits_for(shape, warps), 0, tokens <= kFmaTokens, 1},
+    return Choice{{shape, splits_for(shape, warps), 0, tokens <= kFmaTokens, 1, 1},
                   kTile,
                   words_for(shape, tokens > kFewTokens)};
   };
@@ -105,7 +106,7 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
   // then run faster.
   const auto clustered = [&](int warps) {
     const auto splits = static_cast<int>(std::bit_ceil<unsigned>(splits_for(shape, warps)));
-    return Choice{{shape, splits, 1, 0, 1}, kTile, 1};
+    return Choice{{shape, splits, 1, 0, 1, 1}, kTile, 1};
   };
   // Without a cluster, wide splits keep the workspace small. Twelve warps fit every card.
   for (const Choice& choice :
@@ -120,11 +121,11 @@ std::vector<Choice> candidates(const Problem& problem) {
   if (problem.shape.kind == Kind::post) return choices;
   for (int fma = 0; fma <= (problem.tokens <= 64 ? 1 : 0); ++fma) {
     for (const int splits : {1, 2, 4, 8, 16}) {
-      choices.push_back({{problem.shape, splits, 1, fma, 1}, kTile, 1});
+      choices.push_back({{problem.shape, splits, 1, fma, 1, 1}, kTile, 1});
     }
     for (const int warps : {1, 2, 4, 8, 12, 16}) {
       if (warps < 8 && problem.tokens > 512) continue;
-      choices.push_back({{problem.shape, splits_for(problem.shape, warps), 0, fma, 1},
+      choices.push_back({{problem.shape, splits_for(problem.shape, warps), 0, fma, 1, 1},
                          kTile,
                          words_for(problem.shape, problem.tokens > 128)});
     }
@@ -162,7 +163,9 @@ std::array<ops::Knob, 6> knobs(Choice& choice) {
 
 ops::Plan plan(const Problem& problem, const Choice& choice, const jit::Target& target) {
   const Shape& shape = problem.shape;
-  const ProjectConfig& config = choice.project;
+  ProjectConfig config = choice.project;
+  config.partial_sets = 2;
+  if (config.shared_bytes() > target.architecture->max_shared_bytes) config.partial_sets = 1;
   ops::Plan result;
   if (shape.kind == Kind::post) {
     result.add(

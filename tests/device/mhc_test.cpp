@@ -57,7 +57,9 @@ TEST_CASE("mhc: sizes, on both sides of each regime's edge", "[mhc]") {
   if (hidden > 504 && skip_without_gpu("mhc: hidden " + std::to_string(hidden))) return;
   for (const Kind kind : {Kind::fused, Kind::pre, Kind::head, Kind::post}) {
     for (const int tokens : {1, 2, 3, 4, 5, 17, 128, 129, 256, 257, 1024, 1025}) {
-      if ((emulated() && tokens > 257) || (kind != Kind::fused && (tokens % 128 != 1 || tokens > 257))) continue;
+      if ((emulated() && tokens > 257) ||
+          (kind != Kind::fused && (tokens % 128 != 1 || tokens > 257)))
+        continue;
       MhcRun({.shape = {kind, hidden, 4, DType::bf16}, .tokens = tokens}).run_and_check();
     }
   }

@@ -69,12 +69,12 @@ TEST_CASE("the delta rule's kernels do not spill", "[cubins]") {
 }
 
 TEST_CASE("the kernels of mHC and beam search do not spill", "[cubins]") {
-  check_no_spills(R"([{"op": "mhc_fused", "hidden": 7168, "dtype": "bf16"},
+  check_no_spills(R"([{"op": "mhc_fused", "hidden": 4096, "dtype": "bf16"},
     {"op": "beam_step", "vocabulary": 50257, "beams": 4, "dtype": "fp16"}])",
                   {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
   check_no_spills(
       R"([{"op": ["mhc_pre", "mhc_post", "mhc_fused", "mhc_head"], "hidden": 4096, "dtype": "fp16"},
-    {"op": "mhc_fused", "hidden": 5120, "streams": [2, 4], "dtype": "bf16"},
+    {"op": "mhc_fused", "hidden": [5120, 7168], "streams": [2, 4], "dtype": "bf16"},
     {"op": "beam_step", "vocabulary": 151936, "beams": 128, "dtype": ["bf16", "fp32"], "bias_place": "after"},
     {"op": "log_softmax_topk", "vocabulary": 151936, "k": 50, "dtype": "bf16", "bias_place": ["none", "before"]}])",
       {"sm_90"});

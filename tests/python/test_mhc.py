@@ -53,7 +53,10 @@ def test_all_four_agree_with_transformers_and_float64(device, hidden):
         assert_rounded(lathe.mhc_head(streams, *last), head(streams.float()))
 
         for got, exact in zip(lathe.mhc_fused(**inputs), exact_boundary(inputs), strict=True):
-            assert (got - exact).norm() / exact.norm() < 1e-3
+            # For bf16 that is one rounding, since the reference is rounded too.
+            assert (got - exact).norm() / exact.norm() < (
+                2**-8 if got.element_size() == 2 else 1e-3
+            )
 
 
 def test_outputs_may_be_given_and_may_be_the_inputs(device):

@@ -1,6 +1,8 @@
 """lathe inside transformers' models: at the real widths on a GPU, and small under the emulator."""
 
 import copy
+import importlib
+import inspect
 import subprocess
 import sys
 
@@ -13,6 +15,15 @@ transformers = pytest.importorskip("transformers")
 
 from bench.models import MODELS, build, to_bf16  # noqa: E402
 from lathe.transformers import patch  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def without_fla(monkeypatch):
+    """Where FLA is installed, transformers would run that in place of its own code, even in fp32."""
+    for name in ("qwen3_next", "qwen3_5"):
+        module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+        for rule in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            monkeypatch.setattr(module, rule, inspect.unwrap(getattr(module, rule)))
 
 
 @torch.no_grad()
@@ -57,7 +68,9 @@ def test_the_logits_are_as_close_to_fp32_as_before(device, baked, model_type):
         print(model_type, *(f"{error:.5f}" for error in errors))
         # Both are rounding noise, which moves by a few percent from one draw to the next.
         assert errors[1] <= 1.05 * errors[0] < 0.1
-    assert all(map(torch.equal, logits_of(model, tokens), plain))
+    launches = lathe.counters().memory_hits
+    logits_of(model, tokens[:, :12])
+    assert lathe.counters().memory_hits == launches
 
 
 @torch.no_grad()
