@@ -110,6 +110,8 @@ def main() -> None:
     for model_type in MODELS:
         model = to_bf16(build(model_type, "cuda"))
         prompt = 1000 if model_type == "gpt2" else 2048
+        # Attention plans anew for each length of the cache that it has not seen.
+        _time(model, prompt)
         before = _time(model, prompt)
         with patch(model):
             after = _time(model, prompt)

@@ -13,6 +13,7 @@ constexpr int kMaxBeams = 256;
 constexpr int kMaxEnds = 16;
 constexpr int kTokenBits = 24;
 constexpr int kMaxVocabulary = 1 << kTokenBits;
+constexpr u32 kTokenMask = kMaxVocabulary - 1;
 constexpr int kRun = 8;  // neighbouring tokens that one thread loads
 constexpr int kScanThreads = 128;
 constexpr int kSlotThreads = 128;  // of a block that resets or finalizes

@@ -105,7 +105,7 @@ class KeySelector {
       for (u32 j = thread_ % kLanes; j < count; j += kLanes)
         better += gathered()[j].beats(key) ? 1 : 0;
 #pragma unroll
-      for (u32 mask = 1; mask < kLanes; mask *= 2) better += ptx::shuffle_xor(better, mask);
+      for (int mask = 1; mask < int{kLanes}; mask *= 2) better += ptx::shuffle_xor(better, mask);
       if (thread_ % kLanes == 0 && i < count && better < C.k) best[better] = key;
     }
     ptx::sync_block();  // `best` is written, and the offers read

@@ -44,6 +44,8 @@ struct alignas(kWordBytes) Affine {
   float scale[3];
 };
 
+constexpr int kAffineWords = sizeof(Affine) / kWordBytes;
+
 struct ProjectConfig {
   Shape shape;
   int splits;
@@ -76,7 +78,7 @@ struct ProjectConfig {
   constexpr int waiting_at() const { return totals_at() + 2 * urgent_tile_words(); }
   constexpr int norm_weight_at() const { return waiting_at() + (kWaitingTiles + 1) * tile_words(); }
   constexpr int affine_at() const { return norm_weight_at() + columns() / kWordColumns; }
-  constexpr int barriers_at() const { return affine_at() + sizeof(Affine) / kWordBytes; }
+  constexpr int barriers_at() const { return affine_at() + kAffineWords; }
   constexpr int shared_bytes() const {
     return kWordBytes * (single != 0 ? barriers_at() + 1 : inbox_at());
   }
@@ -92,7 +94,7 @@ struct FinishConfig {
   constexpr int blocks() const {
     return ceil_div(shape.hidden, words * kCollapsing * kWordColumns);
   }
-  constexpr int shared_bytes() const { return sizeof(Affine) + shape.sum_words() * kWordBytes; }
+  constexpr int shared_bytes() const { return (kAffineWords + shape.sum_words()) * kWordBytes; }
 };
 
 struct PostConfig {

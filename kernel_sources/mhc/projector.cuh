@@ -3,8 +3,8 @@
 // terms, so both serve as the tensor cores' operands in the order that they are loaded.
 //
 // For the tensor cores, each weight is split into two numbers of the streams' dtype, which become
-// the upper and lower half of the left operand. That is more exact than TF32, and takes a seventh
-// of its instructions.
+// the upper and lower half of the left operand. That is more exact than TF32, and needs no
+// unpacking.
 #pragma once
 
 #include "mhc/mix.cuh"

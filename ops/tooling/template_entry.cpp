@@ -56,7 +56,7 @@ lathe_constant constant_of(const char* name, lathe_dtype type, const Json& given
     if (value.is_number()) return {name, type, 0, value.get<double>()};
   } else if (type == LATHE_BOOL) {
     if (value.is_boolean() || value == 0 || value == 1)
-      return {name, type, value == true || value == 1, 0};
+      return {name, type, value.is_boolean() ? value.get<bool>() : value == 1, 0};
   } else if (value.is_number_float()) {
     const double number = value;
     if (number == std::floor(number) && std::abs(number) <= 0x1p53)

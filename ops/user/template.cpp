@@ -17,7 +17,7 @@ namespace {
 constexpr std::size_t kMaxName = 255;
 
 std::string checked_name(const char* what, const char* name, std::string_view marks) {
-  const std::string text = name == nullptr ? "" : std::string(name, ::strnlen(name, kMaxName + 1));
+  std::string text = name == nullptr ? "" : std::string(name, ::strnlen(name, kMaxName + 1));
   const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
   const auto is_allowed = [&](char c) {
     return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_' ||

@@ -146,9 +146,9 @@ struct Mhc {
   static lathe_tensor wanted(const Args& args, const lathe_tensor& output) {
     lathe_tensor made = args.residual;
     const int streams = made.rank - 2;
-    const bool is_used = &output == &args.residual_out ? kMixes
-                         : &output == &args.out        ? kProjects
-                                                       : kHasGates;
+    bool is_used = kHasGates;
+    if (&output == &args.residual_out) is_used = kMixes;
+    if (&output == &args.out) is_used = kProjects;
     if (!is_used || streams < 0) return {};
     if (&output == &args.residual_out) return made;
     if (&output == &args.out) {

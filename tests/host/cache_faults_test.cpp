@@ -144,7 +144,9 @@ TEST_CASE("a writer that is killed or stopped at any moment holds no one up", "[
     const jit::Settings settings = settings_in(folder / std::to_string(round));
     const pid_t writer = ::fork();
     REQUIRE(writer >= 0);
-    while (writer == 0) cache::Store(folder / std::to_string(round), false).write(entry);
+    if (writer == 0) {
+      for (;;) cache::Store(folder / std::to_string(round), false).write(entry);
+    }
     ::usleep(random() % 3000);
     ::kill(writer, round % 2 == 0 ? SIGKILL : SIGSTOP);
     ::waitpid(writer, nullptr, WUNTRACED);
