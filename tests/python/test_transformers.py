@@ -19,7 +19,7 @@ from lathe.transformers import patch  # noqa: E402
 
 @pytest.fixture(autouse=True)
 def without_fla(monkeypatch):
-    """Where FLA is installed, transformers would run that in place of its own code, even in fp32."""
+    """Where FLA is installed, transformers runs that in place of its own code, even in fp32."""
     for name in ("qwen3_next", "qwen3_5"):
         module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
         for rule in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
