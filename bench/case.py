@@ -32,10 +32,11 @@ class Family:
     make_case: Callable[[str, str, str], Case]  # from op, shape and dtype
 
 
-def sizes_of(op: str, shape: str, form: str) -> list[int]:
+def sizes_of(op: str, shape: str, form: str, example: str = "") -> list[int]:
     """`form` is such as ROWSxCOLUMNS."""
     if not re.fullmatch("x".join([r"[1-9]\d*"] * len(form.split("x"))), shape):
-        raise ValueError(f"a shape of {op} is {form}; got {shape!r}")
+        hint = f", such as {example}" if example else ""
+        raise ValueError(f"a shape of {op} is {form}{hint}; got {shape!r}")
     return [int(size) for size in shape.split("x")]
 
 

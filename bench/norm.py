@@ -1,6 +1,5 @@
 """RMSNorm and LayerNorm, by lathe and by its peers. A shape is ROWSxCOLUMNS."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import lathe
-from bench.case import Call, Case, Family, Inputs
+from bench.case import Call, Case, Family, Inputs, sizes_of
 
 EPS = 1e-6
 _BACKWARD_SHAPES = ["4096x4096", "16384x7168", "262144x128", "8192x4099"]
@@ -108,9 +107,7 @@ def _bind(library: Callable[[], Forwards], op: str, inputs: Inputs) -> Call:
 
 
 def _make_case(op: str, shape: str, dtype: str) -> Case:
-    if not re.fullmatch(r"[1-9]\d*x[1-9]\d*", shape):
-        raise ValueError(f"a shape of {op} is ROWSxCOLUMNS, such as 512x4096; got {shape!r}")
-    rows, hidden = map(int, shape.split("x"))
+    rows, hidden = sizes_of(op, shape, "ROWSxCOLUMNS", example="512x4096")
     names = _ARGUMENTS[op.removesuffix("_backward")] + (("dy",) if op.endswith("_backward") else ())
     normal = partial(torch.randn, device="cuda", dtype=getattr(torch, dtype))
 
