@@ -199,7 +199,6 @@ struct Backward {
       const Row row = row_at(step);
       stage(step + C.stages - 1);
       adopt(coming);
-      coming = load_scalars(row_at(step + 1));
       ptx::wait_for_copies<C.stages - 1>();
       const Word* slots = slots_of(step);
       x.collect(slots, row_address(p.x, row.index), row.at);
@@ -208,6 +207,8 @@ struct Backward {
         dresidual.collect(slots + 2 * kSliceWords, row_address(p.dresidual, row.index), row.at);
       }
       add_column_sums();
+      // Any earlier, and the wait for a row that could not be staged would cover these loads too.
+      coming = load_scalars(row_at(step + 1));
       if constexpr (O.dx) {
         T sums[O.centred ? 2 : 1] = {};
         add_row_sums(sums);

@@ -63,6 +63,19 @@ int registers_needed(const BackwardConfig& config) {
          layout.items * (unpacked * vectors_held + 4 * options.residual);
 }
 
+// A block's partial rows are larger than its input, so a few wide rows are spread out, with one
+// vector for each thread. That saves up to 25%. Returns 0 for other problems.
+int cluster_for_few_rows(const BackwardProblem& problem, int max_cluster) {
+  constexpr std::int64_t kMostBlocks = 64;
+  constexpr int kLeastThreads = 160;
+  int cluster = max_cluster;
+  while (cluster > 0 && (cluster * planned_rows(problem) > kMostBlocks ||
+                         problem.vectors() < cluster * kLeastThreads)) {
+    cluster /= 2;
+  }
+  return cluster;
+}
+
 }  // namespace
 
 const char* backward_name(Kind kind) {
@@ -79,6 +92,10 @@ BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& a
     if (problem.batch_invariant) config.layout.cut = Cut::fixed;
     return objection(config, architecture) == nullptr;
   };
+  if (const int cluster = cluster_for_few_rows(problem, max_cluster); cluster > 0) {
+    const BackwardConfig config{fit_layout(problem, 1, cluster), problem.options, 2, 1};
+    if (is_legal(config)) return config;
+  }
   for (int cluster = 1; cluster <= max_cluster; cluster *= 2) {
     for (const int items : {vectors <= kWarpSize ? 1 : 2, 4}) {
       const RowLayout layout =
