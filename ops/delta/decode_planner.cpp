@@ -55,7 +55,7 @@ jit::Initializer initializer_of(const RuleShape& shape) {
 // From sweeps on an H100: a thread does best with two words of each of four rows, once the chip is
 // full. The lanes follow from the shape alone, so a sequence's bits do not depend on its batch.
 DecodeConfig choose(const DecodeProblem& problem, const jit::Architecture& /*architecture*/) {
-  constexpr std::int64_t kFillingThreads = 1 << 15;
+  constexpr std::int64_t kFillingThreads = 3 << 13;
   const RuleShape& shape = problem.shape;
   DecodeConfig config = bare_config(problem);
   while (config.lanes < kWarpSize && config.pieces() > 2) config.lanes *= 2;
