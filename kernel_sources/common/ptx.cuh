@@ -271,13 +271,9 @@ LATHE_INLINE void sync_block() { __syncthreads(); }
 // Returns what was there before.
 LATHE_INLINE u32 add_shared(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
 
-// Barriers 1 to 15, for whole warps. A round ends when `threads` have synced or arrived.
+// Barriers 1 to 15, for whole warps. All `threads` must come from the same place in the code.
 LATHE_INLINE void sync_on(u32 barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-LATHE_INLINE void arrive_on(u32 barrier, u32 threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Orders no memory but the barriers that init_barrier set up before it.
@@ -287,12 +283,18 @@ LATHE_INLINE void cluster_arrive() {
 
 LATHE_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// An mbarrier whose phases each end after one expect_bytes and that many bytes.
-LATHE_INLINE void init_barrier(u64* barrier) {
-  asm volatile(
-      "mbarrier.init.shared::cta.b64 [%0], 1;\n"
-      "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier))
-      : "memory");
+// An mbarrier. A phase ends after this many calls of arrive or expect_bytes, and the bytes
+// expected.
+LATHE_INLINE void init_barrier(u64* barrier, u32 arrivals = 1) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
+LATHE_INLINE void arrive(u64* barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 LATHE_INLINE void expect_bytes(u64* barrier, u32 bytes) {
@@ -302,17 +304,20 @@ LATHE_INLINE void expect_bytes(u64* barrier, u32 bytes) {
       : "memory");
 }
 
-// Waits for the end of the phase whose number has this parity.
+// Waits for the end of the phase whose number has this parity. The next must not end meanwhile.
 LATHE_INLINE void wait_for_phase(u64* barrier, u32 parity) {
+#if __CUDA_ARCH__ >= 900
+#define LATHE_TRY_PHASE "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
+#else
+// This one returns at once, and a warp that spins would take issue slots from those it waits for.
+#define LATHE_TRY_PHASE "mbarrier.test_wait.parity.shared.b64 p, [%1], %2; @!p nanosleep.u32 32;"
+#endif
   u32 done;
   do {
-    asm volatile(
-        "{ .reg .pred p;\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n"
-        "selp.u32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(shared_address(barrier)), "r"(parity)
-        : "memory");
+    asm volatile("{ .reg .pred p; " LATHE_TRY_PHASE " selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "memory");
   } while (done == 0);
 }
 

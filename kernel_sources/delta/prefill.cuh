@@ -23,68 +23,59 @@
 
 namespace lathe::delta {
 
-// At the end, each helper also meets the last barrier that the state's groups have arrived at.
 template <PrefillConfig C>
 LATHE_INLINE void multiply_chunks(const RuleParams& p) {
   const GroupPlace place{static_cast<u32>(C.groups)};
-  Stage<C> stage;
-  sync_helpers();
+  ptx::wait_for_phase(&Barriers<C>::get().first, 0);
 #pragma unroll 1
-  for (; stage.exists(); stage = stage.template after<1>()) {
+  for (Stage<C> stage; stage.exists(); stage = stage.template after<1>()) {
     convert_keys(stage, p.l2norm != 0);
     multiply_keys(stage, static_cast<int>(ptx::hidden(place.warp)));
     stage.wait_until_free();
+    stage.mark_ready();
   }
-  stage.wait_until_free();
-  if (C.stages > 1) stage.template after<1>().wait_until_free();
 }
 
-// The first fetches stand apart from the loop, so that no barrier in it is under a condition:
-// compute-sanitizer misreads those.
+// `stage` is that of the chunk to invert, and `early` counts the rounds until there is one.
 template <PrefillConfig C>
 LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
   constexpr u32 kGroup = C.groups + C.helpers - 1;
+  // With one group of state, that group waits for the inverse, which therefore starts first.
+  constexpr bool kFetchesLate = C.helpers == 2 && C.groups == 1;
   const GroupPlace place{kGroup};
   Loader<C> loader(p, place);
-  Stage<C> stage;
-  Stage<C> first;
-#pragma unroll
-  for (int early = C.lead(); early > 0; --early, first = first.template after<1>()) {
-    if (C.helpers == 2 && early == 1) sync_helpers();
-    loader.fetch_keys(first);
-    loader.finish_chunk(first);
-    loader.wait_for_keys();
-  }
+  Stage<C> stage = Stage<C>().template after<-C.lead()>();
 #pragma unroll 1
-  for (;; stage = stage.template after<1>()) {
+  for (int early = C.lead();; early = larger(early - 1, 0), stage = stage.template after<1>()) {
     const Stage<C> loading = stage.template after<C.lead()>();
-    stage.wait_until_free();
+    if (C.lead() > 0 && early == 0 && !loader.fetched(C.lead() - 1)) break;
+    if (early == 0) stage.wait_until_free();
+    if (C.helpers == 2 && early == 1) ptx::arrive(&Barriers<C>::get().first);
+    if (!kFetchesLate) loader.fetch_keys(loading);
     if constexpr (C.lead() == 0) {
-      loader.fetch_keys(loading);
+      if (!loader.fetched(0)) break;
       loader.finish_chunk(loading);
       loader.wait_for_keys();
       sync_group(kGroup);
     }
-    if (!loader.fetched(larger(C.lead() - 1, 0))) break;
-    if constexpr (C.lead() > 0) loader.fetch_keys(loading);
 
-    if (C.helpers == 1) convert_keys(stage, p.rule.l2norm != 0);
-    constexpr bool kInverts = C.prepared == 0;
-    if (kInverts && C.helpers == 1) multiply_keys(stage, place.warp);
+    if (early == 0 && C.helpers == 1) convert_keys(stage, p.rule.l2norm != 0);
+    const bool inverts = C.prepared == 0 && early == 0;
+    if (inverts && C.helpers == 1) multiply_keys(stage, place.warp);
     Tile diagonal{};
-    if (kInverts)
+    if (inverts)
       diagonal = invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
+    if (kFetchesLate) loader.fetch_keys(loading);
     // Here the warps that have the gates would be waiting for the others.
     if constexpr (C.lead() > 0) loader.finish_chunk(loading);
-    if (kInverts) {
+    if (inverts) {
       substitute<C.wgmma != 0>(stage.inverse(), place, diagonal);
       Products<C.wgmma != 0>::publish();
     }
-#pragma unroll
-    for (int group = 0; group < C.groups; ++group) stage.mark_ready(group);
+    if (early == 0) stage.mark_ready();
+    loader.fetch_gates();
     loader.wait_for_keys();
   }
-  if (C.stages > 1) stage.template after<1>().wait_until_free();
 }
 
 template <PrefillConfig C>
@@ -93,6 +84,7 @@ LATHE_INLINE void prefill(const PrefillParams& p) {
   constexpr int kGroups = C.groups + C.helpers;
   constexpr bool kRebalances = C.wgmma != 0 && kGroups > 2;
   const u32 group = uniform(ptx::thread_index() / kGroupThreads);
+  Barriers<C>::init();
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
   if (group < C.groups) {
@@ -101,7 +93,7 @@ LATHE_INLINE void prefill(const PrefillParams& p) {
     if constexpr (C.summarises != 0) {
       summarise_segments<C>(p, group);
     } else {
-      carry_states<C>(p, group);
+      Carrier<C>(p, group).run();
     }
   } else if (C.helpers == 2 && group == C.groups) {
     if constexpr (kRebalances) ptx::give_up_registers<kGroups == 4 ? 80 : 136>();
@@ -111,8 +103,6 @@ LATHE_INLINE void prefill(const PrefillParams& p) {
       ptx::give_up_registers<kGroups == 4 ? 48 : C.groups == 2 ? 72 - 16 * C.summarises : 128>();
     load_and_invert_chunks<C>(p);
   }
-  // compute-sanitizer loses track of named barriers once some of a block's warps have exited.
-  ptx::sync_block();
 }
 
 }  // namespace lathe::delta

@@ -27,6 +27,7 @@ struct PrefillConfig {
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
   static constexpr int kVectorBytes =
       4 * 4 * kChunk + kWordBytes;  // four floats a token, and a flag
+  static constexpr int kBarriers = 13;
   // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, and two floats a token.
   static constexpr int kTriangleBytes = kPanelBytes / 16 * 10;
   static constexpr int kRecordBytes = 2 * kTriangleBytes + 2 * 4 * kChunk;
@@ -74,7 +75,7 @@ struct PrefillConfig {
   constexpr int barriers_offset() const {
     return panels() * kPanelBytes + loaded_stages() * kVectorBytes;
   }
-  constexpr int shared_bytes() const { return barriers_offset() + 2 * kWordBytes; }
+  constexpr int shared_bytes() const { return barriers_offset() + 8 * kBarriers; }
 };
 
 struct ScheduleConfig {

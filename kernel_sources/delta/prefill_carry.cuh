@@ -10,30 +10,51 @@ template <PrefillConfig C>
 class Carrier {
  public:
   LATHE_INLINE Carrier(const PrefillParams& p, u32 group)
-      : p_(p), group_(group), boxes_(p, {group}) {}
+      : p_(p), group_(group), boxes_(p, {group}), count_(Work<C>::count(p)) {}
 
-  LATHE_INLINE void run(const Work<C>& work) {
+  LATHE_INLINE void run() {
+#pragma unroll 1
+    for (; number_ < count_; number_ += ptx::block_count()) {
+      Work<C> work(p_, number_);
+      work.make_uniform();
+      if (work.runs()) {
+        carry(work);
+      } else {
+        clear_output(work);
+      }
+    }
+  }
+
+ private:
+  LATHE_INLINE u32 panel_of(const Work<C>& work) const { return work.first_panel + group_; }
+
+  LATHE_INLINE void clear_output(const Work<C>& work) const {
+#pragma unroll 1
+    for (Chunk chunk = Chunk::first_of(work); chunk.left > 0; chunk = chunk.next())
+      outputs_of<C>(p_, work.head, panel_of(work)).store(chunk, [](int /*i*/) { return Word{}; });
+  }
+
+  LATHE_INLINE void carry(const Work<C>& work) {
     constexpr u32 kReviewedEvery = 8 * kChunk;
     const Segment& segment = work.segment;
-    const u32 panel = work.first_panel + group_;
-    Chunk chunk{segment.sequence * Chunk::kHeads + work.head, segment.first, segment.length};
-    if (!work.runs()) {
-#pragma unroll 1
-      for (; chunk.left > 0; chunk = chunk.next())
-        outputs_of<C>(p_, work.head, panel).store(chunk, [](int /*i*/) { return Word{}; });
-      return;
-    }
+    const u32 panel = panel_of(work);
+    Chunk chunk = Chunk::first_of(work);
     if (C.stages > 1 && chunk.left > 0) fetch_values(stage_.values(group_), chunk, panel);
     const bool checkpoints = p_.rule.checkpoints.interval != 0;
     StatePanel<C> state;
-    load_state(work, panel, state);
+    load_state(work, state);
+    release_spare();
 #pragma unroll 1
     for (; chunk.left > 0; chunk = chunk.next()) {
       if (C.stages == 1) fetch_values(stage_.values(group_), chunk, panel);
-      boxes_.wait_for_loads();
-      stage_.wait_until_ready(group_);
+      wait_for_values(chunk);
+      stage_.wait_until_ready();
       const auto fetch_next = [&] {
-        if (C.stages > 1 && chunk.left > kChunk) fetch_values(spare(), chunk.next(), panel);
+        if (chunk.left <= kChunk) {
+          prefetch_next_state();
+        } else if (C.stages > 1) {
+          fetch_values(spare(), chunk.next(), panel);
+        }
       };
       const u32 done = segment.length - chunk.left + kChunk;
       state.step(stage_, stage_.values(group_), p_.rule.scale, done % kReviewedEvery == 0,
@@ -44,13 +65,29 @@ class Carrier {
       if (checkpoints && chunk.left >= kChunk) [[unlikely]] {
         const int slot = checkpoint_after(p_.rule.checkpoints, p_.rule.sequences, segment.sequence,
                                           segment.position + done);
-        if (slot != kNoSlot) store_state(p_.rule.checkpoints.states, slot, work.head, panel, state);
+        if (slot != kNoSlot) store_state(p_.rule.checkpoints.states, slot, work, state);
+        release_spare();
       }
     }
-    store_state(p_.rule.sequences.destination, segment.destination, work.head, panel, state);
+    store_state(p_.rule.sequences.destination, segment.destination, work, state);
   }
 
- private:
+  // A chunk ahead. Any earlier, and L2 would drop it again before it is read.
+  LATHE_INLINE void prefetch_next_state() const {
+    if (C.wgmma == 0 || C.prepared != 0) return;
+    const u32 next = number_ + ptx::block_count();
+    if (next >= count_ || ptx::thread_index() % kGroupThreads != 0) return;
+    const Work<C> work(p_, next);
+    const int rows = smaller(values_from<C>(panel_of(work)), kChunk);
+    if (work.segment.source == kNoSlot || is_cut(work.segment) || rows <= 0) return;
+    ptx::prefetch_to_l2(given_state(work), rows * C.shape.key_dim * size_of(C.shape.state));
+  }
+
+  LATHE_INLINE const char* given_state(const Work<C>& work) const {
+    return state_row<C.shape>(p_.rule.sequences.source, work.segment.source, work.head,
+                              panel_of(work) * kChunk);
+  }
+
   // The buffer that had the last chunk's V and O. With only one, it is also the next chunk's.
   LATHE_INLINE Panel spare() const { return stage_.template after<1>().values(group_); }
 
@@ -66,6 +103,21 @@ class Carrier {
     }
   }
 
+  // A wait for the thread's own copies would also wait for the box that it has just stored.
+  LATHE_INLINE void wait_for_values(const Chunk& chunk) const {
+    if (boxes_.takes(chunk)) {
+      boxes_.wait_for_loads();
+    } else [[unlikely]] {
+      ptx::wait_for_copies<0>();
+      sync_group(group_);
+    }
+  }
+
+  // After a state has passed through it, and before the leader loads a box into it.
+  LATHE_INLINE void release_spare() const {
+    if (C.moves_boxes()) sync_group(group_);
+  }
+
   LATHE_INLINE void store_output(const Chunk& chunk, u32 panel) const {
     const Columns columns = outputs_of<C>(p_, chunk.head(), panel);
     sync_group(group_);
@@ -76,41 +128,32 @@ class Carrier {
     }
   }
 
-  LATHE_INLINE void load_state(const Work<C>& work, u32 panel, StatePanel<C>& state) const {
-    const Segment& segment = work.segment;
-    if (is_cut(segment)) {
+  LATHE_INLINE void load_state(const Work<C>& work, StatePanel<C>& state) const {
+    const int rows = values_from<C>(panel_of(work));
+    if (is_cut(work.segment)) {
       state.template load<DType::f32, C.carry_columns()>(
-          carry_row<C>(p_, work.index, work.head, panel * kChunk), values_from<C>(panel), spare());
+          carry_row<C>(p_, work.index, work.head, panel_of(work) * kChunk), rows, spare());
     } else {
       state.template load<C.shape.state, C.shape.key_dim>(
-          state_row<C.shape>(p_.rule.sequences.source, segment.source, work.head, panel * kChunk),
-          segment.source == kNoSlot ? 0 : values_from<C>(panel), spare());
+          given_state(work), work.segment.source == kNoSlot ? 0 : rows, spare());
     }
   }
 
-  LATHE_INLINE void store_state(const StateView& states, int slot, u32 head, u32 panel,
+  LATHE_INLINE void store_state(const StateView& states, int slot, const Work<C>& work,
                                 const StatePanel<C>& state) const {
     boxes_.finish_stores();
     if (slot == kNoSlot) return;
     state.template store<C.shape.state, C.shape.key_dim>(
-        state_row<C.shape>(states, slot, head, panel * kChunk), values_from<C>(panel), spare());
+        state_row<C.shape>(states, slot, work.head, panel_of(work) * kChunk),
+        values_from<C>(panel_of(work)), spare());
   }
 
   const PrefillParams& p_;
   u32 group_;
   BoxMover<C> boxes_;
+  u32 count_;
+  u32 number_ = ptx::block_index();
   Stage<C> stage_ = Stage<C>::free_all();
 };
-
-template <PrefillConfig C>
-LATHE_INLINE void carry_states(const PrefillParams& p, u32 group) {
-  Carrier<C> carrier(p, group);
-#pragma unroll 1
-  for (u32 number = ptx::block_index(); number < Work<C>::count(p); number += ptx::block_count()) {
-    Work<C> work(p, number);
-    work.make_uniform();
-    carrier.run(work);
-  }
-}
 
 }  // namespace lathe::delta

@@ -12,6 +12,11 @@ struct Chunk {
   int first;   // token
   int left;    // tokens in the segment from there on; zero past the block's last chunk
 
+  template <PrefillConfig C>
+  LATHE_INLINE static Chunk first_of(const Work<C>& work) {
+    return {work.segment.sequence * kHeads + work.head, work.segment.first, work.segment.length};
+  }
+
   LATHE_INLINE u32 sequence() const { return stream / kHeads; }
   LATHE_INLINE u32 head() const { return stream % kHeads; }
 

@@ -17,6 +17,12 @@ class Loader {
         boxes_(p, place),
         count_(uniform(Work<C>::count(p))) {
     advance();
+    fetch_gates();
+  }
+
+  // Those of the next chunk. A fence would wait for them, so this comes after the last one.
+  LATHE_INLINE void fetch_gates() {
+    if (C.prepared == 0) gates_.fetch(newest_);
   }
 
   // Starts copying the chunk's Q and K, and its record if it has one.
@@ -55,7 +61,10 @@ class Loader {
     advance();
   }
 
-  LATHE_INLINE void wait_for_keys() const { boxes_.wait_for_loads(); }
+  LATHE_INLINE void wait_for_keys() const {
+    ptx::wait_for_copies<0>();
+    boxes_.wait_for_loads();
+  }
 
  private:
   LATHE_INLINE void advance() {
@@ -64,7 +73,6 @@ class Loader {
 #pragma unroll 1
     for (; newest_.left == 0 && number_ < count_; number_ += ptx::block_count())
       begin({p_, number_});
-    if (C.prepared == 0) gates_.fetch(newest_);
   }
 
   LATHE_INLINE void begin(const Work<C>& work) {

@@ -87,18 +87,13 @@ LATHE_INLINE Columns outputs_of(const PrefillParams& p, u32 head, u32 panel) {
   return {p.rule.out, p.out_map, head, static_cast<int>(panel * kChunk), values_from<C>(panel)};
 }
 
-// A group's use of the copy engine, with one batch of loads under way at a time.
+// A group's use of the copy engine. Batches of loads alternate between two barriers, so the leader
+// may start one before every warp has seen the last one end.
 template <PrefillConfig C>
 class BoxMover {
  public:
-  // It ends with the group's barrier.
   LATHE_INLINE BoxMover(const PrefillParams& p, GroupPlace place)
-      : p_(p), group_(place.group), leads_(place.warp == 1), least_(p.mapped != 0 ? kChunk : ~0U) {
-    if constexpr (C.moves_boxes()) {
-      as_leader([&] { ptx::init_barrier(barrier()); });
-      sync_group(group_);
-    }
-  }
+      : p_(p), group_(place.group), leads_(place.warp == 1), least_(p.mapped != 0 ? kChunk : ~0U) {}
 
   LATHE_INLINE bool takes(const Chunk& chunk) const {
     return C.moves_boxes() && static_cast<u32>(chunk.left) >= least_;
@@ -107,12 +102,12 @@ class BoxMover {
   // `start` calls load() for this many panels, which the leader's stores may still be reading.
   template <class Start>
   LATHE_INLINE void start_loads(int panels, const Start& start) {
+    ++batch_;
     as_leader([&] {
       if (group_ < C.groups) ptx::wait_for_stored_boxes();
       ptx::expect_bytes(barrier(), panels * kPanelBytes);
       start();
     });
-    parity_ ^= 1;
   }
 
   template <int kPanels>
@@ -122,10 +117,9 @@ class BoxMover {
       ptx::load_box((to + i).start(), columns.map, corner(columns, chunk, i), barrier());
   }
 
-  // For the last batch, and for the thread's own copies.
+  // For the last batch.
   LATHE_INLINE void wait_for_loads() const {
-    ptx::wait_for_copies<0>();
-    if constexpr (C.moves_boxes()) ptx::wait_for_phase(barrier(), parity_);
+    if constexpr (C.moves_boxes()) ptx::wait_for_phase(barrier(), batch_ / 2 % 2);
   }
 
   // The panel must have been published.
@@ -149,9 +143,7 @@ class BoxMover {
     }
   }
 
-  LATHE_INLINE u64* barrier() const {
-    return reinterpret_cast<u64*>(ptx::shared_memory() + C.barriers_offset()) + group_;
-  }
+  LATHE_INLINE u64* barrier() const { return Barriers<C>::get().loads[group_] + batch_ % 2; }
 
   LATHE_INLINE Corner corner(const Columns& columns, const Chunk& chunk, int panel) const {
     return {{static_cast<u32>(columns.first + panel * kPanelSide), columns.head,
@@ -162,8 +154,8 @@ class BoxMover {
   const PrefillParams& p_;
   u32 group_;
   bool leads_;
-  u32 least_;       // tokens of a chunk that it takes
-  u32 parity_ = 1;  // that of the phase before the first, which counts as over
+  u32 least_;        // tokens of a chunk that it takes
+  u32 batch_ = ~0U;  // the phase before the first counts as over
 };
 
 }  // namespace lathe::delta

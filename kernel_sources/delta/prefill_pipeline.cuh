@@ -1,7 +1,7 @@
-// What the chunked kernel's two kinds of warp group share: work, shared memory and barriers.
+// What the chunked kernel's two kinds of warp group share: their work, and its stages.
 #pragma once
 
-#include "common/panel.cuh"
+#include "delta/prefill_barriers.cuh"
 #include "delta/segments.cuh"
 
 namespace lathe::delta {
@@ -81,8 +81,9 @@ struct Stage {
 
   u32 loaded = 0;
   u32 solved = 0;
-  u32 turn = 0;
+  u32 round = 0;  // it goes twice round V's ring, which gives the barriers' parity
 
+  LATHE_INLINE u32 turn() const { return round % C.stages; }
   LATHE_INLINE Panel inverse() const { return Panel{0} + 2 * solved; }  // -L, and then T B
   LATHE_INLINE Panel scores() const { return inverse() + 1; }
   LATHE_INLINE Panel k() const {
@@ -91,7 +92,7 @@ struct Stage {
   LATHE_INLINE Panel q() const { return k() + C.key_panels(); }
   LATHE_INLINE Panel summed() const { return q(); }  // a summary has V in Q's place
   LATHE_INLINE Panel values(u32 group) const {
-    return Panel{0} + (C.panels() - 1 - group * C.stages - turn);
+    return Panel{0} + (C.panels() - 1 - group * C.stages - turn());
   }
   LATHE_INLINE ChunkVectors& vectors() const {
     return reinterpret_cast<ChunkVectors*>((Panel{0} + C.panels()).start())[loaded];
@@ -104,24 +105,24 @@ struct Stage {
       const u32 moved = index + (kCount % size + size) % size;
       return moved >= static_cast<u32>(size) ? moved - size : moved;
     };
-    return {step(loaded, C.loaded_stages()), step(solved, C.solved_stages()), step(turn, C.stages)};
+    return {step(loaded, C.loaded_stages()), step(solved, C.solved_stages()),
+            (round + kCount) % (2 * C.stages)};
   }
 
-  // Barriers 1 to 5 are the groups' own. The one that frees a stage is also where the helpers hand
-  // each other their work.
-  LATHE_INLINE void mark_free() const { ptx::arrive_on(6 + turn, C.threads()); }
-  LATHE_INLINE void wait_until_free() const { ptx::sync_on(6 + turn, C.threads()); }
+  LATHE_INLINE void mark_free() const { ptx::arrive(Barriers<C>::get().free + turn()); }
+  LATHE_INLINE void wait_until_free() const {
+    mark_free();
+    ptx::wait_for_phase(Barriers<C>::get().free + turn(), round / C.stages);
+  }
   // Returns the first.
   LATHE_INLINE static Stage free_all() {
     Stage().mark_free();
     if (C.stages > 1) Stage().template after<1>().mark_free();
     return {};
   }
-  LATHE_INLINE void mark_ready(u32 group) const {
-    ptx::arrive_on(8 + 2 * turn + group, 2 * kGroupThreads);
-  }
-  LATHE_INLINE void wait_until_ready(u32 group) const {
-    ptx::sync_on(8 + 2 * turn + group, 2 * kGroupThreads);
+  LATHE_INLINE void mark_ready() const { ptx::arrive(Barriers<C>::get().ready + turn()); }
+  LATHE_INLINE void wait_until_ready() const {
+    ptx::wait_for_phase(Barriers<C>::get().ready + turn(), round / C.stages);
   }
 };
 
@@ -130,9 +131,6 @@ struct GroupPlace {
   u32 group;
   int warp = static_cast<int>(uniform(warp_in_group()));
 };
-
-LATHE_INLINE void sync_helpers() { ptx::sync_on(5, 2 * kGroupThreads); }
-LATHE_INLINE void sync_group(u32 group) { ptx::sync_on(1 + group, kGroupThreads); }
 
 // A group moves a panel as four words for each thread: the same word of every 16th row.
 struct PanelWords {

@@ -108,7 +108,7 @@ LATHE_INLINE void summarise_segments(const PrefillParams& p, u32 group) {
     Summary<C> summary(work.first_panel + group);
 #pragma unroll 1
     for (int done = 0; done < work.segment.length; done += kChunk) {
-      stage.wait_until_ready(group);
+      stage.wait_until_ready();
       summary.step(stage);
       stage.mark_free();
       stage = stage.template after<1>();

@@ -22,12 +22,13 @@ class StateTransfer {
   // `rows` counts from `first_row`, the group's first. What lies past the ends becomes zero.
   template <int kPanels>
   LATHE_INLINE void load(const char* first_row, int rows, Sums (&sums)[kPanels]) const {
+    const char* own = first_row + own_offset();
     Word words[kRounds][PanelWords::kCount] = {};
 #pragma unroll
     for (int i = 0; i < kRounds * PanelWords::kCount; ++i) {
       const int round = i % kRounds;
       if (exists(round, i / kRounds, rows))
-        words[round][i / kRounds] = ptx::load_word(first_row + offset(round, i / kRounds));
+        words[round][i / kRounds] = ptx::load_word(own + offset(round, i / kRounds));
     }
 #pragma unroll
     for (int i = kRounds * kValues; i < 32 * kPanels; ++i) sums[i / 32].values[i % 32] = 0;
@@ -51,6 +52,7 @@ class StateTransfer {
   // value(i) is the lane's i-th sum, counted through the panels.
   template <class Value>
   LATHE_INLINE void store(char* first_row, int rows, const Value& value) const {
+    char* own = first_row + own_offset();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       ptx::sync_warp();
@@ -65,7 +67,7 @@ class StateTransfer {
       for (int i = 0; i < PanelWords::kCount; ++i) words[i] = *PanelWords::in(scratch_, i);
 #pragma unroll
       for (int i = 0; i < PanelWords::kCount; ++i) {
-        if (exists(round, i, rows)) ptx::store_word(first_row + offset(round, i), words[i]);
+        if (exists(round, i, rows)) ptx::store_word(own + offset(round, i), words[i]);
       }
     }
   }
@@ -82,7 +84,11 @@ class StateTransfer {
   LATHE_INLINE static u32 byte(int round) {
     return round * kPanelRowBytes + 2 * PanelWords::column();
   }
-  LATHE_INLINE static u32 offset(int round, int i) { return row(i) * kRowBytes + byte(round); }
+  // In two parts, so that all of a lane's words share one address register.
+  LATHE_INLINE static u32 own_offset() { return ptx::hidden(row(0)) * kRowBytes + byte(0); }
+  static constexpr int offset(int round, int i) {
+    return 4 * i * kRowBytes + round * kPanelRowBytes;
+  }
   LATHE_INLINE static bool exists(int round, int i, int rows) {
     return row(i) < rows && ((round + 1) * kPanelRowBytes <= kRowBytes || byte(round) < kRowBytes);
   }

@@ -105,14 +105,20 @@ int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
 
 }  // namespace
 
-// With many sequences, records would cost more in memory traffic than they save.
+// With many sequences, records would cost more in memory traffic than they save. Where a second
+// helper can do the same work, they pay only while the states leave half of the chip idle.
 PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture) {
   constexpr std::int64_t kShortSequence = 512;
-  const bool few = problem.sequences <= few_sequences(problem.shape, architecture);
+  const std::int64_t most_few = few_sequences(problem.shape, architecture);
+  const bool few = problem.sequences <= most_few;
   const bool by_rows = few && (problem.batch_invariant || !is_faster_cut(problem, architecture));
   PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0};
-  config.prepared = few && problem.tokens > 4 * kChunk && has_room_for_records(problem.shape);
-  if (config.prepared != 0 || !fits_registers(config)) config.helpers = 1;
+  const bool is_helped = by_rows && fits_registers(config) && 2 * problem.sequences > most_few;
+  config.prepared =
+      few && !is_helped && problem.tokens > 4 * kChunk && has_room_for_records(problem.shape);
+  // A single chunk has nothing to overlap with, and is done sooner with no pipeline.
+  if (few && problem.tokens <= problem.sequences * kChunk) config.ahead = 0;
+  if (config.prepared != 0 || config.ahead == 0 || !fits_registers(config)) config.helpers = 1;
   config.groups = by_rows || config.value_panels() == 1 ? 1 : 2;
   if (!fits_registers(config)) config.groups = 1;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;

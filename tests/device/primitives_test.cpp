@@ -139,22 +139,25 @@ TEST_CASE("primitives: copy_async, commit_copies and wait_for_copies", "[primiti
         }));
 }
 
-TEST_CASE("primitives: copy_async_past_l1, sync_warp, sync_on and arrive_on", "[primitives]") {
+TEST_CASE("primitives: copy_async_past_l1, sync_warp, sync_on and arrive", "[primitives]") {
   // The second warp hands the first its words, in reverse.
   const RawKernel kernel(R"(
     Word* slots = reinterpret_cast<Word*>(shared);
+    u64* barrier = reinterpret_cast<u64*>(slots + 64);
+    if (t == 0) init_barrier(barrier, 32);
+    sync_on(7, 64);
     if (t >= 32) {
       copy_async_past_l1(slots + t, data + 4 * (t - 32), t % 2 == 0);
       commit_copies();
       wait_for_copies<0>();
       sync_warp();
       slots[t - 32] = slots[95 - t];
-      arrive_on(7, 64);
+      arrive(barrier);
     } else {
-      sync_on(7, 64);
+      wait_for_phase(barrier, 0);
       store_word(data + 4 * t, slots[t]);
     })",
-                         {1, 64, 1, 1024});
+                         {1, 64, 1, 1032});
   CHECK(kernel.run(counting(128)) ==
         table(128, [](u32 i) { return i / 4 % 2 == 1 ? (31 - i / 4) * 4 + i % 4 : 0; }));
 }

@@ -58,16 +58,17 @@ struct Message {
 
 // An mbarrier. Its messages land together, when the phase ends.
 struct Barrier {
+  u32 arrivals;  // in each phase
+  u32 arrived = 0;
   u32 phase = 0;
-  bool expecting = false;
   i64 missing_bytes = 0;
-  std::vector<Message> messages;
+  std::vector<Message> messages{};
 
   void settle() {
-    if (!expecting || missing_bytes != 0) return;
+    if (arrived < arrivals || missing_bytes != 0) return;
     for (const Message& message : messages) std::memcpy(message.slot, &message.bits, message.bytes);
     messages.clear();
-    expecting = false;
+    arrived = 0;
     ++phase;
   }
 };
@@ -184,13 +185,9 @@ class Cluster final : public Machine {
     exchange(0);
   }
 
-  void join_barrier(u32 barrier, u32 threads, bool waits) override {
+  void sync_on(u32 barrier, u32 threads) override {
     if (barrier < 1 || barrier > 15 || threads % kWarpSize != 0) scheduler_.fail("no such barrier");
-    // A warp arrives as one.
-    exchange(0);
-    Meeting& meeting = blocks_[rank()].numbered[barrier];
-    const u32 round = meeting.arrive(threads);
-    if (waits) scheduler_.wait_while(meeting.round, round, "sync_on");
+    meet(blocks_[rank()].numbered[barrier], threads, "sync_on");
   }
 
   void sync_block() override { meet(blocks_[rank()].meeting, grid_.threads, "sync_block"); }
@@ -207,22 +204,22 @@ class Cluster final : public Machine {
     scheduler_.wait_while(meeting_.round, thread().cluster_round, "cluster_wait");
   }
 
-  void init_barrier(u64* barrier) override {
-    blocks_[rank()].barriers[shared_offset(barrier, sizeof(u64))] = {};
+  void init_barrier(u64* barrier, u32 arrivals) override {
+    blocks_[rank()].barriers[shared_offset(barrier, sizeof(u64))] = {arrivals};
   }
 
   void expect_bytes(u64* address, u32 bytes) override {
     Barrier& barrier = barrier_at(rank(), address);
-    if (std::exchange(barrier.expecting, true)) scheduler_.fail("expect_bytes twice in one phase");
+    if (++barrier.arrived > barrier.arrivals) scheduler_.fail("too many arrivals in one phase");
     barrier.missing_bytes += bytes;
     barrier.settle();
   }
 
   void wait_for_phase(u64* address, u32 parity) override {
     const Barrier& barrier = barrier_at(rank(), address);
-    if (barrier.phase % 2 == parity) {
+    // A loop, since a thread that sleeps through two phases sees neither end.
+    while (barrier.phase % 2 == parity)
       scheduler_.wait_while(barrier.phase, barrier.phase, "wait_for_phase");
-    }
   }
 
   void send_to_block(u32 target, void* slot, Word bits, u32 bytes, u64* address) override {
@@ -318,9 +315,6 @@ class Cluster final : public Machine {
     if (thread().products.in_flight()) scheduler_.fail("exit with products in flight");
     Block& block = blocks_[rank()];
     if (++block.finished_threads < grid_.threads) return;
-    for (const Meeting& meeting : block.numbered) {
-      if (meeting.arrived != 0) scheduler_.fail("exit with arrivals that nobody waited for");
-    }
     for (const auto& [offset, barrier] : block.barriers) {
       if (!barrier.messages.empty()) scheduler_.fail("exit with messages in flight");
     }

@@ -33,10 +33,10 @@ class Machine {
   virtual void commit_products() = 0;
   virtual void wait_for_products(u32 pending) = 0;
   virtual void sync_block() = 0;
-  virtual void join_barrier(u32 barrier, u32 threads, bool waits) = 0;
+  virtual void sync_on(u32 barrier, u32 threads) = 0;
   virtual void cluster_arrive() = 0;
   virtual void cluster_wait() = 0;
-  virtual void init_barrier(u64* barrier) = 0;
+  virtual void init_barrier(u64* barrier, u32 arrivals) = 0;
   virtual void expect_bytes(u64* barrier, u32 bytes) = 0;
   virtual void wait_for_phase(u64* barrier, u32 parity) = 0;
   virtual void send_to_block(u32 rank, void* slot, Word bits, u32 bytes, u64* barrier) = 0;

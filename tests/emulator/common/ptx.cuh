@@ -176,11 +176,13 @@ void take_registers() {}
 
 inline void sync_block() { machine->sync_block(); }
 inline u32 add_shared(u32* counter, u32 amount) { return (*counter += amount) - amount; }
-inline void sync_on(u32 barrier, u32 threads) { machine->join_barrier(barrier, threads, true); }
-inline void arrive_on(u32 barrier, u32 threads) { machine->join_barrier(barrier, threads, false); }
+inline void sync_on(u32 barrier, u32 threads) { machine->sync_on(barrier, threads); }
 inline void cluster_arrive() { machine->cluster_arrive(); }
 inline void cluster_wait() { machine->cluster_wait(); }
-inline void init_barrier(u64* barrier) { machine->init_barrier(barrier); }
+inline void init_barrier(u64* barrier, u32 arrivals = 1) {
+  machine->init_barrier(barrier, arrivals);
+}
+inline void arrive(u64* barrier) { machine->expect_bytes(barrier, 0); }
 inline void expect_bytes(u64* barrier, u32 bytes) { machine->expect_bytes(barrier, bytes); }
 inline void wait_for_phase(u64* barrier, u32 parity) { machine->wait_for_phase(barrier, parity); }
 
