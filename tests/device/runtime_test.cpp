@@ -297,7 +297,7 @@ TEST_CASE("driver: a kernel is loaded and set up once, and a launch only launche
   if (skip_without_emulator("driver: call counts")) return;
   const Context context;
   // A width that no other test has loaded, with more than 48 KiB of stages.
-  const BackwardRun run({.shape = {3, 1, 7176}, .dweight = DType::none});
+  const BackwardRun run({.shape = {3, 1, 7176}, .batch_invariant = true, .dweight = DType::none});
   const lathe_norm_backward_args args = run.args();
   const auto calls = [] {
     return std::array{driver_calls("cuLibraryLoadData"), driver_calls("cuKernelSetAttribute"),
