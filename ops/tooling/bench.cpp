@@ -1,5 +1,7 @@
+#include <chrono>
 #include <limits>
 #include <sstream>
+#include <thread>
 
 #include "bench/floor.h"
 #include "jit/error.h"
@@ -82,6 +84,7 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
 
   const Timer timer;
   std::vector<Json> results;
+  std::chrono::steady_clock::duration last_load{};
   for (const std::string& config : configs) {
     const bool is_planners = config == legal.front() && runtime.tuning().empty();
     const auto call_on = [&](const auto& function, int set) {
@@ -90,8 +93,12 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
     };
     data.poison_outputs();
     for (int set = 0; workload.restart && set < data.sets(); ++set) call_on(workload.restart, set);
+    // After a tenth of a second at full load, an H100 runs 8% slower, which would favour the first.
+    std::this_thread::sleep_for(last_load);
+    const auto start = std::chrono::steady_clock::now();
     const double time =
         timer.microseconds(data.sets(), [&](int set) { call_on(workload.run, set); });
+    last_load = std::chrono::steady_clock::now() - start;
     if (workload.restart) {
       call_on(workload.restart, 0);
       call_on(workload.run, 0);
