@@ -112,6 +112,7 @@ void add_problem(CLI::App& verb, Options& options, const Json& ops) {
       const std::string name = field["name"];
       if (!added.insert(name).second) continue;
       std::string flag = "--" + name;
+      if (field.contains("alias")) flag += ",--" + field["alias"].get<std::string>();
       std::replace(flag.begin(), flag.end(), '_', '-');
       const bool is_flag = field["default"].is_boolean();
       const std::string help =

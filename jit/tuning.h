@@ -19,4 +19,14 @@ struct Tuned {
 // By the problem's manifest entry.
 using Tuning = std::multimap<std::string, Tuned>;
 
+// Calls visit(tuned) for each size of one problem on one architecture.
+template <class Visit>
+void for_each_tuned(const Tuning& tuning, const std::string& entry,
+                    const Architecture& architecture, const Visit& visit) {
+  const auto [first, end] = tuning.equal_range(entry);
+  for (auto at = first; at != end; ++at) {
+    if (at->second.architecture == &architecture) visit(at->second);
+  }
+}
+
 }  // namespace lathe::jit

@@ -6,14 +6,15 @@
  *   [total] or [1, total]  with cu_seqlens: sequence n has the tokens from cu_seqlens[n] up to
  *                          cu_seqlens[n + 1]. Outputs of tokens in no sequence are left alone.
  *
- * States are dense, one for each sequence, or lie in a pool. Both ops have the same fields for
- * that: initial_state, final_state  each optional; they may be the very same view pool in place of
- * those two: [slots, ...] indices                     with pool: the slot to start from,
- * [sequences] or [sequences, drafts] write_indices               optional, likewise: the slot to
- * store to; by default, indices. With two axes, the state after token t goes to [n, t]. accepted
- * optional [sequences]: start from draft max(accepted[n] - 1, 0) has_initial_state optional bool
- * [sequences]: where false, start from zero unread first_valid_slot            an index below it,
- * or past the pool, is padding
+ * States are dense, one for each sequence, or lie in a pool. Both structs have these fields:
+ * - initial_state, final_state: each optional; they may be the very same view.
+ * - pool: in place of those two, [slots, ...].
+ * - indices: with pool, the slot to start from; [sequences] or [sequences, drafts].
+ * - write_indices: optional, likewise; the slot to store to, and by default indices. With two axes,
+ *   the state after token t goes to [n, t].
+ * - accepted: optional [sequences]; start from draft max(accepted[n] - 1, 0).
+ * - has_initial_state: optional bool [sequences]; where false, start from zero and read nothing.
+ * - first_valid_slot: an index below it, or past the pool, is padding.
  *
  * Indices are int32 or int64, have any strides, and are read on the device only. A sequence with no
  * slot to start from gives zeros and touches no state, unless it starts from zero and has a slot to

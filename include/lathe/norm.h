@@ -35,14 +35,13 @@ typedef struct lathe_norm_args {
   lathe_tensor mean;         /* optional output statistic, LayerNorm only */
   lathe_tensor variance;     /* optional output statistic, LayerNorm only */
   double eps;
-  int32_t axes;          /* how many trailing axes are normalised; 0 means 1 */
-  int32_t weight_offset; /* nonzero: scale by 1 + weight */
-  int32_t gate_mode;     /* a lathe_gate */
-  int32_t rounding;      /* a lathe_rounding */
-  int32_t
-      batch_invariant; /* nonzero: a row's bits do not depend on the other rows or their count */
-  int32_t reserved;    /* zero */
-  const char* config;  /* NULL, or one of the configs that lathe_explain lists, to force it */
+  int32_t axes;            /* how many trailing axes are normalised; 0 means 1 */
+  int32_t weight_offset;   /* nonzero: scale by 1 + weight */
+  int32_t gate_mode;       /* a lathe_gate */
+  int32_t rounding;        /* a lathe_rounding */
+  int32_t batch_invariant; /* nonzero: a row's bits do not depend on the other rows */
+  int32_t reserved;        /* zero */
+  const char* config;      /* NULL, or one of the configs that lathe_explain lists, to force it */
 } lathe_norm_args;
 
 typedef struct lathe_norm_backward_args {
@@ -55,10 +54,9 @@ typedef struct lathe_norm_backward_args {
   lathe_tensor mean;      /* statistic, LayerNorm only */
   lathe_tensor variance;  /* statistic, LayerNorm only */
   lathe_tensor dx;        /* optional output, like x */
-  lathe_tensor
-      dweight;        /* optional output parameter; overwritten, with zeros if there are no rows */
-  lathe_tensor dbias; /* likewise */
-  double eps;         /* used with variance alone */
+  lathe_tensor dweight;   /* optional output parameter; overwritten, with zeros if no rows */
+  lathe_tensor dbias;     /* likewise */
+  double eps;             /* used with variance alone */
   int32_t axes;
   int32_t weight_offset;
   int32_t batch_invariant; /* holds for dx */

@@ -57,9 +57,8 @@ void launch_for_slots(jit::Runtime& runtime, const Args& args, CUstream stream) 
   const SlotProblem problem = examine(args, ops::Data::needed, params);
   if (problem.requests == 0) return;
   const jit::DeviceScope scope(stream, args.state.data);
-  const ops::Plan planned = ops::plan_for(problem, scope.device().target(), args.config);
   ops::ReadyLaunches launches;
-  ops::make_ready(runtime, scope, problem, args.config, planned, launches);
+  ops::PlannedCall(runtime, scope, problem, args.config).make_ready(launches);
   launches[0](&params, stream);
 }
 

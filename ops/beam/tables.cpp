@@ -14,8 +14,7 @@ SlotLayout checked_layout(std::int64_t beams, std::int64_t max_length) {
 
 void Tables::require(const ops::Argument& argument, int least_rank, int most_rank,
                      const char* axes) const {
-  ops::check_optional(argument, data_);
-  ops::require(argument);
+  ops::check_required(argument, data_);
   ops::require_rank(argument, least_rank, most_rank, axes);
 }
 
@@ -32,7 +31,7 @@ Table Tables::view(const ops::Argument& argument, std::span<const std::int64_t> 
               argument.dtype() == DType::i64};
   for (int axis = merged; axis < tensor.rank; ++axis)
     table.strides[1 + axis - merged] = tensor.shape[axis] == 1 ? 0 : tensor.strides[axis] * element;
-  overlaps.add(ops::Region::of(argument, access == Access::write));
+  overlaps.add(argument, access);
   return table;
 }
 

@@ -6,7 +6,7 @@
 
 namespace lathe::beam {
 
-enum class Access { read, write };
+using ops::Access;
 
 class Tables {
  public:

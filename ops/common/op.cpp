@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <nlohmann/json.hpp>
 
 #include "jit/error.h"
 #include "ops/common/dtype.h"
+#include "ops/common/json.h"
 
 namespace lathe::ops {
 
@@ -21,18 +21,20 @@ DType Spec::dtype(std::string_view field) const {
   return static_cast<DType>(value == Field::kSame ? (*this)["dtype"] : value);
 }
 
+Json value_json(const Field& field, std::int64_t value) {
+  if (field.kind == Field::Kind::flag) return value != 0;
+  if (field.kind == Field::Kind::choice) return field.choices[value];
+  if (value == Field::kSame) return "same";
+  if (field.kind == Field::Kind::integer) return value;
+  return value == 0 ? "none" : name_of(static_cast<DType>(value));
+}
+
 std::string Spec::entry() const {
-  using Json = nlohmann::ordered_json;
   Json entry{{"op", op->name}};
   for (std::size_t i = 0; i < values.size(); ++i) {
     const Field& field = op->fields[i];
-    const std::int64_t value = values[i];
-    if (field.run_time || value == field.fallback) continue;
-    Json& written = entry[field.name] = value;
-    if (field.kind == Field::Kind::flag) written = value != 0;
-    if (field.kind == Field::Kind::choice) written = field.choices[value];
-    if (field.kind == Field::Kind::dtype || field.kind == Field::Kind::parameter)
-      written = value == 0 ? "none" : name_of(dtype(field.name));
+    if (!field.run_time && values[i] != field.fallback)
+      entry[field.name] = value_json(field, values[i]);
   }
   if (!config.empty()) entry["config"] = config;
   return entry.dump(-1, ' ', true, Json::error_handler_t::replace);

@@ -32,6 +32,7 @@ struct Field {
   std::span<const char* const> choices = {};  // the value is the index
   bool run_time = false;                      // never compiled in, so not part of a manifest
   std::int64_t most_tuned = max;              // of a run-time integer
+  const char* alias = nullptr;                // its name in the C API, where that is another
 };
 
 struct Op;

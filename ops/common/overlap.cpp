@@ -46,12 +46,13 @@ bool clash(const Region& a, const Region& b) {
 
 }  // namespace
 
-Region Region::of(const Argument& argument, bool written) {
+Region Region::of(const Argument& argument, Access access) {
   struct Axis {
     std::int64_t stride;
     std::int64_t count;
   };
   const lathe_tensor& tensor = argument.tensor;
+  const bool written = access == Access::write;
   Region region = dense(argument.name, tensor.data, size_of(argument.dtype()), written);
   std::array<Axis, LATHE_MAX_RANK> axes{};
   int count = 0;

@@ -25,7 +25,7 @@ struct Region {
   }
 
   // Of a well-formed tensor. If it has more than two strides, the runs take in the narrowest gaps.
-  static Region of(const Argument& argument, bool written);
+  static Region of(const Argument& argument, Access access);
 
   std::int64_t token_bytes() const { return (inner_count - 1) * inner_stride + run_bytes; }
   std::uintptr_t end() const { return start + (outer_count - 1) * outer_stride + token_bytes(); }
@@ -40,11 +40,15 @@ lathe_tensor workspace_view(void* workspace, std::size_t bytes);
 class OverlapCheck {
  public:
   // Without data, there is nothing to check.
-  explicit OverlapCheck(Data data = Data::needed) : data_(data) {}
+  explicit OverlapCheck(Data data) : data_(data) {}
 
   // Fails if this region clashes with itself or with one added before. Views that interleave, such
   // as q and k in one packed buffer, do not clash.
   void add(const Region& region);
+  // The same for a well-formed tensor, which may be absent.
+  void add(const Argument& argument, Access access) {
+    if (data_ == Data::needed && argument.present()) add(Region::of(argument, access));
+  }
 
   // Also fails if it is too small or misaligned.
   void add_workspace(void* workspace, std::size_t given, std::size_t needed);

@@ -7,18 +7,17 @@
 
 #include <algorithm>
 #include <chrono>
-#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "cache/files.h"
+#include "ops/common/json.h"
 
 namespace lathe::ops {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::json;
-
-constexpr std::size_t kMaxBytes = std::size_t{1} << 20;  // of any manifest
+// Its objects are equal whatever the order of their keys.
+using Unordered = nlohmann::json;
 
 // The kernel drops it when its owner dies. One that has stopped only costs the others a warning.
 class FileLock {
@@ -60,28 +59,28 @@ class FileLock {
 };
 
 // Discarded if it is no JSON.
-Json parsed(const std::string& text) {
-  const auto is_shallow = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > 32) throw std::runtime_error("it nests too deeply");
+Unordered parsed(const std::string& text) {
+  const auto is_shallow = [](int depth, Unordered::parse_event_t /*event*/, Unordered& /*value*/) {
+    if (depth > kMaxNesting) throw std::runtime_error("it nests too deeply");
     return true;
   };
-  return Json::parse(text, is_shallow, false, true);
+  return Unordered::parse(text, is_shallow, false, true);
 }
 
 // The text is added to, not written anew, so that a person's comments and layout stay.
 std::string with_entry(const std::string& text, const std::string& list, const std::string& entry) {
-  Json wanted = parsed(text);
-  if (!wanted.is_object() || wanted.value("version", Json()) != 1 ||
-      !wanted.value(list, Json::array()).is_array()) {
+  Unordered wanted = parsed(text);
+  if (!wanted.is_object() || wanted.value("version", Unordered()) != 1 ||
+      !wanted.value(list, Unordered::array()).is_array()) {
     throw std::runtime_error("it is no manifest of version 1 in UTF-8");
   }
   const bool has_list = wanted.contains(list);
-  Json& entries = wanted[list];
-  if (std::ranges::count(entries, Json::parse(entry)) > 0) return text;
+  Unordered& entries = wanted[list];
+  if (std::ranges::count(entries, Unordered::parse(entry)) > 0) return text;
   const std::string added = has_list ? "\n    " + entry + (entries.empty() ? "\n  " : ",")
                                      : "\n  \"" + list + "\": [\n    " + entry + "\n  ],";
-  if (!has_list) entries = Json::array();
-  entries.insert(entries.begin(), Json::parse(entry));
+  if (!has_list) entries = Unordered::array();
+  entries.insert(entries.begin(), Unordered::parse(entry));
   // The right place is the one that gives the wanted document. Others may be in comments or
   // strings.
   const std::string landmark = has_list ? "\"" + list + "\"" : "{";
@@ -107,10 +106,10 @@ void record(jit::Runtime& runtime, const char* list, const std::string& entry) {
       throw std::runtime_error("it is no plain file");
     cache::make_directories(path.parent_path(), fs::perms::all);
     const FileLock lock(path);
-    const std::string before = cache::read_file(path, kMaxBytes);
+    const std::string before = cache::read_file(path, kMaxDocumentBytes);
     const std::string after = with_entry(
         before.empty() ? "{\n  \"version\": 1,\n  \"ops\": []\n}\n" : before, list, entry);
-    if (after.size() > kMaxBytes) throw std::runtime_error("it would be larger than 1 MiB");
+    if (after.size() > kMaxDocumentBytes) throw std::runtime_error("it would be larger than 1 MiB");
     if (after != before) cache::write_file_atomically(path, after);
   } catch (const std::runtime_error& error) {
     runtime.binaries().log(LATHE_LOG_WARNING,

@@ -45,15 +45,13 @@ struct CheckedCall {
   [[gnu::noinline]] void make_ready(jit::Runtime& runtime, const jit::DeviceScope& scope,
                                     const CallSite& site) {
     runtime_id = 0;
-    const jit::Target target = scope.device().target();
-    const char* wanted = wanted_config(runtime, problem, target, site.config);
-    const auto config = config_for(problem, *target.architecture, wanted);
-    const Plan planned = plan(problem, config, target);
+    const PlannedCall planned(runtime, scope, problem, site.config);
     if (site.workspace != nullptr)
-      require_workspace(site.workspace->data, site.workspace->shape[0], planned.workspace_bytes);
-    if constexpr (requires { adopt(params, problem, config); }) adopt(params, problem, config);
-    count = planned.count;
-    ops::make_ready(runtime, scope, problem, wanted, planned, launches);
+      require_workspace(site.workspace->data, site.workspace->shape[0], planned.workspace_bytes());
+    if constexpr (requires { adopt(params, problem, planned.config()); })
+      adopt(params, problem, planned.config());
+    count = planned.launch_count();
+    planned.make_ready(launches);
     runtime_id = site.config == nullptr ? runtime.id() : 0;
     context_id = scope.context_id();
   }

@@ -10,21 +10,12 @@ namespace lathe::ops {
 // Null if the tuning has none. The spec must be canonical.
 inline const char* tuned_config(const jit::Tuning& tuning, const Spec& spec,
                                 const jit::Target& target) {
-  const auto [first, end] = tuning.equal_range(spec.entry());
   const std::vector<std::int64_t> sizes = spec.rounded_sizes();
-  for (auto at = first; at != end; ++at) {
-    if (at->second.architecture == target.architecture && at->second.sizes == sizes)
-      return at->second.config.c_str();
-  }
-  return nullptr;
-}
-
-// The config that the caller forces, or else a tuned one, or else null.
-template <class Problem>
-const char* wanted_config(const jit::Runtime& runtime, const Problem& problem,
-                          const jit::Target& target, const char* forced) {
-  if (forced != nullptr || runtime.tuning().empty()) return forced;
-  return tuned_config(runtime.tuning(), spec_of(problem), target);
+  const char* config = nullptr;
+  jit::for_each_tuned(tuning, spec.entry(), *target.architecture, [&](const jit::Tuned& tuned) {
+    if (config == nullptr && tuned.sizes == sizes) config = tuned.config.c_str();
+  });
+  return config;
 }
 
 using ReadyLaunches = std::array<jit::ReadyLaunch, Plan::kMaxLaunches>;
@@ -45,6 +36,42 @@ void make_ready(jit::Runtime& runtime, const jit::DeviceScope& scope, const Prob
   });
 }
 
+// A call's plan for the scope's GPU: with the config that the caller forces, or else a tuned one,
+// or else the planner's.
+template <class Problem>
+class PlannedCall {
+ public:
+  PlannedCall(jit::Runtime& runtime, const jit::DeviceScope& scope, const Problem& problem,
+              const char* forced)
+      : runtime_(runtime),
+        scope_(scope),
+        problem_(problem),
+        target_(scope.device().target()),
+        wanted_(forced != nullptr || runtime.tuning().empty()
+                    ? forced
+                    : tuned_config(runtime.tuning(), spec_of(problem), target_)),
+        config_(config_for(problem, *target_.architecture, wanted_)),
+        plan_(plan(problem, config_, target_)) {}
+
+  const jit::Target& target() const { return target_; }
+  const auto& config() const { return config_; }
+  std::size_t launch_count() const { return plan_.count; }
+  std::size_t workspace_bytes() const { return plan_.workspace_bytes; }
+
+  void make_ready(std::span<jit::ReadyLaunch> launches) const {
+    ops::make_ready(runtime_, scope_, problem_, wanted_, plan_, launches);
+  }
+
+ private:
+  jit::Runtime& runtime_;
+  const jit::DeviceScope& scope_;
+  const Problem& problem_;
+  jit::Target target_;
+  const char* wanted_;
+  decltype(choose(problem_, *target_.architecture)) config_;
+  Plan plan_;
+};
+
 // As sweep_plans, with the plans that tuning may put in their place. It calls visit(plan, config).
 template <class Problem, class Visit>
 void sweep_served_plans(const jit::Runtime& runtime, const Problem& problem, std::int64_t max_count,
@@ -54,13 +81,13 @@ void sweep_served_plans(const jit::Runtime& runtime, const Problem& problem, std
   };
   sweep(problem, max_count, forced);
   if (forced != nullptr || runtime.tuning().empty()) return;
-  const auto [first, end] = runtime.tuning().equal_range(spec_of(problem).entry());
-  for (auto at = first; at != end; ++at) {
+  const auto sweep_tuned = [&](const jit::Tuned& tuned) {
     std::int64_t most = 1;
-    for (const std::int64_t size : at->second.sizes) most *= size;
-    if (at->second.architecture == target.architecture)
-      sweep(problem, std::min(most, max_count), at->second.config.c_str());
-  }
+    for (const std::int64_t size : tuned.sizes) most *= size;
+    sweep(problem, std::min(most, max_count), tuned.config.c_str());
+  };
+  jit::for_each_tuned(runtime.tuning(), spec_of(problem).entry(), *target.architecture,
+                      sweep_tuned);
 }
 
 }  // namespace lathe::ops

@@ -1,5 +1,8 @@
 #include "ops/common/tensor.h"
 
+#include <algorithm>
+#include <array>
+
 #include "ops/common/dtype.h"
 
 namespace lathe::ops {
@@ -77,6 +80,13 @@ void require_shape(const Argument& argument, std::span<const std::int64_t> expec
     reject(argument.name, " must have the shape ", shape_text(expected), " (", reason, "), got ",
            shape_text(shape));
   }
+}
+
+void require_shape(const Argument& argument, std::span<const std::int64_t> leading,
+                   std::initializer_list<std::int64_t> rest, const char* reason) {
+  std::array<std::int64_t, LATHE_MAX_RANK> shape{};
+  std::ranges::copy(rest, std::ranges::copy(leading, shape.begin()).out);
+  require_shape(argument, std::span(shape).first(leading.size() + rest.size()), reason);
 }
 
 void require_rank(const Argument& argument, int least, int most, const char* axes) {

@@ -13,6 +13,10 @@ namespace lathe::ops {
 // Whether a call will touch its tensors, or only asks about their shapes.
 enum class Data { needed, ignored };
 
+enum class Access { read, write };
+
+inline bool is_present(const lathe_tensor& tensor) { return tensor.dtype != LATHE_DTYPE_NONE; }
+
 // A run of dtypes that an argument may have.
 struct DTypes {
   DType first;
@@ -36,7 +40,7 @@ struct Argument {
   const DTypes& accepted = kReals;
 
   DType dtype() const { return static_cast<DType>(tensor.dtype); }
-  bool present() const { return tensor.dtype != LATHE_DTYPE_NONE; }
+  bool present() const { return is_present(tensor); }
   std::span<const std::int64_t> shape() const {
     return {tensor.shape, static_cast<std::size_t>(tensor.rank)};
   }
@@ -55,9 +59,17 @@ inline std::int64_t check_optional(const Argument& argument, Data data) {
 }
 
 void require(const Argument& argument);
+
+inline void check_required(const Argument& argument, Data data) {
+  check_optional(argument, data);
+  require(argument);
+}
+
 void require_dtype(const Argument& argument, DType expected, const char* reason);
 void require_shape(const Argument& argument, std::span<const std::int64_t> expected,
                    const char* reason);
+void require_shape(const Argument& argument, std::span<const std::int64_t> leading,
+                   std::initializer_list<std::int64_t> rest, const char* reason);
 
 void require_rank(const Argument& argument, int least, int most, const char* axes);
 

@@ -11,13 +11,6 @@ std::int64_t byte_stride(const ops::Argument& argument, int axis) {
   return steps ? tensor.strides[axis] * size_of(argument.dtype()) : 0;
 }
 
-void require_sizes(const ops::Argument& argument, std::span<const std::int64_t> leading,
-                   Batch::Shape rest, const char* reason) {
-  std::array<std::int64_t, LATHE_MAX_RANK> shape{};
-  std::copy(rest.begin(), rest.end(), std::copy(leading.begin(), leading.end(), shape.begin()));
-  ops::require_shape(argument, {shape.data(), leading.size() + rest.size()}, reason);
-}
-
 void check_combination(const StateFields& fields) {
   if (fields.pool.present()) {
     if (fields.initial_state.present() || fields.final_state.present()) {
@@ -70,9 +63,12 @@ int bounded(std::int64_t size, std::int64_t most, const char* tensor, const char
 
 Batch::Batch(const ops::Argument& first, int own_axes, const char* axes, const StateFields& fields,
              ops::Data data)
-    : first_(first), fields_(fields), data_(data), token_axes_(first.tensor.rank - own_axes) {
-  ops::check_optional(first, data);
-  ops::require(first);
+    : first_(first),
+      fields_(fields),
+      data_(data),
+      token_axes_(first.tensor.rank - own_axes),
+      overlaps_(data) {
+  ops::check_required(first, data);
   ops::require_rank(first, own_axes + 1, own_axes + 2, axes);
   const std::int64_t* shape = first.tensor.shape;
   problem_ = {shape[0], shape[0], token_axes_ == 2 ? shape[1] : 1, true};
@@ -100,8 +96,7 @@ Batch::Batch(const ops::Argument& first, int own_axes, const char* axes, const S
 }
 
 std::int64_t Batch::own_size(const ops::Argument& argument, int axis) const {
-  ops::check_optional(argument, data_);
-  ops::require(argument);
+  ops::check_required(argument, data_);
   if (argument.tensor.rank != first_.tensor.rank) {
     reject(argument.name, " must have ", first_.tensor.rank, " axes, as ", first_.name,
            " has, got the shape ", ops::shape_text(argument.shape()));
@@ -112,17 +107,11 @@ std::int64_t Batch::own_size(const ops::Argument& argument, int axis) const {
 TokenView Batch::tokens(const ops::Argument& argument, Shape own, const char* reason) {
   ops::check_optional(argument, data_);
   if (!argument.present()) return {};
-  require_sizes(argument, first_.shape().first(token_axes_), own, reason);
+  ops::require_shape(argument, first_.shape().first(token_axes_), own, reason);
   const bool packed = fields_.cu_seqlens.present();
   return {static_cast<char*>(argument.tensor.data), packed ? 0 : byte_stride(argument, 0),
           packed || token_axes_ == 2 ? byte_stride(argument, token_axes_ - 1) : 0,
           byte_stride(argument, token_axes_)};
-}
-
-void Batch::claim(const ops::Argument& argument, Access access) {
-  if (data_ == ops::Data::needed && argument.present()) {
-    overlaps_.add(ops::Region::of(argument, access == Access::write));
-  }
 }
 
 void Batch::needs_alignment(const ops::Argument& argument) {
@@ -142,7 +131,7 @@ void Batch::check_state(const ops::Argument& state, Shape shape, const char* rea
   if (!state.present()) return;
   const bool pooled = &state == &fields_.pool && state.tensor.rank > 0;
   const std::int64_t count = pooled ? state.tensor.shape[0] : problem_.sequences;
-  require_sizes(state, {&count, 1}, shape, reason);
+  ops::require_shape(state, {&count, 1}, shape, reason);
   if (count > kMaxSlots) reject("pool may have up to ", kMaxSlots, " slots, got ", count);
   if (state_dtype_ != DType::none) ops::require_dtype(state, state_dtype_, "that of initial_state");
   state_dtype_ = state.dtype();

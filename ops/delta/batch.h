@@ -9,7 +9,7 @@
 
 namespace lathe::delta {
 
-enum class Access { read, write };
+using ops::Access;
 
 // The fields of an op's struct that place its sequences and states.
 struct StateFields {
@@ -78,7 +78,7 @@ class Batch {
   TokenView tokens(const ops::Argument& argument, Shape own, const char* reason);
 
   // Outputs must not overlap it, nor it them if it is written.
-  void claim(const ops::Argument& argument, Access access);
+  void claim(const ops::Argument& argument, Access access) { overlaps_.add(argument, access); }
 
   // The states have this shape after their first axis. `otherwise` is the dtype if there are none.
   Sequences states(Shape shape, const char* reason, DType otherwise);

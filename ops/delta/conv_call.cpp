@@ -8,8 +8,7 @@ namespace {
 // Returns the width.
 int check_filters(const ops::Argument& weight, const ops::Argument& bias, std::int64_t channels,
                   ops::Data data) {
-  ops::check_optional(weight, data);
-  ops::require(weight);
+  ops::check_required(weight, data);
   ops::require_rank(weight, 2, 3, "[channels, width] or [channels, 1, width]");
   const std::int64_t width = weight.shape().back();
   if (width < 2 || width > kMaxWidth) {

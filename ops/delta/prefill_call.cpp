@@ -34,18 +34,16 @@ void launch_prefill(jit::Runtime& runtime, const lathe_gated_delta_args& args, C
   const PrefillProblem problem = examine(args, rule);
   if (problem.sequences == 0) return;
   const jit::DeviceScope scope(stream, args.q.data);
-  const jit::Target target = scope.device().target();
-  const char* wanted = ops::wanted_config(runtime, problem, target, args.config);
-  const PrefillChoice choice = ops::config_for(problem, *target.architecture, wanted);
-  const ops::Plan planned = plan(problem, choice, target);
+  const ops::PlannedCall planned(runtime, scope, problem, args.config);
+  const PrefillChoice& choice = planned.config();
   rule.batch().overlaps().add_workspace(args.workspace, args.workspace_bytes,
-                                        planned.workspace_bytes);
+                                        planned.workspace_bytes());
 
   // The recurrent kernel takes just the first member.
   PrefillParams params{};
   params.rule = rule.params();
   if (choice.recurrent == 0) {
-    const WorkspaceLayout layout = lay_out(problem, choice, target);
+    const WorkspaceLayout layout = lay_out(problem, choice, planned.target());
     const Sequences& all = params.rule.sequences;
     auto* workspace = static_cast<char*>(args.workspace);
     params.schedule = reinterpret_cast<Schedule*>(workspace);
@@ -56,10 +54,8 @@ void launch_prefill(jit::Runtime& runtime, const lathe_gated_delta_args& args, C
     if (choice.chunked.moves_boxes()) map_panels(params, problem.shape);
   }
   ops::ReadyLaunches launches;
-  ops::make_ready(runtime, scope, problem, wanted, planned, launches);
-  for (std::size_t i = 0; i < planned.count; ++i) {
-    launches[i](&params, stream);
-  }
+  planned.make_ready(launches);
+  for (std::size_t i = 0; i < planned.launch_count(); ++i) launches[i](&params, stream);
 }
 
 }  // namespace lathe::delta

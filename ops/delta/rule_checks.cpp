@@ -9,7 +9,7 @@ static_assert(static_cast<int>(GateForm::linear) == LATHE_GATES_LINEAR &&
               static_cast<int>(GateForm::raw) == LATHE_GATES_RAW);
 
 void check_options(const lathe_gated_delta_args& args) {
-  const auto given = [](const lathe_tensor& tensor) { return tensor.dtype != LATHE_DTYPE_NONE; };
+  using ops::is_present;
   if (args.gate_form < LATHE_GATES_LOG || args.gate_form > LATHE_GATES_RAW) {
     reject("gate_form must be a lathe_gate_form, got ", args.gate_form);
   }
@@ -20,8 +20,8 @@ void check_options(const lathe_gated_delta_args& args) {
   if (!std::isfinite(static_cast<float>(args.scale)))
     reject("scale must be finite, got ", args.scale);
   if (args.gate_form == LATHE_GATES_RAW) {
-    if (!given(args.g) || !given(args.A_log)) reject("raw gates need g and A_log");
-  } else if (given(args.A_log) || given(args.dt_bias) || args.double_beta != 0) {
+    if (!is_present(args.g) || !is_present(args.A_log)) reject("raw gates need g and A_log");
+  } else if (is_present(args.A_log) || is_present(args.dt_bias) || args.double_beta != 0) {
     reject("A_log, dt_bias and double_beta need the gate_form raw");
   }
 }

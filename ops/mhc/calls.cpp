@@ -11,15 +11,14 @@ namespace {
 using ops::Argument;
 using Sizes = std::initializer_list<std::int64_t>;
 
-enum class Access { read, write };
+using ops::Access;
 
 // Checks each tensor against the residual, and all against each other.
 class Tensors {
  public:
   Tensors(Kind kind, const lathe_tensor& residual, ops::Data data) : overlaps(data), data_(data) {
     const Argument argument{"residual", residual, ops::kHalves};
-    ops::check_optional(argument, data);
-    ops::require(argument);
+    ops::check_required(argument, data);
     ops::require_rank(argument, 2, LATHE_MAX_RANK, "[tokens..., streams, hidden]");
     token_axes_ = argument.shape().first(residual.rank - 2);
     shape = checked_shape(kind, argument.shape().back(), residual.shape[residual.rank - 2],
@@ -33,10 +32,7 @@ class Tensors {
   Tokens per_token(const Argument& argument, bool used, Sizes own, int dense, Access access,
                    const lathe_tensor& partner) {
     if (!admit(argument, used)) return {};
-    std::array<std::int64_t, LATHE_MAX_RANK> sizes{};
-    std::ranges::copy(own, std::ranges::copy(token_axes_, sizes.begin()).out);
-    ops::require_shape(argument, std::span(sizes).first(token_axes_.size() + own.size()),
-                       "from residual");
+    ops::require_shape(argument, token_axes_, own, "from residual");
     if (tokens == 0) return {};
     ops::require_contiguous(argument, dense);
     const lathe_tensor& tensor = argument.tensor;
@@ -49,7 +45,7 @@ class Tensors {
                       static_cast<u32>(stride)};
     ops::require_aligned(argument, dense,
                          own.size() == 1 && element == 4 ? 4 * shape.streams : kWordBytes);
-    ops::Region region = ops::Region::of(argument, access == Access::write);
+    ops::Region region = ops::Region::of(argument, access);
     region.in_place = tensor.data == partner.data;
     overlaps.add(region);
     return view;
@@ -60,7 +56,7 @@ class Tensors {
     ops::require_shape(argument, sizes, "from residual");
     ops::require_contiguous(argument, argument.tensor.rank);
     ops::require_aligned(argument, argument.tensor.rank, alignment);
-    overlaps.add(ops::Region::of(argument, false));
+    overlaps.add(argument, Access::read);
   }
 
   Shape shape{};
@@ -120,7 +116,7 @@ Problem examine(Kind kind, const lathe_mhc_args& a, ops::Data data, Params& para
   all.parameter({"fn", a.fn, kSingles}, projects, {shape.rows(), n * h}, kWordBytes);
   all.parameter({"base", a.base, kSingles}, projects, {shape.rows()}, 4);
   all.parameter({"scale", a.scale, kSingles}, projects, {gates ? 3 : 1}, 4);
-  all.parameter({"weight", a.weight, kHalves}, projects && a.weight.dtype != LATHE_DTYPE_NONE, {h},
+  all.parameter({"weight", a.weight, kHalves}, projects && ops::is_present(a.weight), {h},
                 kWordBytes);
   params.residual_out =
       all.per_token({"residual_out", a.residual_out, kHalves}, mixes, {n, h}, 1, write, a.residual);

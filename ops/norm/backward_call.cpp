@@ -106,16 +106,15 @@ void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_backward_args& ar
   if (!writes_gradients && (options.dx == 0 || problem.rows == 0)) return;
 
   const jit::DeviceScope scope(stream, problem.rows > 0 ? args.x.data : first_gradient);
-  const jit::Target target = scope.device().target();
-  const char* wanted = ops::wanted_config(runtime, problem, target, args.config);
-  const BackwardConfig config = ops::config_for(problem, *target.architecture, wanted);
-  const ops::Plan planned = plan(problem, config, target);
-  call.rows.overlaps().add_workspace(args.workspace, args.workspace_bytes, planned.workspace_bytes);
+  const ops::PlannedCall planned(runtime, scope, problem, args.config);
+  const BackwardConfig& config = planned.config();
+  call.rows.overlaps().add_workspace(args.workspace, args.workspace_bytes,
+                                     planned.workspace_bytes());
 
   const SumParams sum{.partials = static_cast<Word*>(args.workspace),
                       .first = static_cast<char*>(first_gradient),
                       .second = static_cast<char*>(args.dbias.data),
-                      .parts = count_parts(problem, config, target),
+                      .parts = count_parts(problem, config, planned.target()),
                       .words = static_cast<u32>(partial_words(problem)),
                       .hidden = static_cast<u32>(problem.hidden),
                       .padded_hidden = static_cast<u32>(config.layout.padded_hidden())};
@@ -125,10 +124,10 @@ void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_backward_args& ar
       static_cast<Word*>(args.workspace) + u64{sum.parts} * sum.words * options.dweight;
   // With no rows, the plan is the sum alone, which then writes zeros.
   ops::ReadyLaunches launches;
-  ops::make_ready(runtime, scope, problem, wanted, planned, launches);
-  if (planned.count == 2) launches[0](&call.params, stream);
-  launches.at(planned.count - 1)(writes_gradients ? static_cast<const void*>(&sum) : &call.params,
-                                 stream);
+  planned.make_ready(launches);
+  if (planned.launch_count() == 2) launches[0](&call.params, stream);
+  launches.at(planned.launch_count() - 1)(
+      writes_gradients ? static_cast<const void*>(&sum) : &call.params, stream);
 }
 
 }  // namespace lathe::norm

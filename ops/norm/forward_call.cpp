@@ -12,7 +12,7 @@ static_assert(static_cast<int>(Gate::silu) == LATHE_GATE_SILU &&
               static_cast<int>(Gate::silu_before) == LATHE_GATE_SILU_BEFORE);
 
 void check_options(Kind kind, const lathe_norm_args& args) {
-  const auto given = [](const lathe_tensor& tensor) { return tensor.dtype != LATHE_DTYPE_NONE; };
+  using ops::is_present;
   check_eps(args.eps);
   if (args.gate_mode < LATHE_GATE_NONE || args.gate_mode > LATHE_GATE_SILU_BEFORE) {
     reject("gate_mode must be a lathe_gate, got ", args.gate_mode);
@@ -21,12 +21,13 @@ void check_options(Kind kind, const lathe_norm_args& args) {
     reject("rounding must be a lathe_rounding, got ", args.rounding);
   }
   if (args.reserved != 0) reject("reserved must be zero");
-  if (given(args.gate) != (args.gate_mode != LATHE_GATE_NONE)) {
+  if (is_present(args.gate) != (args.gate_mode != LATHE_GATE_NONE)) {
     reject("gate and gate_mode must be given together");
   }
-  if (given(args.residual_out) && !given(args.residual)) reject("residual_out needs residual");
-  if (args.weight_offset != 0 && !given(args.weight)) reject("weight_offset needs weight");
-  if (kind == Kind::rms && (given(args.mean) || given(args.variance))) {
+  if (is_present(args.residual_out) && !is_present(args.residual))
+    reject("residual_out needs residual");
+  if (args.weight_offset != 0 && !is_present(args.weight)) reject("weight_offset needs weight");
+  if (kind == Kind::rms && (is_present(args.mean) || is_present(args.variance))) {
     reject("mean and variance belong to LayerNorm; RMSNorm saves rstd");
   }
 }

@@ -107,7 +107,12 @@ ops::Op forward_op(Kind kind) {
   return ops::make_op<forward_problem>(
       forward_name(kind), kind == Kind::rms ? "RMSNorm" : "LayerNorm",
       fields_with({{"bias", FieldKind::parameter, bias_by_default(kind), "dtype of the bias"},
-                   {"gate", FieldKind::choice, 0, "the gate's activation", 0, kGates},
+                   {.name = "gate",
+                    .kind = FieldKind::choice,
+                    .fallback = 0,
+                    .help = "the gate's activation",
+                    .choices = kGates,
+                    .alias = "gate_mode"},
                    {"rounding", FieldKind::choice, 0, "twice rounds before the weight too", 0,
                     kRoundings}}));
 }

@@ -8,9 +8,8 @@ namespace lathe::norm {
 Rows::Rows(const ops::Argument& x, int axes, ops::Data data,
            std::initializer_list<ops::Argument> like_x,
            std::initializer_list<ops::Argument> parameters)
-    : x_(x), data_(data), axes_(axes == 0 ? 1 : axes) {
-  ops::check_optional(x, data);
-  ops::require(x);
+    : x_(x), data_(data), axes_(axes == 0 ? 1 : axes), overlaps_(data) {
+  ops::check_required(x, data);
   row_axes_ = axes_ < 0 ? -1 : x.tensor.rank - axes_;
   if (row_axes_ < 0) {
     reject("axes must be from 1 to the rank of x, ", x.tensor.rank, ", got ", axes_);
@@ -103,10 +102,9 @@ RowView Rows::like_x(const ops::Argument& argument, Access access) {
   const RowView view{static_cast<char*>(tensor.data), stride(token_axis_), stride(head_axis_)};
   const auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
   address_bits_ |= start | view.token_stride | view.head_stride;
-  if (data_ == ops::Data::needed) {
-    overlaps_.add({argument.name, start, hidden_ * size, tokens_, view.token_stride, heads_,
-                   view.head_stride, access == Access::write, true});
-  } else {
+  overlaps_.add({argument.name, start, hidden_ * size, tokens_, view.token_stride, heads_,
+                 view.head_stride, access == Access::write, true});
+  if (data_ == ops::Data::ignored) {
     // With more rows, the stride of an axis that now has a single position will count too.
     for (int axis = 0; axis < row_axes_; ++axis) {
       address_bits_ |= static_cast<std::uintptr_t>(tensor.strides[axis]) * size;
@@ -127,10 +125,8 @@ RowView Rows::parameter(const ops::Argument& argument, Access access) {
   } else {
     address_bits_ |= start | view.head_stride;
   }
-  if (data_ == ops::Data::needed) {
-    overlaps_.add({argument.name, start, hidden_ * size, heads, view.head_stride, 1, 0,
-                   access == Access::write, false});
-  }
+  overlaps_.add({argument.name, start, hidden_ * size, heads, view.head_stride, 1, 0,
+                 access == Access::write, false});
   return view;
 }
 
@@ -143,10 +139,7 @@ void* Rows::statistic(const ops::Argument& argument, Access access) {
            ops::shape_text(argument.shape()));
   }
   if (count > 0) ops::require_contiguous(argument, argument.tensor.rank);
-  if (data_ == ops::Data::needed) {
-    overlaps_.add(ops::Region::dense(argument.name, argument.tensor.data,
-                                     count * size_of(argument.dtype()), access == Access::write));
-  }
+  overlaps_.add(argument, access);
   return argument.tensor.data;
 }
 

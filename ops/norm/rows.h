@@ -9,7 +9,7 @@
 
 namespace lathe::norm {
 
-enum class Access { read, write };
+using ops::Access;
 
 // Every tensor but x may be absent, and then gives an empty view.
 class Rows {

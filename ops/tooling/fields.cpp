@@ -61,14 +61,6 @@ std::int64_t parse_integer(const Field& field, const Json& value) {
   return static_cast<std::int64_t>(number);
 }
 
-Json value_json(const Field& field, std::int64_t value) {
-  if (field.kind == Kind::flag) return value != 0;
-  for (const auto& [word, meaning] : words_of(field)) {
-    if (meaning == value) return word;
-  }
-  return value;
-}
-
 }  // namespace
 
 std::int64_t parse_value(const Field& field, const Json& value) {
@@ -103,6 +95,7 @@ Json list_ops() {
            {"default",
             field.fallback == Field::kRequired ? Json() : value_json(field, field.fallback)},
            {"run_time", field.run_time}});
+      if (field.alias != nullptr) fields.back()["alias"] = field.alias;
     }
     listed.push_back({{"name", op.name}, {"summary", op.summary}, {"fields", fields}});
   }

@@ -2,20 +2,19 @@
 #pragma once
 
 #include <cstddef>
-#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "jit/error.h"
 #include "lathe/tools.h"
+#include "ops/common/json.h"
 
 namespace lathe::tooling {
 
-using Json = nlohmann::ordered_json;
-
-constexpr std::size_t kMaxDocumentBytes = std::size_t{1} << 20;
-constexpr int kMaxNesting = 32;
+using ops::Json;
+using ops::kMaxDocumentBytes;
+using ops::kMaxNesting;
 
 // Takes a document as people save it: UTF-8 or UTF-16, with a BOM, CRLF or comments. Keys come back
 // in lower case. A key given twice is an error, since one of its values would be lost.

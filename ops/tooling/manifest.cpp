@@ -4,6 +4,7 @@
 
 #include "jit/error.h"
 #include "jit/text.h"
+#include "ops/tooling/combinations.h"
 #include "ops/tooling/fields.h"
 #include "ops/tooling/template_entry.h"
 
@@ -29,11 +30,34 @@ const ops::Op& op_named(const Json& value) {
   reject_unknown("op", name, names);
 }
 
+// The key that the entry has for this field, or null.
+const char* key_in(const Json& entry, const ops::Field& field) {
+  if (field.alias == nullptr || !entry.contains(field.alias))
+    return entry.contains(field.name) ? field.name : nullptr;
+  if (entry.contains(field.name))
+    reject("\"", field.alias, "\" is another name of \"", field.name, "\"; give only one");
+  return field.alias;
+}
+
+std::vector<std::int64_t> values_of(const ops::Op& op, const ops::Field& field, const Json& entry,
+                                    Use use) {
+  const char* key = key_in(entry, field);
+  if (key == nullptr) {
+    if (field.fallback == ops::Field::kRequired) reject(op.name, " needs \"", field.name, "\"");
+    return {field.fallback};
+  }
+  std::vector<std::int64_t> values;
+  for (const Json& value : listed(entry[key], key, use))
+    values.push_back(parse_value(field, value));
+  return values;
+}
+
 void expand_op(const ops::Op& op, const Json& entry, Use use, std::vector<ops::Spec>& specs) {
   std::vector<std::string_view> keys{"op"};
   for (const ops::Field& field : op.fields) {
     if (use == Use::problem || !field.run_time) {
       keys.emplace_back(field.name);
+      if (field.alias != nullptr) keys.emplace_back(field.alias);
     } else if (entry.contains(field.name)) {
       reject("\"", field.name, "\" has no place in a manifest: warm-up covers every value of it");
     }
@@ -42,30 +66,14 @@ void expand_op(const ops::Op& op, const Json& entry, Use use, std::vector<ops::S
   check_keys(entry, keys);
   const std::string config = entry.contains("config") ? text_at(entry, "config") : "";
 
-  std::vector<std::vector<std::int64_t>> choices;
-  std::size_t count = 1;
-  for (const ops::Field& field : op.fields) {
-    std::vector<std::int64_t>& values = choices.emplace_back();
-    if (!entry.contains(field.name)) {
-      if (field.fallback == ops::Field::kRequired) reject(op.name, " needs \"", field.name, "\"");
-      values.push_back(field.fallback);
-      continue;
-    }
-    for (const Json& value : listed(entry[field.name], field.name, use)) {
-      values.push_back(parse_value(field, value));
-    }
-    count = std::min(count * values.size(), kMaxSpecs + 1);
-  }
+  Combinations<std::int64_t> all;
+  for (const ops::Field& field : op.fields) all.add_list(values_of(op, field, entry, use));
+  const std::size_t count = all.count(kMaxSpecs);
   if (specs.size() + count > kMaxSpecs) {
     reject("the lists multiply out to more than ", kMaxSpecs, " problems");
   }
   for (std::size_t number = 0; number < count; ++number) {
-    ops::Spec& spec = specs.emplace_back(ops::Spec{&op, {}, config});
-    std::size_t period = count;
-    for (const std::vector<std::int64_t>& values : choices) {
-      period /= values.size();
-      spec.values.push_back(values[number / period % values.size()]);
-    }
+    const ops::Spec& spec = specs.emplace_back(ops::Spec{&op, all[number], config});
     // Planning refuses fields that do not go together, while their place is still known.
     op.plan(spec, jit::typical_target(jit::architectures().front()), nullptr);
   }

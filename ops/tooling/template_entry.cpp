@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "jit/text.h"
+#include "ops/tooling/combinations.h"
 
 namespace lathe::tooling {
 namespace {
@@ -83,32 +84,25 @@ void expand_template(const Json& entry, const std::filesystem::path& folder, Man
                              kept(text_at(entry, "entry")), headers.data(), headers.size(), nullptr,
                              0});
 
-  std::vector<std::vector<lathe_constant>> choices;
-  std::size_t count = 1;
+  Combinations<lathe_constant> all;
   for_each_at(entry, "constants", [&](const Json& constant) {
     check_keys(constant, {"name", "type", "value"});
-    if (choices.size() == user::kMaxConstants)
+    if (all.list_count() == user::kMaxConstants)
       reject("there may be up to ", user::kMaxConstants, " constants");
     const char* name = kept(text_at(constant, "name"));
     const lathe_dtype type = type_of(constant);
     const Json value = constant.value("value", Json::array());
-    std::vector<lathe_constant>& values = choices.emplace_back();
+    std::vector<lathe_constant> values;
     for (const Json& one : value.is_array() ? value : Json::array({value}))
       values.push_back(constant_of(name, type, one));
     if (values.empty()) reject("\"value\" is missing or empty");
-    count = std::min(count * values.size(), kMaxSpecs + 1);
+    all.add_list(std::move(values));
   });
+  const std::size_t count = all.count(kMaxTemplates);
   if (manifest.templates.size() + count > kMaxTemplates)
     reject("the lists multiply out to more than ", kMaxTemplates, " kernels");
-  for (std::size_t number = 0; number < count; ++number) {
-    std::vector<lathe_constant> constants;
-    std::size_t period = count;
-    for (const std::vector<lathe_constant>& values : choices) {
-      period /= values.size();
-      constants.push_back(values[number / period % values.size()]);
-    }
-    manifest.templates.push_back(bare.with(constants));
-  }
+  for (std::size_t number = 0; number < count; ++number)
+    manifest.templates.push_back(bare.with(all[number]));
 }
 
 }  // namespace lathe::tooling

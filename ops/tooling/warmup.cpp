@@ -47,11 +47,10 @@ std::vector<jit::Kernel> kernels_of(const ops::Spec& spec, const jit::Tuning& tu
   };
   add(spec);
   ops::Spec tuned = spec.op->canonical(spec);
-  const auto [first, end] = tuning.equal_range(tuned.entry());
-  for (auto at = first; at != end; ++at) {
-    tuned.config = at->second.config;
-    if (at->second.architecture == &architecture) add(tuned);
-  }
+  jit::for_each_tuned(tuning, tuned.entry(), architecture, [&](const jit::Tuned& found) {
+    tuned.config = found.config;
+    add(tuned);
+  });
   return kernels;
 }
 

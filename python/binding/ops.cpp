@@ -1,106 +1,14 @@
 // The ops. Each takes the stream, and then its C struct's fields in order.
 #include <algorithm>
-#include <climits>
 #include <cstddef>
 #include <unordered_map>
 #include <vector>
 
-#include "python/binding/arrays.h"
+#include "python/binding/arguments.h"
 #include "python/binding/eager.h"
-#include "python/binding/fields.h"
 
 namespace lathe::python {
 namespace {
-
-struct Workspace {
-  void* data;
-  std::size_t bytes;
-};
-
-void require_number(bool failed, const char* op, const char* name, const char* kind) {
-  if (!failed || PyErr_Occurred() == nullptr) return;
-  PyErr_Clear();
-  raise(LATHE_ERROR_INVALID_ARGUMENT, std::string(op) + ": " + name + " must be " + kind);
-}
-
-int32_t integer_of(const char* op, const char* name, PyObject* value) {
-  const long number = PyLong_AsLong(value);
-  require_number(number == -1, op, name, "an int");
-  return static_cast<int32_t>(std::clamp<long>(number, INT_MIN, INT_MAX));
-}
-
-void set_field(const char* op, const Field& field, PyObject* value, void* member, Arrays& arrays) {
-  if (field.kind == Field::Kind::real) {
-    const double number = *static_cast<double*>(member) = PyFloat_AsDouble(value);
-    require_number(number == -1, op, field.name, "a float");
-  } else if (field.kind == Field::Kind::integer) {
-    *static_cast<int32_t*>(member) = integer_of(op, field.name, value);
-  } else if (value == Py_None) {
-    return;
-  } else if (field.kind == Field::Kind::tensor || field.kind == Field::Kind::output) {
-    arrays.view(field.name, value, *static_cast<lathe_tensor*>(member));
-  } else if (field.kind == Field::Kind::text) {
-    *static_cast<const char**>(member) = text_of(value);
-  } else {
-    auto& workspace = *static_cast<Workspace*>(member);
-    arrays.view_bytes(field.name, value, workspace.data, workspace.bytes);
-  }
-}
-
-// One call's arguments, as the op's C struct.
-template <class Family>
-struct Arguments {
-  // The caller has checked the count.
-  Arguments(const char* op, PyObject* const* values) : arrays(op, *values) {
-    args.struct_size = sizeof(args);
-    for (const Field& field : Family::kFields) {
-      set_field(op, field, *++values, &member<char>(field), arrays);
-    }
-  }
-
-  template <class T>
-  T& member(const Field& field) {
-    return *reinterpret_cast<T*>(reinterpret_cast<char*>(&args) + field.offset);
-  }
-
-  // All that a workspace's size can depend on.
-  std::string shapes() {
-    std::string text;
-    const auto add = [&](std::int64_t number) {
-      text.append(reinterpret_cast<char*>(&number), sizeof(number));
-    };
-    add(configurations);
-    add(arrays.device());
-    for (const Field& field : Family::kFields) {
-      if (field.kind == Field::Kind::integer) add(member<int32_t>(field));
-      if (field.kind == Field::Kind::text && member<const char*>(field) != nullptr)
-        text += member<const char*>(field);
-      if (field.kind != Field::Kind::tensor && field.kind != Field::Kind::output) continue;
-      const lathe_tensor& tensor = member<lathe_tensor>(field);
-      add(reinterpret_cast<std::intptr_t>(tensor.data) % 16 +
-          std::int64_t{16} * (tensor.dtype + 16 * tensor.rank));
-      for (int axis = 0; axis < tensor.rank; ++axis) {
-        add(tensor.shape[axis]);
-        add(tensor.strides[axis]);
-      }
-    }
-    return text;
-  }
-
-  template <class Function>
-  void pass_to(const Function& function) const {
-    call_without_gil([&](lathe_context* held) {
-      // A framework's default stream is that of the arrays' GPU, whichever one is current.
-      const int32_t before = lathe_use_device(arrays.device());
-      const lathe_status status = function(held, &args, arrays.stream());
-      lathe_use_device(before);
-      return status;
-    });
-  }
-
-  Arrays arrays;
-  typename Family::Args args{};
-};
 
 template <class Family, const char* kName, auto kLaunch, auto kWorkspaceSize>
 struct Op {
@@ -145,12 +53,14 @@ struct Op {
       if (field.kind == Field::Kind::workspace && given == Py_None)
         workspace = add_workspace(*eager, values[1], field, call);
       if (field.kind != Field::Kind::output) continue;
-      eager->mark_written({given});
       const Reference made =
           given == Py_None ? add_output(*eager, values[1], field, call) : nullptr;
       if (PyList_Append(outputs.get(), made ? made.get() : given) != 0) throw Raised{};
     }
     call.pass_to(kLaunch);
+    for (std::size_t i = 0; i < kCount; ++i) {
+      if (Family::kFields[i].kind == Field::Kind::output) eager->mark_written({values[1 + i]});
+    }
     return outputs.release();
   }
 

@@ -73,12 +73,13 @@ def _outputs(op: str) -> list[int]:
 
 def launch(framework: Any, op: str, stream: int | None, *fields: Any) -> None:
     """Allocates the workspace, if the op has one and it is not given."""
-    framework.mark_written(*(fields[i] for i in _outputs(op)))
+    outputs = [fields[i] for i in _outputs(op)]
     if SCHEMAS[op].endswith("workspace") and fields[-1] is None:
         size = framework.call(getattr(_native, f"{op}_workspace_size"), stream, *fields)
         if size > 0:
             fields = (*fields[:-1], framework.empty(fields[0], (size,), "uint8"))
     framework.call(getattr(_native, op), stream, *fields)
+    framework.mark_written(*outputs)
 
 
 def framework_of(op: str, name: str, array: Any) -> Any:

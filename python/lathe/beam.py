@@ -26,6 +26,8 @@ def log_softmax_topk(
     bias: Array | None = None,
     *,
     bias_place: BiasPlace = "before",
+    log_probs: Array | None = None,
+    tokens: Array | None = None,
     log_sum_exp: Array | None = None,
     workspace: Array | None = None,
     config: str | None = None,
@@ -37,7 +39,12 @@ def log_softmax_topk(
     if not isinstance(k, int) or not 1 <= k <= _MAX_K:
         raise ArgumentError(f"{op}: k must be an int from 1 to {_MAX_K}, got {k!r}")
     shape = (*logits.shape[:-1], k)  # type: ignore[attr-defined]
-    outputs = framework.empty(logits, shape, "float32"), framework.empty(logits, shape, "int64")
+    if log_probs is not None and log_probs.shape[-1:] != (k,):  # type: ignore[attr-defined]
+        raise ArgumentError(f"{op}: log_probs must have k = {k} elements in each row")
+    outputs = (
+        framework.empty(logits, shape, "float32") if log_probs is None else log_probs,
+        framework.empty(logits, shape, "int64") if tokens is None else tokens,
+    )
     place = code_of("bias_place", bias_place, _BIAS_PLACES)
     _inference.call(
         op, "logits", stream, logits, bias, *outputs, log_sum_exp, place, config, workspace
@@ -116,11 +123,13 @@ class BeamSearch:
         early_stopping: Tensor | Sequence[EarlyStopping] | EarlyStopping = False,
         diversity_rate: Tensor | Sequence[float] | float = 0.0,
         prompt_lengths: Tensor | Sequence[int] | int = 0,
+        without_pool: bool = False,
         pool: bool = True,
     ) -> None:
         """Starts new searches in these slots, or in all.
 
         An option is one value, or one for each slot. `end_ids` is one list, or one for each.
+        `pool=False` means `without_pool=True`.
         """
         chosen = self._slots(slots)
         count = len(self.state if chosen is None else chosen)
@@ -138,7 +147,7 @@ class BeamSearch:
             self._on_device(length_penalty, "float32", count),
             self._on_device(_stopping_codes(early_stopping), "int64", count),
             self._on_device(diversity_rate, "float32", count),
-            self._on_device(prompt_lengths, "int64", count), not pool,
+            self._on_device(prompt_lengths, "int64", count), without_pool or not pool,
         )  # fmt: skip
 
     def step(
@@ -149,6 +158,7 @@ class BeamSearch:
         bias: Tensor | None = None,
         bias_place: BiasPlace = "before",
         stop: Tensor | None = None,
+        config: str | None = None,
     ) -> BeamStep:
         """`logits` is [requests, beams, vocabulary]. A first step may leave the beams out."""
         outputs = self._outputs
@@ -162,7 +172,7 @@ class BeamSearch:
         _inference.call(
             "beam_step", "state", None, self.state, self._slots(slots), self.beams, self.max_length,
             logits, bias, stop, *outputs, self.indirection,
-            code_of("bias_place", bias_place, _BIAS_PLACES), None, None,
+            code_of("bias_place", bias_place, _BIAS_PLACES), config, None,
         )  # fmt: skip
         return outputs
 

@@ -33,6 +33,15 @@ def test_a_file_as_people_save_it_gives_the_clean_result(cli, content):
     assert names(cli, content) == names(cli, CLEAN) != []
 
 
+def test_gate_mode_is_another_name_of_gate(cli):
+    gated = names(cli, ENTRY | {"gate": "silu"})
+    assert names(cli, ENTRY | {"gate_mode": "silu"}) == gated != names(cli, ENTRY)
+    both = cli.manifest(ENTRY | {"gate": "silu", "gate_mode": "sigmoid"})
+    assert "give only one" in cli.run("warmup", both, "--target", "sm_90", code=2).stderr
+    problem = ("rms_norm", "--hidden", 64, "--dtype", "bf16", "--target", "sm_90")
+    assert cli.report("explain", *problem, "--gate-mode", "silu")["problem"]["gate"] == "silu"
+
+
 def test_lists_multiply_out(cli):
     lists = {"op": ["rms_norm", "layer_norm"], "hidden": [64, 96], "dtype": ["fp16", "fp32"]}
     shapes = {name.split("_w_")[0] for name in names(cli, lists)}

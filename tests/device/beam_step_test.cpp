@@ -212,3 +212,19 @@ TEST_CASE("beam: bad arguments are named, and nothing is written", "[beam]") {
   const bool unchanged = run.state.result_bytes() == before;
   CHECK(unchanged);
 }
+
+TEST_CASE("beam: after prepare, a step loads no kernel", "[beam]") {
+  const Context context;
+  BeamRun run({});
+  const lathe_beam_step_args described = run.step_args();
+  require_ok(lathe_beam_step_prepare(context, &described, 0, nullptr));
+  const lathe_counters prepared = context.counters();
+  run.launch = [&](const lathe_beam_step_args& args) {
+    require_ok(lathe_beam_step(context, &args, nullptr));
+  };
+  run.reset(0, {});
+  run.step({0, 1, 2});
+  const lathe_counters served = context.counters();
+  CHECK(served.memory_hits > prepared.memory_hits);
+  CHECK(served.disk_hits + served.compiles == prepared.disk_hits + prepared.compiles);
+}

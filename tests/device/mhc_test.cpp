@@ -255,3 +255,22 @@ TEST_CASE("mhc: bad arguments are named, and nothing is written", "[mhc]") {
   CHECK((run.residual_out.unchanged() && run.out.unchanged() && run.post_out.unchanged() &&
          run.comb_out.unchanged()));
 }
+
+TEST_CASE("mhc: after prepare, no token count loads a kernel", "[mhc]") {
+  const Context context;
+  const mhc::Shape shape{Kind::fused, 264, 4, DType::bf16};
+  MhcRun model({.shape = shape});
+  const lathe_mhc_args described = model.args();
+  require_ok(lathe_mhc_fused_prepare(context, &described, 300, nullptr));
+  const lathe_counters prepared = context.counters();
+  for (const int tokens : {1, 3, 130, 300}) {
+    MhcRun run({.shape = shape, .tokens = tokens});
+    run.upload();
+    const lathe_mhc_args args = run.args();
+    require_ok(lathe_mhc_fused(context, &args, nullptr));
+    run.download();
+    run.check();
+  }
+  CHECK(context.counters().disk_hits + context.counters().compiles ==
+        prepared.disk_hits + prepared.compiles);
+}

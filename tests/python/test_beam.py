@@ -146,6 +146,28 @@ def test_log_softmax_topk_agrees_with_pytorch(device, compiles):
     torch.testing.assert_close(log_probs, expected.values.float())
 
 
+def test_log_softmax_topk_takes_its_outputs(device):
+    logits = torch.randn(3, 1001, device=device)
+    expected = lathe.log_softmax_topk(logits, 5)
+    given = {"log_probs": torch.zeros_like(expected[0]), "tokens": expected[1].int() * 0}
+    got = lathe.log_softmax_topk(logits, 5, **given)
+    for ours, buffer, theirs in zip(got, given.values(), expected, strict=True):
+        assert ours is buffer and (ours == theirs).all()
+    with pytest.raises(lathe.ArgumentError, match="k = 4"):
+        lathe.log_softmax_topk(logits, 4, **given)
+
+
+def test_without_a_pool_a_finished_beam_stays(device):
+    logits = torch.randn(1, VOCABULARY, device=device)
+    logits[0, 1] = 9
+
+    def first_token(**options):
+        search = lathe.BeamSearch(1, 2, 5, device=device, end_ids=1, **options)
+        return search.step(logits, config="threads=128").tokens[0, 0].item()
+
+    assert first_token(without_pool=True) == first_token(pool=False) == 1 != first_token()
+
+
 @pytest.mark.gpu
 def test_a_whole_loop_is_one_graph():
     table = 3 * torch.randn(VOCABULARY, VOCABULARY, device="cuda")

@@ -88,3 +88,16 @@ def test_no_tokens_and_bad_arguments(device):
     ]:
         with pytest.raises(lathe.ArgumentError, match=message):
             lathe.mhc_fused(**inputs | change)
+
+
+@pytest.mark.parametrize("kind", [torch.clone, torch.nn.Parameter])
+def test_only_a_call_that_runs_counts_as_a_write(device, kind):
+    inputs = draw(3, 136, torch.bfloat16, device)
+    out = torch.empty_like(inputs["x"])
+    with torch.no_grad():
+        inputs["residual"] = kind(inputs["residual"])
+        with pytest.raises(lathe.ArgumentError):
+            lathe.mhc_fused(**inputs, out=out, rms_eps=-1.0)
+        assert out._version == 0
+        lathe.mhc_fused(**inputs, out=out)
+    assert out._version > 0
