@@ -84,6 +84,7 @@ int words_for(const Shape& shape, bool many) {
 // The token counts are where the paths' times cross on an H100.
 Choice choose(const Problem& problem, const jit::Architecture& architecture) {
   constexpr std::int64_t kFmaTokens = 2;
+  constexpr std::int64_t kSpreadTokens = 32;
   constexpr std::int64_t kFewTokens = 128;
   constexpr std::int64_t kSomeTokens = 256;
   constexpr std::int64_t kManyTokens = 1024;
@@ -96,18 +97,25 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
                   words_for(shape, tokens > kFewTokens)};
   };
 
-  // Each cluster reads all of fn, at one SM group's rate. A few tokens are better spread wider.
-  if (tokens <= kSomeTokens && splits_for(shape, 4) > 1) {
-    const bool is_wide = tokens > kFewTokens && splits_for(shape, 4) > 32;
-    return apart(std::clamp(splits_for(shape, kMostSplits), is_wide ? 8 : 4, 12));
-  }
-
   // Clusters of a power of two leave the fewest SMs over. Narrow splits start sooner, and wide ones
   // then run faster.
   const auto clustered = [&](int warps) {
     const auto splits = static_cast<int>(std::bit_ceil<unsigned>(splits_for(shape, warps)));
     return Choice{{shape, splits, 1, 0, 1, 1}, kTile, 1};
   };
+
+  // Each cluster reads all of fn, at one SM group's rate. Where fn is large, a few tokens are
+  // better spread wider.
+  if (tokens <= kSomeTokens && splits_for(shape, 4) > 1) {
+    for (const int warps : {4, 8}) {
+      if ((warps == 4 || tokens > kSpreadTokens) &&
+          objection(clustered(warps), architecture) == nullptr)
+        return clustered(warps);
+    }
+    const bool is_wide = tokens > kFewTokens && splits_for(shape, 4) > 32;
+    return apart(std::clamp(splits_for(shape, kMostSplits), is_wide ? 8 : 4, 12));
+  }
+
   // Without a cluster, wide splits keep the workspace small. Twelve warps fit every card.
   for (const Choice& choice :
        {clustered(tokens <= kManyTokens ? 8 : kMaxWarps), clustered(kMaxWarps), apart(kMaxWarps)}) {

@@ -1,3 +1,5 @@
+#include <optional>
+
 #include "norm/sum_partials.h"
 #include "ops/common/dtype.h"
 #include "ops/norm/layouts.h"
@@ -63,17 +65,25 @@ int registers_needed(const BackwardConfig& config) {
          layout.items * (unpacked * vectors_held + 4 * options.residual);
 }
 
-// A block's partial rows are larger than its input, so a few wide rows are spread out, with one
-// vector for each thread. That saves up to 25%. Returns 0 for other problems.
-int cluster_for_few_rows(const BackwardProblem& problem, int max_cluster) {
-  constexpr std::int64_t kMostBlocks = 64;
-  constexpr int kLeastThreads = 160;
-  int cluster = max_cluster;
-  while (cluster > 0 && (cluster * planned_rows(problem) > kMostBlocks ||
-                         problem.vectors() < cluster * kLeastThreads)) {
-    cluster /= 2;
+// With few rows, a block's start and its partial rows cost more than its steps. One vector for each
+// thread, two stages and few blocks then save up to a quarter. Gives nothing for other problems.
+std::optional<BackwardConfig> choose_for_few_rows(const BackwardProblem& problem, int max_cluster) {
+  constexpr int kMostThreads = 640;
+  const std::int64_t rows = planned_rows(problem);
+  const int vectors = problem.vectors();
+  const auto spread = [&](int cluster) {
+    return BackwardConfig{fit_layout(problem, 1, cluster), problem.options, 2, 1};
+  };
+  for (int cluster = max_cluster; cluster > 1; cluster /= 2) {
+    if (cluster * rows <= 64 && vectors >= cluster * 160) return spread(cluster);
   }
-  return cluster;
+  if (vectors > kMostThreads)
+    return rows <= 128 && vectors <= 2 * kMostThreads ? std::optional(spread(2)) : std::nullopt;
+  if (rows > 2048 || vectors <= 2 * kWarpSize) return std::nullopt;
+  BackwardConfig config = spread(1);
+  if (rows > 64) config.layout = fill_block(config.layout, 512);
+  if (problem.options.centred == 0 && config.layout.block_threads() <= 384) config.resident = 2;
+  return config;
 }
 
 }  // namespace
@@ -92,10 +102,8 @@ BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& a
     if (problem.batch_invariant) config.layout.cut = Cut::fixed;
     return objection(config, architecture) == nullptr;
   };
-  if (const int cluster = cluster_for_few_rows(problem, max_cluster); cluster > 0) {
-    const BackwardConfig config{fit_layout(problem, 1, cluster), problem.options, 2, 1};
-    if (is_legal(config)) return config;
-  }
+  if (const auto config = choose_for_few_rows(problem, max_cluster); config && is_legal(*config))
+    return *config;
   for (int cluster = 1; cluster <= max_cluster; cluster *= 2) {
     for (const int items : {vectors <= kWarpSize ? 1 : 2, 4}) {
       const RowLayout layout =

@@ -53,10 +53,10 @@ TEST_CASE("mhc: every legal config, with the same R' as post", "[mhc]") {
 }
 
 TEST_CASE("mhc: sizes, on both sides of each regime's edge", "[mhc]") {
-  const int hidden = GENERATE(8, 504, 2048, 4096, 4104, 5120, 7168, 8192, 12296);
+  const int hidden = GENERATE(8, 504, 2048, 2056, 4096, 4104, 5120, 7168, 8192, 12296);
   if (hidden > 504 && skip_without_gpu("mhc: hidden " + std::to_string(hidden))) return;
   for (const Kind kind : {Kind::fused, Kind::pre, Kind::head, Kind::post}) {
-    for (const int tokens : {1, 2, 3, 4, 5, 17, 128, 129, 256, 257, 1024, 1025}) {
+    for (const int tokens : {1, 2, 3, 4, 5, 17, 32, 33, 128, 129, 256, 257, 1024, 1025}) {
       if ((emulated() && tokens > 257) ||
           (kind != Kind::fused && (tokens % 128 != 1 || tokens > 257)))
         continue;

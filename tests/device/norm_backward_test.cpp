@@ -34,6 +34,15 @@ TEST_CASE("backward: real widths, and rows too long for one block or for the chi
       {.kind = Kind::layer, .dtype = DType::f32, .shape = {5, 1, 300001}, .residual = true});
 }
 
+TEST_CASE("backward: the layouts for few rows", "[backward]") {
+  const Kind kind = GENERATE(Kind::rms, Kind::layer);
+  for (const std::int64_t rows : {8, 17, 33, 65, 1025}) {
+    if (rows > 129 && skip_without_gpu("backward: over 129 wide rows")) return;
+    for (const std::int64_t hidden : {776, 2056, 5128})
+      check_backward({.kind = kind, .shape = {rows, 1, hidden}});
+  }
+}
+
 TEST_CASE("backward: every legal config, on every GPU", "[backward][configs]") {
   NormCase given =
       GENERATE(NormCase{.shape = {1, 1, 2056}},

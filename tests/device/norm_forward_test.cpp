@@ -35,6 +35,15 @@ TEST_CASE("forward: real widths, and rows too long for one block or for the chip
                  .in_place = true});
 }
 
+TEST_CASE("forward: the layouts for few rows", "[forward]") {
+  const Kind kind = GENERATE(Kind::rms, Kind::layer);
+  for (const std::int64_t rows : {65, 129, 513, 1025}) {
+    if (rows > 129 && skip_without_gpu("forward: over 129 wide rows")) return;
+    for (const std::int64_t hidden : {776, 2056, 5128})
+      check_forward({.kind = kind, .shape = {rows, 1, hidden}});
+  }
+}
+
 TEST_CASE("forward: every legal config, on every GPU", "[forward][configs]") {
   NormCase given =
       GENERATE(NormCase{.shape = {5, 1, 1032}, .weight = DType::none},
