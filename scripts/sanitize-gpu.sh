@@ -7,6 +7,9 @@ export LATHE_TEST_DEVICE=gpu
 
 for tool in memcheck racecheck initcheck synccheck; do
   echo "== $tool"
-  compute-sanitizer --tool "$tool" --error-exitcode 1 "$programs/serving_tests" '[every]'
-  compute-sanitizer --tool "$tool" --error-exitcode 1 "$programs/device_tests" 'beam: requests join*'
+  sanitize=(compute-sanitizer --tool "$tool" --error-exitcode 1)
+  # By default its table of mbarriers overflows on clusters, and it crashes.
+  [ "$tool" != synccheck ] || sanitize+=(--num-cuda-barriers 256)
+  "${sanitize[@]}" "$programs/serving_tests" '[every]'
+  "${sanitize[@]}" "$programs/device_tests" 'beam: requests join*'
 done

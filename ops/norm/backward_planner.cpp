@@ -81,7 +81,13 @@ std::optional<BackwardConfig> choose_for_few_rows(const BackwardProblem& problem
     return rows <= 128 && vectors <= 2 * kMostThreads ? std::optional(spread(2)) : std::nullopt;
   if (rows > 2048 || vectors <= 2 * kWarpSize) return std::nullopt;
   BackwardConfig config = spread(1);
-  if (rows > 64) config.layout = fill_block(config.layout, 512);
+  // LayerNorm's steps are longer, so from a few of them on it takes more rows in each.
+  if (problem.options.centred != 0 && rows > 512 && vectors > 256) {
+    config.layout = fill_block(fit_layout(problem, 2, 1), 512);
+    return config;
+  }
+  if (rows > 64)
+    config.layout = fill_block(config.layout, config.layout.threads > 256 ? kMostThreads : 512);
   if (problem.options.centred == 0 && config.layout.block_threads() <= 384) config.resident = 2;
   return config;
 }

@@ -18,6 +18,17 @@ std::vector<std::string> main_paths() {
           "single=0,fma=1,splits=3"};
 }
 
+void check_each_regime(int hidden) {
+  for (const Kind kind : {Kind::fused, Kind::pre, Kind::head, Kind::post}) {
+    for (const int tokens : {1, 2, 3, 4, 5, 17, 32, 33, 128, 129, 256, 257, 1024, 1025}) {
+      if ((emulated() && tokens > 257) ||
+          (kind != Kind::fused && (tokens % 128 != 1 || tokens > 257)))
+        continue;
+      MhcRun({.shape = {kind, hidden, 4, DType::bf16}, .tokens = tokens}).run_and_check();
+    }
+  }
+}
+
 }  // namespace
 
 TEST_CASE("mhc: each op, stream count and dtype, on each path", "[mhc]") {
@@ -53,14 +64,11 @@ TEST_CASE("mhc: every legal config, with the same R' as post", "[mhc]") {
 }
 
 TEST_CASE("mhc: sizes, on both sides of each regime's edge", "[mhc]") {
-  const int hidden = GENERATE(8, 504, 2048, 2056, 4096, 4104, 5120, 7168, 8192, 12296);
-  if (hidden > 504 && skip_without_gpu("mhc: hidden " + std::to_string(hidden))) return;
-  for (const Kind kind : {Kind::fused, Kind::pre, Kind::head, Kind::post}) {
-    for (const int tokens : {1, 2, 3, 4, 5, 17, 32, 33, 128, 129, 256, 257, 1024, 1025}) {
-      if ((emulated() && tokens > 257) ||
-          (kind != Kind::fused && (tokens % 128 != 1 || tokens > 257)))
-        continue;
-      MhcRun({.shape = {kind, hidden, 4, DType::bf16}, .tokens = tokens}).run_and_check();
+  // Sections, so that the wide ones can run side by side.
+  for (const int hidden : {8, 504, 2048, 2056, 4096, 4104, 5120, 7168, 8192, 12296}) {
+    DYNAMIC_SECTION("hidden " << hidden) {
+      if (hidden <= 504 || !skip_without_gpu("mhc: hidden " + std::to_string(hidden)))
+        check_each_regime(hidden);
     }
   }
 }

@@ -44,8 +44,9 @@ std::vector<Sample> samples() {
               of("gated_delta_prefill", rule + R"("length": 330)"),
               of("gated_delta_prefill", rule + R"("length": 1100)", "split=1"),
               of("gated_delta_prefill", rule + R"("length": 1100)", "split=1,prepared=0"),
-              of("gated_delta_prefill", rule + R"("sequences": 40, "length": 130)"),
               of("gated_delta_prefill", rule + R"("length": 330)", "wgmma=0,groups=1,helpers=1"),
+              of("gated_delta_prefill", rule + R"("length": 20)"),
+              of("gated_delta_prefill", rule + R"("sequences": 70, "length": 130)"),
               of("mhc_fused", streams + R"("tokens": 300)"),
               of("mhc_fused", R"("hidden": 7168, "tokens": 70, "batch_invariant": true)"),
               of("beam_step", R"("vocabulary": 50257, "beams": 33, "requests": 2)")});
