@@ -12,6 +12,8 @@ import pytest
 
 EXAMPLE = {"op": "rms_norm", "hidden": 4096, "dtype": "fp32"}
 MHC = {"op": "mhc_fused", "hidden": 264, "dtype": "bf16"}
+# The planner's clusters are powers of two, so this can only come from a tuning file.
+TUNED = "single=1,splits=3"
 NOBODY = 65534
 
 
@@ -90,7 +92,7 @@ def test_recording_never_overwrites_another_kind_of_file(cli):
 
 
 def tuning_with(**changes):
-    entry = {"target": "sm_90", "problem": MHC | {"tokens": 8}, "config": "single=1,splits=2"}
+    entry = {"target": "sm_90", "problem": MHC | {"tokens": 8}, "config": TUNED}
     return json.dumps({"version": 1, "entries": [entry | changes]}, indent=1)
 
 
@@ -114,12 +116,10 @@ def config_for(cli, tokens, *words, target="sm_90", **options):
 )
 def test_a_tuned_config_serves_its_sizes_and_target_alone(cli, content):
     (cli.folder / "tuning.json").write_bytes(content)
-    tuned = [
-        config_for(cli, tokens, "--tuning", "tuning.json") == "single=1,splits=2"
-        for tokens in (4, 5, 8, 9)
-    ]
+    tuned = [config_for(cli, tokens, "--tuning", "tuning.json") == TUNED for tokens in (4, 5, 8, 9)]
     assert tuned == [False, True, True, False]
-    assert config_for(cli, 8, target="sm_100", LATHE_TUNING="tuning.json").startswith("single=0")
+    untuned = config_for(cli, 8, target="sm_100")
+    assert config_for(cli, 8, target="sm_100", LATHE_TUNING="tuning.json") == untuned != TUNED
 
 
 def test_warmup_bakes_tuned_kernels_too(cli):
@@ -129,7 +129,7 @@ def test_warmup_bakes_tuned_kernels_too(cli):
         {entry["name"] for entry in cli.report(*words, code=1, **tuning)["entries"]}
         for tuning in ({}, {"LATHE_TUNING": "tuning.json"})
     )
-    assert "mhc_fused_bf16_h264_n4_single_mma_s2_a1" in tuned and plain < tuned
+    assert "mhc_fused_bf16_h264_n4_single_mma_s3_a1" in tuned - plain and plain < tuned
 
 
 def test_a_bad_tuning_file_is_named_and_an_outdated_config_is_passed_over(cli):
