@@ -32,16 +32,23 @@ def small_model():
 
 
 def record(model, prompts, beams, length, ends, penalty=1.0, stopping=False):
-    """What `generate` gives, with the logits of each of its steps."""
+    """What `generate` gives, with the beams' tokens so far and their logits at each step."""
+    prefixes = []
+
+    def note_prefixes(tokens, scores):
+        prefixes.append(tokens.view(len(prompts), beams, -1)[..., prompts.shape[1] :].tolist())
+        return scores
+
     result = model.generate(
         prompts, attention_mask=torch.ones_like(prompts), num_beams=beams, max_new_tokens=length,
         num_return_sequences=beams, eos_token_id=ends, pad_token_id=0, length_penalty=penalty,
         early_stopping=stopping, do_sample=False, output_logits=True, output_scores=True,
-        return_dict_in_generate=True,
+        return_dict_in_generate=True, logits_processor=[note_prefixes],
     )  # fmt: skip
     shape = (len(prompts), beams, -1)
     return {
         "logits": torch.stack([logits.view(shape) for logits in result.logits]),
+        "prefixes": prefixes,
         "tokens": result.sequences[:, prompts.shape[1] :].view(shape),
         "lengths": (result.beam_indices >= 0).sum(-1).view(shape[:2]),
         "scores": result.sequences_scores.view(shape[:2]),
@@ -59,12 +66,25 @@ def assert_same(found, theirs):
 
 
 def replay(theirs, device):
+    """Gives each beam the logits of its own tokens, since sums that tie may rank either way."""
     requests, beams = theirs["scores"].shape
     search = lathe.BeamSearch(requests, beams, theirs["length"], device=device, **theirs["options"])
-    done = [search.step(logits.to(device)).done.all().item() for logits in theirs["logits"]]
-    assert done == [False] * (len(done) - 1) + [True]
+    live = {request: [[]] * beams for request in range(requests)}
+    for logits, prefixes in zip(theirs["logits"].clone(), theirs["prefixes"], strict=True):
+        assert live
+        for request, ours in live.items():
+            assert sorted(ours) == sorted(prefixes[request])
+            logits[request] = logits[request, [prefixes[request].index(beam) for beam in ours]]
+        step = search.step(logits.to(device))
+        parents, tokens, done = step.parents.tolist(), step.tokens.tolist(), step.done.tolist()
+        live = {
+            request: [ours[parents[request][k]] + [tokens[request][k]] for k in range(beams)]
+            for request, ours in live.items()
+            if not done[request]
+        }
+    assert all(done)
     assert_same(search.finalize(results=beams), theirs)
-    return len(done) < theirs["length"]
+    return len(theirs["logits"]) < theirs["length"]
 
 
 def test_the_same_logits_give_transformers_results(device, small_model):
