@@ -70,13 +70,21 @@ def replay(theirs, device):
     requests, beams = theirs["scores"].shape
     search = lathe.BeamSearch(requests, beams, theirs["length"], device=device, **theirs["options"])
     live = {request: [[]] * beams for request in range(requests)}
+    sums = torch.zeros(requests, beams, dtype=torch.float64)
     for logits, prefixes in zip(theirs["logits"].clone(), theirs["prefixes"], strict=True):
         assert live
         for request, ours in live.items():
             assert sorted(ours) == sorted(prefixes[request])
-            logits[request] = logits[request, [prefixes[request].index(beam) for beam in ours]]
+            places = [prefixes[request].index(beam) for beam in ours]
+            # Only beams whose sums tie, within fp32's rounding, may have changed places.
+            torch.testing.assert_close(sums[request, places], sums[request], rtol=1e-6, atol=0)
+            logits[request] = logits[request, places]
         step = search.step(logits.to(device))
         parents, tokens, done = step.parents.tolist(), step.tokens.tolist(), step.done.tolist()
+        log_probs = logits.double().log_softmax(-1)
+        for request in live:
+            chosen = parents[request], tokens[request]
+            sums[request] = (sums[request, :, None] + log_probs[request])[chosen]
         live = {
             request: [ours[parents[request][k]] + [tokens[request][k]] for k in range(beams)]
             for request, ours in live.items()
