@@ -3,10 +3,10 @@
 #include <sstream>
 #include <thread>
 
-#include "bench/floor.h"
 #include "jit/error.h"
 #include "ops/tooling/bench_data.h"
 #include "ops/tooling/fields.h"
+#include "ops/tooling/floor.h"
 #include "ops/tooling/manifest.h"
 #include "ops/tooling/parallel.h"
 #include "ops/tooling/timer.h"
@@ -15,38 +15,18 @@
 namespace lathe::tooling {
 namespace {
 
-using lathe::bench::FloorConfig;
-using lathe::bench::FloorParams;
-
-jit::Specialisation specialise_floor(const jit::Kernel& kernel) {
-  const auto [threads, items, copies] = kernel.config<FloorConfig>();
-  return {
-      "floor", concat(copies != 0 ? "floor_copy_t" : "floor_read_t", threads, "_i", items),
-      jit::Initializer().add("threads", threads).add("items", items).add("copies", copies).text()};
-}
-
-constexpr jit::KernelTemplate kFloorTemplate{"bench/floor.cuh",    "bench::copy_words",
-                                             "bench::FloorConfig", "bench::FloorParams",
-                                             sizeof(FloorParams),  specialise_floor};
-
-// The best of a few kernels. Copies overwrite the inputs, so this comes last.
+// Copies overwrite the inputs, so this comes last.
 double time_floor(jit::Runtime& runtime, const jit::DeviceScope& scope, const Timer& timer,
                   const BenchData& data, const ops::Workload& workload) {
   const int copies = workload.only_reads ? 0 : 1;
   const auto words = ceil_div<u64>(workload.least_bytes, u64{kWordBytes} << copies);
   double best = std::numeric_limits<double>::infinity();
-  for (const FloorConfig config :
-       {FloorConfig{128, 1, copies}, {256, 1, copies}, {256, 2, copies}, {256, 4, copies}}) {
-    const auto blocks = ceil_div<u64>(words, static_cast<u64>(config.threads) * config.items);
-    const jit::Launch launch{{kFloorTemplate, config, config.threads, 1, 0},
-                             static_cast<std::uint32_t>(blocks)};
-    const u32 blocks_ahead = kPrefetchBytes / (config.threads * config.items * kWordBytes);
-    jit::ReadyLaunch copy = runtime.ready(launch, scope);
+  for (const auto& config : floor_configs(!workload.only_reads)) {
+    jit::ReadyLaunch copy = runtime.ready(floor_launch(config, words), scope);
     best = std::min(best, timer.microseconds(data.sets(), [&](int set) {
       char* memory = data.set_memory(set);
-      const FloorParams params{reinterpret_cast<Word*>(memory),
-                               reinterpret_cast<Word*>(memory + copies * data.set_bytes() / 2),
-                               words, blocks_ahead};
+      const auto params =
+          floor_params(config, words, memory, memory + copies * data.set_bytes() / 2);
       copy(&params, timer.stream());
     }));
   }

@@ -34,7 +34,8 @@ def test_all_four_agree_with_transformers_and_float64(device, hidden):
         hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6, rms_norm_eps=1e-6, hidden_size=hidden
     )
     connection, head = model.DeepseekV4HyperConnection(config), model.DeepseekV4HyperHead(config)
-    for tokens in (1, 2, 3, 128, 129, 256, 257, 1024, 1025, 5000) if device == "cuda" else (2, 19):
+    edges = (1, 2, 3, 32, 33, 128, 129, 256, 257, 1024, 1025, 5000)
+    for tokens in edges if device == "cuda" else (2, 19):
         inputs = draw(tokens, hidden, torch.bfloat16, device)
         residual, x, post, comb = (inputs[name][None] for name in MIXED)
         fn, base, scale = site = [inputs[name] for name in SITE]

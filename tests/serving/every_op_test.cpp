@@ -1,8 +1,10 @@
 // What must hold for every op alike.
 #include <set>
 
+#include "ops/tooling/floor.h"
 #include "ops/tooling/tools.h"
 #include "tests/serving/samples.h"
+#include "tests/support/array.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
 #include "tests/support/raw_kernel.h"
@@ -13,7 +15,7 @@ using namespace lathe::test;
 
 TEST_CASE("every kernel template runs", "[every]") {
   jit::Runtime runtime(settings_with());
-  // beam_step's workload resets, and the tests of beam search finalize.
+  // The floor has its own test, beam_step's workload resets, and the tests of beam search finalize.
   std::set<std::string> headers{"bench/floor.cuh", "beam/reset.cuh", "beam/finalize.cuh"};
   for (const Sample& sample : samples()) {
     CAPTURE(sample.problem, sample.config);
@@ -32,6 +34,29 @@ TEST_CASE("every kernel template runs", "[every]") {
     CAPTURE(header.name);
     CHECK((headers.contains(header.name) ||
            std::ranges::any_of(jit::embedded_headers(), includes_it)));
+  }
+}
+
+TEST_CASE("the floor copies every word and no more, or only reads", "[every]") {
+  constexpr int kWords = 2345;
+  constexpr Shape kShape{1, 1, kWords * kWordBytes / 4};
+  jit::Runtime runtime(settings_with());
+  const jit::DeviceScope scope(current_device());
+  std::mt19937_64 random(1);
+  Array source(DType::f32, kShape, Array::Role::input);
+  Array destination(DType::f32, kShape, Array::Role::output);
+  source.fill(random);
+  source.upload();
+  for (const bool copies : {true, false}) {
+    for (const auto& config : tooling::floor_configs(copies)) {
+      CAPTURE(copies, config.threads, config.items);
+      destination.upload();
+      const auto params =
+          tooling::floor_params(config, kWords, source.view().data, destination.view().data);
+      runtime.ready(tooling::floor_launch(config, kWords), scope)(&params, nullptr);
+      destination.download();
+      CHECK((copies ? destination.result(0) == source.given(0) : destination.unchanged()));
+    }
   }
 }
 
