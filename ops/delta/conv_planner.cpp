@@ -53,14 +53,27 @@ constexpr jit::KernelTemplate kTemplate{"delta/conv.cuh",    "delta::convolve",
 
 ConvConfig bare_config(const ConvProblem& problem) {
   const bool aligned = problem.aligned && problem.shape.channels % kMaxVector == 0;
-  return {problem.shape, aligned, 128, 1, aligned ? 8 / size_of(problem.shape.dtype) : 1, 16, 2};
+  return {problem.shape, aligned, 128, 2, aligned ? 2 : 1, 8, 2};
 }
 
 }  // namespace
 
+// From sweeps on an H100. A tile's registers also limit how many blocks of starts fit on an SM, so
+// the tile is smallest where starts are all the work.
 ConvConfig choose(const ConvProblem& problem, const jit::Architecture& /*architecture*/) {
+  const ConvShape& shape = problem.shape;
+  const std::int64_t tokens = problem.rows * problem.tokens;
   ConvConfig config = bare_config(problem);
-  if (problem.sequences * problem.shape.channels > 1 << 16) config.items = 4;
+  if (problem.per_token || tokens <= problem.sequences * shape.window()) return config;
+  if (tokens <= problem.few_tokens()) {
+    config.threads = 64;
+    return config;
+  }
+  if (config.aligned != 0) config.vector = 8 / size_of(shape.dtype);
+  if (problem.sequences * shape.channels > 1 << 16) {
+    config.threads = 64;
+    config.items = 4;
+  }
   return config;
 }
 
@@ -68,12 +81,14 @@ std::vector<ConvConfig> candidates(const ConvProblem& problem) {
   std::vector<ConvConfig> configs;
   ConvConfig config = bare_config(problem);
   for (config.threads = 64; config.threads <= kMaxThreads; config.threads *= 2) {
-    for (config.vector = config.aligned != 0 ? 2 : 1; config.vector <= kMaxVector;
-         config.vector *= 2) {
-      for (config.tile = 8; config.tile <= 32; config.tile *= 2) {
-        // The two kinds of block do not affect each other's speed, so their knobs move together.
-        config.items = config.tile / 8;
+    for (config.items = 1; config.items <= 4; config.items *= 2) {
+      if (!problem.tiled()) {
         configs.push_back(config);
+        continue;
+      }
+      for (config.vector = config.aligned != 0 ? 2 : 1; config.vector <= kMaxVector;
+           config.vector *= 2) {
+        for (config.tile = 8; config.tile <= 32; config.tile *= 2) configs.push_back(config);
       }
     }
   }
@@ -106,9 +121,8 @@ std::array<ops::Knob, 5> knobs(ConvConfig& config) {
 
 ops::Plan plan(const ConvProblem& problem, const ConvConfig& config,
                const jit::Target& /*target*/) {
-  const bool tiled = !problem.per_token && problem.tokens > problem.shape.window();
   const std::int64_t tiles =
-      tiled ? problem.rows * ceil_div<std::int64_t>(problem.tokens, config.tile) : 0;
+      problem.tiled() ? problem.rows * ceil_div<std::int64_t>(problem.tokens, config.tile) : 0;
   ops::Plan result;
   result.add({kTemplate, config, config.threads, 1, 0},
              problem.sequences * config.blocks_per_start() + tiles * config.blocks_per_tile());

@@ -52,6 +52,21 @@ struct PrefillProblem : BatchProblem {
 struct ConvProblem : BatchProblem {
   ConvShape shape;
   bool per_token;
+
+  // Whether any token can lie past its sequence's start.
+  bool tiled() const { return !per_token && tokens > shape.window(); }
+
+  // Up to these, there are too few tiles to fill a card.
+  std::int64_t few_tokens() const { return (1 << 21) / shape.channels; }
+
+  // With one token in each sequence, with the fewest that need a tile, and with many.
+  std::array<ConvProblem, 3> extremes() const {
+    const auto packed = [&](std::int64_t all_tokens) {
+      return ConvProblem{{sequences, 1, all_tokens, aligned}, shape, false};
+    };
+    const std::int64_t least_tiled = sequences * shape.window() + 1;
+    return {packed(sequences), packed(least_tiled), packed(least_tiled + few_tokens())};
+  }
 };
 
 // These fail on what no kernel serves, and name the field.

@@ -1,9 +1,8 @@
-#include <optional>
-
 #include "norm/sum_partials.h"
 #include "ops/common/dtype.h"
 #include "ops/norm/layouts.h"
 #include "ops/norm/planner.h"
+#include "ops/norm/regimes.h"
 
 namespace lathe::norm {
 namespace {
@@ -65,33 +64,6 @@ int registers_needed(const BackwardConfig& config) {
          layout.items * (unpacked * vectors_held + 4 * options.residual);
 }
 
-// With few rows, a block's start and its partial rows cost more than its steps. One vector for each
-// thread, two stages and few blocks then save up to a quarter. Gives nothing for other problems.
-std::optional<BackwardConfig> choose_for_few_rows(const BackwardProblem& problem, int max_cluster) {
-  constexpr int kMostThreads = 640;
-  const std::int64_t rows = planned_rows(problem);
-  const int vectors = problem.vectors();
-  const auto spread = [&](int cluster) {
-    return BackwardConfig{fit_layout(problem, 1, cluster), problem.options, 2, 1};
-  };
-  for (int cluster = max_cluster; cluster > 1; cluster /= 2) {
-    if (cluster * rows <= 64 && vectors >= cluster * 160) return spread(cluster);
-  }
-  if (vectors > kMostThreads)
-    return rows <= 128 && vectors <= 2 * kMostThreads ? std::optional(spread(2)) : std::nullopt;
-  if (rows > 2048 || vectors <= 2 * kWarpSize) return std::nullopt;
-  BackwardConfig config = spread(1);
-  // LayerNorm's steps are longer, so from a few of them on it takes more rows in each.
-  if (problem.options.centred != 0 && rows > 512 && vectors > 256) {
-    config.layout = fill_block(fit_layout(problem, 2, 1), 512);
-    return config;
-  }
-  if (rows > 64)
-    config.layout = fill_block(config.layout, config.layout.threads > 256 ? kMostThreads : 512);
-  if (problem.options.centred == 0 && config.layout.block_threads() <= 384) config.resident = 2;
-  return config;
-}
-
 }  // namespace
 
 const char* backward_name(Kind kind) {
@@ -108,8 +80,10 @@ BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& a
     if (problem.batch_invariant) config.layout.cut = Cut::fixed;
     return objection(config, architecture) == nullptr;
   };
-  if (const auto config = choose_for_few_rows(problem, max_cluster); config && is_legal(*config))
-    return *config;
+  for (auto config = config_by_regime(problem); config && config->resident > 0;
+       --config->resident) {
+    if (is_legal(*config)) return *config;
+  }
   for (int cluster = 1; cluster <= max_cluster; cluster *= 2) {
     for (const int items : {vectors <= kWarpSize ? 1 : 2, 4}) {
       const RowLayout layout =

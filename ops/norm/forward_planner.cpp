@@ -1,7 +1,6 @@
-#include <optional>
-
 #include "ops/norm/layouts.h"
 #include "ops/norm/planner.h"
+#include "ops/norm/regimes.h"
 
 namespace lathe::norm {
 namespace {
@@ -49,24 +48,6 @@ int registers_needed(const ForwardConfig& config) {
          parameters * (early != 0 ? layout.items : 1);
 }
 
-// From 65 to about 2000 rows, the blocks come in a wave or two, and how many fit on an SM at once
-// decides up to a quarter of the time. Gives nothing for other problems.
-std::optional<ForwardConfig> choose_for_few_waves(const ForwardProblem& problem) {
-  const std::int64_t rows = planned_rows(problem);
-  const int vectors = problem.vectors();
-  const bool centred = problem.options.centred != 0;
-  if (rows < 128 || rows > (centred ? 2048 : 1024) || vectors <= 2 * kWarpSize || vectors > 1024 ||
-      problem.bare_layout().cut != Cut::aligned) {
-    return std::nullopt;
-  }
-  const bool crowded = rows >= 1024;
-  const int items = vectors <= (crowded ? 256 : 128) ? 1 : vectors <= 640 ? 2 : 4;
-  // LayerNorm holds a bias too. Loaded late, its parameters leave registers for more blocks.
-  const bool halves = centred && items == 4 && rows > 128;
-  return ForwardConfig{fit_layout(problem, items, halves ? 2 : 1), problem.options,
-                       halves || (centred && crowded) ? 0 : 1};
-}
-
 }  // namespace
 
 const char* forward_name(Kind kind) { return kind == Kind::rms ? "rms_norm" : "layer_norm"; }
@@ -74,7 +55,7 @@ const char* forward_name(Kind kind) { return kind == Kind::rms ? "rms_norm" : "l
 // The thresholds come from sweeps on an H100. With the rows prefetched into L2, most layouts are
 // within 3% of the best.
 ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& architecture) {
-  if (const auto config = choose_for_few_waves(problem);
+  if (const auto config = config_by_regime(problem);
       config && objection(*config, architecture) == nullptr) {
     return *config;
   }
@@ -98,8 +79,8 @@ ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& arc
     const RowLayout layout = fit_layout(problem, items, cluster);
     if (layout.threads > kWideBlock && items < 16) continue;
     for (const int early : {1, 0}) {
-      const ForwardConfig config{fill_block(layout, layout.threads <= kWarpSize ? kWideBlock : 128),
-                                 problem.options, early};
+      const int block = layout.threads <= kWarpSize ? kWideBlock : many ? 128 : 0;
+      const ForwardConfig config{fill_block(layout, block), problem.options, early};
       // Both cuts must fit, or the layout could depend on the address.
       ForwardConfig misaligned = config;
       if (problem.batch_invariant) misaligned.layout.cut = Cut::fixed;

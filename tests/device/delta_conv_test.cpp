@@ -46,7 +46,7 @@ TEST_CASE("conv: many short sequences", "[conv]") {
 TEST_CASE("conv: every legal config gives the same bits", "[conv]") {
   ConvCase given{.sequencing = {{70, 2, 9}}};
   const std::vector<std::string> configs =
-      legal_configs({{"op", "causal_conv1d"}, {"channels", 72}, {"dtype", "bf16"}});
+      legal_configs({{"op", "causal_conv1d"}, {"channels", 72}, {"dtype", "bf16"}, {"length", 64}});
   REQUIRE(configs.size() > 4);
   std::string bits;
   for (const std::string& config : configs) {
