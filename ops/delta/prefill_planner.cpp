@@ -114,8 +114,8 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
   const bool by_rows = few && (problem.batch_invariant || !is_faster_cut(problem, architecture));
   PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0};
   const bool is_helped = by_rows && fits_registers(config) && 2 * problem.sequences > most_few;
-  config.prepared =
-      few && !is_helped && problem.tokens > 4 * kChunk && has_room_for_records(problem.shape);
+  const bool is_long = problem.tokens > std::max<std::int64_t>(4, 2 * problem.sequences) * kChunk;
+  config.prepared = few && !is_helped && is_long && has_room_for_records(problem.shape);
   // A single chunk has nothing to overlap with, and is done sooner with no pipeline.
   if (few && problem.tokens <= problem.sequences * kChunk) config.ahead = 0;
   if (config.prepared != 0 || config.ahead == 0 || !fits_registers(config)) config.helpers = 1;

@@ -1,5 +1,5 @@
-// The layouts for problems that are too small to run at the memory's rate. Their blocks come in a
-// wave or two, and how many fit on an SM at once decides up to a third of the time.
+// Layouts by a problem's size, where the planners' general rules fall short. With a wave or two of
+// blocks, how many fit on an SM at once decides up to a third of the time.
 #pragma once
 
 #include <optional>
