@@ -42,7 +42,9 @@ constexpr ForwardRegime kRmsForward[]{
     {{32, 256}, {}, 0},
     {{32, 384}, {384, 96, 256}, 1},
     {{32, 2048}, {}, 0},
-    {{256, 2048}, {1024, 256, 64}, 1},
+    {{128, 2048}, {1024, 256, 64}, 1},
+    {{256, 1024}, {1024, 256, 64}, 1},
+    {{256, 2048}, {}, 0},
     {{512, 384}, {384, 128, 64}, 1},
     {{512, 512}, {}, 0},
     {{512, 640}, {640, 640, 64}, 1},
@@ -61,6 +63,7 @@ constexpr ForwardRegime kLayerForward[]{
     {{1024, 192}, {256, 32, 128}, 1},
     {{1024, 256}, {}, 0},
     {{1024, 512}, {512, 64, 64}, 0},
+    {{512, 640}, {640, 64, 64}, 0},
     {{1024, 896}, {1024, 128, 64}, 0},
     {{1024, 2048}, {640, 128, 64}, 0},
     {{2048, 2048}, {1024, 128, 64}, 0},
@@ -70,8 +73,10 @@ constexpr ForwardRegime kLayerForward[]{
 
 // With few rows, a block's start and its partial rows cost more than its steps.
 constexpr BackwardRegime kRmsBackward[]{
-    {{64, 2048}, {256, 256, 256}, 2, 4},
+    {{16, 2048}, {256, 256, 256}, 2, 4},
+    {{64, 2048}, {512, 512, 256}, 2, 2},
     {{128, 1024}, {512, 512, 256}, 3, 1},
+    {{256, 1024}, {512, 384, 256}, 2, 2},
     {{512, 768}, {768, 1024, 512}, 2, 1},
     {{kManyRows, 768}, {640, 512, 512}, 2, 2},
     {{4096, 1024}, {256, 128, 256}, 2, 4},
@@ -84,6 +89,8 @@ constexpr BackwardRegime kLayerBackward[]{
     {{16, 768}, {256, 256, 256}, 2, 3},
     {{32, 1024}, {512, 512, 256}, 2, 1},
     {{32, 2048}, {160, 256, 256}, 2, 2},
+    {{128, 384}, {384, 384, 256}, 2, 2},
+    {{512, 384}, {384, 256, 512}, 2, 1},
     {{512, 2048}, {768, 1024, 256}, 2, 1},
     {{4096, 512}, {512, 256, 512}, 2, 1},
     {{4096, 640}, {384, 384, 256}, 2, 3},
@@ -108,7 +115,7 @@ RowLayout layout_by(const Recipe& recipe, const RowProblem& problem) {
   while (cluster < kPortableCluster && problem.vectors() > cluster * recipe.block_vectors)
     cluster *= 2;
   RowLayout layout{};
-  for (const int items : {1, 2, 3, 4, 6, 8}) {
+  for (const int items : {1, 2, 3, 4, 6, 8, 16}) {
     layout = fit_layout(problem, items, cluster);
     if (layout.threads <= recipe.row_threads) break;
   }
