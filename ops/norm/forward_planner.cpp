@@ -52,7 +52,7 @@ int registers_needed(const ForwardConfig& config) {
 
 const char* forward_name(Kind kind) { return kind == Kind::rms ? "rms_norm" : "layer_norm"; }
 
-// The thresholds come from sweeps on an H100. With the rows prefetched into L2, most layouts are
+// The thresholds come from sweeps on an H100. With many rows, prefetched into L2, most layouts are
 // within 3% of the best.
 ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& architecture) {
   if (const auto config = config_by_regime(problem);
@@ -73,8 +73,7 @@ ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& arc
   // LayerNorm's two rounds make a cluster dearer (5% at 2048x16384).
   if (many && problem.options.centred != 0 && vectors > 2 * kWideBlock) items = 4;
 
-  int cluster = 1;
-  while (cluster < max_cluster && vectors > cluster * items * kWideBlock) cluster *= 2;
+  const int cluster = fit_cluster(problem, items * kWideBlock, max_cluster);
   for (; items <= 16; items *= 2) {
     const RowLayout layout = fit_layout(problem, items, cluster);
     if (layout.threads > kWideBlock && items < 16) continue;

@@ -31,6 +31,13 @@ RowLayout tiled_layout(const RowProblem& problem, int threads, int items, int cl
   return {problem.hidden, problem.dtype, problem.bare_layout().cut, threads, items, cluster, 1};
 }
 
+int fit_cluster(const RowProblem& problem, int block_vectors, int most) {
+  const int vectors = problem.vectors();
+  int cluster = 1;
+  while (cluster < most && vectors > cluster * block_vectors) cluster *= 2;
+  return cluster;
+}
+
 RowLayout fit_layout(const RowProblem& problem, int items, int cluster) {
   const RowLayout bare = problem.bare_layout();
   const int vectors = bare.vectors();

@@ -18,6 +18,9 @@ constexpr int kPortableCluster = 8;
 // so that a sweep over the powers of two meets every Config.
 std::int64_t planned_rows(const RowProblem& problem);
 
+// The smallest cluster, up to `most`, whose blocks hold the row with `block_vectors` each.
+int fit_cluster(const RowProblem& problem, int block_vectors, int most);
+
 // The fewest threads that hold the row with at most `items` vectors each, one row to a block.
 RowLayout fit_layout(const RowProblem& problem, int items, int cluster);
 

@@ -31,6 +31,8 @@ struct BackwardRegime {
   int resident;
 };
 
+// No regime reaches a batch-invariant problem, which is planned for more rows than these. Its
+// layout must not depend on the cut, and a regime's does.
 constexpr int kManyRows = 1 << 30;
 
 // The first regime that reaches a problem serves it. They are fitted to sweeps on an H100, and
@@ -111,9 +113,7 @@ const Regime* regime_of(const RowProblem& problem, std::span<const Regime> regim
 }
 
 RowLayout layout_by(const Recipe& recipe, const RowProblem& problem) {
-  int cluster = 1;
-  while (cluster < kPortableCluster && problem.vectors() > cluster * recipe.block_vectors)
-    cluster *= 2;
+  const int cluster = fit_cluster(problem, recipe.block_vectors, kPortableCluster);
   RowLayout layout{};
   for (const int items : {1, 2, 3, 4, 6, 8, 16}) {
     layout = fit_layout(problem, items, cluster);

@@ -1,7 +1,6 @@
 // Warm-up and the workspace query look only at powers of two. That must cover every other count.
 #include <algorithm>
 
-#include "ops/delta/planner.h"
 #include "ops/tooling/manifest.h"
 #include "tests/support/catch.h"
 
@@ -45,28 +44,4 @@ TEST_CASE("mHC and beam search: warm-up and the workspace cover any count on any
       CHECK(too_large == 0);
     }
   }
-}
-
-TEST_CASE("the convolution: warm-up covers any batch, packed or not", "[planner]") {
-  const int channels = GENERATE(1, 100, 2560, 8192, 70000, 1 << 20);
-  const int width = GENERATE(2, 4);
-  CAPTURE(channels, width);
-  const delta::ConvShape shape{channels,    width, DType::bf16, DType::bf16, DType::none,
-                               DType::bf16, 0};
-  const jit::Target target = jit::typical_target(jit::architecture_named("sm_90"));
-  const ops::Spec spec = delta::spec_of(delta::ConvProblem{{1, 1, 1, true}, shape, false});
-  const std::vector<jit::Kernel> baked = spec.op->kernels(spec, *target.architecture);
-  int uncovered = 0;
-  for (std::int64_t sequences = 1; sequences <= delta::kMaxSequences;
-       sequences += 1 + sequences / 3) {
-    for (std::int64_t tokens = 1; tokens <= delta::kMaxTokens; tokens += 1 + tokens / 3) {
-      for (const std::int64_t rows : {std::int64_t{1}, sequences}) {
-        if (rows * tokens > delta::kMaxTokens) continue;
-        const delta::ConvProblem problem{{sequences, rows, tokens, true}, shape, false};
-        const ops::Plan plan = ops::plan_for(problem, target, nullptr);
-        uncovered += std::ranges::count(baked, plan.launches()[0].kernel) == 0 ? 1 : 0;
-      }
-    }
-  }
-  CHECK(uncovered == 0);
 }

@@ -71,6 +71,28 @@ TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[plan
   }
 }
 
+TEST_CASE("the convolution: warm-up covers any batch, packed or not", "[planner]") {
+  const int channels = GENERATE(1, 100, 2560, 8192, 70000, 1 << 20);
+  const int width = GENERATE(2, 4);
+  CAPTURE(channels, width);
+  const ConvShape shape{channels, width, DType::bf16, DType::bf16, DType::none, DType::bf16, 0};
+  const jit::Target target = jit::typical_target(jit::architecture_named("sm_90"));
+  const std::vector<jit::Kernel> kernels =
+      warmed({{"op", "causal_conv1d"}, {"channels", channels}, {"width", width}, {"dtype", "bf16"}},
+             *target.architecture);
+  int uncovered = 0;
+  for (std::int64_t sequences = 1; sequences <= kMaxSequences; sequences += 1 + sequences / 3) {
+    for (std::int64_t tokens = 1; tokens <= kMaxTokens; tokens += 1 + tokens / 3) {
+      for (const std::int64_t rows : {std::int64_t{1}, sequences}) {
+        if (rows * tokens > kMaxTokens) continue;
+        const ConvProblem problem{{sequences, rows, tokens, true}, shape, false};
+        uncovered += holds_all(kernels, ops::plan_for(problem, target, nullptr)) ? 0 : 1;
+      }
+    }
+  }
+  CHECK(uncovered == 0);
+}
+
 TEST_CASE("lathe_columns and lathe_split_heads view a packed row", "[api]") {
   std::array<char, 512> memory{};
   const lathe_tensor row = lathe_matrix(memory.data(), LATHE_BF16, 3, 40);
