@@ -30,6 +30,7 @@ struct KernelTemplate {
   const char* params_type;
   std::size_t params_bytes;
   Specialisation (*specialise)(const Kernel&);
+  bool spread = false;  // see spread.h
 };
 
 struct Kernel {

@@ -64,6 +64,14 @@ CUfunction load_kernel(const cache::Entry& entry, const Device& device, unsigned
   return function;
 }
 
+unsigned resident_blocks(CUfunction function, unsigned threads, unsigned shared_bytes) {
+  const RelaxedCapture relaxed;
+  int count = 0;
+  check(driver().resident_blocks(&count, function, static_cast<int>(threads), shared_bytes),
+        "ask how many blocks fit");
+  return count;
+}
+
 ReadyLaunch::ReadyLaunch(CUfunction function, const Device& device, unsigned blocks,
                          unsigned threads, unsigned cluster, unsigned shared_bytes)
     : launch_(driver().launch),

@@ -13,6 +13,9 @@ namespace lathe::jit {
 CUfunction load_kernel(const cache::Entry& entry, const Device& device, unsigned cluster,
                        unsigned shared_bytes);
 
+// How many of its blocks an SM can run at once.
+unsigned resident_blocks(CUfunction function, unsigned threads, unsigned shared_bytes);
+
 // A launch in the driver's terms, good for the context that its function was loaded in. Where the
 // architecture allows, the kernel may start before the one before it has finished, and must call
 // ptx::wait_for_prior_grid.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "jit/spread.h"
+
 namespace lathe::jit {
 namespace {
 
@@ -37,8 +39,10 @@ ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
     count_hits(1);
   }
   const auto with = [&](unsigned blocks) {
+    const unsigned spreading =
+        spreading_bytes(scope.device().target(), blocks, slot->resident_blocks);
     return ReadyLaunch(slot->handle, scope.device(), blocks, kernel.threads, kernel.cluster,
-                       kernel.shared_bytes);
+                       std::max(kernel.shared_bytes, spreading));
   };
   if (!launch.persistent) return with(launch.blocks);
   // Only the driver knows how the card's SMs are grouped. If none fits, the launch will say why.
@@ -50,12 +54,19 @@ ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
 Runtime::Slot* Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
                                      const DeviceScope& scope) {
   const Device& device = scope.device();
-  CUfunction handle = load(render(kernel, *device.target().architecture), device, kernel.cluster,
-                           kernel.shared_bytes);
+  const Architecture& architecture = *device.target().architecture;
+  // Larger clusters cannot use every SM, so an even share would leave some of them waiting.
+  const bool spread =
+      kernel.source->spread && architecture.has_dependent_launch() && kernel.cluster <= 2;
+  CUfunction handle =
+      load(render(kernel, architecture), device, kernel.cluster,
+           std::max(kernel.shared_bytes, spread ? most_spreading_bytes(architecture) : 0));
+  const unsigned resident =
+      spread ? resident_blocks(handle, kernel.threads, kernel.shared_bytes) : 0;
   const std::scoped_lock lock(inserting_);
   Slot* slot = find(bucket, kernel, scope);
   if (slot != nullptr) return slot;
-  slot = &slots_.emplace_back(kernel, scope.context_id(), handle, bucket.load());
+  slot = &slots_.emplace_back(kernel, scope.context_id(), handle, resident, bucket.load());
   bucket.store(slot, std::memory_order_release);
   return slot;
 }

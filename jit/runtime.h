@@ -46,12 +46,18 @@ class Runtime {
 
  private:
   struct Slot {
-    Slot(const Kernel& wanted, unsigned long long context, CUfunction loaded, Slot* older)
-        : kernel(wanted), context_id(context), handle(loaded), next(older) {}
+    Slot(const Kernel& wanted, unsigned long long context, CUfunction loaded, unsigned resident,
+         Slot* older)
+        : kernel(wanted),
+          context_id(context),
+          handle(loaded),
+          resident_blocks(resident),
+          next(older) {}
 
     const Kernel kernel;
     const unsigned long long context_id;
     CUfunction handle;
+    const unsigned resident_blocks;  // zero unless its grids are spread
     Slot* const next;
     std::atomic<unsigned> resident_clusters = 0;  // until a persistent launch asks
   };

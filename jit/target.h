@@ -6,6 +6,9 @@
 
 namespace lathe::jit {
 
+// The driver takes this much of an SM's shared memory for each block.
+constexpr int kSystemSharedBytes = 1024;
+
 struct Architecture {
   const char* name;
   int major;

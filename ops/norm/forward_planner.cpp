@@ -29,9 +29,13 @@ jit::Specialisation specialise(const jit::Kernel& kernel) {
   return {op, name, initializer.text()};
 }
 
-constexpr jit::KernelTemplate kTemplate{"norm/forward.cuh",    "norm::forward",
-                                        "norm::ForwardConfig", "norm::ForwardParams",
-                                        sizeof(ForwardParams), specialise};
+constexpr jit::KernelTemplate kTemplate{"norm/forward.cuh",
+                                        "norm::forward",
+                                        "norm::ForwardConfig",
+                                        "norm::ForwardParams",
+                                        sizeof(ForwardParams),
+                                        specialise,
+                                        true};
 
 int rows_held(const ForwardOptions& options) {
   return 1 + options.residual + (options.gate == Gate::none ? 0 : 1);

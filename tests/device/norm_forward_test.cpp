@@ -44,6 +44,20 @@ TEST_CASE("forward: the layouts for few rows", "[forward]") {
   }
 }
 
+TEST_CASE("forward: a grid that would crowd some SMs is spread", "[forward]") {
+  // An SM has room for three or four of these blocks, so some of the row counts need spreading.
+  const std::int64_t sms = current_device().sm_count;
+  std::vector<unsigned> shared_bytes;
+  for (const std::int64_t rows : {sms, 2 * sms, 3 * sms - 1, 4 * sms}) {
+    check_forward({.shape = {rows, 1, 4096}, .config = "threads=512,items=1,cluster=1,rows=1"});
+    shared_bytes.push_back(last_shared_bytes());
+  }
+  if (skip_without_emulator("forward: the shared memory that spreads a grid")) return;
+  const unsigned own = shared_bytes[0];
+  CHECK(own < 1024);
+  CHECK(shared_bytes == std::vector<unsigned>{own, own, 75 * 1024, own});
+}
+
 TEST_CASE("forward: every legal config, on every GPU", "[forward][configs]") {
   NormCase given =
       GENERATE(NormCase{.shape = {5, 1, 1032}, .weight = DType::none},

@@ -46,6 +46,7 @@ struct DriverState {
   bool reverse = false;
   bool dry = false;
   int captures = 0;
+  unsigned last_shared_bytes = 0;
   Memory memory;
   std::map<std::string_view, long> calls;
 };

@@ -60,6 +60,11 @@ void lathe_emulator_set_dry(int dry) {
   state().dry = dry != 0;
 }
 
+unsigned lathe_emulator_last_shared_bytes() {
+  const std::scoped_lock lock(state().mutex);
+  return state().last_shared_bytes;
+}
+
 long lathe_emulator_calls(const char* function) {
   const std::scoped_lock lock(state().mutex);
   long count = 0;

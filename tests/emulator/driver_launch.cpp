@@ -142,12 +142,21 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (const char* reason = past_limits(*config, grid, kernel, *gpu)) {
     return refuse(CUDA_ERROR_INVALID_VALUE, reason);
   }
+  state().last_shared_bytes = grid.shared_bytes;
   if (state().dry) return CUDA_SUCCESS;
 
   const auto* bytes = static_cast<const char*>(params[0]);
   grid.params.assign(bytes, bytes + kernel.entry->params_bytes);
   if (is_default(config->hStream) || config->hStream->capture == nullptr) return execute(grid);
   config->hStream->capture->grids.push_back(std::move(grid));
+  return CUDA_SUCCESS;
+}
+
+// Threads are the only limit here.
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* count, CUfunction /*function*/,
+                                                     int threads, std::size_t /*shared_bytes*/) {
+  LATHE_ENTER_WITH_CONTEXT();
+  *count = std::min(32, 2048 / threads);
   return CUDA_SUCCESS;
 }
 

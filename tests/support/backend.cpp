@@ -71,6 +71,10 @@ long driver_calls(const char* function) {
   return emulated() ? LATHE_EMULATOR_FUNCTION(lathe_emulator_calls)(function) : 0;
 }
 
+unsigned last_shared_bytes() {
+  return emulated() ? LATHE_EMULATOR_FUNCTION(lathe_emulator_last_shared_bytes)() : 0;
+}
+
 const jit::Device& current_device() { return jit::DeviceScope(nullptr, nullptr).device(); }
 
 const Context& shared_context() {

@@ -26,6 +26,7 @@ bool skip_without_emulator(const std::string& test);
 void set_reverse(bool reverse);
 void set_dry(bool dry);
 long driver_calls(const char* function = "");
+unsigned last_shared_bytes();
 
 // The GPU of the current context.
 const jit::Device& current_device();
