@@ -1,6 +1,6 @@
 // Adds up the partial rows of dw and db in a fixed order, and rounds them. With no parts it writes
-// zeros. A block takes one 128-byte line of columns, and its threads share out the parts. The
-// barrier hands their sums to the threads that write one column each.
+// zeros. A block takes 8 to 64 words of columns, and its threads share out the parts. The barrier
+// hands their sums to the threads that write one column each.
 #pragma once
 
 #include "common/packed.cuh"
@@ -19,16 +19,16 @@ template <SumConfig C>
 LATHE_INLINE void sum_partials(const SumParams& p) {
   using T = Real<C.accumulator>;
   constexpr u32 kPerWord = kWordBytes / sizeof(T);
-  constexpr u32 kWords = SumConfig::kWordsPerBlock;
-  constexpr u32 kColumns = kWords * kPerWord;
-  constexpr u32 kShares = SumConfig::kThreads / kWords;
-  constexpr u32 kInFlight = 9;  // one round for two parts on each of an H100's SMs
+  constexpr u32 kInFlight = SumConfig::kInFlight;
+  const u32 block_words = 1U << p.block_bits;
+  const u32 columns = block_words * kPerWord;
+  const u32 shares = SumConfig::shares(p.block_bits);
 
   const u32 thread = ptx::thread_index();
-  const u32 blocks_per_gradient = ceil_div(p.words, kWords);
+  const u32 blocks_per_gradient = ceil_div(p.words, block_words);
   const u32 gradient = ptx::block_index() / blocks_per_gradient;
-  const u32 first_word = ptx::block_index() % blocks_per_gradient * kWords;
-  const u32 word = first_word + thread % kWords;
+  const u32 first_word = ptx::block_index() % blocks_per_gradient * block_words;
+  const u32 word = first_word + thread % block_words;
   const Word* partials = p.partials + u64{gradient} * p.parts * p.words + word;
   const u32 head = (first_word * kPerWord + thread) / p.padded_hidden;
   const u32 column = (first_word * kPerWord + thread) % p.padded_hidden;
@@ -41,11 +41,11 @@ LATHE_INLINE void sum_partials(const SumParams& p) {
       word < p.words ? static_cast<int>(p.hidden - word * kPerWord % p.padded_hidden) : 0;
   const auto add_up = [&]<bool kWhole>() {
     using Addend = Packed<C.accumulator, kPerWord, kWhole>;
-    for (u32 first = thread / kWords; first < p.parts; first += kInFlight * kShares) {
+    for (u32 first = thread >> p.block_bits; first < p.parts; first += kInFlight * shares) {
       Addend loaded[kInFlight];
 #pragma unroll
       for (u32 i = 0; i < kInFlight; ++i) {
-        const u64 part = first + i * kShares;
+        const u64 part = first + i * shares;
         loaded[i] = Addend::load(reinterpret_cast<const char*>(partials + part * p.words),
                                  part < p.parts ? written : 0);
       }
@@ -61,15 +61,17 @@ LATHE_INLINE void sum_partials(const SumParams& p) {
   } else if (written > 0) {
     add_up.template operator()<false>();
   }
-  T* shares = reinterpret_cast<T*>(ptx::shared_memory());
+  T* shared = reinterpret_cast<T*>(ptx::shared_memory());
 #pragma unroll
-  for (u32 e = 0; e < kPerWord; ++e) shares[thread * kPerWord + e] = sums[e];
+  for (u32 e = 0; e < kPerWord; ++e) shared[thread * kPerWord + e] = sums[e];
   ptx::sync_block();
 
-  if (thread >= kColumns || first_word + thread / kPerWord >= p.words || column >= p.hidden) return;
+  if (thread >= columns || first_word + thread / kPerWord >= p.words || column >= p.hidden) return;
   T total = 0;
 #pragma unroll
-  for (u32 share = 0; share < kShares; ++share) total += shares[share * kColumns + thread];
+  for (u32 share = 0; share < SumConfig::shares(SumConfig::kLeastBits); ++share) {
+    total += share < shares ? shared[share * columns + thread] : T{0};
+  }
   const u64 index = u64{head} * p.hidden + column;
   if (gradient == 0) {
     store_rounded<C.first>(p.first, index, total);

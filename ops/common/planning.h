@@ -8,7 +8,9 @@
 //   spec_of(problem)                  the problem as the tools name it
 //
 // A Problem has `aligned`, and count(): its one run-time size, such as rows, up to kMaxCount. If
-// its Config depends on a second one, extremes() gives problems with that at its ends.
+// its Config depends on a second one, extremes() gives problems with that at its ends. If some
+// range of counts with one Config may hold no power of two, edges(problem) gives the largest count
+// of each range.
 #pragma once
 
 #include <algorithm>
@@ -61,13 +63,19 @@ std::vector<std::string> legal_configs(const Problem& problem,
 template <class Problem, class Visit>
 void sweep_plans(Problem problem, std::int64_t max_count, const jit::Target& target,
                  const char* forced, const Visit& visit) {
+  const auto visit_count = [&](std::int64_t count) {
+    problem.count() = std::min(count, max_count);
+    visit(plan_for(problem, target, forced));
+    if constexpr (requires { problem.extremes(); }) {
+      for (const Problem& extreme : problem.extremes()) visit(plan_for(extreme, target, forced));
+    }
+  };
   for (const bool aligned : {problem.aligned, true}) {
     problem.aligned = aligned;
-    for (std::int64_t count = 1; count < 2 * max_count; count *= 2) {
-      problem.count() = std::min(count, max_count);
-      visit(plan_for(problem, target, forced));
-      if constexpr (requires { problem.extremes(); }) {
-        for (const Problem& extreme : problem.extremes()) visit(plan_for(extreme, target, forced));
+    for (std::int64_t count = 1; count < 2 * max_count; count *= 2) visit_count(count);
+    if constexpr (requires { edges(problem); }) {
+      for (const std::int64_t count : edges(problem)) {
+        if (count < max_count) visit_count(count);
       }
     }
   }

@@ -111,10 +111,12 @@ void launch(jit::Runtime& runtime, Kind kind, const lathe_norm_backward_args& ar
   call.rows.overlaps().add_workspace(args.workspace, args.workspace_bytes,
                                      planned.workspace_bytes());
 
+  const u32 parts = count_parts(problem, config, planned.target());
   const SumParams sum{.partials = static_cast<Word*>(args.workspace),
                       .first = static_cast<char*>(first_gradient),
                       .second = static_cast<char*>(args.dbias.data),
-                      .parts = count_parts(problem, config, planned.target()),
+                      .parts = parts,
+                      .block_bits = sum_block_bits(problem, parts, planned.target()),
                       .words = static_cast<u32>(partial_words(problem)),
                       .hidden = static_cast<u32>(problem.hidden),
                       .padded_hidden = static_cast<u32>(config.layout.padded_hidden())};

@@ -70,7 +70,7 @@ const char* backward_name(Kind kind) {
   return kind == Kind::rms ? "rms_norm_backward" : "layer_norm_backward";
 }
 
-// From sweeps on an H100: an SM wants as many threads as its registers allow, up to 1024, in the
+// Where no regime serves, an SM wants as many threads as its registers allow, up to 1024, in the
 // smallest cluster that holds the row. Where that leaves few, a third stage saves up to 22%.
 BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& architecture) {
   const int max_cluster = std::min(architecture.max_cluster, kPortableCluster);
@@ -123,7 +123,7 @@ std::vector<BackwardConfig> candidates(const BackwardProblem& problem) {
 }
 
 const char* objection(const BackwardConfig& config, const jit::Architecture& architecture) {
-  constexpr int kSystemSharedBytes = 1024;
+  using jit::kSystemSharedBytes;
   if (const char* reason = objection(config.layout, architecture)) return reason;
   if (config.layout.tiles() > 1 ? config.stages != 0 : config.stages < 2 || config.stages > 8) {
     return "stages must be from 2 to 8, or 0 for a row of several tiles";
@@ -163,6 +163,19 @@ std::uint32_t count_parts(const BackwardProblem& problem, const BackwardConfig& 
   return std::min(groups, std::max(room, 1U));
 }
 
+// With few parts, narrow blocks would leave most threads idle, and fill the SMs that the next
+// launch needs (a quarter of the time at 3x11008).
+std::uint32_t sum_block_bits(const BackwardProblem& problem, std::int64_t parts,
+                             const jit::Target& target) {
+  const std::int64_t words = partial_words(problem) * problem.options.parameter_gradients();
+  u32 bits = SumConfig::kLeastBits;
+  while (bits < SumConfig::kMostBits && words >> bits > target.sm_count / 2 &&
+         parts <= std::int64_t{SumConfig::kInFlight} * SumConfig::shares(bits + 1)) {
+    ++bits;
+  }
+  return bits;
+}
+
 ops::Plan plan(const BackwardProblem& problem, const BackwardConfig& config,
                const jit::Target& target) {
   const RowLayout& layout = config.layout;
@@ -179,9 +192,9 @@ ops::Plan plan(const BackwardProblem& problem, const BackwardConfig& config,
   const SumConfig sum{accumulator, problem.dweight == DType::none ? problem.dbias : problem.dweight,
                       gradients == 2 ? problem.dbias : DType::none};
   const std::int64_t words = partial_words(problem);
+  const std::int64_t block_words = std::int64_t{1} << sum_block_bits(problem, parts, target);
   result.add({kSumTemplate, sum, SumConfig::kThreads, 1, SumConfig::kSharedBytes},
-             static_cast<std::uint32_t>(gradients *
-                                        ceil_div<std::int64_t>(words, SumConfig::kWordsPerBlock)));
+             gradients * ceil_div(words, block_words));
   result.workspace_bytes = gradients * parts * words * kWordBytes;
   return result;
 }

@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "ops/norm/layouts.h"
 #include "ops/norm/planner.h"
 #include "ops/norm/regimes.h"
@@ -56,12 +58,11 @@ int registers_needed(const ForwardConfig& config) {
 
 const char* forward_name(Kind kind) { return kind == Kind::rms ? "rms_norm" : "layer_norm"; }
 
-// The thresholds come from sweeps on an H100. With many rows, prefetched into L2, most layouts are
-// within 3% of the best.
+// The general rule serves where no regime does. With many rows, prefetched into L2, most layouts
+// are within 3% of the best.
 ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& architecture) {
-  if (const auto config = config_by_regime(problem);
-      config && objection(*config, architecture) == nullptr) {
-    return *config;
+  for (auto config = config_by_regime(problem); config && config->early >= 0; --config->early) {
+    if (objection(*config, architecture) == nullptr) return *config;
   }
   constexpr int kWideBlock = 256;
   const int max_cluster = std::min(architecture.max_cluster, kPortableCluster);
@@ -69,7 +70,9 @@ ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& arc
   // Peeling costs each thread the same, so it pays to have fewer of them (15% at 131072x100).
   // This looks at the width alone, since with batch_invariant the address must not matter.
   const bool ragged = problem.hidden * size_of(problem.dtype) % kWordBytes != 0;
-  const bool many = planned_rows(problem) * vectors > (1 << 17);
+  // The rows are rounded up to a power of two, so that warm-up meets every Config.
+  const bool many = problem.batch_invariant ||
+                    std::bit_ceil(static_cast<u64>(problem.rows)) * vectors > (1 << 17);
   int items = vectors <= kWarpSize && !ragged ? 1 : 2;
   // A row of up to four vectors a lane stays in one warp, and needs no barrier.
   if (many && vectors > 2 * kWarpSize && vectors <= 4 * kWarpSize && !ragged) items = 4;

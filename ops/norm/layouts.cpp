@@ -22,11 +22,6 @@ int least_threads(const RowLayout& layout) { return layout.cut == Cut::peeled ? 
 
 }  // namespace
 
-std::int64_t planned_rows(const RowProblem& problem) {
-  const std::int64_t rows = problem.batch_invariant ? kMaxRows : problem.rows;
-  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(rows)));
-}
-
 RowLayout tiled_layout(const RowProblem& problem, int threads, int items, int cluster) {
   return {problem.hidden, problem.dtype, problem.bare_layout().cut, threads, items, cluster, 1};
 }

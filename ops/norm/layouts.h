@@ -14,10 +14,6 @@ constexpr int kRegistersPerSm = 65536;
 // A larger cluster needs a card with large groups of SMs, so it is only ever forced.
 constexpr int kPortableCluster = 8;
 
-// The row count rounded up to a power of two. A Config may depend on the rows through this alone,
-// so that a sweep over the powers of two meets every Config.
-std::int64_t planned_rows(const RowProblem& problem);
-
 // The smallest cluster, up to `most`, whose blocks hold the row with `block_vectors` each.
 int fit_cluster(const RowProblem& problem, int block_vectors, int most);
 

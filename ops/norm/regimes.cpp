@@ -1,148 +1,117 @@
 #include "ops/norm/regimes.h"
 
+#include <algorithm>
 #include <span>
 
 #include "ops/norm/layouts.h"
+#include "ops/norm/planner.h"
 
 namespace lathe::norm {
 namespace {
 
-struct Reach {
-  int most_rows;
-  int most_vectors;
-};
-
-struct Recipe {
-  int block_vectors;  // a wider row is shared by a cluster; zero asks for the general rule
-  int row_threads;    // each thread takes the fewest vectors that keep a block's row within these
-  int block_threads;  // a block takes as many rows as fit in these
-};
+// A table is sorted by vectors and then by rows, and the last regime of a width takes any rows.
+constexpr int kAny = static_cast<int>(kMaxRows);
 
 struct ForwardRegime {
-  Reach reach;
-  Recipe recipe;
+  int most_vectors;
+  int most_rows;
+  int items;
+  int cluster;
+  int block_threads;
   int early;
 };
 
 struct BackwardRegime {
-  Reach reach;
-  Recipe recipe;
+  int most_vectors;
+  int most_rows;
+  int items;
+  int cluster;
+  int block_threads;
   int stages;
   int resident;
 };
 
-// No regime reaches a batch-invariant problem, which is planned for more rows than these. Its
-// layout must not depend on the cut, and a regime's does.
-constexpr int kManyRows = 1 << 30;
+#include "ops/norm/regime_tables.inc"
 
-// The first regime that reaches a problem serves it. They are fitted to sweeps on an H100, and
-// docs/performance.md says how well.
-// clang-format off
-constexpr ForwardRegime kRmsForward[]{
-    {{256, 128}, {}, 0},
-    {{32, 192}, {256, 64, 128}, 1},
-    {{32, 256}, {}, 0},
-    {{32, 384}, {384, 96, 256}, 1},
-    {{32, 2048}, {}, 0},
-    {{128, 2048}, {1024, 256, 64}, 1},
-    {{256, 1024}, {1024, 256, 64}, 1},
-    {{256, 2048}, {}, 0},
-    {{512, 384}, {384, 128, 64}, 1},
-    {{512, 512}, {}, 0},
-    {{512, 640}, {640, 640, 64}, 1},
-    {{512, 2048}, {640, 128, 64}, 1},
-    {{4096, 2048}, {1024, 512, 256}, 1},
-};
-
-// LayerNorm holds a bias too. Loaded late, its parameters leave registers for more blocks.
-constexpr ForwardRegime kLayerForward[]{
-    {{256, 768}, {768, 128, 64}, 1},
-    {{64, 2048}, {256, 64, 64}, 1},
-    {{256, 1024}, {1024, 256, 64}, 1},
-    {{128, 2048}, {}, 0},
-    {{256, 2048}, {1024, 128, 64}, 0},
-    {{4096, 128}, {256, 32, 128}, 1},
-    {{1024, 192}, {256, 32, 128}, 1},
-    {{1024, 256}, {}, 0},
-    {{1024, 512}, {512, 64, 64}, 0},
-    {{512, 640}, {640, 64, 64}, 0},
-    {{1024, 896}, {1024, 128, 64}, 0},
-    {{1024, 2048}, {640, 128, 64}, 0},
-    {{2048, 2048}, {1024, 128, 64}, 0},
-    {{4096, 1024}, {}, 0},
-    {{4096, 2048}, {1024, 128, 64}, 0},
-};
-
-// With few rows, a block's start and its partial rows cost more than its steps.
-constexpr BackwardRegime kRmsBackward[]{
-    {{16, 2048}, {256, 256, 256}, 2, 4},
-    {{64, 2048}, {512, 512, 256}, 2, 2},
-    {{128, 1024}, {512, 512, 256}, 3, 1},
-    {{256, 1024}, {512, 384, 256}, 2, 2},
-    {{512, 768}, {768, 1024, 512}, 2, 1},
-    {{kManyRows, 768}, {640, 512, 512}, 2, 2},
-    {{4096, 1024}, {256, 128, 256}, 2, 4},
-    {{kManyRows, 1024}, {512, 256, 256}, 3, 2},
-    {{256, 2048}, {384, 192, 256}, 2, 3},
-    {{4096, 2048}, {1536, 640, 256}, 2, 1},
-};
-
-constexpr BackwardRegime kLayerBackward[]{
-    {{16, 768}, {256, 256, 256}, 2, 3},
-    {{32, 1024}, {512, 512, 256}, 2, 1},
-    {{32, 2048}, {160, 256, 256}, 2, 2},
-    {{128, 384}, {384, 384, 256}, 2, 2},
-    {{512, 384}, {384, 256, 512}, 2, 1},
-    {{512, 2048}, {768, 1024, 256}, 2, 1},
-    {{4096, 512}, {512, 256, 512}, 2, 1},
-    {{4096, 640}, {384, 384, 256}, 2, 3},
-    {{4096, 2048}, {512, 384, 256}, 2, 2},
-};
-// clang-format on
-
-template <class Regime>
-const Regime* regime_of(const RowProblem& problem, std::span<const Regime> regimes) {
-  const std::int64_t rows = planned_rows(problem);
-  const int vectors = problem.vectors();
-  if (vectors <= 2 * kWarpSize) return nullptr;
-  for (const Regime& regime : regimes) {
-    if (rows <= regime.reach.most_rows && vectors <= regime.reach.most_vectors)
-      return regime.recipe.block_vectors == 0 ? nullptr : &regime;
-  }
-  return nullptr;
+// A problem with several of these features takes the table of the one that costs most.
+std::span<const ForwardRegime> table_of(const ForwardProblem& problem) {
+  using Table = std::span<const ForwardRegime>;
+  const auto either = [&](Table rms, Table layer) {
+    return problem.options.centred != 0 ? layer : rms;
+  };
+  if (problem.bare_layout().cut != Cut::aligned) return either(kRmsPeeled, kLayerPeeled);
+  if (problem.options.gate != Gate::none) return kRmsGated;
+  if (problem.options.residual != 0) return either(kRmsResidual, kLayerResidual);
+  if (size_of(problem.dtype) > 2) return either(kRmsFp32, kLayerFp32);
+  return either(kRms, kLayer);
 }
 
-RowLayout layout_by(const Recipe& recipe, const RowProblem& problem) {
-  const int cluster = fit_cluster(problem, recipe.block_vectors, kPortableCluster);
-  RowLayout layout{};
-  for (const int items : {1, 2, 3, 4, 6, 8, 16}) {
-    layout = fit_layout(problem, items, cluster);
-    if (layout.threads <= recipe.row_threads) break;
-  }
-  return fill_block(layout, cluster == 1 ? recipe.block_threads : 0);
+std::span<const BackwardRegime> table_of(const BackwardProblem& problem) {
+  using Table = std::span<const BackwardRegime>;
+  const auto either = [&](Table rms, Table layer) {
+    return problem.options.centred != 0 ? layer : rms;
+  };
+  if (problem.bare_layout().cut != Cut::aligned)
+    return either(kRmsBackwardPeeled, kLayerBackwardPeeled);
+  if (size_of(problem.dtype) > 2) return either(kRmsBackwardFp32, kLayerBackwardFp32);
+  if (problem.options.residual != 0) return either(kRmsBackwardResidual, kLayerBackwardResidual);
+  return either(kRmsBackward, kLayerBackward);
+}
+
+// Those of the problem's width.
+template <class Problem>
+auto regimes_of(const Problem& problem) {
+  const auto table = table_of(problem);
+  if (problem.batch_invariant) return table.first(0);
+  const int vectors = problem.vectors();
+  const auto rest = table.subspan(
+      std::partition_point(table.begin(), table.end(),
+                           [&](const auto& regime) { return regime.most_vectors < vectors; }) -
+      table.begin());
+  std::size_t count = 0;
+  while (count < rest.size() && rest[count].most_vectors == rest.front().most_vectors) ++count;
+  return rest.first(count);
+}
+
+template <class Problem>
+auto regime_of(const Problem& problem) {
+  const auto regimes = regimes_of(problem);
+  const auto found = std::find_if(regimes.begin(), regimes.end(), [&](const auto& regime) {
+    return problem.rows <= regime.most_rows;
+  });
+  return found == regimes.end() ? nullptr : &*found;
+}
+
+template <class Regime>
+RowLayout layout_by(const Regime& regime, const RowProblem& problem) {
+  return fill_block(fit_layout(problem, regime.items, regime.cluster),
+                    regime.cluster == 1 ? regime.block_threads : 0);
+}
+
+template <class Problem>
+std::vector<std::int64_t> edges_of(const Problem& problem) {
+  std::vector<std::int64_t> rows;
+  for (const auto& regime : regimes_of(problem)) rows.push_back(regime.most_rows);
+  return rows;
 }
 
 }  // namespace
 
 std::optional<ForwardConfig> config_by_regime(const ForwardProblem& problem) {
-  using Regimes = std::span<const ForwardRegime>;
-  const ForwardRegime* regime =
-      regime_of(problem, problem.options.centred != 0 ? Regimes(kLayerForward) : kRmsForward);
-  if (regime == nullptr || problem.bare_layout().cut != Cut::aligned) return std::nullopt;
-  // The regimes of few rows give each thread more loads, which a residual would double.
-  if (problem.options.residual != 0 && planned_rows(problem) <= 128) return std::nullopt;
-  return ForwardConfig{layout_by(regime->recipe, problem), problem.options, regime->early};
+  const ForwardRegime* regime = regime_of(problem);
+  if (regime == nullptr) return std::nullopt;
+  return ForwardConfig{layout_by(*regime, problem), problem.options, regime->early};
 }
 
 std::optional<BackwardConfig> config_by_regime(const BackwardProblem& problem) {
-  using Regimes = std::span<const BackwardRegime>;
-  const BackwardRegime* regime =
-      regime_of(problem, problem.options.centred != 0 ? Regimes(kLayerBackward) : kRmsBackward);
+  const BackwardRegime* regime = regime_of(problem);
   if (regime == nullptr) return std::nullopt;
-  // Peeling costs each thread the same in every step, so many such rows want fewer threads.
-  if (problem.bare_layout().cut != Cut::aligned && planned_rows(problem) > 512) return std::nullopt;
-  return BackwardConfig{layout_by(regime->recipe, problem), problem.options, regime->stages,
+  return BackwardConfig{layout_by(*regime, problem), problem.options, regime->stages,
                         regime->resident};
 }
+
+std::vector<std::int64_t> edges(const ForwardProblem& problem) { return edges_of(problem); }
+
+std::vector<std::int64_t> edges(const BackwardProblem& problem) { return edges_of(problem); }
 
 }  // namespace lathe::norm

@@ -43,6 +43,15 @@ TEST_CASE("backward: the layouts for few rows", "[backward]") {
   }
 }
 
+TEST_CASE("backward: the gradients' sum, with blocks of each width", "[backward]") {
+  const DType dtype = GENERATE(DType::bf16, DType::f64);
+  // They widen whenever there would be more of them than half the SMs. The last block is ragged.
+  const std::int64_t narrowest = current_device().sm_count / 2 * 8 * (dtype == DType::f64 ? 2 : 4);
+  for (const std::int64_t times : {1, 2, 4, 16}) {
+    check_backward({.dtype = dtype, .shape = {11, 1, times * narrowest - 3}});
+  }
+}
+
 TEST_CASE("backward: every legal config, on every GPU", "[backward][configs]") {
   NormCase given =
       GENERATE(NormCase{.shape = {1, 1, 2056}},
