@@ -67,6 +67,9 @@ constexpr jit::KernelTemplate kFinalize{"beam/finalize.cuh",    "beam::finalize"
 SearchConfig choose(const SearchProblem& problem, const jit::Architecture& /*architecture*/) {
   ScanConfig scan{problem.vocabulary, problem.dtype, problem.bias,
                   problem.dtype == DType::f32 ? 2 : 4};
+  // A few requests of a small vocabulary leave SMs idle, while the rereading is all latency.
+  if (problem.steps && problem.k > 4 && problem.requests <= 16 && problem.vocabulary <= 1 << 16)
+    scan.runs = 2;
   // Shorter segments, until those that are read again are a small part of all.
   const int rows = problem.steps ? problem.k : 1;
   while (scan.runs > 1 && rows * scan.segments() < 8 * problem.k) scan.runs /= 2;

@@ -56,6 +56,19 @@ ConvConfig bare_config(const ConvProblem& problem) {
   return {problem.shape, aligned, 128, 2, aligned ? 2 : 1, 8, 2};
 }
 
+// A range of the channels of all sequences together.
+struct Starts {
+  std::int64_t above;
+  std::int64_t most;
+
+  bool hold(std::int64_t starts) const { return starts > above && starts <= most; }
+};
+
+// With no tiles, blocks of 128 threads are up to 12% slower than others in these, on an H100. The
+// second is so only where the channels are a power of two.
+constexpr Starts kForWideBlocks{146 << 10, 264 << 10};
+constexpr Starts kForNarrowBlocks{330 << 10, 396 << 10};
+
 }  // namespace
 
 // From sweeps on an H100. A tile's registers also limit how many blocks of starts fit on an SM, so
@@ -63,18 +76,37 @@ ConvConfig bare_config(const ConvProblem& problem) {
 ConvConfig choose(const ConvProblem& problem, const jit::Architecture& /*architecture*/) {
   const ConvShape& shape = problem.shape;
   const std::int64_t tokens = problem.rows * problem.tokens;
+  const std::int64_t starts = problem.sequences * shape.channels;
   ConvConfig config = bare_config(problem);
-  if (problem.per_token || tokens <= problem.sequences * shape.window()) return config;
-  if (tokens <= problem.few_tokens()) {
+  if (problem.per_token || tokens <= problem.sequences * shape.window()) {
+    if (kForWideBlocks.hold(starts)) config.threads = 256;
+    if (kForNarrowBlocks.hold(starts) && std::has_single_bit<unsigned>(shape.channels)) {
+      config.threads = 64;
+      config.items = 4;
+    }
+  } else if (tokens <= problem.few_tokens()) {
     config.threads = 64;
-    return config;
-  }
-  if (config.aligned != 0) config.vector = 8 / size_of(shape.dtype);
-  if (problem.sequences * shape.channels > 1 << 16) {
-    config.threads = 64;
-    config.items = 4;
+    if (starts <= 32 << 10) {
+      config.items = 1;
+    } else {
+      config.tile = 16;
+    }
+  } else if (tokens <= problem.some_tokens()) {
+    config.tile = 16;
+    if (starts <= 16 << 10) config.items = 1;
+  } else {
+    if (config.aligned != 0) config.vector = 8 / size_of(shape.dtype);
+    config.threads = starts <= 16 << 10 ? 128 : 64;
+    config.items = starts <= 16 << 10 ? 1 : 4;
   }
   return config;
+}
+
+std::array<std::int64_t, 2> edges(const ConvProblem& problem) {
+  const auto sequences = [&](const Starts& range) {
+    return larger<std::int64_t>(range.most / problem.shape.channels, 1);
+  };
+  return {sequences(kForWideBlocks), sequences(kForNarrowBlocks)};
 }
 
 std::vector<ConvConfig> candidates(const ConvProblem& problem) {

@@ -51,6 +51,7 @@ WorkspaceLayout lay_out(const PrefillProblem& problem, const PrefillChoice& choi
                         const jit::Target& target);
 
 ConvConfig choose(const ConvProblem& problem, const jit::Architecture& architecture);
+std::array<std::int64_t, 2> edges(const ConvProblem& problem);
 std::vector<ConvConfig> candidates(const ConvProblem& problem);
 const char* objection(const ConvConfig& config, const jit::Architecture& architecture);
 std::array<ops::Knob, 5> knobs(ConvConfig& config);

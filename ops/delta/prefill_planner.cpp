@@ -79,14 +79,48 @@ bool has_room_for_records(const RuleShape& shape) {
   return shape.heads() * PrefillConfig::kRecordBytes <= kChunk * token_bytes;
 }
 
-// For few sequences: whether cutting them beats a block for each 64 rows. The times are an H100's.
+// For few sequences: how many segments run at once when each takes a whole state.
+std::int64_t segments_at_once(const RuleShape& shape, const jit::Architecture& architecture) {
+  return 2 * few_sequences(shape, architecture);
+}
+
+// For few sequences: whether cutting them beats a block for each 64 rows. Only the device knows the
+// lengths, so it does if it gains much should one sequence have all tokens, or a little should one
+// have twice the mean. The times are an H100's.
 bool is_faster_cut(const PrefillProblem& problem, const jit::Architecture& architecture) {
   constexpr double kChunkByRows = 1.6;  // us
   constexpr double kChunkWhenCut = 6;
-  constexpr double kCutting = 40;
-  const auto at_once = static_cast<double>(2 * few_sequences(problem.shape, architecture));
+  constexpr double kMuch = 40;
+  constexpr double kLittle = 27;
+  const auto at_once = static_cast<double>(segments_at_once(problem.shape, architecture));
   const auto chunks = static_cast<double>(ceil_div<std::int64_t>(problem.tokens, kChunk));
-  return chunks * (kChunkByRows - kChunkWhenCut / at_once) > kCutting;
+  const double gain = chunks * (kChunkByRows - kChunkWhenCut / at_once);
+  return gain > kMuch ||
+         (at_once > 4 && 2 * gain > kLittle * static_cast<double>(problem.sequences + 1));
+}
+
+// Whether a block should take 64 rows of a state rather than 128.
+bool is_faster_by_rows(const PrefillProblem& problem, const jit::Architecture& architecture,
+                       bool is_cut, bool is_short) {
+  constexpr std::int64_t kLongSegment = 12 * kChunk;
+  const RuleShape& shape = problem.shape;
+  if (problem.sequences <= few_sequences(shape, architecture)) {
+    // Whole states halve the work of cutting, which pays only for long segments.
+    return !is_cut || problem.tokens <=
+                          problem.sequences * segments_at_once(shape, architecture) * kLongSegment;
+  }
+  // Three waves of halves end sooner than two waves of whole states.
+  const std::int64_t halves = problem.sequences * shape.heads() * ceil_div(shape.value_dim, kChunk);
+  const std::int64_t waves = ceil_div<std::int64_t>(halves, architecture.typical_sm_count);
+  return is_short && waves == 3;
+}
+
+// The more states there are, the longer their launch takes, and the longer the sequences must be.
+bool is_worth_preparing(const PrefillProblem& problem) {
+  const std::int64_t states = problem.sequences * problem.shape.heads();
+  const std::int64_t least_length =
+      std::clamp<std::int64_t>(states * states / 2, 2 * kChunk, 8 * kChunk);
+  return problem.tokens > std::max<std::int64_t>(4 * kChunk, problem.sequences * least_length);
 }
 
 int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
@@ -108,14 +142,16 @@ int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
 // With many sequences, records would cost more in memory traffic than they save. Where a second
 // helper can do the same work, they pay only while the states leave half of the chip idle.
 PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture) {
-  constexpr std::int64_t kShortSequence = 512;
+  constexpr std::int64_t kShortSequence = 768;
   const std::int64_t most_few = few_sequences(problem.shape, architecture);
   const bool few = problem.sequences <= most_few;
-  const bool by_rows = few && (problem.batch_invariant || !is_faster_cut(problem, architecture));
+  const bool is_cut = !problem.batch_invariant && (!few || is_faster_cut(problem, architecture));
+  const bool is_short = problem.tokens <= problem.sequences * kShortSequence;
   PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0};
+  const bool by_rows = is_faster_by_rows(problem, architecture, is_cut, is_short);
   const bool is_helped = by_rows && fits_registers(config) && 2 * problem.sequences > most_few;
-  const bool is_long = problem.tokens > std::max<std::int64_t>(4, 2 * problem.sequences) * kChunk;
-  config.prepared = few && !is_helped && is_long && has_room_for_records(problem.shape);
+  config.prepared =
+      few && !is_helped && is_worth_preparing(problem) && has_room_for_records(problem.shape);
   // A single chunk has nothing to overlap with, and is done sooner with no pipeline.
   if (few && problem.tokens <= problem.sequences * kChunk) config.ahead = 0;
   if (config.prepared != 0 || config.ahead == 0 || !fits_registers(config)) config.helpers = 1;
@@ -123,8 +159,7 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
   if (!fits_registers(config)) config.groups = 1;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
-  return {config, !can_be_chunked(problem), !problem.batch_invariant && !by_rows,
-          problem.tokens <= problem.sequences * kShortSequence};
+  return {config, !can_be_chunked(problem), is_cut, is_short && !few};
 }
 
 std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {

@@ -89,6 +89,7 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
   constexpr std::int64_t kSomeTokens = 256;
   constexpr std::int64_t kManyTokens = 1024;
   constexpr int kMostSplits = 128;
+  constexpr int kLargestCluster = 16;
   const Shape& shape = problem.shape;
   const std::int64_t tokens = problem.batch_invariant ? Problem::kMaxCount : problem.tokens;
   const auto apart = [&](int warps) {
@@ -104,21 +105,34 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
     return Choice{{shape, splits, 1, 0, 1, 1}, kTile, 1};
   };
 
+  // At some hundreds of tokens, two launches beat the largest cluster if its blocks are very narrow
+  // or very wide.
+  if (tokens > kFewTokens && tokens <= 2 * kSomeTokens &&
+      splits_for(shape, 8) > kLargestCluster / 2) {
+    const int warps = splits_for(shape, kLargestCluster);
+    if (warps <= 5) return apart(4);
+    if (warps > 14 && warps <= kMaxWarps) return apart(8);
+  }
+
   // Each cluster reads all of fn, at one SM group's rate. Where fn is large, a few tokens are
   // better spread wider.
   if (tokens <= kSomeTokens && splits_for(shape, 4) > 1) {
     for (const int warps : {4, 8}) {
-      if ((warps == 4 || tokens > kSpreadTokens) &&
-          objection(clustered(warps), architecture) == nullptr)
-        return clustered(warps);
+      // Narrow blocks are sooner only while all of them run at once.
+      const bool suits =
+          warps == 4 ? tokens * clustered(4).project.splits <= kManyTokens : tokens > kSpreadTokens;
+      if (suits && objection(clustered(warps), architecture) == nullptr) return clustered(warps);
     }
     const bool is_wide = tokens > kFewTokens && splits_for(shape, 4) > 32;
     return apart(std::clamp(splits_for(shape, kMostSplits), is_wide ? 8 : 4, 12));
   }
 
+  // The widest blocks are slow in a small cluster (by 80% at 1151x1024).
+  const ProjectConfig widest = clustered(kMaxWarps).project;
+  const bool is_narrow = tokens <= kManyTokens || (widest.splits < 8 && widest.warps() > 12);
   // Without a cluster, wide splits keep the workspace small. Twelve warps fit every card.
   for (const Choice& choice :
-       {clustered(tokens <= kManyTokens ? 8 : kMaxWarps), clustered(kMaxWarps), apart(kMaxWarps)}) {
+       {clustered(is_narrow ? 8 : kMaxWarps), clustered(kMaxWarps), apart(kMaxWarps)}) {
     if (objection(choice, architecture) == nullptr) return choice;
   }
   return apart(12);

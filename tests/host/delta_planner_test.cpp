@@ -81,7 +81,7 @@ TEST_CASE("the convolution: warm-up covers any batch, packed or not", "[planner]
       warmed({{"op", "causal_conv1d"}, {"channels", channels}, {"width", width}, {"dtype", "bf16"}},
              *target.architecture);
   int uncovered = 0;
-  for (std::int64_t sequences = 1; sequences <= kMaxSequences; sequences += 1 + sequences / 3) {
+  for (std::int64_t sequences = 1; sequences <= kMaxSequences; sequences += 1 + sequences / 16) {
     for (std::int64_t tokens = 1; tokens <= kMaxTokens; tokens += 1 + tokens / 3) {
       for (const std::int64_t rows : {std::int64_t{1}, sequences}) {
         if (rows * tokens > kMaxTokens) continue;
