@@ -1,0 +1,43 @@
+"""The fit of the norms' regimes, and the tables that it wrote."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import lathe
+from bench import fit_regimes, sweep_record
+from bench.fit_regimes import FORWARD, Recipe, Regime
+from bench.sweep_record import Sweep
+
+ROOT = Path(__file__).parents[2]
+RECORD = ROOT / "bench/norm_sweeps_h100.jsonl.xz"
+NARROW, WIDE = Recipe(4, 1, 64, (1,)), Recipe(2, 1, 64, (1,))
+
+
+def sweep_of(rows, narrow_us, wide_us):
+    problem = {"op": "rms_norm", "rows": rows, "hidden": 4096, "dtype": "bf16"}
+    return Sweep(problem, {"128,4,1,1,1": narrow_us, "256,2,1,1,1": wide_us})
+
+
+def test_a_run_of_rows_ends_where_another_recipe_wins():
+    sweeps = [sweep_of(120, 2.4, 2), sweep_of(132, 2.4, 2), sweep_of(133, 2, 2.4)]
+    assert fit_regimes.fit(sweeps, FORWARD) == [Regime(512, 132, WIDE), Regime(512, None, NARROW)]
+
+
+def test_a_small_gain_is_not_worth_another_kernel():
+    sweeps = [sweep_of(132, 2.02, 2), sweep_of(133, 2, 2.4)]
+    assert fit_regimes.fit(sweeps, FORWARD) == [Regime(512, None, NARROW)]
+
+
+def test_the_tables_are_those_of_the_record():
+    command = [sys.executable, "-m", "bench.fit_regimes", RECORD]
+    written = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert written == (ROOT / "ops/norm/regime_tables.inc").read_text()
+
+
+def test_the_planner_reads_each_table_as_the_fit_meant_it():
+    for name, sweeps in fit_regimes.by_table(sweep_record.read(RECORD)).items():
+        sample = sweeps[:: len(sweeps) // 200]
+        plans = [lathe.explain(target="sm_90", plan_only=True, **s.problem) for s in sample]
+        close = [s.ratio(plan["config"]) <= 1.1 for s, plan in zip(sample, plans, strict=True)]
+        assert sum(close) >= 0.98 * len(close), name
