@@ -26,6 +26,9 @@ Losses = NDArray[np.float64]
 RUN_PRICE = 0.1
 MOST_WIDTHS_IN_BAND = 32
 UNRECORDED_RATIO = 1.3
+# A cluster of 16 needs a second kernel for cards that cannot run it, and up to here gains little.
+MOST_PORTABLE_VECTORS = 8192
+BARRED_LOSS = 1000
 
 # Where a run may end: the row counts that fill an H100's 132 SMs, or the 115 that large clusters
 # reach, with a whole number of blocks each.
@@ -54,7 +57,7 @@ class Regime(NamedTuple):
 def _recipes(blocks: list[int], knobs: list[tuple[int, ...]]) -> list[Recipe]:
     return [
         Recipe(items, cluster, block, rest)
-        for cluster, items, rest in product([1, 2, 4, 8], [1, 2, 3, 4, 6, 8, 16], knobs)
+        for cluster, items, rest in product([1, 2, 4, 8, 16], [1, 2, 3, 4, 6, 8, 16], knobs)
         for block in (blocks if cluster == 1 else [0])
     ]
 
@@ -98,7 +101,9 @@ def _losses(sweep: Sweep, recipes: list[Recipe]) -> Losses:
     times = [sweep.us.get(_config_name(r, *shape), UNRECORDED_RATIO * best) for r in recipes]
     behind = np.array(times) / best - 1
     weight = min(max(best / 8, 1), 8)
-    return np.asarray(weight * np.minimum(behind, 0.05) + 5 * np.maximum(behind - 0.05, 0))
+    losses = weight * np.minimum(behind, 0.05) + 5 * np.maximum(behind - 0.05, 0)
+    barred = [r.cluster > 8 and shape[0] <= MOST_PORTABLE_VECTORS for r in recipes]
+    return np.where(barred, BARRED_LOSS, losses)
 
 
 def _cut_rows(band: Losses) -> tuple[float, list[int]]:

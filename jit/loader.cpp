@@ -40,7 +40,6 @@ CUkernel library_kernel(const cache::Entry& entry) {
 CUfunction load_kernel(const cache::Entry& entry, const Device& device, unsigned cluster,
                        unsigned shared_bytes) {
   constexpr unsigned kAlwaysAllowedBytes = 48 * 1024;
-  constexpr unsigned kPortableCluster = 8;
   const RelaxedCapture relaxed;
   CUkernel kernel = library_kernel(entry);
   const auto set = [&](CUfunction_attribute attribute, unsigned value) {
@@ -93,7 +92,9 @@ unsigned ReadyLaunch::resident_clusters() {
   const RelaxedCapture relaxed;
   config_.attrs = attributes_.data();
   int count = 0;
-  check(driver().resident_clusters(&count, function_, &config_), "ask how many clusters fit");
+  const CUresult result = driver().resident_clusters(&count, function_, &config_);
+  if (result == CUDA_ERROR_INVALID_CLUSTER_SIZE) return 0;
+  check(result, "ask how many clusters fit");
   return count;
 }
 

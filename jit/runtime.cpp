@@ -29,26 +29,44 @@ Runtime::Slot* Runtime::find(const std::atomic<Slot*>& bucket, const Kernel& ker
   return slot;
 }
 
+std::atomic<Runtime::Slot*>& Runtime::bucket_of(const Kernel& kernel) {
+  return buckets_[hash_of(kernel) >> (64 - kBucketBits)];
+}
+
 ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
   const Kernel& kernel = launch.kernel;
-  std::atomic<Slot*>& bucket = buckets_[hash_of(kernel) >> (64 - kBucketBits)];
+  std::atomic<Slot*>& bucket = bucket_of(kernel);
   Slot* slot = find(bucket, kernel, scope);
   if (slot == nullptr) {
     slot = load_missing(bucket, kernel, scope);
   } else {
     count_hits(1);
   }
-  const auto with = [&](unsigned blocks) {
-    const unsigned spreading =
-        spreading_bytes(scope.device().target(), blocks, slot->resident_blocks);
-    return ReadyLaunch(slot->handle, scope.device(), blocks, kernel.threads, kernel.cluster,
-                       std::max(kernel.shared_bytes, spreading));
-  };
-  if (!launch.persistent) return with(launch.blocks);
-  // Only the driver knows how the card's SMs are grouped. If none fits, the launch will say why.
-  if (slot->resident_clusters == 0)
-    slot->resident_clusters = std::max(with(kernel.cluster).resident_clusters(), 1U);
-  return with(std::min(launch.blocks, slot->resident_clusters * kernel.cluster));
+  const Device& device = scope.device();
+  unsigned blocks = launch.blocks;
+  // If no cluster fits, the launch will say why.
+  if (launch.persistent)
+    blocks = std::min(blocks, std::max(resident_clusters(*slot, device), 1U) * kernel.cluster);
+  const unsigned spreading = spreading_bytes(device.target(), blocks, slot->resident_blocks);
+  return {slot->handle,   device,         blocks,
+          kernel.threads, kernel.cluster, std::max(kernel.shared_bytes, spreading)};
+}
+
+unsigned Runtime::resident_clusters(const Kernel& kernel, const DeviceScope& scope) {
+  std::atomic<Slot*>& bucket = bucket_of(kernel);
+  Slot* slot = find(bucket, kernel, scope);
+  return resident_clusters(*(slot != nullptr ? slot : load_missing(bucket, kernel, scope)),
+                           scope.device());
+}
+
+unsigned Runtime::resident_clusters(Slot& slot, const Device& device) {
+  if (slot.resident_clusters < 0) {
+    const Kernel& kernel = slot.kernel;
+    ReadyLaunch one(slot.handle, device, kernel.cluster, kernel.threads, kernel.cluster,
+                    kernel.shared_bytes);
+    slot.resident_clusters = static_cast<int>(one.resident_clusters());
+  }
+  return slot.resident_clusters;
 }
 
 Runtime::Slot* Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,

@@ -35,6 +35,10 @@ class Runtime {
   // An op readies all its launches before the first, so that a miss leaves its outputs alone.
   ReadyLaunch ready(const Launch& launch, const DeviceScope& scope);
 
+  // How many of its clusters the GPU can run at once. Only the driver knows how the SMs are
+  // grouped.
+  unsigned resident_clusters(const Kernel& kernel, const DeviceScope& scope);
+
   // For a kernel outside the table. Threads that miss together compile once.
   CUfunction load(const Source& source, const Device& device, unsigned cluster,
                   unsigned shared_bytes);
@@ -59,7 +63,7 @@ class Runtime {
     CUfunction handle;
     const unsigned resident_blocks;  // zero unless its grids are spread
     Slot* const next;
-    std::atomic<unsigned> resident_clusters = 0;  // until a persistent launch asks
+    std::atomic<int> resident_clusters = -1;  // until someone asks
   };
 
   // One cubin, which every CUDA context of its architecture shares.
@@ -72,6 +76,8 @@ class Runtime {
 
   static Slot* find(const std::atomic<Slot*>& bucket, const Kernel& kernel,
                     const DeviceScope& scope);
+  static unsigned resident_clusters(Slot& slot, const Device& device);
+  std::atomic<Slot*>& bucket_of(const Kernel& kernel);
   Slot* load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel, const DeviceScope& scope);
 
   std::uint64_t id_;

@@ -9,6 +9,9 @@ namespace lathe::jit {
 // The driver takes this much of an SM's shared memory for each block.
 constexpr int kSystemSharedBytes = 1024;
 
+// A larger cluster needs a card with large groups of SMs, whatever its architecture allows.
+constexpr int kPortableCluster = 8;
+
 struct Architecture {
   const char* name;
   int major;

@@ -65,4 +65,6 @@ foreach(label emulated gpu)
 endforeach()
 lathe_test(emulated_sm80 emulated "emulator;LATHE_EMULATED_GPUS=80:16" device_tests
   "prefill: sizes*,prefill: long*,decode: every way*,conv: every way*,mhc: each op*")
+lathe_test(emulated_small_card emulated "emulator;LATHE_EMULATED_GPUS=90:14" device_tests
+  "runtime: one cache serves*")
 lathe_test(emulated_allocations emulated emulator host_cost)

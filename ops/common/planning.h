@@ -11,6 +11,9 @@
 // its Config depends on a second one, extremes() gives problems with that at its ends. If some
 // range of counts with one Config may hold no power of two, edges(problem) gives the largest count
 // of each range.
+//
+// If a Problem has `portable`, its planner may choose a cluster that not every card can run, unless
+// that is set. A call sets it where its card turns out to be one of those.
 #pragma once
 
 #include <algorithm>
@@ -23,11 +26,24 @@
 
 namespace lathe::ops {
 
+template <class Problem>
+Problem as_portable(Problem problem) {
+  if constexpr (requires { problem.portable; }) problem.portable = true;
+  return problem;
+}
+
+// Whether some cards need the plan for as_portable(problem) in place of the planner's own.
+template <class Problem>
+bool has_fallback(const Problem& /*problem*/, const Plan& planned) {
+  return requires { &Problem::portable; }
+  &&planned.count > 0 && planned.slots[0].kernel.cluster > jit::kPortableCluster;
+}
+
 // The planner's choice, changed as `forced` says unless that is null.
 template <class Problem>
 auto config_for(const Problem& problem, const jit::Architecture& architecture, const char* forced) {
-  auto config = choose(problem, architecture);
-  if (forced == nullptr) return config;
+  if (forced == nullptr) return choose(problem, architecture);
+  auto config = choose(as_portable(problem), architecture);
   set_knobs(knobs(config), forced);
   if (const char* reason = objection(config, architecture)) {
     reject("config '", forced, "' is not legal on ", architecture.name, ": ", reason);
@@ -35,9 +51,15 @@ auto config_for(const Problem& problem, const jit::Architecture& architecture, c
   return config;
 }
 
+// Where it has a fallback, the workspace is enough for that too.
 template <class Problem>
 Plan plan_for(const Problem& problem, const jit::Target& target, const char* forced) {
-  return plan(problem, config_for(problem, *target.architecture, forced), target);
+  Plan planned = plan(problem, config_for(problem, *target.architecture, forced), target);
+  if (forced == nullptr && has_fallback(problem, planned)) {
+    const Plan fallback = plan(problem, choose(as_portable(problem), *target.architecture), target);
+    planned.workspace_bytes = std::max(planned.workspace_bytes, fallback.workspace_bytes);
+  }
+  return planned;
 }
 
 // The planner's choice comes first.
@@ -65,7 +87,11 @@ void sweep_plans(Problem problem, std::int64_t max_count, const jit::Target& tar
                  const char* forced, const Visit& visit) {
   const auto visit_count = [&](std::int64_t count) {
     problem.count() = std::min(count, max_count);
-    visit(plan_for(problem, target, forced));
+    const Plan planned = plan_for(problem, target, forced);
+    visit(planned);
+    if (forced == nullptr && has_fallback(problem, planned)) {
+      visit(plan_for(as_portable(problem), target, nullptr));
+    }
     if constexpr (requires { problem.extremes(); }) {
       for (const Problem& extreme : problem.extremes()) visit(plan_for(extreme, target, forced));
     }

@@ -51,7 +51,10 @@ class PlannedCall {
                     ? forced
                     : tuned_config(runtime.tuning(), spec_of(problem), target_)),
         config_(config_for(problem, *target_.architecture, wanted_)),
-        plan_(plan(problem, config_, target_)) {}
+        plan_(plan(problem, config_, target_)) {
+    if (wanted_ == nullptr && has_fallback(problem, plan_)) [[unlikely]]
+      fit_to_card();
+  }
 
   const jit::Target& target() const { return target_; }
   const auto& config() const { return config_; }
@@ -63,6 +66,18 @@ class PlannedCall {
   }
 
  private:
+  // Large clusters pay only if they reach at least half of the SMs. On some cards none fits at all.
+  [[gnu::noinline]] void fit_to_card() {
+    const jit::Launch& launch = plan_.slots[0];
+    unsigned clusters = 0;
+    with_manifest_entry(
+        runtime_, scope_, "ops", [&] { return spec_of(problem_).entry(); },
+        [&] { clusters = runtime_.resident_clusters(launch.kernel, scope_); });
+    if (2 * clusters * launch.kernel.cluster >= static_cast<unsigned>(target_.sm_count)) return;
+    config_ = choose(as_portable(problem_), *target_.architecture);
+    plan_ = plan(problem_, config_, target_);
+  }
+
   jit::Runtime& runtime_;
   const jit::DeviceScope& scope_;
   const Problem& problem_;

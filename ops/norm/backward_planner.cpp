@@ -73,7 +73,10 @@ const char* backward_name(Kind kind) {
 // Where no regime serves, an SM wants as many threads as its registers allow, up to 1024, in the
 // smallest cluster that holds the row. Where that leaves few, a third stage saves up to 22%.
 BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& architecture) {
-  const int max_cluster = std::min(architecture.max_cluster, kPortableCluster);
+  const int portable_cluster = std::min(architecture.max_cluster, jit::kPortableCluster);
+  // With batch_invariant, the order of sums must not depend on the card's groups of SMs either.
+  const int max_cluster =
+      problem.portable || problem.batch_invariant ? portable_cluster : architecture.max_cluster;
   const int vectors = problem.vectors();
   const auto is_legal = [&](BackwardConfig config) {
     // Both cuts must fit, or the layout could depend on the address.
@@ -99,7 +102,7 @@ BackwardConfig choose(const BackwardProblem& problem, const jit::Architecture& a
       }
     }
   }
-  BackwardConfig tiled{tiled_layout(problem, 256, 2, max_cluster), problem.options, 0, 2};
+  BackwardConfig tiled{tiled_layout(problem, 256, 2, portable_cluster), problem.options, 0, 2};
   if (!is_legal(tiled)) tiled.layout.items = 1;
   return tiled;
 }

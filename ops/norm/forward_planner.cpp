@@ -65,7 +65,7 @@ ForwardConfig choose(const ForwardProblem& problem, const jit::Architecture& arc
     if (objection(*config, architecture) == nullptr) return *config;
   }
   constexpr int kWideBlock = 256;
-  const int max_cluster = std::min(architecture.max_cluster, kPortableCluster);
+  const int max_cluster = std::min(architecture.max_cluster, jit::kPortableCluster);
   const int vectors = problem.vectors();
   // Peeling costs each thread the same, so it pays to have fewer of them (15% at 131072x100).
   // This looks at the width alone, since with batch_invariant the address must not matter.

@@ -11,9 +11,6 @@ namespace lathe::norm {
 
 constexpr int kRegistersPerSm = 65536;
 
-// A larger cluster needs a card with large groups of SMs, so it is only ever forced.
-constexpr int kPortableCluster = 8;
-
 // The smallest cluster, up to `most`, whose blocks hold the row with `block_vectors` each.
 int fit_cluster(const RowProblem& problem, int block_vectors, int most);
 

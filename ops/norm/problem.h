@@ -24,6 +24,7 @@ struct RowProblem {
   DType dtype;
   bool aligned;  // all pointers and strides are multiples of 16 bytes
   bool batch_invariant;
+  bool portable = false;  // see ops/common/planning.h
 
   // One thread's worth: a planner fills in the rest.
   RowLayout bare_layout() const {

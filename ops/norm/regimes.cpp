@@ -79,7 +79,9 @@ auto regime_of(const Problem& problem) {
   const auto found = std::find_if(regimes.begin(), regimes.end(), [&](const auto& regime) {
     return problem.rows <= regime.most_rows;
   });
-  return found == regimes.end() ? nullptr : &*found;
+  const bool serves =
+      found != regimes.end() && (!problem.portable || found->cluster <= jit::kPortableCluster);
+  return serves ? &*found : nullptr;
 }
 
 template <class Regime>
@@ -100,6 +102,11 @@ std::vector<std::int64_t> edges_of(const Problem& problem) {
 std::optional<ForwardConfig> config_by_regime(const ForwardProblem& problem) {
   const ForwardRegime* regime = regime_of(problem);
   if (regime == nullptr) return std::nullopt;
+  // At a row or two, sweeps hardly tell one block's layouts apart. Beside PyTorch, one with few
+  // threads took 13% longer than the general rule's (1x4096), which has one block up to this width.
+  constexpr int kBlockVectors = 512;
+  if (problem.rows <= 2 && problem.vectors() <= kBlockVectors && regime->items > 4)
+    return std::nullopt;
   return ForwardConfig{layout_by(*regime, problem), problem.options, regime->early};
 }
 

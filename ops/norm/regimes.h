@@ -9,8 +9,9 @@
 
 namespace lathe::norm {
 
-// These give nothing for rows wider than the tables', or for a batch-invariant problem, whose
-// layout may depend on neither the rows nor the cut. What they give may not be legal.
+// These give nothing where the general rule must serve: for rows wider than the tables', or for a
+// batch-invariant problem, whose layout may depend on neither the rows nor the cut. What they give
+// may not be legal.
 std::optional<ForwardConfig> config_by_regime(const ForwardProblem& problem);
 std::optional<BackwardConfig> config_by_regime(const BackwardProblem& problem);
 

@@ -48,7 +48,7 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
   while (named.good()) std::getline(named, configs.emplace_back(), ';');
   if (args.sweep != 0) configs.insert(configs.end(), legal.begin(), legal.end());
   std::vector<ops::Plan> plans;
-  std::size_t workspace_bytes = 0;
+  std::size_t workspace_bytes = spec.op->plan(spec, target, nullptr).workspace_bytes;
   for (const std::string& config : configs) {
     plans.push_back(spec.op->plan(spec, target, config.c_str()));
     workspace_bytes = std::max(workspace_bytes, plans.back().workspace_bytes);

@@ -171,6 +171,31 @@ TEST_CASE("runtime: a warmed cache serves this card with the JIT off", "[runtime
   CHECK(serving.counters().compiles == 0);
 }
 
+TEST_CASE("runtime: one cache serves cards with and without room for clusters of 16", "[runtime]") {
+  const jit::Device& card = current_device();
+  const Scratch cache;
+  const NormCase given{.kind = Kind::layer, .shape = {3, 1, 118784}};
+  const Json ops{{{"op", {"layer_norm", "layer_norm_backward"}},
+                  {"hidden", given.shape.hidden},
+                  {"dtype", "bf16"}}};
+  CHECK(Context(cache.path()).warm_up(ops, {card.architecture->name})["failed"] == 0);
+  const Context serving(cache.path(), LATHE_JIT_OFF);
+  ForwardRun forward(given);
+  run_and_verify(forward, serving);
+  BackwardRun backward(given);
+  run_and_verify(backward, serving);
+
+  const Context empty("", LATHE_JIT_OFF);
+  CHECK(backward.call(backward.args(), empty) == LATHE_ERROR_NOT_CACHED);
+  CHECK_CONTAINS(lathe_last_error(), "on this manifest");
+
+  if (skip_without_emulator("runtime: which card takes clusters of 16")) return;
+  CHECK_CONTAINS(serving.log(), "_c16");
+  CHECK((serving.log().find("_c8") != std::string::npos) == (card.sm_count < 16));
+  // A card that falls back also reads the two kernels that it cannot run.
+  CHECK(serving.counters().disk_hits == (card.sm_count < 16 ? 5 : 3));
+}
+
 TEST_CASE("runtime: a graph may hold the first call, and outlives the context", "[runtime]") {
   const Stream stream;
   // A width that no other test has loaded.

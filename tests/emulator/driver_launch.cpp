@@ -53,6 +53,7 @@ const char* past_limits(const CUlaunchConfig& config, const Grid& grid, const CU
       grid.cluster > std::min(allowed.max_cluster, cluster_limit(gpu.architecture))) {
     return "a larger cluster than the kernel may have";
   }
+  if (grid.cluster > static_cast<unsigned>(gpu.sm_count)) return "a larger cluster than the GPU";
   if (grid.blocks % grid.cluster != 0) return "the grid is not a whole number of clusters";
   if (grid.dependent && gpu.architecture < 90) return "dependent launch needs sm_90";
   return nullptr;

@@ -20,6 +20,7 @@ std::int64_t count_misses(Problem problem, const std::vector<jit::Kernel>& warme
   std::int64_t misses = 0;
   for (problem.rows = 1; problem.rows <= 1 << 20; ++problem.rows) {
     const jit::Target card{&architecture, kSmCounts[problem.rows % kSmCounts.size()]};
+    problem.portable = card.sm_count < 114;
     const ops::Plan planned = plan(problem, choose(problem, architecture), card);
     for (const jit::Launch& launch : planned.launches()) {
       misses += std::find(warmed.begin(), warmed.end(), launch.kernel) == warmed.end() ? 1 : 0;
@@ -50,7 +51,11 @@ void check_choice(const Problem& problem, const jit::Architecture& architecture)
   const auto config = choose(problem, architecture);
   const char* reason = objection(config, architecture);
   if (reason != nullptr) FAIL(reason);
-  CHECK(config.layout.cluster <= 8);  // larger ones need a card with large groups of SMs
+  // Larger clusters need a card with large groups of SMs.
+  const auto fallback = choose(ops::as_portable(problem), architecture);
+  CHECK(objection(fallback, architecture) == nullptr);
+  CHECK(fallback.layout.cluster <= 8);
+  if (problem.batch_invariant) CHECK(config.layout.cluster <= 8);
 
   Problem other = problem;
   other.rows = 1;
@@ -65,7 +70,7 @@ void check_choice(const Problem& problem, const jit::Architecture& architecture)
 }  // namespace
 
 TEST_CASE("after warm-up, no row count from 1 to 2^20 needs another kernel", "[planner]") {
-  const int hidden = GENERATE(128, 4096, 4099, 131072);
+  const int hidden = GENERATE(128, 4096, 4099, 81920, 131072);
   for (const jit::Architecture& architecture : jit::architectures()) {
     CAPTURE(hidden, architecture.name);
     const auto warmed = [&](const char* op) {
@@ -76,6 +81,9 @@ TEST_CASE("after warm-up, no row count from 1 to 2^20 needs another kernel", "[p
     ForwardProblem forward{{0, hidden, DType::bf16, true, false}, {}};
     forward.options.weight = DType::bf16;
     CHECK(count_misses(forward, warmed("rms_norm"), architecture) == 0);
+    forward.options.centred = 1;
+    forward.options.bias = DType::bf16;
+    CHECK(count_misses(forward, warmed("layer_norm"), architecture) == 0);
     const BackwardProblem backward{
         forward, {1, DType::bf16, 0, 0, 1, 1, 1}, DType::bf16, DType::bf16, 1};
     CHECK(count_misses(backward, warmed("layer_norm_backward"), architecture) == 0);
