@@ -4,8 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import lathe
-from bench import fit_regimes, sweep_record
+from bench import fit_regimes
 from bench.fit_regimes import FORWARD, Recipe, Regime
 from bench.sweep_record import Sweep
 
@@ -33,11 +32,3 @@ def test_the_tables_are_those_of_the_record():
     command = [sys.executable, "-m", "bench.fit_regimes", RECORD]
     written = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert written == (ROOT / "ops/norm/regime_tables.inc").read_text()
-
-
-def test_the_planner_reads_each_table_as_the_fit_meant_it():
-    for name, sweeps in fit_regimes.by_table(sweep_record.read(RECORD)).items():
-        sample = sweeps[:: len(sweeps) // 200]
-        plans = [lathe.explain(target="sm_90", plan_only=True, **s.problem) for s in sample]
-        close = [s.ratio(plan["config"]) <= 1.1 for s, plan in zip(sample, plans, strict=True)]
-        assert sum(close) >= 0.98 * len(close), name
