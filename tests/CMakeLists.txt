@@ -66,5 +66,5 @@ endforeach()
 lathe_test(emulated_sm80 emulated "emulator;LATHE_EMULATED_GPUS=80:16" device_tests
   "prefill: sizes*,prefill: long*,decode: every way*,conv: every way*,mhc: each op*")
 lathe_test(emulated_small_card emulated "emulator;LATHE_EMULATED_GPUS=90:14" device_tests
-  "runtime: one cache serves*")
+  "runtime: one cache serves*,mhc: one cache serves*")
 lathe_test(emulated_allocations emulated emulator host_cost)

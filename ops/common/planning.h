@@ -13,7 +13,8 @@
 // of each range.
 //
 // If a Problem has `portable`, its planner may choose a cluster that not every card can run, unless
-// that is set. A call sets it where its card turns out to be one of those.
+// that is set. A call sets it where its card turns out to be one of those. With
+// kForcedFromPortable, it is also set for the knobs that a forced config leaves out.
 #pragma once
 
 #include <algorithm>
@@ -43,7 +44,8 @@ bool has_fallback(const Problem& /*problem*/, const Plan& planned) {
 template <class Problem>
 auto config_for(const Problem& problem, const jit::Architecture& architecture, const char* forced) {
   if (forced == nullptr) return choose(problem, architecture);
-  auto config = choose(as_portable(problem), architecture);
+  constexpr bool kFromPortable = requires { Problem::kForcedFromPortable; };
+  auto config = choose(kFromPortable ? as_portable(problem) : problem, architecture);
   set_knobs(knobs(config), forced);
   if (const char* reason = objection(config, architecture)) {
     reject("config '", forced, "' is not legal on ", architecture.name, ": ", reason);

@@ -104,6 +104,11 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
     const auto splits = static_cast<int>(std::bit_ceil<unsigned>(splits_for(shape, warps)));
     return Choice{{shape, splits, 1, 0, 1, 1}, kTile, 1};
   };
+  const auto serves = [&](const Choice& choice) {
+    const ProjectConfig& config = choice.project;
+    const bool is_portable = config.single == 0 || config.splits <= jit::kPortableCluster;
+    return (is_portable || !problem.portable) && objection(choice, architecture) == nullptr;
+  };
 
   // At some hundreds of tokens, two launches beat the largest cluster if its blocks are very narrow
   // or very wide.
@@ -121,7 +126,7 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
       // Narrow blocks are sooner only while all of them run at once.
       const bool suits =
           warps == 4 ? tokens * clustered(4).project.splits <= kManyTokens : tokens > kSpreadTokens;
-      if (suits && objection(clustered(warps), architecture) == nullptr) return clustered(warps);
+      if (suits && serves(clustered(warps))) return clustered(warps);
     }
     const bool is_wide = tokens > kFewTokens && splits_for(shape, 4) > 32;
     return apart(std::clamp(splits_for(shape, kMostSplits), is_wide ? 8 : 4, 12));
@@ -133,7 +138,7 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
   // Without a cluster, wide splits keep the workspace small. Twelve warps fit every card.
   for (const Choice& choice :
        {clustered(is_narrow ? 8 : kMaxWarps), clustered(kMaxWarps), apart(kMaxWarps)}) {
-    if (objection(choice, architecture) == nullptr) return choice;
+    if (serves(choice)) return choice;
   }
   return apart(12);
 }

@@ -15,7 +15,8 @@ struct Problem {
   Shape shape;
   std::int64_t tokens;
   bool batch_invariant;
-  bool aligned = true;  // no other views are served
+  bool aligned = true;    // no other views are served
+  bool portable = false;  // see ops/common/planning.h
 
   std::int64_t& count() { return tokens; }
 };

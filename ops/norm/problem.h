@@ -19,6 +19,8 @@ constexpr std::int64_t kMaxHidden = std::int64_t{1} << 26;
 constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - 1;
 
 struct RowProblem {
+  static constexpr bool kForcedFromPortable = true;
+
   std::int64_t rows;
   int hidden;
   DType dtype;

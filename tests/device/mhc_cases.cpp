@@ -118,7 +118,7 @@ lathe_mhc_args MhcRun::args() {
                       0};
   constexpr std::array kSizes{lathe_mhc_pre_workspace_size, lathe_mhc_post_workspace_size,
                               lathe_mhc_fused_workspace_size, lathe_mhc_head_workspace_size};
-  require_ok(kSizes.at(static_cast<int>(given.shape.kind))(shared_context(), &args, 0, nullptr,
+  require_ok(kSizes.at(static_cast<int>(given.shape.kind))(context, &args, 0, nullptr,
                                                            &args.workspace_bytes));
   const auto floats = static_cast<std::int64_t>(args.workspace_bytes / 4);
   workspace_.emplace(only(floats > 0, DType::f32), Shape{1, 1, floats}, output);
@@ -129,7 +129,7 @@ lathe_mhc_args MhcRun::args() {
 
 lathe_status MhcRun::launch(const lathe_mhc_args& arguments, lathe_stream stream) const {
   constexpr std::array kOps{lathe_mhc_pre, lathe_mhc_post, lathe_mhc_fused, lathe_mhc_head};
-  return kOps.at(static_cast<int>(given.shape.kind))(shared_context(), &arguments, stream);
+  return kOps.at(static_cast<int>(given.shape.kind))(context, &arguments, stream);
 }
 
 void MhcRun::upload() const {

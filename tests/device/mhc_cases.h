@@ -6,6 +6,7 @@
 #include "mhc/mhc.h"
 #include "ops/mhc/reference.h"
 #include "tests/support/array.h"
+#include "tests/support/backend.h"
 #include "tests/support/context.h"
 
 namespace lathe::test {
@@ -37,6 +38,7 @@ class MhcRun {
 
   const MhcCase given;
   std::string config;
+  lathe_context* context = shared_context();
   Array residual, x, post, comb, fn, base, scale, weight;
   Array residual_out, out, post_out, comb_out;
 

@@ -4,6 +4,7 @@
 #include "tests/device/mhc_cases.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
+#include "tests/support/scratch.h"
 
 using namespace lathe;
 using namespace lathe::test;
@@ -71,6 +72,28 @@ TEST_CASE("mhc: sizes, on both sides of each regime's edge", "[mhc]") {
         check_each_regime(hidden);
     }
   }
+}
+
+TEST_CASE("mhc: one cache serves cards with and without room for clusters of 16", "[mhc]") {
+  const jit::Device& card = current_device();
+  // The first falls back to smaller clusters, and the second to two launches.
+  const auto [hidden, fallback] = GENERATE(std::pair{2048, "_s8_"}, std::pair{4104, "_finish"});
+  const Scratch cache;
+  const Json ops{{{"op", "mhc_fused"},
+                  {"hidden", hidden},
+                  {"dtype", "bf16"},
+                  {"batch_invariant", hidden > 2048}}};
+  CHECK(Context(cache.path()).warm_up(ops, {card.architecture->name})["failed"] == 0);
+  const Context serving(cache.path(), LATHE_JIT_OFF);
+  MhcRun run({.shape = {Kind::fused, hidden, 4, DType::bf16},
+              .tokens = hidden > 2048 ? 3 : 33,
+              .batch_invariant = hidden > 2048});
+  run.context = serving;
+  run.run_and_check();
+
+  if (skip_without_emulator("mhc: which card takes clusters of 16")) return;
+  CHECK_CONTAINS(serving.log(), "_single_mma_s16_");
+  CHECK((serving.log().find(fallback) != std::string::npos) == (card.sm_count < 16));
 }
 
 TEST_CASE("mhc: enough tiles that Sinkhorn runs more than once in a block", "[mhc]") {
