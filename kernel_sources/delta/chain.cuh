@@ -42,7 +42,7 @@ LATHE_INLINE void chain(const PrefillParams& p) {
   int index = find_cut_sequence(p, ptx::block_index() / C.blocks_per_head() / C.shape.heads());
   if (index < 0) return;
   const Segment first = ptx::load(segments_in(p) + index);
-  if (first.padding != 0) return;
+  if (first.resting == kAllRest) return;
   const int last = index + first.following;
 
   float own[2][4];

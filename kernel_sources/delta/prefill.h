@@ -1,6 +1,6 @@
 // What the host and the chunked kernels agree on. A prefill is up to four launches:
 //
-//   schedule   cuts long sequences into segments, and lists all segments, the long ones first
+//   schedule   cuts or shares long sequences, and lists all segments, the long ones first
 //              With few sequences, the same launch prepares every chunk, all over the chip.
 //   summarise  works out what each cut segment does to a state: S -> S M + N
 //   chain      applies those in turn, which gives each cut segment its true start
@@ -94,6 +94,11 @@ struct ChainConfig {
   constexpr int shared_bytes() const { return 2 * 4 * kRows * row_pitch(); }
 };
 
+// Which of a block's groups of state leave a segment alone. A shared sequence is listed twice, with
+// group 0 and then group 1 resting, so that two SMs take half of its state each.
+constexpr int kNoneRests = -1;
+constexpr int kAllRest = -2;  // it is padding
+
 struct alignas(kWordBytes) Segment {
   int sequence;
   int first;  // token
@@ -102,7 +107,7 @@ struct alignas(kWordBytes) Segment {
   int source;
   int destination;
   int following;  // segments of its sequence
-  int padding;
+  int resting;    // a group, kNoneRests or kAllRest
 };
 
 // The workspace holds this, the segments, a carry for each cut segment and head, and a record for
@@ -119,6 +124,7 @@ struct PrefillParams {
   char* records;
   u32 sequence_records;  // how far apart the records of two sequences' first tokens are
   int split_limit;       // the most cut segments; about as many as run at once
+  int share_limit;       // how many segments run at once; zero if none may be shared
   int mapped;            // the maps are filled in
   TensorMap q_map;       // columns, heads, tokens and sequences
   TensorMap k_map;

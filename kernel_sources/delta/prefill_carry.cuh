@@ -17,10 +17,12 @@ class Carrier {
     for (; number_ < count_; number_ += ptx::block_count()) {
       Work<C> work(p_, number_);
       work.make_uniform();
-      if (work.runs()) {
-        carry(work);
-      } else {
+      if (!work.runs()) {
         clear_output(work);
+      } else if (C.groups == 2 && work.segment.resting == static_cast<int>(group_)) {
+        rest(work);
+      } else {
+        carry(work);
       }
     }
   }
@@ -32,6 +34,18 @@ class Carrier {
 #pragma unroll 1
     for (Chunk chunk = Chunk::first_of(work); chunk.left > 0; chunk = chunk.next())
       outputs_of<C>(p_, work.head, panel_of(work)).store(chunk, [](int /*i*/) { return Word{}; });
+  }
+
+  // The barriers count on every group.
+  LATHE_INLINE void rest(const Work<C>& work) {
+#pragma unroll 1
+    for (int left = work.segment.length; left > 0; left -= kChunk) {
+      stage_.wait_until_ready();
+      stage_.mark_free();
+      stage_ = stage_.template after<1>();
+    }
+    // The next V may go where the last state passed through.
+    sync_group(group_);
   }
 
   LATHE_INLINE void carry(const Work<C>& work) {

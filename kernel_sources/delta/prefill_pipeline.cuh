@@ -31,12 +31,12 @@ struct Work {
   LATHE_INLINE void make_uniform() {
     segment = {uniform(segment.sequence),  uniform(segment.first),  uniform(segment.length),
                uniform(segment.position),  segment.source,          uniform(segment.destination),
-               uniform(segment.following), uniform(segment.padding)};
+               uniform(segment.following), uniform(segment.resting)};
   }
 
   // Nothing follows a sequence's last segment, so it needs no summary.
   LATHE_INLINE bool runs() const {
-    return segment.padding == 0 && (C.summarises == 0 || segment.following > 0);
+    return segment.resting != kAllRest && (C.summarises == 0 || segment.following > 0);
   }
 };
 

@@ -63,12 +63,14 @@ constexpr jit::KernelTemplate kFinalize{"beam/finalize.cuh",    "beam::finalize"
 
 }  // namespace
 
-// The request count changes nothing, so a request's bits do not depend on the batch.
+// From sweeps on an H100. The runs set the order of the softmax's sum, and so its last bits.
 SearchConfig choose(const SearchProblem& problem, const jit::Architecture& /*architecture*/) {
   ScanConfig scan{problem.vocabulary, problem.dtype, problem.bias,
                   problem.dtype == DType::f32 ? 2 : 4};
   // A few requests of a small vocabulary leave SMs idle, while the rereading is all latency.
-  if (problem.steps && problem.k > 4 && problem.requests <= 16 && problem.vocabulary <= 1 << 16)
+  const std::int64_t few_requests = problem.vocabulary <= 1 << 16 ? 16 : 8;
+  if (problem.steps && problem.k > 4 && problem.requests <= few_requests &&
+      problem.vocabulary <= 1 << 17)
     scan.runs = 2;
   // Shorter segments, until those that are read again are a small part of all.
   const int rows = problem.steps ? problem.k : 1;

@@ -42,6 +42,7 @@ ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
 
 struct WorkspaceLayout {
   int split_limit;      // how many segments long sequences may be cut into, all together; or zero
+  int share_limit;      // how many segments run at once, where sequences may be shared; or zero
   std::size_t carries;  // these three are offsets
   std::size_t records;
   std::size_t end;

@@ -51,6 +51,7 @@ void launch_prefill(jit::Runtime& runtime, const lathe_gated_delta_args& args, C
     params.records = workspace + layout.records;
     params.sequence_records = all.cu_seqlens.columns != 0 ? 1 : ceil_div(all.tokens, kChunk);
     params.split_limit = layout.split_limit;
+    params.share_limit = layout.share_limit;
     if (choice.chunked.moves_boxes()) map_panels(params, problem.shape);
   }
   ops::ReadyLaunches launches;

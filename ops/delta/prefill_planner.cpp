@@ -137,6 +137,13 @@ int split_limit(const PrefillProblem& problem, const PrefillChoice& choice,
   return smaller(limit, typical) < 3 ? 0 : limit;
 }
 
+// A persistent block's turns are fixed, so more work would queue behind the halves.
+int share_limit(const PrefillChoice& choice, const jit::Target& target) {
+  const PrefillConfig& config = choice.chunked;
+  const int at_once = target.sm_count / config.blocks_per_segment();
+  return config.groups == 2 && choice.persistent == 0 && at_once > 1 ? at_once : 0;
+}
+
 }  // namespace
 
 // With many sequences, records would cost more in memory traffic than they save. Where a second
@@ -159,7 +166,11 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
   if (!fits_registers(config)) config.groups = 1;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
-  return {config, !can_be_chunked(problem), is_cut, is_short && !few};
+  // Blocks that start as others end suit unequal lengths better, at about 2 us for each.
+  const bool has_waves =
+      problem.sequences * config.blocks_per_segment() > architecture.typical_sm_count;
+  const bool persistent = has_waves && problem.tokens <= problem.sequences * kShortSequence / 2;
+  return {config, !can_be_chunked(problem), is_cut, persistent};
 }
 
 std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {
@@ -216,11 +227,13 @@ WorkspaceLayout lay_out(const PrefillProblem& problem, const PrefillChoice& choi
   const int limit = split_limit(problem, choice, target);
   const std::int64_t sequences =
       larger(problem.sequences, few_sequences(problem.shape, *target.architecture));
+  const std::int64_t segments = sequences + target.sm_count / heads;
   const std::size_t carries =
-      round_up<std::size_t>(sizeof(Schedule) + (sequences + limit) * sizeof(Segment), 128);
+      round_up<std::size_t>(sizeof(Schedule) + segments * sizeof(Segment), 128);
   const std::size_t records = carries + limit * heads * config.carry_bytes();
   const std::int64_t record_count = config.prepared * (problem.tokens / kChunk + sequences);
-  return {limit, carries, records, records + record_count * heads * PrefillConfig::kRecordBytes};
+  return {limit, share_limit(choice, target), carries, records,
+          records + record_count * heads * PrefillConfig::kRecordBytes};
 }
 
 ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
@@ -256,8 +269,9 @@ ops::Plan plan(const PrefillProblem& problem, const PrefillChoice& choice,
     result.add({kChain, chain, chain.threads(), 1, chain.shared_bytes()},
                limit / 3 * heads * chain.blocks_per_head());
   }
+  const std::int64_t shared = smaller<std::int64_t>(problem.sequences, workspace.share_limit / 2);
   const std::int64_t most =
-      (problem.sequences + larger(limit - 1, 0)) * config.blocks_per_segment();
+      (problem.sequences + larger<std::int64_t>(limit - 1, shared)) * config.blocks_per_segment();
   result.add({kChunked, config, config.threads(), 1, config.shared_bytes()},
              choice.persistent != 0 ? smaller<std::int64_t>(most, target.sm_count) : most);
   return result;

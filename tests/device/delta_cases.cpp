@@ -1,5 +1,6 @@
 #include "tests/device/delta_cases.h"
 
+#include <bit>
 #include <cmath>
 
 #include "ops/common/dtype.h"
@@ -138,6 +139,11 @@ void RuleRun::launch() {
   require_ok((given.prefill ? lathe_gated_delta_prefill : lathe_gated_delta_decode)(
       shared_context(), &call, nullptr));
   if (workspace_) workspace_->download();
+}
+
+int RuleRun::listed_segments() const {
+  const auto first = static_cast<float>(workspace_.value().result(0)[0]);
+  return std::bit_cast<int>(first);
 }
 
 double RuleRun::tolerance(DType stored) const {

@@ -149,6 +149,8 @@ class RuleRun {
   void check();
   // Twice, and the bits must repeat.
   void run_and_check();
+  // In the last prefill's schedule.
+  int listed_segments() const;
 
   const RuleCase given;
   std::string config = given.config;

@@ -197,6 +197,31 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   CHECK(took_another_path);
 }
 
+TEST_CASE("prefill: two blocks share each of the longest sequences, with the same bits",
+          "[prefill]") {
+  if (!current_device().architecture->has_warp_groups()) {
+    report_skip("prefill: shared sequences", "it needs sm_90");
+    return;
+  }
+  const RuleShape shape =
+      GENERATE(RuleShape{kUsual}, RuleShape{1, 1, 1, 40, 136, DType::f16, DType::bf16});
+  // The two longest are shared, and one of them is padding.
+  RuleCase given = prefill(
+      shape, {{70, 200, 0, 250, 3}, Axes::packed, States::pool, 0, 5, {{3}, {0}, {1}, {-1}, {2}}});
+  given.checkpoint_interval = 64;
+  given.checkpoint_starts = {0, 1, 4, 4, 7, 7};
+  given.config = main_paths()[GENERATE(0, 1)];
+  RuleRun run(given);
+  const auto bits_with = [&](const char* knob, int segments) {
+    run.config = given.config + knob;
+    run.run_and_check();
+    CHECK(run.listed_segments() == segments);
+    return run.out.result_bytes() + run.sequences.destination.result_bytes();
+  };
+  const bool same = bits_with(",persistent=0", 7) == bits_with(",persistent=1", 5);
+  CHECK(same);
+}
+
 TEST_CASE("prefill: checkpoints, dense and in the pool", "[prefill]") {
   RuleCase given = prefill(
       kSmall, {{100, 63, 200, 128}, Axes::packed, States::pool, 0, 12, {{0}, {1}, {2}, {3}}});
