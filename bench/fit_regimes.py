@@ -22,21 +22,23 @@ from bench.sweep_record import Problem, Sweep, read
 
 Losses = NDArray[np.float64]
 
-# Each run may cost a kernel's compile, so it must gain as much as 10% on one sweep.
-RUN_PRICE = 0.1
+# Each run may cost a kernel's compile, so it must gain as much as 8% on one sweep. At lower
+# prices, the tables follow the noise and do worse on sweeps that were held out.
+RUN_PRICE = 0.5
 MOST_WIDTHS_IN_BAND = 32
 UNRECORDED_RATIO = 1.3
 # A cluster of 16 needs a second kernel for cards that cannot run it, and up to here gains little.
-MOST_PORTABLE_VECTORS = 8192
+MOST_PORTABLE_VECTORS = 4000
 BARRED_LOSS = 1000
 
 # Where a run may end: the row counts that fill an H100's 132 SMs, or the 115 that large clusters
-# reach, with a whole number of blocks each.
+# reach, with a whole number of blocks each, and those on both sides of a grid of four blocks.
 # fmt: off
 EDGES = [
-    1, 2, 4, 8, 12, 14, 16, 20, 24, 28, 33, 41, 43, 49, 57, 66, 82, 86, 99, 115, 132, 165, 172, 198,
-    230, 231, 264, 297, 330, 345, 363, 396, 462, 528, 594, 660, 792, 924, 1056, 1188, 1320, 1584,
-    1848, 2112, 2640, 3168, 4224, 5280, 6336, 8448, 12672, 16896, 32768, 65536, 131072, 262144,
+    1, 2, 3, 4, 6, 8, 12, 14, 16, 20, 22, 24, 28, 30, 32, 33, 38, 41, 43, 48, 49, 57, 62, 64, 66, 74,
+    82, 86, 96, 99, 115, 128, 132, 148, 165, 172, 198, 214, 230, 231, 264, 297, 330, 345, 363, 396,
+    462, 512, 528, 594, 660, 792, 924, 1056, 1188, 1320, 1584, 1848, 2112, 2640, 3168, 4224, 5280,
+    6336, 8448, 12672, 16896, 32768, 65536, 131072, 262144,
 ]
 # fmt: on
 
@@ -95,13 +97,13 @@ def _config_name(recipe: Recipe, vectors: int, peeled: bool) -> str:
 
 
 def _losses(sweep: Sweep, recipes: list[Recipe]) -> Losses:
-    """Grows steeply towards 10% behind the best. A long call counts for more than a short one."""
+    """Grows steeply from 3% behind the best, and jumps just below 10%. A long call counts for more."""
     best = min(sweep.us.values())
     shape = _shape(sweep.problem)
     times = [sweep.us.get(_config_name(r, *shape), UNRECORDED_RATIO * best) for r in recipes]
     behind = np.array(times) / best - 1
-    weight = min(max(best / 8, 1), 8)
-    losses = weight * np.minimum(behind, 0.05) + 5 * np.maximum(behind - 0.05, 0)
+    weight = min(max(best / 2, 1), 32)
+    losses = weight * behind + 10 * np.maximum(behind - 0.03, 0) + 10 * (behind > 0.095)
     barred = [r.cluster > 8 and shape[0] <= MOST_PORTABLE_VECTORS for r in recipes]
     return np.where(barred, BARRED_LOSS, losses)
 

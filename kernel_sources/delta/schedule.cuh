@@ -2,7 +2,7 @@
 //
 // A sequence that would run long after the rest of the chip has finished is sped up in one of two
 // ways. Cutting it into segments makes it about 2.6 times the work. Sharing it, so that two SMs
-// take half of each state, makes it 1.4 times the work and saves 30% of its time.
+// take half of each state, makes it 1.6 times the work and saves a fifth of its time.
 #pragma once
 
 #include "delta/segments.cuh"
@@ -89,7 +89,7 @@ class Division {
   }
 
  private:
-  static constexpr int kSharedTenths = 7;  // of a sequence's time
+  static constexpr int kSharedTenths = 8;  // of a sequence's time
 
   LATHE_INLINE bool outlasts_halves(int chunks) const {
     return 10 * chunks > kSharedTenths * whole_.longest;
@@ -97,9 +97,11 @@ class Division {
 
   // All halves must start at once, and the others must end about when they do, on the SMs left.
   LATHE_INLINE bool sharing_pays(const Lengths& lengths, int at_once) const {
+    constexpr int kStartChunks = 2;  // what starting a block and moving its state cost
     const Lengths::Part shared = lengths.part([&](int chunks) { return outlasts_halves(chunks); });
     const i64 left = at_once - 2 * shared.count;
-    return left >= 0 && 4 * (whole_.total - shared.total) <= (3 * left + 1) * whole_.longest;
+    const i64 others = whole_.total - shared.total + kStartChunks * (whole_.count - shared.count);
+    return left >= 0 && 4 * others <= (3 * left + 1) * (whole_.longest + kStartChunks);
   }
 
   LATHE_INLINE bool is_long(i64 chunks) const {

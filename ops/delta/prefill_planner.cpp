@@ -79,24 +79,31 @@ bool has_room_for_records(const RuleShape& shape) {
   return shape.heads() * PrefillConfig::kRecordBytes <= kChunk * token_bytes;
 }
 
-// For few sequences: how many segments run at once when each takes a whole state.
+// About how many segments run at once when each takes a whole state.
 std::int64_t segments_at_once(const RuleShape& shape, const jit::Architecture& architecture) {
   return 2 * few_sequences(shape, architecture);
 }
 
-// For few sequences: whether cutting them beats a block for each 64 rows. Only the device knows the
-// lengths, so it does if it gains much should one sequence have all tokens, or a little should one
-// have twice the mean. The times are an H100's.
-bool is_faster_cut(const PrefillProblem& problem, const jit::Architecture& architecture) {
+// Whether to add the two launches for cut sequences, which take 5 us even if none is. Only the
+// device knows the lengths, so it is worth that if it gains much should one sequence have all
+// tokens, or for few sequences a little should one have twice the mean. The times are an H100's.
+bool is_faster_cut(const PrefillProblem& problem, const jit::Architecture& architecture, bool few) {
   constexpr double kChunkByRows = 1.6;  // us
+  constexpr double kChunkWhenShared = 2;
   constexpr double kChunkWhenCut = 6;
   constexpr double kMuch = 40;
   constexpr double kLittle = 27;
   const auto at_once = static_cast<double>(segments_at_once(problem.shape, architecture));
+  if (at_once == 0) return false;
   const auto chunks = static_cast<double>(ceil_div<std::int64_t>(problem.tokens, kChunk));
-  const double gain = chunks * (kChunkByRows - kChunkWhenCut / at_once);
+  const double gain = chunks * ((few ? kChunkByRows : kChunkWhenShared) - kChunkWhenCut / at_once);
   return gain > kMuch ||
-         (at_once > 4 && 2 * gain > kLittle * static_cast<double>(problem.sequences + 1));
+         (few && at_once > 4 && 2 * gain > kLittle * static_cast<double>(problem.sequences + 1));
+}
+
+// So short on average that starting a block takes as long as its work.
+bool is_brief(const PrefillProblem& problem) {
+  return problem.tokens <= problem.sequences * 2 * kChunk;
 }
 
 // Whether a block should take 64 rows of a state rather than 128.
@@ -109,10 +116,11 @@ bool is_faster_by_rows(const PrefillProblem& problem, const jit::Architecture& a
     return !is_cut || problem.tokens <=
                           problem.sequences * segments_at_once(shape, architecture) * kLongSegment;
   }
-  // Three waves of halves end sooner than two waves of whole states.
+  // Three waves of halves end sooner than two waves of whole states, and five brief ones than
+  // three.
   const std::int64_t halves = problem.sequences * shape.heads() * ceil_div(shape.value_dim, kChunk);
   const std::int64_t waves = ceil_div<std::int64_t>(halves, architecture.typical_sm_count);
-  return is_short && waves == 3;
+  return (is_short && waves == 3) || (is_brief(problem) && waves == 5);
 }
 
 // The more states there are, the longer their launch takes, and the longer the sequences must be.
@@ -149,10 +157,10 @@ int share_limit(const PrefillChoice& choice, const jit::Target& target) {
 // With many sequences, records would cost more in memory traffic than they save. Where a second
 // helper can do the same work, they pay only while the states leave half of the chip idle.
 PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& architecture) {
-  constexpr std::int64_t kShortSequence = 768;
+  constexpr std::int64_t kShortSequence = 8 * kChunk;
   const std::int64_t most_few = few_sequences(problem.shape, architecture);
   const bool few = problem.sequences <= most_few;
-  const bool is_cut = !problem.batch_invariant && (!few || is_faster_cut(problem, architecture));
+  const bool is_cut = !problem.batch_invariant && is_faster_cut(problem, architecture, few);
   const bool is_short = problem.tokens <= problem.sequences * kShortSequence;
   PrefillConfig config{problem.shape, architecture.has_warp_groups(), 1, 2, 2, 1, 0, 0};
   const bool by_rows = is_faster_by_rows(problem, architecture, is_cut, is_short);
@@ -169,7 +177,7 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
   // Blocks that start as others end suit unequal lengths better, at about 2 us for each.
   const bool has_waves =
       problem.sequences * config.blocks_per_segment() > architecture.typical_sm_count;
-  const bool persistent = has_waves && problem.tokens <= problem.sequences * kShortSequence / 2;
+  const bool persistent = !few && (has_waves ? is_short : is_brief(problem));
   return {config, !can_be_chunked(problem), is_cut, persistent};
 }
 
