@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <bit>
 
 #include "ops/common/dtype.h"
@@ -13,8 +14,9 @@ int registers_needed(const ConvConfig& config) {
   const ConvShape& shape = config.shape;
   const int inputs =
       (config.tile + shape.window()) * ceil_div(config.vector * size_of(shape.dtype), 4);
+  const int for_bias = config.vector * config.tile < 64 ? 4 : 12;
   return larger(
-      40 + (shape.bias == DType::none ? 0 : 4) + inputs + config.vector * (shape.width + 1),
+      40 + (shape.bias == DType::none ? 0 : for_bias) + inputs + config.vector * (shape.width + 1),
       44 + 11 * config.items);
 }
 
@@ -69,6 +71,31 @@ struct Starts {
 constexpr Starts kForWideBlocks{146 << 10, 264 << 10};
 constexpr Starts kForNarrowBlocks{330 << 10, 396 << 10};
 
+// For a batch with tiles. Both limits are in units of 1,024.
+struct TiledRegime {
+  std::int64_t most_elements;  // tokens times channels
+  std::int64_t most_starts;
+  int threads;
+  int items;
+  int vector_bytes;
+  int tile;
+};
+
+// Fitted to the record of sweeps on an H100. Around one wave, the best tile is the one whose blocks
+// just fill the card. The limits of starts are powers of two, so that warm-up meets each range.
+constexpr std::int64_t kAny = std::int64_t{1} << 50;
+// clang-format off
+constexpr TiledRegime kTiledRegimes[]{
+    {1088, 16, 64, 1, 4, 8}, {1088, 32, 64, 1, 8, 8}, {1088, 64, 128, 2, 8, 8}, {1088, kAny, 64, 2, 8, 8},
+    {1600, 4, 64, 1, 4, 8}, {1600, 16, 256, 1, 8, 8}, {1600, 64, 128, 2, 8, 8}, {1600, 128, 64, 2, 4, 16}, {1600, kAny, 64, 4, 4, 8},
+    {2176, 32, 64, 1, 8, 8}, {2176, kAny, 128, 4, 4, 16},
+    {2880, 16, 64, 1, 4, 16}, {2880, 32, 128, 1, 4, 16}, {2880, kAny, 64, 4, 8, 8},
+    {3520, 32, 128, 2, 4, 16}, {3520, kAny, 64, 4, 8, 16},
+    {4480, 8, 128, 2, 4, 32}, {4480, kAny, 128, 4, 8, 8},
+    {kAny, kAny, 64, 4, 8, 8},
+};
+// clang-format on
+
 }  // namespace
 
 // From sweeps on an H100. A tile's registers also limit how many blocks of starts fit on an SM, so
@@ -84,22 +111,30 @@ ConvConfig choose(const ConvProblem& problem, const jit::Architecture& /*archite
       config.threads = 64;
       config.items = 4;
     }
-  } else if (tokens <= problem.few_tokens()) {
-    config.threads = 64;
-    if (starts <= 32 << 10) {
-      config.items = 1;
-    } else {
-      config.tile = 16;
-    }
-  } else if (tokens <= problem.some_tokens()) {
-    config.tile = 16;
-    if (starts <= 16 << 10) config.items = 1;
-  } else {
-    if (config.aligned != 0) config.vector = 8 / size_of(shape.dtype);
-    config.threads = starts <= 16 << 10 ? 128 : 64;
-    config.items = starts <= 16 << 10 ? 1 : 4;
+    return config;
   }
+  const TiledRegime& regime = *std::ranges::find_if(kTiledRegimes, [&](const TiledRegime& limits) {
+    return tokens * shape.channels <= limits.most_elements << 10 && starts <= limits.most_starts
+                                                                                  << 10;
+  });
+  config.threads = regime.threads;
+  config.items = regime.items;
+  config.tile = regime.tile;
+  if (config.aligned != 0) config.vector = larger(regime.vector_bytes / size_of(shape.dtype), 2);
   return config;
+}
+
+std::vector<ConvProblem> ConvProblem::extremes() const {
+  const auto packed = [&](std::int64_t all_tokens) {
+    return ConvProblem{{sequences, 1, all_tokens, aligned}, shape, false};
+  };
+  std::vector<ConvProblem> problems{packed(sequences)};
+  for (const TiledRegime& regime : kTiledRegimes) {
+    if (regime.most_starts != kAny) continue;
+    const std::int64_t most = smaller((regime.most_elements << 10) / shape.channels, kMaxTokens);
+    problems.push_back(packed(larger(sequences * shape.window() + 1, most)));
+  }
+  return problems;
 }
 
 std::array<std::int64_t, 2> edges(const ConvProblem& problem) {

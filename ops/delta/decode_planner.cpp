@@ -65,6 +65,8 @@ DecodeConfig choose(const DecodeProblem& problem, const jit::Architecture& /*arc
          shape.value_dim % (2 * config.block_rows()) == 0) {
     config.rows *= 2;
   }
+  // Just past two blocks for each SM, smaller blocks even the load out.
+  if (config.rows == 4 && threads > 128 << 10 && threads <= 176 << 10) config.rows = 2;
   // With the fewest states, a launch is most of the time, and half as many threads start sooner.
   if (config.rows == 1 && most_rows > 1) {
     config.threads /= 2;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "delta/conv.h"
 #include "delta/decode.h"
@@ -56,21 +57,8 @@ struct ConvProblem : BatchProblem {
   // Whether any token can lie past its sequence's start.
   bool tiled() const { return !per_token && tokens > shape.window(); }
 
-  // Up to these, there are too few tiles to fill a card.
-  std::int64_t few_tokens() const { return (1 << 21) / shape.channels; }
-
-  // Up to these, tiles twice as long still make one wave.
-  std::int64_t some_tokens() const { return (3328 << 10) / shape.channels; }
-
-  // With one token in each sequence, and with the fewest of each range that needs tiles.
-  std::array<ConvProblem, 4> extremes() const {
-    const auto packed = [&](std::int64_t all_tokens) {
-      return ConvProblem{{sequences, 1, all_tokens, aligned}, shape, false};
-    };
-    const std::int64_t least_tiled = sequences * shape.window() + 1;
-    return {packed(sequences), packed(least_tiled), packed(larger(least_tiled, few_tokens() + 1)),
-            packed(least_tiled + some_tokens())};
-  }
+  // With one token in each sequence, and with a count from each range that needs tiles.
+  std::vector<ConvProblem> extremes() const;
 };
 
 // These fail on what no kernel serves, and name the field.

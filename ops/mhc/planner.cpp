@@ -115,7 +115,7 @@ Choice choose(const Problem& problem, const jit::Architecture& architecture) {
   if (tokens > kFewTokens && tokens <= 2 * kSomeTokens &&
       splits_for(shape, 8) > kLargestCluster / 2) {
     const int warps = splits_for(shape, kLargestCluster);
-    if (warps <= 5) return apart(4);
+    if (warps <= (tokens <= kSomeTokens ? 6 : 5)) return apart(4);
     if (warps > 14 && warps <= kMaxWarps) return apart(8);
   }
 
