@@ -121,6 +121,12 @@ def _cut_rows(band: Losses) -> tuple[float, list[int]]:
     return float(totals[-1].min()), chosen[::-1]
 
 
+def _reach(widths: list[int], index: int) -> int:
+    """Up to the end of its warp, a recipe lays a wider row out as it does the one that was swept."""
+    end = -(-widths[index] // 32) * 32 if widths[index] > 32 else widths[index]
+    return min([end, *(following - 1 for following in widths[index + 1 : index + 2])])
+
+
 def fit(sweeps: list[Sweep], recipes: list[Recipe]) -> list[Regime]:
     widths = sorted({_shape(sweep.problem)[0] for sweep in sweeps})
     losses = np.zeros((len(widths), len(EDGES) + 1, len(recipes)))
@@ -130,14 +136,14 @@ def fit(sweeps: list[Sweep], recipes: list[Recipe]) -> list[Regime]:
 
     # The best table for the first so many widths, and its total.
     tables: list[tuple[float, list[Regime]]] = [(0, [])]
-    for end, most_vectors in enumerate(widths, 1):
+    for end in range(1, len(widths) + 1):
         options = []
         for start in range(max(end - MOST_WIDTHS_IN_BAND, 0), end):
             total, chosen = _cut_rows(losses[start:end].sum(0))
             options.append((round(tables[start][0] + total, 9), start, chosen))
         total, start, chosen = min(options)
         runs = [
-            Regime(most_vectors, edge, recipes[recipe])
+            Regime(_reach(widths, end - 1), edge, recipes[recipe])
             for edge, recipe, following in zip(
                 [*EDGES, None], chosen, [*chosen[1:], None], strict=True
             )

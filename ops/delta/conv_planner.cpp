@@ -82,16 +82,21 @@ struct TiledRegime {
 };
 
 // Fitted to the record of sweeps on an H100. Around one wave, the best tile is the one whose blocks
-// just fill the card. The limits of starts are powers of two, so that warm-up meets each range.
+// just fill the card. Each range of starts spans a doubling, so that warm-up meets it.
 constexpr std::int64_t kAny = std::int64_t{1} << 50;
 // clang-format off
 constexpr TiledRegime kTiledRegimes[]{
-    {1088, 16, 64, 1, 4, 8}, {1088, 32, 64, 1, 8, 8}, {1088, 64, 128, 2, 8, 8}, {1088, kAny, 64, 2, 8, 8},
-    {1600, 4, 64, 1, 4, 8}, {1600, 16, 256, 1, 8, 8}, {1600, 64, 128, 2, 8, 8}, {1600, 128, 64, 2, 4, 16}, {1600, kAny, 64, 4, 4, 8},
+    {704, 64, 64, 2, 4, 8}, {704, kAny, 128, 2, 8, 8},
+    {832, 48, 64, 2, 4, 8}, {832, kAny, 128, 2, 8, 8},
+    {1088, 16, 64, 2, 4, 8}, {1088, 32, 128, 1, 8, 8}, {1088, 64, 128, 2, 8, 8},
+    {1088, kAny, 64, 2, 8, 8},
+    {1664, 4, 64, 1, 4, 8}, {1664, 16, 256, 1, 8, 8}, {1664, 64, 128, 2, 8, 8},
+    {1664, 128, 64, 2, 4, 16}, {1664, kAny, 128, 4, 8, 8},
     {2176, 32, 64, 1, 8, 8}, {2176, kAny, 128, 4, 4, 16},
-    {2880, 16, 64, 1, 4, 16}, {2880, 32, 128, 1, 4, 16}, {2880, kAny, 64, 4, 8, 8},
+    {2560, 16, 256, 2, 4, 16}, {2560, 32, 64, 2, 8, 8}, {2560, kAny, 64, 4, 8, 8},
+    {2880, kAny, 64, 4, 8, 8},
     {3520, 32, 128, 2, 4, 16}, {3520, kAny, 64, 4, 8, 16},
-    {4480, 8, 128, 2, 4, 32}, {4480, kAny, 128, 4, 8, 8},
+    {4480, 16, 128, 2, 4, 32}, {4480, kAny, 128, 4, 8, 8},
     {kAny, kAny, 64, 4, 8, 8},
 };
 // clang-format on

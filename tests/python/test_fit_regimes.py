@@ -28,6 +28,12 @@ def test_a_small_gain_is_not_worth_another_kernel():
     assert fit_regimes.fit(sweeps, FORWARD) == [Regime(512, None, NARROW)]
 
 
+def test_a_band_reaches_to_the_end_of_its_warp():
+    problem = {"op": "rms_norm", "rows": 1, "hidden": 8 * 500, "dtype": "bf16"}
+    sweeps = [Sweep(problem, {"256,2,1,1,1": 2})]
+    assert fit_regimes.fit(sweeps, FORWARD) == [Regime(512, None, WIDE)]
+
+
 def test_the_tables_are_those_of_the_record():
     command = [sys.executable, "-m", "bench.fit_regimes", RECORD]
     written = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
