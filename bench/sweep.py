@@ -1,5 +1,7 @@
 """Measures how far the planner is from the best config, on problems that are drawn at random.
 
+None of them is in the records that the planners were fitted to.
+
 example:
   python -m bench.sweep --seed 1 --count 360 sweeps.jsonl
 """
@@ -15,7 +17,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import lathe
-from bench.sweep_record import Problem, Sweep
+from bench.sweep_record import RECORDS, Problem, Sweep, read
 
 BOUND = 1.1
 
@@ -102,7 +104,15 @@ KINDS: dict[str, Callable[[random.Random], Problem]] = {
 def draw_problems(seed: int, count: int) -> list[tuple[str, Problem]]:
     """Of each kind in turn, with the kind's name."""
     draw = random.Random(seed)
-    return [(kind, {"dtype": "bf16"} | KINDS[kind](draw)) for kind in islice(cycle(KINDS), count)]
+    fitted = {frozenset(sweep.problem.items()) for record in RECORDS for sweep in read(record)}
+
+    def held_out(kind: str) -> Problem:
+        while True:
+            problem = {"dtype": "bf16"} | KINDS[kind](draw)
+            if frozenset(problem.items()) not in fitted:
+                return problem
+
+    return [(kind, held_out(kind)) for kind in islice(cycle(KINDS), count)]
 
 
 def measure(problem: Problem) -> tuple[Sweep, float]:

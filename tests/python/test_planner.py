@@ -1,21 +1,22 @@
 """The planner's choices, against the records of sweeps that docs/performance.md describes."""
 
-from pathlib import Path
-
-import pytest
-
 import lathe
-from bench.sweep_record import read
+from bench.sweep import draw_problems
+from bench.sweep_record import RECORDS, read
 
-BENCH = Path(__file__).parents[2] / "bench"
+SWEEPS = [sweep for record in RECORDS for sweep in read(record)]
 
 
 def chosen_config(problem):
     return lathe.explain(target="sm_90", plan_only=True, **problem)["config"]
 
 
-@pytest.mark.parametrize(("record", "ops"), [("norm", 4), ("other", 5)])
-def test_every_choice_is_within_a_tenth_of_the_best(record, ops):
-    sweeps = read(BENCH / f"{record}_sweeps_h100.jsonl.xz")
-    assert len({sweep.problem["op"] for sweep in sweeps}) == ops
-    assert [s.problem for s in sweeps if s.ratio(chosen_config(s.problem)) > 1.1] == []
+def test_every_choice_is_within_a_tenth_of_the_best():
+    assert len({sweep.problem["op"] for sweep in SWEEPS}) == 9
+    assert [s.problem for s in SWEEPS if s.ratio(chosen_config(s.problem)) > 1.1] == []
+
+
+def test_drawn_problems_are_not_in_the_records():
+    drawn = [problem for _, problem in draw_problems(1, 55)]
+    assert len(drawn) == 55
+    assert not any(sweep.problem in drawn for sweep in SWEEPS)
