@@ -168,17 +168,29 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
   config.prepared =
       few && !is_helped && is_worth_preparing(problem) && has_room_for_records(problem.shape);
   // A single chunk has nothing to overlap with, and is done sooner with no pipeline.
-  if (few && problem.tokens <= problem.sequences * kChunk) config.ahead = 0;
+  const bool is_single_chunk = problem.tokens <= problem.sequences * kChunk;
+  if (few && is_single_chunk) config.ahead = 0;
   if (config.prepared != 0 || config.ahead == 0 || !fits_registers(config)) config.helpers = 1;
   config.groups = by_rows || config.value_panels() == 1 ? 1 : 2;
   if (!fits_registers(config)) config.groups = 1;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
-  // Blocks that start as others end suit unequal lengths better, at about 2 us for each.
   const bool has_waves =
       problem.sequences * config.blocks_per_segment() > architecture.typical_sm_count;
+  if (config.groups == 2 && is_single_chunk && !has_waves) config.stages = 1;
+  // Blocks that start as others end suit unequal lengths better, at about 2 us for each.
   const bool persistent = !few && (has_waves ? is_short : is_brief(problem));
   return {config, !can_be_chunked(problem), is_cut, persistent};
+}
+
+std::array<PrefillProblem, 3> PrefillProblem::extremes() const {
+  const auto with = [&](std::int64_t count) {
+    return PrefillProblem{{count, 1, tokens, aligned}, shape, batch_invariant};
+  };
+  // No other architecture has registers for whole states beside two helpers.
+  static const int sm_count = jit::architecture_named("sm_90").typical_sm_count;
+  const int blocks = shape.heads() * ceil_div(shape.value_dim, 2 * kChunk);
+  return {with(1), with(larger(sm_count / blocks, 1)), with(256)};
 }
 
 std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {

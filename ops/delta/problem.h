@@ -43,11 +43,8 @@ struct PrefillProblem : BatchProblem {
   static constexpr std::int64_t kMaxCount = kMaxTokens;
   std::int64_t& count() { return tokens; }
 
-  // With one sequence, and with more than any card has SMs.
-  std::array<PrefillProblem, 2> extremes() const {
-    return {{{{1, 1, tokens, aligned}, shape, batch_invariant},
-             {{256, 1, tokens, aligned}, shape, batch_invariant}}};
-  }
+  // With one sequence, with one wave of whole states, and with more than any card has SMs.
+  std::array<PrefillProblem, 3> extremes() const;
 };
 
 struct ConvProblem : BatchProblem {
