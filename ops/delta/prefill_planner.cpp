@@ -179,7 +179,7 @@ PrefillChoice choose(const PrefillProblem& problem, const jit::Architecture& arc
       problem.sequences * config.blocks_per_segment() > architecture.typical_sm_count;
   if (config.groups == 2 && is_single_chunk && !has_waves) config.stages = 1;
   // Blocks that start as others end suit unequal lengths better, at about 2 us for each.
-  const bool persistent = !few && (has_waves ? is_short : is_brief(problem));
+  const bool persistent = !few && (has_waves ? is_short : is_brief(problem) && !is_single_chunk);
   return {config, !can_be_chunked(problem), is_cut, persistent};
 }
 

@@ -210,7 +210,7 @@ TEST_CASE("prefill: two blocks share each of the longest sequences, with the sam
       shape, {{70, 200, 0, 250, 3}, Axes::packed, States::pool, 0, 5, {{3}, {0}, {1}, {-1}, {2}}});
   given.checkpoint_interval = 64;
   given.checkpoint_starts = {0, 1, 4, 4, 7, 7};
-  given.config = main_paths()[GENERATE(0, 1)];
+  given.config = main_paths()[GENERATE(0, 1)] + GENERATE(",stages=2", ",stages=1");
   RuleRun run(given);
   const auto bits_with = [&](const char* knob, int segments) {
     run.config = given.config + knob;

@@ -7,13 +7,18 @@ from bench.sweep_record import RECORDS, read
 SWEEPS = [sweep for record in RECORDS for sweep in read(record)]
 
 
-def chosen_config(problem):
-    return lathe.explain(target="sm_90", plan_only=True, **problem)["config"]
+def planners_ratio(sweep):
+    problem = sweep.problem
+    config = lathe.explain(target="sm_90", plan_only=True, **problem)["config"]
+    if problem["op"] == "gated_delta_prefill" and problem["sequences"] * problem["length"] < 1024:
+        # So few tokens are never cut, and a sweep lists each such config with split=1.
+        return sweep.ratio(config.replace("split=0", "split=1"))
+    return sweep.ratio(config)
 
 
 def test_every_choice_is_within_a_tenth_of_the_best():
     assert len({sweep.problem["op"] for sweep in SWEEPS}) == 9
-    assert [s.problem for s in SWEEPS if s.ratio(chosen_config(s.problem)) > 1.1] == []
+    assert [s.problem for s in SWEEPS if planners_ratio(s) > 1.1] == []
 
 
 def test_drawn_problems_are_not_in_the_records():
