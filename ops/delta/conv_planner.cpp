@@ -14,7 +14,7 @@ int registers_needed(const ConvConfig& config) {
   const ConvShape& shape = config.shape;
   const int inputs =
       (config.tile + shape.window()) * ceil_div(config.vector * size_of(shape.dtype), 4);
-  const int for_bias = config.vector * config.tile < 64 ? 4 : 12;
+  const int for_bias = config.vector * config.tile < 64 ? 4 : 16;
   return larger(
       40 + (shape.bias == DType::none ? 0 : for_bias) + inputs + config.vector * (shape.width + 1),
       44 + 11 * config.items);
