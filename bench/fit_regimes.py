@@ -35,10 +35,10 @@ BARRED_LOSS = 1000
 # reach, with a whole number of blocks each, and those on both sides of a grid of four blocks.
 # fmt: off
 EDGES = [
-    1, 2, 3, 4, 6, 8, 12, 14, 16, 20, 22, 24, 28, 30, 32, 33, 38, 41, 43, 48, 49, 57, 62, 64, 66, 74,
-    82, 86, 96, 99, 115, 128, 132, 148, 165, 172, 198, 214, 230, 231, 264, 297, 330, 345, 363, 396,
-    462, 512, 528, 594, 660, 792, 924, 1056, 1188, 1320, 1584, 1848, 2112, 2640, 3168, 4224, 5280,
-    6336, 8448, 12672, 16896, 32768, 65536, 131072, 262144,
+    1, 2, 3, 4, 6, 8, 12, 14, 16, 20, 22, 24, 28, 30, 32, 33, 38, 41, 43, 48, 49, 57, 62, 64, 66,
+    74, 82, 86, 96, 99, 115, 128, 132, 148, 165, 172, 198, 214, 230, 231, 264, 297, 330, 345, 363,
+    396, 462, 512, 528, 594, 660, 792, 924, 1056, 1188, 1320, 1584, 1848, 2112, 2640, 3168, 4224,
+    5280, 6336, 8448, 12672, 16896, 32768, 65536, 131072, 262144,
 ]
 # fmt: on
 
@@ -97,7 +97,7 @@ def _config_name(recipe: Recipe, vectors: int, peeled: bool) -> str:
 
 
 def _losses(sweep: Sweep, recipes: list[Recipe]) -> Losses:
-    """Grows steeply from 3% behind the best, and jumps just below 10%. A long call counts for more."""
+    """Grows steeply from 3% behind the best, and jumps near 10%. Long calls count for more."""
     best = min(sweep.us.values())
     shape = _shape(sweep.problem)
     times = [sweep.us.get(_config_name(r, *shape), UNRECORDED_RATIO * best) for r in recipes]
@@ -122,7 +122,7 @@ def _cut_rows(band: Losses) -> tuple[float, list[int]]:
 
 
 def _reach(widths: list[int], index: int) -> int:
-    """Up to the end of its warp, a recipe lays a wider row out as it does the one that was swept."""
+    """Up to the end of its warp, a recipe lays a wider row out as it does the swept one."""
     end = -(-widths[index] // 32) * 32 if widths[index] > 32 else widths[index]
     return min([end, *(following - 1 for following in widths[index + 1 : index + 2])])
 
