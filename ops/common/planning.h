@@ -47,10 +47,17 @@ auto config_for(const Problem& problem, const jit::Architecture& architecture, c
   constexpr bool kFromPortable = requires { Problem::kForcedFromPortable; };
   auto config = choose(kFromPortable ? as_portable(problem) : problem, architecture);
   set_knobs(knobs(config), forced);
-  if (const char* reason = objection(config, architecture)) {
-    reject("config '", forced, "' is not legal on ", architecture.name, ": ", reason);
+  const char* reason = objection(config, architecture);
+  if (reason == nullptr) return config;
+  // The planner's other knobs change between releases, and must not make `forced` illegal.
+  // The candidates depend on the count, so they cannot stand in where the bits must not.
+  bool may_vary = true;
+  if constexpr (requires { problem.batch_invariant; }) may_vary = !problem.batch_invariant;
+  for (auto& other : candidates(problem)) {
+    set_knobs(knobs(other), forced);
+    if (may_vary && objection(other, architecture) == nullptr) return other;
   }
-  return config;
+  reject("config '", forced, "' is not legal on ", architecture.name, ": ", reason);
 }
 
 // Where it has a fallback, the workspace is enough for that too.

@@ -1,5 +1,9 @@
 """The planner's choices, against the records of sweeps that docs/performance.md describes."""
 
+from functools import partial
+
+import pytest
+
 import lathe
 from bench.sweep import draw_problems
 from bench.sweep_record import RECORDS, read
@@ -25,3 +29,12 @@ def test_drawn_problems_are_not_in_the_records():
     drawn = [problem for _, problem in draw_problems(1, 55)]
     assert len(drawn) == 55
     assert not any(sweep.problem in drawn for sweep in SWEEPS)
+
+
+def test_a_forced_knob_is_completed_where_the_planners_others_do_not_suit_it():
+    problem = {"op": "causal_conv1d", "sequences": 1, "length": 512, "channels": 8192}
+    explain = partial(lathe.explain, target="sm_90", plan_only=True, dtype="bf16", **problem)
+    assert "tile=32" in explain()["config"]
+    assert "vector=8,tile=8" in explain(config="vector=8")["config"]
+    with pytest.raises(lathe.Error, match="would not fit in the registers"):
+        explain(config="vector=8,tile=32")
