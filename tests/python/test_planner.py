@@ -35,6 +35,6 @@ def test_a_forced_knob_is_completed_where_the_planners_others_do_not_suit_it():
     problem = {"op": "causal_conv1d", "sequences": 1, "length": 512, "channels": 8192}
     explain = partial(lathe.explain, target="sm_90", plan_only=True, dtype="bf16", **problem)
     assert "tile=32" in explain()["config"]
-    assert "vector=8,tile=8" in explain(config="vector=8")["config"]
+    assert "_v8x8_" in explain(config="vector=8")["kernels"][0]["name"]
     with pytest.raises(lathe.Error, match="would not fit in the registers"):
         explain(config="vector=8,tile=32")
