@@ -12,7 +12,7 @@ import random
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -101,15 +101,19 @@ KINDS: dict[str, Callable[[random.Random], Problem]] = {
 }
 
 
+@cache
+def _fitted() -> set[frozenset[tuple[str, object]]]:
+    return {frozenset(sweep.problem.items()) for record in RECORDS for sweep in read(record)}
+
+
 def draw_problems(seed: int, count: int) -> list[tuple[str, Problem]]:
     """Of each kind in turn, with the kind's name."""
     draw = random.Random(seed)
-    fitted = {frozenset(sweep.problem.items()) for record in RECORDS for sweep in read(record)}
 
     def held_out(kind: str) -> Problem:
         while True:
             problem = {"dtype": "bf16"} | KINDS[kind](draw)
-            if frozenset(problem.items()) not in fitted:
+            if frozenset(problem.items()) not in _fitted():
                 return problem
 
     return [(kind, held_out(kind)) for kind in islice(cycle(KINDS), count)]

@@ -118,9 +118,9 @@ ConvConfig choose(const ConvProblem& problem, const jit::Architecture& /*archite
     }
     return config;
   }
+  const std::int64_t elements = tokens * shape.channels;
   const TiledRegime& regime = *std::ranges::find_if(kTiledRegimes, [&](const TiledRegime& limits) {
-    return tokens * shape.channels <= limits.most_elements << 10 && starts <= limits.most_starts
-                                                                                  << 10;
+    return elements <= 1024 * limits.most_elements && starts <= 1024 * limits.most_starts;
   });
   config.threads = regime.threads;
   config.items = regime.items;
@@ -136,7 +136,7 @@ std::vector<ConvProblem> ConvProblem::extremes() const {
   std::vector<ConvProblem> problems{packed(sequences)};
   for (const TiledRegime& regime : kTiledRegimes) {
     if (regime.most_starts != kAny) continue;
-    const std::int64_t most = smaller((regime.most_elements << 10) / shape.channels, kMaxTokens);
+    const std::int64_t most = smaller(1024 * regime.most_elements / shape.channels, kMaxTokens);
     problems.push_back(packed(larger(sequences * shape.window() + 1, most)));
   }
   return problems;

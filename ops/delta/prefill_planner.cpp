@@ -189,8 +189,8 @@ std::array<PrefillProblem, 3> PrefillProblem::extremes() const {
   };
   // No other architecture has registers for whole states beside two helpers.
   static const int sm_count = jit::architecture_named("sm_90").typical_sm_count;
-  const int blocks = shape.heads() * ceil_div(shape.value_dim, 2 * kChunk);
-  return {with(1), with(larger(sm_count / blocks, 1)), with(256)};
+  const PrefillConfig whole{shape, 1, 2, 2, 2, 1, 0, 0};
+  return {with(1), with(larger(sm_count / whole.blocks_per_segment(), 1)), with(256)};
 }
 
 std::vector<PrefillChoice> candidates(const PrefillProblem& problem) {

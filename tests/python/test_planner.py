@@ -8,7 +8,10 @@ import lathe
 from bench.sweep import draw_problems
 from bench.sweep_record import RECORDS, read
 
-SWEEPS = [sweep for record in RECORDS for sweep in read(record)]
+
+@pytest.fixture(scope="module")
+def sweeps():
+    return [sweep for record in RECORDS for sweep in read(record)]
 
 
 def planners_ratio(sweep):
@@ -20,15 +23,15 @@ def planners_ratio(sweep):
     return sweep.ratio(config)
 
 
-def test_every_choice_is_within_a_tenth_of_the_best():
-    assert len({sweep.problem["op"] for sweep in SWEEPS}) == 9
-    assert [s.problem for s in SWEEPS if planners_ratio(s) > 1.1] == []
+def test_every_choice_is_within_a_tenth_of_the_best(sweeps):
+    assert len({sweep.problem["op"] for sweep in sweeps}) == 9
+    assert [s.problem for s in sweeps if planners_ratio(s) > 1.1] == []
 
 
-def test_drawn_problems_are_not_in_the_records():
+def test_drawn_problems_are_not_in_the_records(sweeps):
     drawn = [problem for _, problem in draw_problems(1, 55)]
     assert len(drawn) == 55
-    assert not any(sweep.problem in drawn for sweep in SWEEPS)
+    assert not any(sweep.problem in drawn for sweep in sweeps)
 
 
 def test_a_forced_knob_is_completed_where_the_planners_others_do_not_suit_it():
