@@ -67,9 +67,9 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
   std::chrono::steady_clock::duration last_load{};
   for (const std::string& config : configs) {
     const bool is_planners = config == legal.front() && runtime.tuning().empty();
-    const auto call_on = [&](const auto& function, int set) {
+    const auto call_on = [&](const auto& function, int set, CUstream stream = nullptr) {
       function({runtime, data.buffers(set), workspace.data(), workspace_bytes,
-                is_planners ? nullptr : config.c_str(), timer.stream()});
+                is_planners ? nullptr : config.c_str(), stream});
     };
     data.poison_outputs();
     for (int set = 0; workload.restart && set < data.sets(); ++set) call_on(workload.restart, set);
@@ -77,7 +77,7 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
     std::this_thread::sleep_for(last_load);
     const auto start = std::chrono::steady_clock::now();
     const double time =
-        timer.microseconds(data.sets(), [&](int set) { call_on(workload.run, set); });
+        timer.microseconds(data.sets(), [&](int set) { call_on(workload.run, set, timer.stream()); });
     last_load = std::chrono::steady_clock::now() - start;
     if (workload.restart) {
       call_on(workload.restart, 0);

@@ -16,6 +16,8 @@ class Timer {
  public:
   Timer();
 
+  // For captured calls alone. Once a process has launched outside graphs on eight streams, a Hopper
+  // card's short kernels take up to 0.2 us more or less, so later timings would not compare.
   CUstream stream() const { return stream_.get(); }
 
   // Microseconds for one call. It captures call(0) to call(sets - 1), in rounds until there are 8
