@@ -1,7 +1,7 @@
 """Fits the norms' tables of regimes to records of sweeps. It needs no GPU.
 
 example:
-  python -m bench.fit_regimes bench/norm_sweeps_h100.jsonl.xz > ops/norm/regime_tables.inc
+  python -m bench.fit_regimes bench/norm*_h100.jsonl.xz > ops/norm/regime_tables.inc
 
 Each table is cut into bands of widths, and each band into runs of rows with one recipe. The cuts
 give the least total of the sweeps' losses and of a price for each run.
@@ -36,9 +36,9 @@ BARRED_LOSS = 1000
 # fmt: off
 EDGES = [
     1, 2, 3, 4, 6, 8, 12, 14, 16, 20, 22, 24, 28, 30, 32, 33, 38, 41, 43, 48, 49, 57, 62, 64, 66,
-    74, 82, 86, 96, 99, 115, 128, 132, 148, 165, 172, 198, 214, 230, 231, 264, 297, 330, 345, 363,
-    396, 462, 512, 528, 594, 660, 792, 924, 1056, 1188, 1320, 1584, 1848, 2112, 2640, 3168, 4224,
-    5280, 6336, 8448, 12672, 16896, 32768, 65536, 131072, 262144,
+    74, 82, 86, 92, 96, 99, 115, 124, 128, 132, 148, 165, 172, 198, 214, 230, 231, 264, 297, 330,
+    345, 363, 396, 462, 512, 528, 594, 660, 726, 792, 924, 1056, 1188, 1320, 1584, 1848, 2112, 2640,
+    3168, 3696, 4224, 5280, 6336, 8448, 12672, 16896, 32768, 65536, 131072, 262144,
 ]
 # fmt: on
 

@@ -103,7 +103,7 @@ KINDS: dict[str, Callable[[random.Random], Problem]] = {
 
 @cache
 def _fitted() -> set[frozenset[tuple[str, object]]]:
-    return {frozenset(sweep.problem.items()) for record in RECORDS for sweep in read(record)}
+    return {frozenset(s.problem.items()) for record in RECORDS.values() for s in read(record)}
 
 
 def draw_problems(seed: int, count: int) -> list[tuple[str, Problem]]:
@@ -128,6 +128,16 @@ def measure(problem: Problem) -> tuple[Sweep, float]:
     return Sweep.of(problem, times), times[report["config"]] / min(times.values())
 
 
+def launch_on_streams(count: int) -> None:
+    """From the eighth on, the process's short kernels take other times, on any stream."""
+    import torch  # noqa: PLC0415
+
+    for _ in range(count):
+        with torch.Stream("cuda"):
+            torch.ones(1, device="cuda")
+    torch.cuda.synchronize()
+
+
 def summary(ratios: dict[str, list[float]]) -> str:
     lines = [f"{'':20} problems  within 10%  median  worst"]
     everything = [ratio for values in ratios.values() for ratio in values]
@@ -147,9 +157,12 @@ def main() -> None:
     parser.add_argument("record", type=Path, help="the sweeps are added to this file")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--many-streams", action="store_true", help="launch on 12 streams first")
     options = parser.parse_args()
     if options.count < 1:
         parser.error("--count must be at least 1")
+    if options.many_streams:
+        launch_on_streams(12)
     ratios = defaultdict(list)
     with options.record.open("a", buffering=1) as record:
         for kind, problem in draw_problems(options.seed, options.count):

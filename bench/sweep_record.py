@@ -13,7 +13,10 @@ from typing import Any
 Problem = dict[str, Any]
 
 # Those that the planners are fitted to.
-RECORDS = [Path(__file__).with_name(f"{name}_sweeps_h100.jsonl.xz") for name in ("norm", "other")]
+RECORDS = {
+    name: Path(__file__).with_name(f"{name}_sweeps_h100.jsonl.xz")
+    for name in ("norm", "norm_many_streams", "other")
+}
 
 # A config that takes longer than this many times the best is left out.
 SLOWEST = 1.2

@@ -66,7 +66,7 @@ DecodeConfig choose(const DecodeProblem& problem, const jit::Architecture& /*arc
     config.rows *= 2;
   }
   // Just past two blocks for each SM, smaller blocks even the load out.
-  if (config.rows == 4 && threads > 128 << 10 && threads <= 176 << 10) config.rows = 2;
+  if (config.rows == 4 && threads > 128 << 10 && threads <= 208 << 10) config.rows = 2;
   // With the fewest states, a launch is most of the time, and half as many threads start sooner.
   if (config.rows == 1 && most_rows > 1) {
     config.threads /= 2;

@@ -76,8 +76,8 @@ Json bench(jit::Runtime& runtime, const lathe_bench_args& args) {
     // After a tenth of a second at full load, an H100 runs 8% slower, which would favour the first.
     std::this_thread::sleep_for(last_load);
     const auto start = std::chrono::steady_clock::now();
-    const double time =
-        timer.microseconds(data.sets(), [&](int set) { call_on(workload.run, set, timer.stream()); });
+    const double time = timer.microseconds(
+        data.sets(), [&](int set) { call_on(workload.run, set, timer.stream()); });
     last_load = std::chrono::steady_clock::now() - start;
     if (workload.restart) {
       call_on(workload.restart, 0);

@@ -9,7 +9,7 @@ from bench.fit_regimes import FORWARD, Recipe, Regime
 from bench.sweep_record import Sweep
 
 ROOT = Path(__file__).parents[2]
-RECORD = ROOT / "bench/norm_sweeps_h100.jsonl.xz"
+RECORDS = sorted(ROOT.glob("bench/norm*_h100.jsonl.xz"))
 NARROW, WIDE = Recipe(4, 1, 64, (1,)), Recipe(2, 1, 64, (1,))
 
 
@@ -35,6 +35,6 @@ def test_a_band_reaches_to_the_end_of_its_warp():
 
 
 def test_the_tables_are_those_of_the_record():
-    command = [sys.executable, "-m", "bench.fit_regimes", RECORD]
+    command = [sys.executable, "-m", "bench.fit_regimes", *RECORDS]
     written = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert written == (ROOT / "ops/norm/regime_tables.inc").read_text()

@@ -10,8 +10,8 @@ from bench.sweep_record import RECORDS, read
 
 
 @pytest.fixture(scope="module")
-def sweeps():
-    return [sweep for record in RECORDS for sweep in read(record)]
+def records():
+    return {name: read(path) for name, path in RECORDS.items()}
 
 
 def planners_ratio(sweep):
@@ -23,15 +23,22 @@ def planners_ratio(sweep):
     return sweep.ratio(config)
 
 
-def test_every_choice_is_within_a_tenth_of_the_best(sweeps):
+def test_every_choice_is_within_a_tenth_of_the_best(records):
+    sweeps = records["norm"] + records["other"]
     assert len({sweep.problem["op"] for sweep in sweeps}) == 9
     assert [s.problem for s in sweeps if planners_ratio(s) > 1.1] == []
 
 
-def test_drawn_problems_are_not_in_the_records(sweeps):
+def test_choices_hold_after_launches_on_many_streams(records):
+    behind = [s.problem for s in records["norm_many_streams"] if planners_ratio(s) > 1.1]
+    # Here, the best config would be behind with few streams or at a neighbouring row count.
+    assert [(problem["rows"], problem["hidden"]) for problem in behind] == [(18, 3584), (31, 512)]
+
+
+def test_drawn_problems_are_not_in_the_records(records):
     drawn = [problem for _, problem in draw_problems(1, 55)]
     assert len(drawn) == 55
-    assert not any(sweep.problem in drawn for sweep in sweeps)
+    assert not any(sweep.problem in drawn for sweeps in records.values() for sweep in sweeps)
 
 
 def test_a_forced_knob_is_completed_where_the_planners_others_do_not_suit_it():
