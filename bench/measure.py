@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +14,15 @@ from bench.case import Call, Case, Inputs
 
 LEAST_CALLS = 8
 REPLAYS = 15
+
+
+@cache
+def _stream() -> torch.Stream:
+    """Autograd runs a backward on the stream of its forward, and the default one cannot capture.
+
+    All cases share it, since launches on many streams would change the times of later cases.
+    """
+    return torch.Stream("cuda")
 
 
 def _microseconds(calls: Sequence[Call]) -> float:
@@ -64,8 +74,7 @@ def measure(case: Case, contenders: Sequence[str]) -> dict[str, Any]:
     fields: dict[str, Any] = case.problem
     floor = lathe.bench(device=torch.cuda.current_device(), **fields)
     results: dict[str, Any] = {}
-    # Autograd runs a backward on the stream of its forward, and the default one cannot capture.
-    with torch.Stream("cuda"):
+    with _stream():
         sets = [case.make_inputs() for _ in range(floor["sets"])]
         expected = case.reference(sets[0])
         for name in filter(case.contenders.__contains__, contenders):
