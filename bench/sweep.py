@@ -130,7 +130,7 @@ def measure(problem: Problem) -> tuple[Sweep, float]:
 
 def launch_on_streams(count: int) -> None:
     """From the eighth on, the process's short kernels take other times, on any stream."""
-    import torch  # noqa: PLC0415
+    import torch  # only this option needs it
 
     for _ in range(count):
         with torch.Stream("cuda"):
