@@ -53,9 +53,11 @@ auto config_for(const Problem& problem, const jit::Architecture& architecture, c
   // The candidates depend on the count, so they cannot stand in where the bits must not.
   bool may_vary = true;
   if constexpr (requires { problem.batch_invariant; }) may_vary = !problem.batch_invariant;
-  for (auto& other : candidates(problem)) {
-    set_knobs(knobs(other), forced);
-    if (may_vary && objection(other, architecture) == nullptr) return other;
+  if (may_vary) {
+    for (auto& other : candidates(problem)) {
+      set_knobs(knobs(other), forced);
+      if (objection(other, architecture) == nullptr) return other;
+    }
   }
   reject("config '", forced, "' is not legal on ", architecture.name, ": ", reason);
 }
