@@ -6,10 +6,9 @@ from pathlib import Path
 
 from bench import fit_regimes
 from bench.fit_regimes import FORWARD, Recipe, Regime
-from bench.sweep_record import Sweep
+from bench.sweep_record import RECORDS, Sweep
 
 ROOT = Path(__file__).parents[2]
-RECORDS = sorted(ROOT.glob("bench/norm*_h100.jsonl.xz"))
 NARROW, WIDE = Recipe(4, 1, 64, (1,)), Recipe(2, 1, 64, (1,))
 
 
@@ -35,6 +34,7 @@ def test_a_band_reaches_to_the_end_of_its_warp():
 
 
 def test_the_tables_are_those_of_the_record():
-    command = [sys.executable, "-m", "bench.fit_regimes", *RECORDS]
+    records = RECORDS["norm_many_streams"], RECORDS["norm"]
+    command = [sys.executable, "-m", "bench.fit_regimes", *records]
     written = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert written == (ROOT / "ops/norm/regime_tables.inc").read_text()
