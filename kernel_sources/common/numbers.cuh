@@ -99,6 +99,8 @@ LATHE_INLINE void store_element(const u32* parts, int index, char* address) {
   }
 }
 
+LATHE_INLINE float not_a_number() { return ptx::float_from_bits(0x7fffffff); }
+
 // For a value that all lanes share. Knowing that, the compiler can spare it a register.
 template <class T>
 LATHE_INLINE T uniform(T value) {

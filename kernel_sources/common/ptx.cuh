@@ -75,6 +75,17 @@ LATHE_INLINE void store_word(void* address, Word word) {
                : "memory");
 }
 
+// Returns what was there before. Whoever adds later sees this thread's earlier writes, and those of
+// the threads that it has met at a barrier.
+LATHE_INLINE u32 add_in_order(u32* counter, u32 amount) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(amount)
+               : "memory");
+  return before;
+}
+
 // A hint over whole words. It returns no data and L2 is coherent, so it may precede the wait.
 LATHE_INLINE void prefetch_to_l2(const void* address, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -242,7 +253,8 @@ LATHE_INLINE u32 hidden(u32 value) {
 // Between writes to registers and the products that use them.
 LATHE_INLINE void fence_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Between this thread's writes to shared memory and the barrier before products read them.
+// Between this thread's writes to shared memory and the barrier before products read them, or the
+// copy engine reads or overwrites them.
 LATHE_INLINE void fence_operands() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 LATHE_INLINE void commit_products() {
@@ -274,6 +286,17 @@ LATHE_INLINE u32 add_shared(u32* counter, u32 amount) { return atomicAdd(counter
 // Barriers 1 to 15, for whole warps. All `threads` must come from the same place in the code.
 LATHE_INLINE void sync_on(u32 barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// The same, which also tells whether any of them votes yes.
+LATHE_INLINE bool any_on(u32 barrier, u32 threads, bool vote) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(barrier), "r"(threads), "r"(u32{vote})
+      : "memory");
+  return any != 0;
 }
 
 // Orders no memory but the barriers that init_barrier set up before it.
@@ -318,6 +341,20 @@ LATHE_INLINE void wait_for_phase(u64* barrier, u32 parity) {
                  : "=r"(done)
                  : "r"(shared_address(barrier)), "r"(parity)
                  : "memory");
+  } while (done == 0);
+}
+
+// The same for a phase that counts other blocks' messages. They release at the cluster's scope, so
+// it must acquire at that too.
+LATHE_INLINE void wait_for_messages(u64* barrier, u32 parity) {
+  u32 done;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; "
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(shared_address(barrier)), "r"(parity)
+        : "memory");
   } while (done == 0);
 }
 
@@ -387,6 +424,11 @@ LATHE_INLINE void wait_for_stored_boxes() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+// Until they have arrived in global memory.
+LATHE_INLINE void wait_for_landed_boxes() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
 // ---- Bits and numbers
 
 // The low half of high:low >> bits, for bits below 32.
@@ -449,7 +491,6 @@ LATHE_INLINE u32 max_size_pairs(u32 a, u32 b) {
 LATHE_INLINE float rsqrt(float value) { return ::rsqrtf(value); }
 LATHE_INLINE double rsqrt(double value) { return ::rsqrt(value); }
 LATHE_INLINE double exp(double value) { return ::exp(value); }
-LATHE_INLINE float log2(float value) { return __log2f(value); }
 LATHE_INLINE float log(float value) { return ::logf(value); }
 LATHE_INLINE float pow(float base, float exponent) { return ::powf(base, exponent); }
 LATHE_INLINE float log1p(float value) { return ::log1pf(value); }

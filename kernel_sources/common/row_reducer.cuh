@@ -58,7 +58,7 @@ struct RowReducer {
             ptx::send_to_block(lane, slots + i * kTeams + team, values[i], barrier(set));
           }
         }
-        ptx::wait_for_phase(barrier(set), round / 2 % 2);
+        ptx::wait_for_messages(barrier(set), round / 2 % 2);
       } else {
         if (lane == 0) {
 #pragma unroll

@@ -44,6 +44,8 @@ LATHE_INLINE void chain(const PrefillParams& p) {
   const Segment first = ptx::load(segments_in(p) + index);
   if (first.resting == kAllRest) return;
   const int last = index + first.following;
+  if (first_row % kChunk == 0 && column == 0)
+    ptx::store<u32>(tally_of<kLayout>(p, last, head, first_row / kChunk), first.following + 1);
 
   float own[2][4];
 #pragma unroll

@@ -18,7 +18,9 @@ namespace lathe::delta {
 template <ConvConfig C, int N>
 class Filters {
   static constexpr ConvShape kShape = C.shape;
-  static constexpr DType kBias = kShape.bias == DType::none ? DType::f32 : kShape.bias;
+  // NVRTC 12.4 to 12.6 reject a conditional between an enumerator and a template argument's member.
+  static constexpr DType kGivenBias = kShape.bias;
+  static constexpr DType kBias = kGivenBias == DType::none ? DType::f32 : kGivenBias;
 
  public:
   LATHE_INLINE void load(const ConvParams& p, int channel) {

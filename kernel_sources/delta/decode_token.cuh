@@ -19,6 +19,9 @@ struct DecodeBlock {
         head(block / C.blocks_per_head() % C.shape.heads()),
         first_row(block % C.blocks_per_head() * C.block_rows()) {}
 
+  LATHE_INLINE DecodeBlock(u32 its_sequence, u32 its_head, u32 its_first_row)
+      : sequence(its_sequence), head(its_head), first_row(its_first_row) {}
+
   // Rows count from the block's first.
   LATHE_INLINE bool has_row(u32 row) const {
     return C.shape.value_dim % C.block_rows() == 0 || first_row + row < C.shape.value_dim;

@@ -47,9 +47,10 @@ struct GateValues {
     return gates.form == GateForm::raw ? gates.beta_scale * sigmoid(b) : b;
   }
 
+  // Not by the hardware's logarithm, whose error near 1 would pile up likewise.
   LATHE_INLINE float log2_alpha(const Gates& gates) const {
-    return gates.form == GateForm::linear ? ptx::log2(alpha(gates))
-                                          : 1.442695041F * log_alpha(gates);
+    return 1.442695041F *
+           (gates.form == GateForm::linear ? ptx::log(alpha(gates)) : log_alpha(gates));
   }
 
   // Not for the linear form.

@@ -4,7 +4,7 @@
 //              With few sequences, the same launch prepares every chunk, all over the chip.
 //   summarise  works out what each cut segment does to a state: S -> S M + N
 //   chain      applies those in turn, which gives each cut segment its true start
-//   output     runs every segment from its start
+//   output     runs every segment from its start, and again token by token if that was too noisy
 #pragma once
 
 #include "delta/rule.h"
@@ -25,12 +25,13 @@ struct PrefillConfig {
   int summarises;  // rather than gives the output
 
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
-  static constexpr int kVectorBytes =
-      4 * 4 * kChunk + kWordBytes;  // four floats a token, and a flag
+  static constexpr int kVectorBytes = 4 * 4 * kChunk + 2 * kWordBytes;  // see ChunkVectors
+  static constexpr int kNoiseBytes = 8;  // for each thread that holds state
   static constexpr int kBarriers = 13;
-  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, and two floats a token.
+  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, two floats a token, and a
+  // word for the chunk, padded to a whole sector.
   static constexpr int kTriangleBytes = kPanelBytes / 16 * 10;
-  static constexpr int kRecordBytes = 2 * kTriangleBytes + 2 * 4 * kChunk;
+  static constexpr int kRecordBytes = 2 * kTriangleBytes + 2 * 4 * kChunk + 32;
 
   constexpr int threads() const { return (groups + helpers) * 4 * kWarpSize; }
   // The copy engine then moves the panels of whole chunks.
@@ -75,7 +76,10 @@ struct PrefillConfig {
   constexpr int barriers_offset() const {
     return panels() * kPanelBytes + loaded_stages() * kVectorBytes;
   }
-  constexpr int shared_bytes() const { return barriers_offset() + 8 * kBarriers; }
+  constexpr int noise_offset() const { return barriers_offset() + 8 * kBarriers; }
+  constexpr int shared_bytes() const {
+    return noise_offset() + (1 - summarises) * groups * 4 * kWarpSize * kNoiseBytes;
+  }
 };
 
 struct ScheduleConfig {

@@ -34,4 +34,10 @@ struct Barriers {
 
 LATHE_INLINE void sync_group(u32 group) { ptx::sync_on(1 + group, kGroupThreads); }
 
+// The same barrier. Returns whether any thread of the group votes yes.
+LATHE_INLINE bool any_in_group(u32 group, bool vote) {
+  // The ballot shows the compiler that all lanes branch alike, which spares it many registers.
+  return ptx::ballot(ptx::any_on(1 + group, kGroupThreads, vote)) != 0;
+}
+
 }  // namespace lathe::delta

@@ -1,6 +1,7 @@
 // What a group that holds state does: take it through the chunks of each of the block's segments.
 #pragma once
 
+#include "delta/prefill_exact.cuh"
 #include "delta/prefill_move.cuh"
 #include "delta/prefill_state.cuh"
 
@@ -22,7 +23,7 @@ class Carrier {
       } else if (C.groups == 2 && work.segment.resting == static_cast<int>(group_)) {
         rest(work);
       } else {
-        carry(work);
+        mend(work, carry(work));
       }
     }
   }
@@ -45,11 +46,16 @@ class Carrier {
       stage_ = stage_.template after<1>();
     }
     // The next V may go where the last state passed through.
-    sync_group(group_);
+    hand_over_panels();
   }
 
-  LATHE_INLINE void carry(const Work<C>& work) {
-    constexpr u32 kReviewedEvery = 8 * kChunk;
+  struct Outcome {
+    bool is_noisy;
+    int source_tokens;  // that the source slot has seen, if a checkpoint has replaced its state
+  };
+
+  // A noisy state is not stored, since it may take the place of the one to start again from.
+  LATHE_INLINE Outcome carry(const Work<C>& work) {
     const Segment& segment = work.segment;
     const u32 panel = panel_of(work);
     Chunk chunk = Chunk::first_of(work);
@@ -58,6 +64,7 @@ class Carrier {
     StatePanel<C> state;
     load_state(work, state);
     release_spare();
+    int source_tokens = 0;
 #pragma unroll 1
     for (; chunk.left > 0; chunk = chunk.next()) {
       if (C.stages == 1) fetch_values(stage_.values(group_), chunk, panel);
@@ -70,20 +77,63 @@ class Carrier {
           fetch_values(spare(), chunk.next(), panel);
         }
       };
-      const u32 done = segment.length - chunk.left + kChunk;
-      state.step(stage_, stage_.values(group_), p_.rule.scale, done % kReviewedEvery == 0,
-                 fetch_next);
+      state.step(stage_, stage_.values(group_), p_.rule.scale, fetch_next);
       stage_.mark_free();
       stage_ = stage_.template after<1>();
       store_output(chunk, panel);
       if (checkpoints && chunk.left >= kChunk) [[unlikely]] {
+        const int done = segment.length - chunk.left + kChunk;
         const int slot = checkpoint_after(p_.rule.checkpoints, p_.rule.sequences, segment.sequence,
                                           segment.position + done);
-        if (slot != kNoSlot) store_state(p_.rule.checkpoints.states, slot, work, state);
+        if (slot == kNoSlot) continue;
+        if (state.is_noisy(group_)) {
+          state.noise().reject();
+          continue;
+        }
+        store_state(p_.rule.checkpoints.states, slot, work, state);
         release_spare();
+        if (slot == segment.source && p_.rule.checkpoints.indices.columns != 0)
+          source_tokens = done;
       }
     }
-    store_state(p_.rule.sequences.destination, segment.destination, work, state);
+    const bool noisy = state.is_noisy(group_);
+    store_state(p_.rule.sequences.destination, noisy ? kNoSlot : segment.destination, work, state);
+    return {noisy, source_tokens};
+  }
+
+  // Runs the whole sequence again if any of its segments was noisy. For a cut one, that falls to
+  // the segment that ends last, and the first one's carry still has the state to start from.
+  LATHE_INLINE void mend(const Work<C>& work, Outcome outcome) const {
+    const Segment& segment = work.segment;
+    const u32 panel = panel_of(work);
+    if (values_from<C>(panel) <= 0) return;
+    if (is_cut(segment) ? !ends_noisy_sequence(work, outcome.is_noisy) : !outcome.is_noisy)
+        [[likely]]
+      return;
+    boxes_.land_stores();
+    ExactRows<C> rows(p_.rule, segment.sequence, work.head, panel);
+    if (is_cut(segment)) {
+      u32 first = work.index;
+      while (ptx::load(&segments_in(p_)[first].position) > 0) --first;
+      rows.template load<DType::f32, C.carry_columns()>(
+          carry_row<C>(p_, first, work.head, panel * kChunk));
+    } else if (segment.source != kNoSlot) {
+      rows.template load<C.shape.state, C.shape.key_dim>(given_state(work));
+    }
+    rows.run(
+        span_of(p_.rule.sequences, segment.sequence), is_cut(segment) ? 0 : outcome.source_tokens,
+        ptx::load(&segments_in(p_)[work.index + segment.following].destination), group_, spare());
+  }
+
+  LATHE_INLINE bool ends_noisy_sequence(const Work<C>& work, bool is_noisy) const {
+    boxes_.land_stores();
+    u32 tally = 0;
+    if (ptx::thread_index() % kGroupThreads == 0) {
+      const u32 change = (is_noisy ? kNoisySegment : 0) - 1;
+      u32* place = tally_of<C>(p_, work.index + work.segment.following, work.head, panel_of(work));
+      tally = ptx::add_in_order(place, change) + change;
+    }
+    return any_in_group(group_, tally != 0 && tally % kNoisySegment == 0);
   }
 
   // A chunk ahead. Any earlier, and L2 would drop it again before it is read.
@@ -129,7 +179,13 @@ class Carrier {
 
   // After a state has passed through it, and before the leader loads a box into it.
   LATHE_INLINE void release_spare() const {
-    if (C.moves_boxes()) sync_group(group_);
+    if (C.moves_boxes()) hand_over_panels();
+  }
+
+  // The copy engine is ordered behind the threads' own accesses only by the fence.
+  LATHE_INLINE void hand_over_panels() const {
+    ptx::fence_operands();
+    sync_group(group_);
   }
 
   LATHE_INLINE void store_output(const Chunk& chunk, u32 panel) const {

@@ -47,7 +47,7 @@ LATHE_INLINE void for_each_recorded(Word* record, Stage<C> stage, const Visit& v
             thread % 8 < words);
     }
   }
-  if (thread < 2 * sizeof(TokenVector) / kWordBytes) {
+  if (thread < 2 * sizeof(TokenVector) / kWordBytes + 1) {
     visit(record + 2 * kTriangleWords + thread,
           reinterpret_cast<Word*>(&stage.vectors().from_start) + thread, true);
   }

@@ -21,21 +21,42 @@ class ChunkGates {
   }
 
   // Tokens past the end neither decay nor write.
-  LATHE_INLINE void finish(ChunkVectors& vectors) const {
+  LATHE_INLINE void finish(ChunkVectors& vectors, int key_dim) const {
     if (role_ == Gates::kG) finish_decays(vectors);
     if (role_ != Gates::kBeta) return;
     Pair beta;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const GateValues given{{0, values_[i].value(gates_.views[Gates::kBeta]), 0, 0}};
-      beta.values[i] = rounded<DType::f16>(given.beta(gates_));
+      // Outside 0 to 2, writes make errors grow.
+      const float value = given.beta(gates_);
+      beta.values[i] = rounded<DType::f16>(value * (2 - value) >= 0 ? value : not_a_number());
     }
     clear_missing(beta.values);
     vectors.beta.pairs[lane_index()] = beta;
+    note_effects(beta, key_dim, vectors.effects);
   }
 
  private:
   LATHE_INLINE static int own_token(int i) { return 2 * static_cast<int>(lane_index()) + i; }
+
+  // A write along a random key erases beta (2 - beta) / K of any energy. Beta near 2 turns an error
+  // round rather than erasing it. Counting lanes above rising thresholds sums without shuffles.
+  LATHE_INLINE static void note_effects(const Pair& beta, int key_dim, GateEffects& effects) {
+    constexpr float kOvershooting = 1.5F;
+    const auto [first, second] = beta.values;
+    const float threshold = (static_cast<float>(lane_index()) + 0.5F) * (2.0F / kWarpSize);
+    const float erased = 2 * lanes_with(first * (2 - first) + second * (2 - second) > threshold);
+    const float overshooting = lanes_with(larger(first, second) > kOvershooting);
+    if (lane_index() != 0) return;
+    effects.surviving = ptx::exp(erased * (-1.0F / static_cast<float>(key_dim)));
+    effects.overshoot = overshooting * ptx::reciprocal(erased + 4) / 4;
+    effects.twice_beta = (erased + 2 * overshooting) / kChunk;
+  }
+
+  LATHE_INLINE static float lanes_with(bool vote) {
+    return static_cast<float>(ptx::count_ones(ptx::ballot(vote)));
+  }
 
   // By a mask: a condition would become a branch around the work before it.
   LATHE_INLINE void clear_missing(float (&values)[2]) const {
@@ -50,8 +71,10 @@ class ChunkGates {
   }
 
   LATHE_INLINE void finish_decays(ChunkVectors& vectors) const {
-    // Far enough to forget a state, and near enough for sums to stay precise. NaN passes.
-    constexpr float kLeastLog2 = -60;
+    // Far enough for alpha to be zero in fp32, and near enough for sums to stay precise.
+    constexpr float kLeastLog2 = -127;
+    // Gamma holds only for gates that do not grow. This much is harmless.
+    constexpr float kMostLog2 = 0x1p-18F;
     GateValues given{};
     if (gates_.form == GateForm::raw) {
 #pragma unroll
@@ -63,7 +86,8 @@ class ChunkGates {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       given.given[Gates::kG] = values_[i].value(gates_.views[Gates::kG]);
-      steps[i] = larger(given.log2_alpha(gates_), kLeastLog2);
+      const float step = given.log2_alpha(gates_);
+      steps[i] = step <= kMostLog2 ? larger(step, kLeastLog2) : not_a_number();
     }
     clear_missing(steps);
     const int lane = static_cast<int>(lane_index());
@@ -76,7 +100,11 @@ class ChunkGates {
     const float first = sum - steps[1];
     const float total = from_lane(sum, kWarpSize - 1);
     vectors.log2_decay.pairs[lane] = {{first, sum}};
-    vectors.from_start.pairs[lane] = {{ptx::exp2(first), ptx::exp2(sum)}};
+    const float gamma = ptx::exp2(first);
+    vectors.from_start.pairs[lane] = {{gamma, ptx::exp2(sum)}};
+    const float memory =
+        ptx::fma(gamma, gamma, 2 * lanes_with(sum > -1 && own_token(1) < chunk_.left));
+    if (lane == 0) vectors.effects.memory = memory;
     vectors.to_end.pairs[lane] = {{ptx::exp2(total - first), ptx::exp2(total - sum)}};
   }
 

@@ -38,6 +38,25 @@ struct BlockPair {
   }
 };
 
+// Whether the lane has a key that is too long for fp16, or that makes its write overshoot by more
+// than its beta shows. The arguments are those of invert_tile, and the diagonal holds -|k|^2.
+LATHE_INLINE bool has_long_key(const Tile& tile, const Pair (&b)[2]) {
+  constexpr float kMostGain = 1.75F;  // beta |k|^2
+  constexpr float kLongest = 4;       // |k|^2, at any beta
+  constexpr float kUnit = 1.03F;      // |k|^2 that passes at any beta
+  const u32 row = lane_index() / 4;
+  float gain = 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const u32 diagonal = tile.quarters[3 * half] >> row % 2 * 16;
+    const float beta = row % 2 == 0 ? b[half].values[0] : b[half].values[1];
+    gain =
+        ptx::max_size(gain, unpack<DType::f16>(&diagonal, 0) *
+                                smaller(ptx::max(beta, kMostGain / kLongest), kMostGain / kUnit));
+  }
+  return row / 2 == lane_index() % 4 && gain > kMostGain;
+}
+
 // -L is the part of `tile` below its diagonal. `b` has the lane's columns of B, in each half.
 LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pair (&b)[2]) {
   const u32 lane = lane_index();
@@ -73,15 +92,17 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
   return {{diagonal.blocks[0], corner.blocks[0], 0, diagonal.blocks[1]}};
 }
 
-// The first of two steps, both in place. `lower` holds -L, and whatever from its diagonal on. B
-// must be exact in fp16. Returns the warp's diagonal tile.
+// The first of two steps, both in place. `lower` holds -L, then -|k|^2, and whatever above its
+// diagonal. B must be exact in fp16. Returns the warp's diagonal tile, with NaN for a long key.
 template <bool kSm90>
 LATHE_INLINE Tile invert_diagonal(Panel lower, GroupPlace place, const TokenVector& b) {
   const int warp = place.warp;
   ptx::sync_warp();
   const Pair* own = b.pairs + warp * kTileSide / 2 + lane_index() % 4;
-  const Tile diagonal = invert_tile(lower.load<Turn::plain>(warp, warp),
-                                    lower.load<Turn::transposed>(warp, warp), {own[0], own[4]});
+  const Pair beta[2] = {own[0], own[4]};
+  const Tile given = lower.load<Turn::plain>(warp, warp);
+  Tile diagonal = invert_tile(given, lower.load<Turn::transposed>(warp, warp), beta);
+  if (has_long_key(given, beta)) diagonal.quarters[0] = ~0U;
   lower.store<Turn::plain, kSm90>(warp, warp, diagonal);
   sync_group(place.group);
   return diagonal;

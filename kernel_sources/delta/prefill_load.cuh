@@ -57,7 +57,7 @@ class Loader {
 
   // Works out its gates, which is all that takes time here, and only for the first two warps.
   LATHE_INLINE void finish_chunk(Stage<C> stage) {
-    if (C.prepared == 0) gates_.finish(stage.vectors());
+    if (C.prepared == 0) gates_.finish(stage.vectors(), C.shape.key_dim);
     advance();
   }
 

@@ -135,6 +135,12 @@ class BoxMover {
     }
   }
 
+  // Lets all threads overwrite what was stored, or tell other blocks that they may.
+  LATHE_INLINE void land_stores() const {
+    as_leader([] { ptx::wait_for_landed_boxes(); });
+    sync_group(group_);
+  }
+
  private:
   template <class Do>
   LATHE_INLINE void as_leader(const Do& act) const {

@@ -66,12 +66,21 @@ struct TokenVector {
   }
 };
 
+// Rough figures of a chunk's gates, for the estimate of its rounding noise.
+struct alignas(kWordBytes) GateEffects {
+  float memory;      // how many tokens a write or a state lasts for, up to the whole chunk
+  float surviving;   // the share of old noise that the chunk's writes do not erase
+  float overshoot;   // how much noise piles up for each token of memory, where beta is near 2
+  float twice_beta;  // of the mean
+};
+
 struct alignas(kWordBytes) ChunkVectors {
   TokenVector log2_decay;  // c: summed from the chunk's start
   TokenVector beta;
   TokenVector from_start;  // gamma
   TokenVector to_end;      // exp(c_C - c_i)
-  u32 exists;              // zero after the block's last chunk
+  GateEffects effects;
+  u32 exists;  // zero after the block's last chunk
 };
 
 // A chunk's place in three rings of panels: for Q and K, for what is made of them, and for V.

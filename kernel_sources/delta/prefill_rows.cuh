@@ -13,10 +13,24 @@ struct RowPair {
   float rows[2];
 
   LATHE_INLINE float for_sum(int i) const { return rows[Sums::half(i)]; }
+  LATHE_INLINE float most() const { return ptx::max(rows[0], rows[1]); }
   LATHE_INLINE RowPair operator*(const RowPair& other) const {
     return {{rows[0] * other.rows[0], rows[1] * other.rows[1]}};
   }
 };
+
+// For each of a lane's rows, the sum of the squares of every kStep-th column, times kStep. With 2,
+// the rows take turns, so that no column is left out.
+template <int kStep, int kCount = 32, class Value>
+LATHE_INLINE RowPair squares_of(const Value& value) {
+  RowPair sums{};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    float& sum = sums.rows[Sums::half(i)];
+    if ((i + Sums::half(i)) % kStep == 0) sum = ptx::fma(value(i), value(i), sum);
+  }
+  return sums * RowPair{{kStep, kStep}};
+}
 
 // The largest size among a lane's elements of some tiles.
 template <DType T>
@@ -66,6 +80,29 @@ struct ScaledRows {
   LATHE_INLINE RowPair up() const { return {{power(exponents[0]), power(exponents[1])}}; }
   LATHE_INLINE RowPair down() const { return {{power(-exponents[0]), power(-exponents[1])}}; }
 
+  // In true units, for scaled sums of squares.
+  LATHE_INLINE float energy(const RowPair& squares) const {
+    const RowPair both = squares * (down() * down());
+    return both.rows[0] + both.rows[1];
+  }
+
+  // Of the lane's first kCount elements.
+  template <int kCount = 32 * kPanels>
+  LATHE_INLINE float energy() const {
+    return energy(squares_of<1, kCount>([&](int i) { return panels[i / 32].values[i % 32]; }));
+  }
+
+  // In true units, among the lane's own.
+  LATHE_INLINE RowPair largest() const {
+    RowPair sizes{};
+#pragma unroll
+    for (int i = 0; i < 32 * kPanels; ++i) {
+      float& size = sizes.rows[Sums::half(i)];
+      size = ptx::max_size(size, panels[i / 32].values[i % 32]);
+    }
+    return sizes * down();
+  }
+
   LATHE_INLINE void scale(const RowPair& factors) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) scale_sums(panels[panel], factors);
@@ -81,15 +118,8 @@ struct ScaledRows {
     return ptx::ballot(off != 0) != 0;
   }
 
-  // Rescales the rows to suit themselves and values of these true sizes. Returns the factors.
-  LATHE_INLINE RowPair adapt(const RowPair& others) {
-    RowPair own{};
-#pragma unroll
-    for (int i = 0; i < 32 * kPanels; ++i) {
-      float& size = own.rows[Sums::half(i)];
-      size = ptx::max_size(size, panels[i / 32].values[i % 32]);
-    }
-    own = own * down();
+  // Rescales the rows to suit their own largest() and other true sizes. Returns the factors.
+  LATHE_INLINE RowPair adapt(const RowPair& own, const RowPair& others = {}) {
     RowPair change;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {

@@ -1,7 +1,7 @@
 // 64 rows of a state in a group's registers, and a chunk's work on them.
 #pragma once
 
-#include "delta/prefill_rows.cuh"
+#include "delta/prefill_noise.cuh"
 #include "delta/prefill_transfer.cuh"
 
 namespace lathe::delta {
@@ -20,7 +20,18 @@ class StatePanel {
   template <DType T, int kColumns>
   LATHE_INLINE void load(const char* first_row, int rows, Panel scratch) {
     StateTransfer<T, kColumns>(scratch).load(first_row, rows, state_.panels);
-    state_.adapt({});
+    const RowPair largest = state_.largest();
+    state_.adapt(largest);
+    noise().start(largest.most());
+  }
+
+  // Whether the group's outputs so far, or its state, are less accurate than they must be. On
+  // ordinary data each lane alone can tell that they are not, from a few of its elements.
+  LATHE_INLINE bool is_noisy(u32 group) const {
+    if (!any_in_group(group, !noise().template is_small<1>(state_.template energy<16>())))
+        [[likely]]
+      return false;
+    return any_in_group(group, !noise().template is_small<kWarpSize>(state_.energy()));
   }
 
   template <DType T, int kColumns>
@@ -35,10 +46,9 @@ class StatePanel {
   //   U = (V - gamma S K^T) (T B)^T,   O = gamma S Q^T + U scores^T,   S = gamma_C S + (U to_end) K
   //
   // `values` holds the chunk's V, and gets its O. `meanwhile` runs during the first product. The
-  // scales follow V; the state, which can only outgrow it slowly, is looked at if `reviews`.
+  // scales follow V. A state that outgrows V past fp16's range gives NaN, and so is run again.
   template <class Meanwhile>
-  LATHE_INLINE void step(Stage<C> stage, Panel values, float scale, bool reviews,
-                         const Meanwhile& meanwhile) {
+  LATHE_INLINE void step(Stage<C> stage, Panel values, float scale, const Meanwhile& meanwhile) {
     const ChunkVectors& decays = stage.vectors();
     Tile v[kTiles];
     const auto load_values = [&] {
@@ -59,14 +69,17 @@ class StatePanel {
       Rows::multiply(work, rounded, stage.k(), first);
       Rows::multiply(out, rounded, stage.q(), first);
     });
-    const bool adapts = state_.doubts(largest.sizes() * state_.up()) | reviews;
+    const bool adapts = state_.doubts(largest.sizes() * state_.up());
+    const float largest_value = largest.sizes().most();
     meanwhile();
 
     Multiplier::template wait<kRoomy ? 1 : 0>(work);
     if constexpr (!kRoomy) Multiplier::finish(out);
     RowPair change{{1, 1}};
     if (adapts) [[unlikely]] {
-      change = state_.adapt(largest.sizes());
+      const float unit = state_.down().most();
+      change = state_.adapt(state_.largest(), largest.sizes());
+      noise().note_new_scale(unit, state_.down().most(), largest_value);
       scale_sums(work, change);
       if constexpr (!kRoomy) scale_sums(out, change);
     }
@@ -104,15 +117,36 @@ class StatePanel {
     Multiplier::commit();
     if constexpr (!kRoomy) to_end = decays.to_end.for_sums();
     Tile decayed[kTiles];
-    round_tiles(decayed, [&](int i) { return work.values[i] * to_end.values[i]; });
+    scale_sums(work, to_end);
+    round_tiles(decayed, [&](int i) { return work.values[i]; });
+    RoundingNoise so_far = noise();
+    const GateEffects effects = decays.effects;
+    const float query = sample_query(stage.q());
     state_.add(decayed, stage.k());
+    const float written = state_.energy(squares_of<2>([&](int i) { return work.values[i]; }));
     Multiplier::template wait<1>(out);
     put_output(out, values, scale);
-    if constexpr (C.moves_boxes()) Multiplier::publish();
+    const float read = state_.energy(squares_of<2>([&](int i) { return out.values[i]; }));
+    so_far.add_chunk({largest_value, state_.down().most(), written, read, query}, effects, kept);
+    noise() = so_far;
     Multiplier::template wait<0>(state_.panels);
+    // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
+    if constexpr (C.moves_boxes()) Multiplier::publish();
   }
 
+  LATHE_INLINE static RoundingNoise& noise() { return RoundingNoise::own<C>(); }
+
  private:
+  // The lanes spread over the first token's q, two elements to each.
+  LATHE_INLINE static float sample_query(Panel q) {
+    const u32 byte = lane_index() * (C.shape.key_dim / 2) / kWarpSize * 4;
+    const auto* pair =
+        reinterpret_cast<const u32*>((q + byte / kPanelRowBytes).at(0, byte % kPanelRowBytes));
+    const float first = unpack<DType::f16>(pair, 0);
+    const float second = unpack<DType::f16>(pair, 1);
+    return ptx::fma(first, first, ptx::fma(second, second, 32 * kLeastNormal * kLeastNormal)) / 2;
+  }
+
   LATHE_INLINE void put_output(const Sums& out, Panel values, float scale) const {
     const RowPair factors = RowPair{{scale, scale}} * state_.down();
     Tile tiles[kTiles];

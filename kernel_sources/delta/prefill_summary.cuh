@@ -16,6 +16,8 @@ template <PrefillConfig C>
 class Summary {
   using Rows = ScaledRows<C>;
   using Multiplier = typename Rows::Multiplier;
+  // Z is at most about 4, and meets V in V's dtype. This keeps small ones within fp16's range.
+  static constexpr float kLift = C.shape.dtype == DType::f16 ? 4096 : 1;
 
  public:
   LATHE_INLINE explicit Summary(u32 panel)
@@ -44,7 +46,7 @@ class Summary {
     });
     const bool adapts = x_.doubts(largest.sizes());
     Multiplier::template wait<0>(work);
-    if (adapts) scale_sums(work, x_.adapt({}));
+    if (adapts) scale_sums(work, x_.adapt(x_.largest()));
 
     Tile tiles[kTiles];
     round_tiles(tiles, [&](int i) { return work.values[i] * decays.to_end.for_sum(i); });
@@ -57,8 +59,9 @@ class Summary {
 
     round_tiles(tiles, [&](int i) { return -work.values[i] * decays.from_start.for_sum(i); });
     x_.add(tiles, stage.k());
+    const RowPair lifted = x_.down() * RowPair{{kLift, kLift}};
     Tile z[kTiles];
-    round_tiles<C.shape.dtype>(z, [&](int i) { return work.values[i] * x_.down().for_sum(i); });
+    round_tiles<C.shape.dtype>(z, [&](int i) { return work.values[i] * lifted.for_sum(i); });
     Multiplier::begin(z, n_);
 #pragma unroll
     for (int i = 0; i < C.summed_panels(); ++i)
@@ -82,7 +85,8 @@ class Summary {
     };
 #pragma unroll
     for (int i = 0; i < C.summed_panels(); ++i) {
-      if (work.first_summed + i < C.value_panels()) put(work.first_summed + i, n_[i], {{1, 1}});
+      if (work.first_summed + i < C.value_panels())
+        put(work.first_summed + i, n_[i], {{1 / kLift, 1 / kLift}});
     }
 #pragma unroll
     for (int i = 0; i < Rows::kPanels; ++i) {

@@ -48,7 +48,7 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
   const GroupPlace place{0};
   ChunkGates gates(rule.gates, place.warp);
   gates.fetch(chunk);
-  gates.finish(stage.vectors());
+  gates.finish(stage.vectors(), C.shape.key_dim);
   ptx::wait_for_copies<0>();
   convert_keys(stage, rule.l2norm != 0);
   sync_group(0);
@@ -57,26 +57,27 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
   multiply_by_keys(keys, stage, stage.k());
   multiply_by_keys(queries, stage, stage.q());
   Products<C.wgmma != 0>::template wait<0>(keys, queries);
-  const int warp = place.warp;
 
 #pragma unroll 1
   for (int left = C.sharing_heads(); left > 0; --left) {
     Word* record = chunk.record<C>(p);
     chunk.stream += head_step;
     if (left > 1) gates.fetch(chunk);
+    // Read anew for each head, or addresses would be worked out ahead of the loop and spilt.
+    const GroupPlace here{0};
+    const int warp = here.warp;
     const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
     store_lower(stage, keys, gamma, warp);
     store_scores(stage, queries, gamma, warp);
     const Tile diagonal =
-        invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
-    substitute<C.wgmma != 0>(stage.inverse(), place, diagonal);
+        invert_diagonal<C.wgmma != 0>(stage.inverse(), here, stage.vectors().beta);
+    substitute<C.wgmma != 0>(stage.inverse(), here, diagonal);
     sync_group(0);
     for_each_recorded(record, stage, [](Word* to, const Word* from, bool recorded) {
       if (recorded) ptx::store_word(to, *from);
     });
-    // The warp that has read the decays out is the one that writes them.
-    ptx::sync_warp();
-    if (left > 1) gates.finish(stage.vectors());
+    sync_group(0);  // the vectors are read out
+    if (left > 1) gates.finish(stage.vectors(), C.shape.key_dim);
     sync_group(0);
   }
 }

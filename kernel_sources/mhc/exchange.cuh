@@ -17,7 +17,7 @@ class Exchange {
  public:
   LATHE_INLINE static void begin() {
     if constexpr (C.splits > 1) {
-      if (ptx::thread_index() < 2) ptx::init_barrier(barrier(ptx::thread_index()));
+      if (ptx::thread_index() < 3) ptx::init_barrier(barrier(ptx::thread_index()));
       ptx::cluster_arrive();
     }
   }
@@ -56,7 +56,7 @@ class Exchange {
     if constexpr (C.splits == 1) ptx::sync_block();  // the inbox is written
 #pragma unroll 1
     for (u32 item = turn(place, 7); item < (owns ? C.tile_words() : kUrgent); item += C.threads()) {
-      if constexpr (C.splits > 1) ptx::wait_for_phase(barrier(round), round / 2 % 2);
+      if constexpr (C.splits > 1) ptx::wait_for_messages(barrier(round), round / 2 % 2);
       const Word sum = Worker<C>::template sum_of<C.splits>(inbox(round, item), stride(item));
       if (item < kUrgent) urgent_totals(round)[item] = sum;
       if (owns) owned_totals(round)[item] = sum;

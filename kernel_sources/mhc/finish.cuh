@@ -7,6 +7,19 @@
 
 namespace lathe::mhc {
 
+// The sum of the squares of a token's u. Each warp reads all of its streams, which is slow and
+// rare.
+template <Shape S>
+LATHE_INLINE float own_squares(const Collapser<S>& collapser, const Tokens& streams, u32 token) {
+  float squares = 0;
+#pragma unroll 1
+  for (u32 column = ptx::thread_index() % kWarpSize * kWordColumns; column < S.hidden;
+       column += kWarpSize * kWordColumns) {
+    squares += collapser.squares_of(collapser.collapse(Streams<S>::load(streams, token, column)));
+  }
+  return sum_over_lanes<kWarpSize>(squares);
+}
+
 template <FinishConfig C>
 LATHE_INLINE void finish(const Params& p) {
   constexpr Shape kShape = C.shape;
@@ -27,13 +40,13 @@ LATHE_INLINE void finish(const Params& p) {
   ptx::wait_for_prior_grid();
   if (token >= p.tokens) return;
 
+  const Tokens& residual = kShape.mixes() ? p.residual_out : p.residual;
   Streams<kShape> streams[C.words] = {};
   Word weights[C.words] = {};
 #pragma unroll
   for (int i = 0; i < C.words; ++i) {
     if (!collapses(i)) continue;
-    streams[i] =
-        Streams<kShape>::load(kShape.mixes() ? p.residual_out : p.residual, token, column(i));
+    streams[i] = Streams<kShape>::load(residual, token, column(i));
     if (p.weight != nullptr) weights[i] = ptx::load_word(p.weight + 2 * column(i));
   }
   const float parameter = warp == 0 ? load_affine<kShape>(p, lane) : 0;
@@ -60,12 +73,17 @@ LATHE_INLINE void finish(const Params& p) {
   if (warp == 0) store_affine(affine, lane, parameter);
   ptx::sync_block();  // the totals are written
 
-  if (collapses(0)) {
-    const Collapser<kShape> collapse({totals, 1, p}, affine, p);
+  if (thread < C.kCollapsing) {
+    Collapser<kShape> collapser({totals, 1, p}, affine, p);
+    Word u[C.words];
+#pragma unroll
+    for (int i = 0; i < C.words; ++i) u[i] = collapser.collapse(streams[i]);
+    if (collapser.cancels()) [[unlikely]]
+      collapser.use_own_squares(own_squares(collapser, residual, token));
 #pragma unroll
     for (int i = 0; i < C.words; ++i) {
       if (collapses(i))
-        ptx::store_word(p.out.at(token) + 2 * column(i), collapse(streams[i], weights[i]));
+        ptx::store_word(p.out.at(token) + 2 * column(i), collapser.normalise(u[i], weights[i]));
     }
   }
   if constexpr (kShape.has_gates()) {

@@ -56,27 +56,35 @@ class Sums {
 };
 
 // u = sum over s of pre[s] R[s]. The norm's sum of squares is pre^T G pre, for the streams' Gram
-// matrix G, which spares a second reduction over the splits.
+// matrix G, which spares a second reduction over the splits. Only where the streams cancel is that
+// too coarse. All threads that have the token see so alike, and then sum the squares of u itself.
 template <Shape S>
 class Collapser {
  public:
   LATHE_INLINE Collapser(const Sums<S, S.urgent_words()>& sums, const Affine& affine,
                          const Params& p)
-      : normalises_(p.weight != nullptr) {
+      : p_(p) {
+    // G is good to about 2^-20, so this leaves the factor good to 2^-13.
+    constexpr float kMostCancellation = 256;
 #pragma unroll
     for (int s = 0; s < S.streams; ++s) pre_[s] = sigmoid(sums.logit(s, affine)) + p.pre_eps;
     float squares = 0;
+    float apart = 0;  // what the streams' squares come to before they cancel
 #pragma unroll
     for (int a = 0; a < S.streams; ++a) {
       float row = pre_[a] * sums.product(a, a);
+      apart = ptx::fma(pre_[a], row, apart);
 #pragma unroll
       for (int b = a + 1; b < S.streams; ++b) row = ptx::fma(2 * pre_[b], sums.product(a, b), row);
       squares = ptx::fma(pre_[a], row, squares);
     }
-    factor_ = ptx::rsqrt(ptx::fma(ptx::size(squares), 1.0F / S.hidden, p.norm_eps));
+    cancels_ = p.weight != nullptr && !(ptx::fma(kMostCancellation, squares, -apart) >= 0);
+    factor_ = factor_for(squares);
   }
 
-  LATHE_INLINE Word operator()(const Streams<S>& streams, const Word& weight) const {
+  LATHE_INLINE bool cancels() const { return cancels_; }
+
+  LATHE_INLINE Word collapse(const Streams<S>& streams) const {
     float u[kWordColumns];
 #pragma unroll
     for (int column = 0; column < kWordColumns; ++column) {
@@ -85,19 +93,43 @@ class Collapser {
       for (int s = 1; s < S.streams; ++s)
         u[column] = ptx::fma(pre_[s], streams.at(s, column), u[column]);
     }
-    const Word plain = pack<S.dtype>(u);
-    if (!normalises_) return plain;
-#pragma unroll
-    for (int column = 0; column < kWordColumns; ++column)
-      u[column] =
-          unpack<S.dtype>(plain.part, column) * factor_ * unpack<S.dtype>(weight.part, column);
     return pack<S.dtype>(u);
   }
 
+  LATHE_INLINE static float squares_of(const Word& u) {
+    float squares = 0;
+#pragma unroll
+    for (int column = 0; column < kWordColumns; ++column) {
+      const float value = unpack<S.dtype>(u.part, column);
+      squares = ptx::fma(value, value, squares);
+    }
+    return squares;
+  }
+
+  // Over the whole token. One that does not cancel keeps its bits, whatever its neighbours do.
+  LATHE_INLINE void use_own_squares(float squares) {
+    if (cancels_) factor_ = factor_for(squares);
+  }
+
+  LATHE_INLINE Word normalise(const Word& u, const Word& weight) const {
+    if (p_.weight == nullptr) return u;
+    float values[kWordColumns];
+#pragma unroll
+    for (int column = 0; column < kWordColumns; ++column)
+      values[column] =
+          unpack<S.dtype>(u.part, column) * factor_ * unpack<S.dtype>(weight.part, column);
+    return pack<S.dtype>(values);
+  }
+
  private:
-  bool normalises_;
+  LATHE_INLINE float factor_for(float squares) const {
+    return ptx::rsqrt(ptx::fma(squares, 1.0F / S.hidden, p_.norm_eps));
+  }
+
+  const Params& p_;
   float pre_[S.streams];
   float factor_;
+  bool cancels_;
 };
 
 // One step of Sinkhorn, over rows or over columns. `factors` come as those of the step before,

@@ -79,8 +79,10 @@ struct ProjectConfig {
   constexpr int norm_weight_at() const { return waiting_at() + (kWaitingTiles + 1) * tile_words(); }
   constexpr int affine_at() const { return norm_weight_at() + columns() / kWordColumns; }
   constexpr int barriers_at() const { return affine_at() + kAffineWords; }
+  constexpr int recount_at() const { return barriers_at() + 1; }
+  constexpr int recount_words() const { return 1 + (warps() + splits) * kTile * 4 / kWordBytes; }
   constexpr int shared_bytes() const {
-    return kWordBytes * (single != 0 ? barriers_at() + 1 : inbox_at());
+    return kWordBytes * (single != 0 ? recount_at() + recount_words() : inbox_at());
   }
 };
 

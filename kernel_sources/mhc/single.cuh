@@ -4,36 +4,50 @@
 #pragma once
 
 #include "mhc/exchange.cuh"
+#include "mhc/recount.cuh"
 
 namespace lathe::mhc {
+
+// Runs Sinkhorn if this round completes a warp's worth of the block's own tokens.
+template <ProjectConfig C>
+LATHE_INLINE void store_owned_gates(const Worker<C>& worker, u32 round, const Affine& affine,
+                                    const Params& p) {
+  constexpr u32 kPeriod = kWaitingTiles * C.splits;
+  const Place<C>& place = worker.place;
+  const bool is_last = worker.first + (round + 1) * kTile >= worker.end;
+  if (place.warp != C.warps() / 2 || (round % kPeriod != kPeriod - 1 && !is_last)) return;
+  const u32 lane = place.thread % kWarpSize;
+  const u32 owned = round / kPeriod * kPeriod + lane / kTile * C.splits + place.split;
+  const u32 token = worker.first + owned * kTile + lane % kTile;
+  if (token >= worker.end) return;
+  store_gates<C.shape>({Exchange<C>::owned_totals(owned) + lane % kTile, kTile, p}, affine, p,
+                       token);
+}
 
 // After a barrier that follows the round's totals.
 template <ProjectConfig C>
 LATHE_INLINE void finish_round(const Worker<C>& worker, u32 round, const Streams<C.shape>& streams,
                                const Affine& affine, const Word& weight, const Params& p) {
-  constexpr u32 kPeriod = kWaitingTiles * C.splits;
   const Place<C>& place = worker.place;
   const u32 tile = worker.first + round * kTile;
-  if (worker.has_work(tile)) {
-    const Word* totals = Exchange<C>::urgent_totals(round) + place.g;
-    ptx::store_word(p.out.at(tile + place.g) + 2 * place.column,
-                    Collapser<C.shape>({totals, kTile, p}, affine, p)(streams, weight));
-  }
-  if constexpr (C.shape.has_gates()) {
-    if (place.warp != C.warps() / 2 ||
-        (round % kPeriod != kPeriod - 1 && tile + kTile < worker.end))
-      return;
-    const u32 lane = place.thread % kWarpSize;
-    const u32 owned = round / kPeriod * kPeriod + lane / kTile * C.splits + place.split;
-    const u32 token = worker.first + owned * kTile + lane % kTile;
-    if (token >= worker.end) return;
-    store_gates<C.shape>({Exchange<C>::owned_totals(owned) + lane % kTile, kTile, p}, affine, p,
-                         token);
+  Collapser<C.shape> collapser({Exchange<C>::urgent_totals(round) + place.g, kTile, p}, affine, p);
+  const Word u = collapser.collapse(streams);
+  const auto store = [&] {
+    if (worker.has_work(tile))
+      ptx::store_word(p.out.at(tile + place.g) + 2 * place.column, collapser.normalise(u, weight));
+  };
+  store();
+  if constexpr (C.shape.has_gates()) store_owned_gates(worker, round, affine, p);
+  // Every warp of the cluster has the same totals of all the tile's tokens, and so votes alike.
+  if (ptx::ballot(collapser.cancels() && tile + place.g < worker.end) != 0) [[unlikely]] {
+    collapser.use_own_squares(Recount<C>::sum(place, collapser.squares_of(u)));
+    store();
   }
 }
 
 template <ProjectConfig C>
 LATHE_INLINE void single(const Params& p) {
+  Recount<C>::begin();
   Exchange<C>::begin();
   Worker<C> worker(p);
   const Place<C>& place = worker.place;

@@ -162,12 +162,21 @@ TEST_CASE("primitives: copy_async_past_l1, sync_warp, sync_on and arrive", "[pri
         table(128, [](u32 i) { return i / 4 % 2 == 1 ? (31 - i / 4) * 4 + i % 4 : 0; }));
 }
 
-TEST_CASE("primitives: size, max_size, max_size_pairs and log2", "[primitives]") {
+TEST_CASE("primitives: any_on and add_in_order", "[primitives]") {
+  // In round r, thread 37 of block r alone votes yes.
+  const RawKernel kernel(R"(
+    u32 results = 0;
+    for (u32 round = 0; round < 3; ++round)
+      results |= u32{any_on(3, 64, b == round && t == 37)} << round;
+    if (t == 0) store(data + 1 + b, results);
+    if (t == 63) store(data + 5 + add_in_order(data, 2) / 2, 7U);)",
+                         {4, 64, 1, 0});
+  CHECK(kernel.run(Words(9)) == Words{8, 1, 2, 4, 0, 7, 7, 7, 7});
+}
+
+TEST_CASE("primitives: size, max_size and max_size_pairs", "[primitives]") {
   CHECK(on_device<float>("max_size(x, -2.0F)", {-3, 1, NAN}) == std::vector<float>{3, 2, 2});
   CHECK(on_device<float>("ptx::size(x)", {-3, 1}) == std::vector<float>{3, 1});
-  const std::vector<float> logs = on_device<float>("ptx::log2(x)", {1, 0, 0.25F});
-  CHECK((logs[0] == 0 && logs[1] == -INFINITY));
-  CHECK(std::abs(logs[2] + 2) < 1e-6);
   for (const std::string dtype : {"f16", "bf16"}) {
     const RawKernel kernel("if (t == 0) store(data, max_size_pairs<DType::" + dtype +
                                ">(load(data), load(data + 1)));",
@@ -273,7 +282,7 @@ TEST_CASE("primitives: cluster barriers, mbarriers and send_to_block", "[primiti
       if (t == 0) expect_bytes(barrier, 32 * 12);
       send_to_block((b + 1) % 4, wide, value, barrier);
       send_to_block((b + 1) % 4, narrow, 1000.0F, barrier);
-      wait_for_phase(barrier, round / 2);
+      wait_for_messages(barrier, round / 2);
       value = *wide + *narrow;
       cluster_arrive();
       cluster_wait();
@@ -296,7 +305,7 @@ TEST_CASE("primitives: send_to_block of a word, and is_elected", "[primitives]")
       expect_bytes(barrier, 16);
       send_to_block(1 - b, slot, Word{{b, 2, 3, 4}}, barrier);
     }
-    wait_for_phase(barrier, 0);
+    wait_for_messages(barrier, 0);
     store_word(data + 4 * b, *slot);)",
                          {2, 32, 2, 32});
   CHECK(kernel.run(Words(8)) == Words{1, 2, 3, 4, 0, 2, 3, 4});
@@ -332,7 +341,8 @@ TEST_CASE("primitives: load_box and store_box", "[primitives]") {
       store_word(data + 32 + 4 * i, *reinterpret_cast<Word*>(Panel{0}.at(i / 8, i % 8 * 16)));
     if (t != 0) return;
     store_box(Panel{0}.start(), map, {{0, 0, 0, 0}});
-    wait_for_stored_boxes();)",
+    wait_for_stored_boxes();
+    wait_for_landed_boxes();)",
                     {1, 32, 1, 8208})
               .run(words);
   const Words expected = table(64 * 32, [](u32 i) { return i < 62 * 32 ? i + 8 * 32 : 0; });

@@ -39,6 +39,7 @@ struct Thread {
   u32 committed_groups = 0;
   std::vector<Copy> copies;
   std::vector<Copy> stored_words;
+  std::vector<std::pair<Word*, Word>> landing_words;  // they have left shared memory
   Products products;
   u32 cluster_round = 0;
   bool in_cluster_barrier = false;
@@ -63,6 +64,7 @@ struct Barrier {
   u32 phase = 0;
   i64 missing_bytes = 0;
   std::vector<Message> messages{};
+  bool hears_from_cluster = false;
 
   void settle() {
     if (arrived < arrivals || missing_bytes != 0) return;
@@ -76,7 +78,8 @@ struct Barrier {
 struct Block {
   Meeting meeting;
   std::array<Meeting, 16> numbered;
-  std::map<std::ptrdiff_t, Barrier> barriers;  // by their offset in shared memory
+  std::array<std::array<bool, 2>, 16> votes{};  // at each of those, in its last two rounds
+  std::map<std::ptrdiff_t, Barrier> barriers;   // by their offset in shared memory
   u32 finished_threads = 0;
 };
 
@@ -98,6 +101,7 @@ class Cluster final : public Machine {
       grid_.entry->run(this, grid_.params.data());
       finish_thread();
     });
+    for (Thread& sender : threads_) land_words(sender);
     if (fault.reason.empty()) return "";
     return concat(grid_.entry->name, ", block ", first_block + fault.thread / grid_.threads,
                   ", thread ", fault.thread % grid_.threads, ": ", fault.reason);
@@ -185,9 +189,13 @@ class Cluster final : public Machine {
     exchange(0);
   }
 
-  void sync_on(u32 barrier, u32 threads) override {
+  bool sync_on(u32 barrier, u32 threads, bool vote) override {
     if (barrier < 1 || barrier > 15 || threads % kWarpSize != 0) scheduler_.fail("no such barrier");
-    meet(blocks_[rank()].numbered[barrier], threads, "sync_on");
+    Meeting& meeting = blocks_[rank()].numbered[barrier];
+    bool& any = blocks_[rank()].votes[barrier][meeting.round % 2];
+    any = vote || (any && meeting.arrived > 0);
+    meet(meeting, threads, "sync_on");
+    return any;
   }
 
   void sync_block() override { meet(blocks_[rank()].meeting, grid_.threads, "sync_block"); }
@@ -215,11 +223,13 @@ class Cluster final : public Machine {
     barrier.settle();
   }
 
-  void wait_for_phase(u64* address, u32 parity) override {
+  void wait_for_phase(u64* address, u32 parity, bool acquires_cluster) override {
     const Barrier& barrier = barrier_at(rank(), address);
     // A loop, since a thread that sleeps through two phases sees neither end.
     while (barrier.phase % 2 == parity)
       scheduler_.wait_while(barrier.phase, barrier.phase, "wait_for_phase");
+    if (barrier.hears_from_cluster && !acquires_cluster)
+      scheduler_.fail("another block's message needs wait_for_messages");
   }
 
   void send_to_block(u32 target, void* slot, Word bits, u32 bytes, u64* address) override {
@@ -228,6 +238,7 @@ class Cluster final : public Machine {
       scheduler_.fail("send to a finished block");
     Barrier& barrier = barrier_at(target, address);
     barrier.messages.push_back({shared_[target].data() + shared_offset(slot, bytes), bits, bytes});
+    barrier.hears_from_cluster = true;
     barrier.missing_bytes -= bytes;
     barrier.settle();
   }
@@ -244,7 +255,7 @@ class Cluster final : public Machine {
     barrier.settle();
   }
 
-  // The panel is read only at the wait.
+  // The panel is read only at the wait, and the tensor is written as late as it may be.
   void store_box(const char* shared, const TensorMap& map, Corner corner) override {
     for_each_word(shared, map, corner, [&](u32 offset, Word* global) {
       if (global != nullptr) thread().stored_words.push_back({global, shared + offset, 0});
@@ -253,7 +264,12 @@ class Cluster final : public Machine {
 
   void wait_for_stored_boxes() override {
     for (const Copy& copy : std::exchange(thread().stored_words, {}))
-      *copy.destination = *static_cast<const Word*>(copy.source);
+      thread().landing_words.emplace_back(copy.destination, *static_cast<const Word*>(copy.source));
+  }
+
+  void wait_for_landed_boxes() override {
+    wait_for_stored_boxes();
+    land_words(thread());
   }
 
  private:
@@ -264,6 +280,11 @@ class Cluster final : public Machine {
       if (global != nullptr) check_access(global, kWordBytes, kWordBytes, "copy of a box");
       visit(offset, reinterpret_cast<Word*>(global));
     });
+  }
+
+  static void land_words(Thread& sender) {
+    for (const auto& [destination, word] : std::exchange(sender.landing_words, {}))
+      *destination = word;
   }
 
   u32 rank() const { return scheduler_.running() / grid_.threads; }

@@ -33,16 +33,18 @@ class Machine {
   virtual void commit_products() = 0;
   virtual void wait_for_products(u32 pending) = 0;
   virtual void sync_block() = 0;
-  virtual void sync_on(u32 barrier, u32 threads) = 0;
+  // Returns whether any of the threads voted yes.
+  virtual bool sync_on(u32 barrier, u32 threads, bool vote) = 0;
   virtual void cluster_arrive() = 0;
   virtual void cluster_wait() = 0;
   virtual void init_barrier(u64* barrier, u32 arrivals) = 0;
   virtual void expect_bytes(u64* barrier, u32 bytes) = 0;
-  virtual void wait_for_phase(u64* barrier, u32 parity) = 0;
+  virtual void wait_for_phase(u64* barrier, u32 parity, bool acquires_cluster) = 0;
   virtual void send_to_block(u32 rank, void* slot, Word bits, u32 bytes, u64* barrier) = 0;
   virtual void load_box(char* shared, const TensorMap& map, Corner corner, u64* barrier) = 0;
   virtual void store_box(const char* shared, const TensorMap& map, Corner corner) = 0;
   virtual void wait_for_stored_boxes() = 0;
+  virtual void wait_for_landed_boxes() = 0;
 
  protected:
   ~Machine() = default;

@@ -84,6 +84,12 @@ void store(T* address, T value) {
 
 inline Word load_word(const void* address) { return load(static_cast<const Word*>(address)); }
 inline void store_word(void* address, Word word) { store(static_cast<Word*>(address), word); }
+
+inline u32 add_in_order(u32* counter, u32 amount) {
+  store(counter, load(counter) + amount);
+  return *counter - amount;
+}
+
 inline void prefetch_to_l2(const void* address, u32 bytes) {
   machine->check_prefetch(address, bytes);
 }
@@ -176,7 +182,10 @@ void take_registers() {}
 
 inline void sync_block() { machine->sync_block(); }
 inline u32 add_shared(u32* counter, u32 amount) { return (*counter += amount) - amount; }
-inline void sync_on(u32 barrier, u32 threads) { machine->sync_on(barrier, threads); }
+inline void sync_on(u32 barrier, u32 threads) { machine->sync_on(barrier, threads, false); }
+inline bool any_on(u32 barrier, u32 threads, bool vote) {
+  return machine->sync_on(barrier, threads, vote);
+}
 inline void cluster_arrive() { machine->cluster_arrive(); }
 inline void cluster_wait() { machine->cluster_wait(); }
 inline void init_barrier(u64* barrier, u32 arrivals = 1) {
@@ -184,7 +193,12 @@ inline void init_barrier(u64* barrier, u32 arrivals = 1) {
 }
 inline void arrive(u64* barrier) { machine->expect_bytes(barrier, 0); }
 inline void expect_bytes(u64* barrier, u32 bytes) { machine->expect_bytes(barrier, bytes); }
-inline void wait_for_phase(u64* barrier, u32 parity) { machine->wait_for_phase(barrier, parity); }
+inline void wait_for_phase(u64* barrier, u32 parity) {
+  machine->wait_for_phase(barrier, parity, false);
+}
+inline void wait_for_messages(u64* barrier, u32 parity) {
+  machine->wait_for_phase(barrier, parity, true);
+}
 
 template <class T>
 void send_to_block(u32 rank, T* slot, T value, u64* barrier) {
@@ -202,6 +216,7 @@ inline void store_box(const char* shared, const TensorMap& map, Corner corner) {
 }
 
 inline void wait_for_stored_boxes() { machine->wait_for_stored_boxes(); }
+inline void wait_for_landed_boxes() { machine->wait_for_landed_boxes(); }
 
 inline u32 funnel_right(u32 low, u32 high, u32 bits) {
   return static_cast<u32>((u64{high} << 32 | low) >> bits % 32);
@@ -254,7 +269,6 @@ inline double rsqrt(double value) { return 1 / __builtin_sqrt(value); }
 inline float exp2(float value) { return __builtin_exp2f(value); }
 inline float exp(float value) { return __builtin_expf(value); }
 inline double exp(double value) { return __builtin_exp(value); }
-inline float log2(float value) { return __builtin_log2f(value); }
 inline float log(float value) { return __builtin_logf(value); }
 inline float pow(float base, float exponent) { return __builtin_powf(base, exponent); }
 inline float log1p(float value) { return __builtin_log1pf(value); }
