@@ -129,6 +129,8 @@ LATHE_INLINE T shuffle_xor(T value, int mask) {
 
 LATHE_INLINE u32 ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
+LATHE_INLINE u32 largest_in_warp(u32 value) { return __reduce_max_sync(~0U, value); }
+
 LATHE_INLINE void sync_warp() { __syncwarp(); }
 
 // ---- Tensor cores: fp16 or bf16 operands, and fp32 sums

@@ -90,10 +90,10 @@ class Carrier {
           state.noise().reject();
           continue;
         }
+        if (slot == uniform(segment.source) && p_.rule.checkpoints.indices.columns != 0)
+          source_tokens = done;
         store_state(p_.rule.checkpoints.states, slot, work, state);
         release_spare();
-        if (slot == segment.source && p_.rule.checkpoints.indices.columns != 0)
-          source_tokens = done;
       }
     }
     const bool noisy = state.is_noisy(group_);

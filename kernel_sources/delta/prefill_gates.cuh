@@ -48,10 +48,11 @@ class ChunkGates {
     const float threshold = (static_cast<float>(lane_index()) + 0.5F) * (2.0F / kWarpSize);
     const float erased = 2 * lanes_with(first * (2 - first) + second * (2 - second) > threshold);
     const float overshooting = lanes_with(larger(first, second) > kOvershooting);
+    const u32 largest = ptx::largest_in_warp(ptx::bits_of(ptx::max_size(first, second)));
     if (lane_index() != 0) return;
     effects.surviving = ptx::exp(erased * (-1.0F / static_cast<float>(key_dim)));
     effects.overshoot = overshooting * ptx::reciprocal(erased + 4) / 4;
-    effects.twice_beta = (erased + 2 * overshooting) / kChunk;
+    effects.largest_beta = ptx::float_from_bits(largest);
   }
 
   LATHE_INLINE static float lanes_with(bool vote) {
@@ -102,8 +103,8 @@ class ChunkGates {
     vectors.log2_decay.pairs[lane] = {{first, sum}};
     const float gamma = ptx::exp2(first);
     vectors.from_start.pairs[lane] = {{gamma, ptx::exp2(sum)}};
-    const float memory =
-        ptx::fma(gamma, gamma, 2 * lanes_with(sum > -1 && own_token(1) < chunk_.left));
+    const bool lasts = larger(sum, total - first) > -1 && own_token(1) < chunk_.left;
+    const float memory = ptx::fma(gamma, gamma, 2 * lanes_with(lasts));
     if (lane == 0) vectors.effects.memory = memory;
     vectors.to_end.pairs[lane] = {{ptx::exp2(total - first), ptx::exp2(total - sum)}};
   }

@@ -51,7 +51,7 @@ class alignas(8) RoundingNoise {
         ptx::fma(piled_up, sizes.written, writes ? underflow : smaller(terms_, kLeast));
 
     // What all of the chunk's q saw. Each write is seen once, even if it then decays at once.
-    const float write = gates.twice_beta * sizes.largest_value;
+    const float write = gates.largest_beta * sizes.largest_value;
     const float seen = ptx::fma(gates.memory, ptx::fma(added, 0.5F, terms_), write * write);
     output_margin_ =
         ptx::fma(-seen, sizes.query, ptx::fma(kMostCancellation, sizes.read, output_margin_));
@@ -81,8 +81,8 @@ class alignas(8) RoundingNoise {
   LATHE_INLINE void reject() { output_margin_ = not_a_number(); }
 
  private:
-  // Terms with this many times the energy of their sum leave it about 0.4% off.
-  static constexpr float kMostCancellation = 80;
+  // Terms with this many times the energy of their sum leave it about 0.3% off.
+  static constexpr float kMostCancellation = 48;
   static constexpr float kWidestLeap = 0x1p16F;
   // The energies that fp32 can tell apart. Only data that has been zero throughout may have less.
   static constexpr float kLeast = 0x1p-120F;

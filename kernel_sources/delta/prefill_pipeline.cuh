@@ -71,7 +71,7 @@ struct alignas(kWordBytes) GateEffects {
   float memory;      // how many tokens a write or a state lasts for, up to the whole chunk
   float surviving;   // the share of old noise that the chunk's writes do not erase
   float overshoot;   // how much noise piles up for each token of memory, where beta is near 2
-  float twice_beta;  // of the mean
+  float largest_beta;
 };
 
 struct alignas(kWordBytes) ChunkVectors {

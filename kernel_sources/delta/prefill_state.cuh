@@ -75,13 +75,13 @@ class StatePanel {
 
     Multiplier::template wait<kRoomy ? 1 : 0>(work);
     if constexpr (!kRoomy) Multiplier::finish(out);
-    RowPair change{{1, 1}};
     if (adapts) [[unlikely]] {
       const float unit = state_.down().most();
-      change = state_.adapt(state_.largest(), largest.sizes());
+      const RowPair change = state_.adapt(state_.largest(), largest.sizes());
       noise().note_new_scale(unit, state_.down().most(), largest_value);
       scale_sums(work, change);
-      if constexpr (!kRoomy) scale_sums(out, change);
+      if constexpr (kRoomy) Multiplier::template wait<0>(out);
+      scale_sums(out, change);
     }
     if constexpr (!kRoomy) gamma = decays.from_start.for_sums();
     if constexpr (!kKeepsValues || C.groups + C.helpers == 4) load_values();
@@ -103,10 +103,7 @@ class StatePanel {
     Multiplier::template start<Turn::plain>(work, residual, stage.inverse(), false);
     Multiplier::commit();
     state_.scale({{kept, kept}});
-    if constexpr (kRoomy) {
-      Multiplier::template wait<1>(out);
-      if (adapts) scale_sums(gamma, change);
-    }
+    if constexpr (kRoomy) Multiplier::template wait<1>(out);
     scale_sums(out, gamma);
 
     Multiplier::template wait<0>(work);
@@ -128,10 +125,10 @@ class StatePanel {
     put_output(out, values, scale);
     const float read = state_.energy(squares_of<2>([&](int i) { return out.values[i]; }));
     so_far.add_chunk({largest_value, state_.down().most(), written, read, query}, effects, kept);
-    noise() = so_far;
     Multiplier::template wait<0>(state_.panels);
     // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
     if constexpr (C.moves_boxes()) Multiplier::publish();
+    noise() = so_far;
   }
 
   LATHE_INLINE static RoundingNoise& noise() { return RoundingNoise::own<C>(); }

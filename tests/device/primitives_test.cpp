@@ -100,7 +100,9 @@ TEST_CASE("primitives: load_word, store_word and prefetch_to_l2", "[primitives]"
         table(256, [](u32 i) { return i < 128 ? i : (63 - i / 4) * 4 + i % 4; }));
 }
 
-TEST_CASE("primitives: shuffle, shuffle_xor and ballot", "[primitives]") {
+TEST_CASE("primitives: shuffle, shuffle_xor, largest_in_warp and ballot", "[primitives]") {
+  CHECK(RawKernel("store(data + t, largest_in_warp(t % 40));", {1, 64}).run(Words(64)) ==
+        table(64, [](u32 t) { return t < 32 ? 31 : 39; }));
   CHECK(RawKernel("store(data + t, shuffle(t, (t + 5) % 32));", {1, 64}).run(Words(64)) ==
         table(64, [](u32 t) { return t / 32 * 32 + (t + 5) % 32; }));
   const RawKernel across(R"(

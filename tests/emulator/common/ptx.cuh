@@ -119,6 +119,13 @@ inline u32 shuffle(u32 value, int lane) {
   return static_cast<u32>(machine->exchange(value)[lane & (kWarpSize - 1)]);
 }
 
+inline u32 largest_in_warp(u32 value) {
+  const u64* values = machine->exchange(value);
+  for (int lane = 0; lane < kWarpSize; ++lane)
+    value = larger(value, static_cast<u32>(values[lane]));
+  return value;
+}
+
 inline u32 ballot(bool vote) {
   const u64* votes = machine->exchange(vote ? 1 : 0);
   u32 mask = 0;
