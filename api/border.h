@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 
 #include "jit/error.h"
@@ -33,10 +34,10 @@ T& required(T* pointer, const char* name) {
   return *pointer;
 }
 
-// A struct as this release knows it. A caller built against a later one may pass a longer struct,
-// if it leaves the new fields at zero.
+// A caller built against a later release may pass a longer struct, if it leaves the new fields at
+// zero.
 template <class Struct>
-const Struct& checked(const Struct* pointer, const char* name) {
+const Struct& checked_whole(const Struct* pointer, const char* name) {
   constexpr std::size_t kMaxStructBytes = 16384;
   const Struct& value = required(pointer, name);
   if (value.struct_size == sizeof(Struct)) [[likely]] {
@@ -54,14 +55,31 @@ const Struct& checked(const Struct* pointer, const char* name) {
   return value;
 }
 
-// The same for a struct that has grown since it had `first_size` bytes.
+// The size that each struct had before it grew.
 template <class Struct>
-Struct grown(const Struct* pointer, const char* name, std::size_t first_size) {
-  const std::size_t size = required(pointer, name).struct_size;
-  if (size != first_size) return checked(pointer, name);
-  Struct value{};
-  std::memcpy(&value, pointer, size);
-  return value;
+constexpr std::size_t kFirstSize = sizeof(Struct);
+template <>
+inline constexpr auto kFirstSize<lathe_context_options> = offsetof(lathe_context_options,
+                                                                   cache_layers);
+template <>
+inline constexpr auto kFirstSize<lathe_warmup_args> = offsetof(lathe_warmup_args, check);
+template <>
+inline constexpr auto kFirstSize<lathe_tune_args> = offsetof(lathe_tune_args, output);
+template <>
+inline constexpr auto kFirstSize<lathe_beam_reset_args> = offsetof(lathe_beam_reset_args,
+                                                                   indirection);
+
+// A struct as this release knows it. One from an earlier release is extended with zeros.
+template <class Struct>
+decltype(auto) checked(const Struct* pointer, const char* name) {
+  if constexpr (kFirstSize<Struct> == sizeof(Struct)) {
+    return checked_whole(pointer, name);
+  } else {
+    const bool is_first = required(pointer, name).struct_size == kFirstSize<Struct>;
+    Struct value = is_first ? Struct{} : checked_whole(pointer, name);
+    if (is_first) std::memcpy(&value, pointer, kFirstSize<Struct>);
+    return value;
+  }
 }
 
 }  // namespace lathe::api

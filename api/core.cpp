@@ -3,6 +3,7 @@
 
 #include "api/border.h"
 #include "jit/nvrtc.h"
+#include "ops/tooling/record.h"
 #include "ops/tooling/tuning.h"
 
 namespace lathe::api {
@@ -64,16 +65,23 @@ const char* lathe_last_error() { return lathe::api::last_error.c_str(); }
 
 int32_t lathe_use_device(int32_t ordinal) { return lathe::jit::exchange_thread_device(ordinal); }
 
+lathe_status lathe_wait_for_stream(lathe_stream stream) {
+  return guarded("wait_for_stream", [&] {
+    const lathe::jit::DeviceScope scope(stream, nullptr);
+    lathe::jit::check(lathe::jit::driver().synchronize(stream), "wait for the stream");
+  });
+}
+
 lathe_status lathe_context_create(const lathe_context_options* options, lathe_context** context) {
   return guarded("context_create", [&] {
     required(context, "context") = nullptr;
     const lathe_context_options given =
-        options == nullptr
-            ? lathe_context_options{}
-            : lathe::api::grown(options, "options", offsetof(lathe_context_options, cache_layers));
+        options == nullptr ? lathe_context_options{} : checked(options, "options");
     std::unique_ptr<lathe_context> made(
         new lathe_context{lathe::jit::Runtime(lathe::jit::resolve_settings(given))});
     made->runtime.set_tuning(lathe::tooling::read_tuning(made->runtime.binaries()));
+    if (!made->runtime.binaries().settings().record.empty())
+      made->runtime.set_recorder(lathe::tooling::record);
     *context = made.release();
   });
 }

@@ -36,10 +36,8 @@ lathe_status lathe_list_ops(char** report) {
 }
 
 lathe_status lathe_warmup(lathe_context* context, const lathe_warmup_args* args, char** report) {
-  return report_of("warmup", report, [&] {
-    return tooling::warm_up(runtime_of(context),
-                            lathe::api::grown(args, "args", offsetof(lathe_warmup_args, check)));
-  });
+  return report_of("warmup", report,
+                   [&] { return tooling::warm_up(runtime_of(context), checked(args, "args")); });
 }
 
 lathe_status lathe_explain(lathe_context* context, const lathe_explain_args* args, char** report) {

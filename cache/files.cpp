@@ -20,8 +20,8 @@ namespace {
 
 class Descriptor {
  public:
-  Descriptor(const std::filesystem::path& path, int flags)
-      : number_(::open(path.c_str(), flags | O_CLOEXEC, 0644)) {
+  Descriptor(const std::filesystem::path& path, int flags, mode_t mode = 0)
+      : number_(::open(path.c_str(), flags | O_CLOEXEC, mode)) {
     if (number_ < 0) throw_errno(errno, "open", path);
   }
   Descriptor(const Descriptor&) = delete;
@@ -36,6 +36,15 @@ class Descriptor {
  private:
   int number_;
 };
+
+// Only root may give a file away. The old group's rights must not pass to another group.
+void inherit_access(const Descriptor& file, const struct stat& old) {
+  const bool has_group = ::fchown(file.number(), old.st_uid, old.st_gid) == 0 ||
+                         ::fchown(file.number(), -1, old.st_gid) == 0;
+  const mode_t others = old.st_mode & S_IRWXO;
+  const mode_t group = has_group ? old.st_mode & S_IRWXG : others << 3;
+  ::fchmod(file.number(), (old.st_mode & S_IRWXU) | group | others);
+}
 
 }  // namespace
 
@@ -58,13 +67,20 @@ void write_file_atomically(const std::filesystem::path& path, std::string_view b
   std::random_device random;
   std::filesystem::path temporary = path;
   temporary += "." + std::to_string(random()) + std::to_string(random()) + ".tmp";
-  Descriptor file(temporary, O_WRONLY | O_CREAT | O_EXCL);
+  struct stat old {};
+  const bool replaces = ::stat(path.c_str(), &old) == 0;
+  Descriptor file(temporary, O_WRONLY | O_CREAT | O_EXCL, replaces ? 0600 : 0644);
   try {
     while (!bytes.empty()) {
       const ssize_t count = ::write(file.number(), bytes.data(), bytes.size());
       if (count < 0 && errno == EINTR) continue;
       if (count < 0) throw_errno(errno, "write", temporary);
       bytes.remove_prefix(static_cast<std::size_t>(count));
+    }
+    if (replaces) {
+      inherit_access(file, old);
+      // Or a power cut could leave an empty file in place of the old one.
+      if (::fsync(file.number()) != 0) throw_errno(errno, "write", temporary);
     }
     // A network disk reports a failed write only here.
     if (!file.close()) throw_errno(errno, "write", temporary);

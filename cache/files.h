@@ -15,7 +15,8 @@ enum class Trace { usual, none };
 std::string read_file(const std::filesystem::path& path, std::size_t max_bytes,
                       Trace trace = Trace::usual);
 
-// Readers see the old file or the whole new one. The temporary name is the path + ".RANDOM.tmp".
+// Readers see the old file or the whole new one, which keeps its mode. The temporary name is the
+// path + ".RANDOM.tmp".
 void write_file_atomically(const std::filesystem::path& path, std::string_view bytes);
 
 // As `mkdir -p`, and safe against others doing the same. `mode` is for the last folder alone.

@@ -48,8 +48,8 @@ constexpr const char* kBenchFooter = R"(Examples:
   lathe bench rms_norm --hidden 4096 --dtype bf16 --rows 32 --residual --sweep)";
 
 constexpr const char* kCacheFooter =
-    R"(verify exits with 1 if an entry is damaged. prune removes those, and the least recently used
-past the size limit. No file that is not lathe's is touched.
+    R"(verify exits with 1 if an entry is damaged or the folder is missing. prune removes damaged
+entries, and the least recently used past the size limit. No file that is not lathe's is touched.
 
 Examples:
   lathe cache stats

@@ -135,7 +135,8 @@ void print_cache(const Json& report) {
       print_line(plain(entry["status"]).c_str(), plain(entry.value("error", entry["path"])));
     }
   }
-  print_line("Folder", plain(report["cache_dir"]));
+  print_line("Folder", plain(report["cache_dir"]) +
+                           (report["exists"] == true ? "" : ", which does not exist"));
   if (report["removed"] != 0)
     print_line("Removed", plain(report["removed"]) + " files, " + size(report["removed_bytes"]));
   print_line("Kernels",

@@ -4,8 +4,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <cstring>
-#include <fstream>
 #include <memory>
 
 #include "cli/reports.h"
@@ -170,12 +168,6 @@ int bench(const Options& options) {
 
 int tune(const Options& options) {
   const Manifests manifests(options);
-  // Found out before the long wait, and without emptying a file that is there.
-  const bool existed = ::access(options.output.c_str(), F_OK) == 0;
-  if (!std::ofstream(options.output, std::ios::app))
-    throw Failure(LATHE_ERROR_INVALID_ARGUMENT,
-                  "cannot write " + options.output + ": " + std::strerror(errno));
-  if (!existed) std::remove(options.output.c_str());
   const lathe_tune_args args{sizeof(args),
                              manifests.all.data(),
                              manifests.all.size(),
@@ -183,16 +175,15 @@ int tune(const Options& options) {
                              options.sizes.size(),
                              options.device,
                              options.json ? nullptr : show_progress,
-                             nullptr};
+                             nullptr,
+                             options.output.c_str()};
   // The variable may name the very file that this is about to write.
   Options untuned = options;
   untuned.tuning = "";
-  const Json report = run(
+  run(
       untuned,
       [&](lathe_context* context, char** text) { return lathe_tune(context, &args, text); },
       print_tune);
-  if (!(std::ofstream(options.output) << line_by_line(report, "entries") << std::flush))
-    throw Failure(LATHE_ERROR_FILE, "cannot write " + options.output + ": " + std::strerror(errno));
   return 0;
 }
 
@@ -206,7 +197,7 @@ int cache(const Options& options) {
       options,
       [&](lathe_context* context, char** text) { return lathe_cache(context, &args, text); },
       print_cache);
-  return action == "verify" && report["damaged"] != 0 ? kFailed : 0;
+  return action == "verify" && (report["damaged"] != 0 || report["exists"] == false) ? kFailed : 0;
 }
 
 int doctor(const Options& options) {

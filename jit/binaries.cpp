@@ -48,7 +48,7 @@ void Binaries::enforce_limit(std::uint64_t written_bytes) {
 Binary Binaries::bake(const Source& source, int driver_major) {
   std::optional<cache::CompilerVersion> installed;
   try {
-    installed = nvrtc(driver_major).version;
+    installed = nvrtc(driver_major, *source.architecture).version;
   } catch (const Error&) {
     // On a miss, compile_and_store reports it.
   }
@@ -110,7 +110,7 @@ Binary Binaries::compile_and_store(const Source& source, int driver_major) {
   const auto start = std::chrono::steady_clock::now();
   Binary binary{.entry = {}, .compiled = true, .store_error = "there is no cache folder"};
   try {
-    binary.entry = compile(nvrtc(driver_major), source);
+    binary.entry = compile(nvrtc(driver_major, *source.architecture), source);
   } catch (const Error& error) {
     if (error.status() == LATHE_ERROR_COMPILE) log(LATHE_LOG_ERROR, error.what());
     throw;

@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 
-#include <algorithm>
 #include <array>
 #include <charconv>
 #include <csignal>
@@ -66,29 +65,23 @@ class Program {
   nvrtcProgram handle_ = nullptr;
 };
 
-// NVRTC's first compile takes these signals over, and gives them back without their flags. It runs
-// alone, and then they are put right. An empty compile beforehand would do too, but delay the
-// first.
-nvrtcResult compile_keeping_signals(const Nvrtc& api, Program& program, const Source& source) {
+// Up to 13.0 at least, NVRTC's first compile takes these signals over while it parses, and gives
+// them back without their flags. So the first is one that ends at once, and they are put right.
+void prime(const Nvrtc& api) {
   static std::mutex mutex;
-  static auto& started = *new std::set<const Nvrtc*>;
-  std::unique_lock lock(mutex);
-  if (started.contains(&api)) {
-    lock.unlock();
-    return program.compile(source.options);
-  }
+  static auto& primed = *new std::set<const Nvrtc*>;
+  const std::scoped_lock lock(mutex);
+  if (!primed.insert(&api).second) return;
   constexpr std::array kSignals{SIGINT, SIGTERM, SIGXFSZ};
   std::array<struct sigaction, kSignals.size()> saved{};
   for (std::size_t i = 0; i < kSignals.size(); ++i) ::sigaction(kSignals[i], nullptr, &saved[i]);
-  const nvrtcResult result = program.compile(source.options);
+  Program(api, "#error", {}).compile(std::array{std::string("--minimal")});
   for (std::size_t i = 0; i < kSignals.size(); ++i) {
     struct sigaction now {};
     ::sigaction(kSignals[i], nullptr, &now);
     // Another handler is one that the application has set in the meantime.
     if (now.sa_handler == saved[i].sa_handler) ::sigaction(kSignals[i], &saved[i], nullptr);
   }
-  if (result == NVRTC_SUCCESS) started.insert(&api);
-  return result;
 }
 
 // The number before `label` in ptxas's report.
@@ -101,12 +94,9 @@ std::uint32_t reported(std::string_view log, std::string_view label) {
 }
 
 cache::Entry compile_here(const Nvrtc& api, const Source& source) {
-  if (!supports(api, *source.architecture)) {
-    fail(LATHE_ERROR_NO_COMPILER, "NVRTC ", api.version.text(), " (", api.path,
-         ") cannot compile for ", source.architecture->name, "; install a newer one");
-  }
+  prime(api);
   Program program(api, source.text.c_str(), source.headers);
-  const nvrtcResult result = compile_keeping_signals(api, program, source);
+  const nvrtcResult result = program.compile(source.options);
   const std::string log = program.log();
   if (result != NVRTC_SUCCESS) {
     fail(LATHE_ERROR_COMPILE, source.name, " did not compile for ", source.architecture->name, ": ",
@@ -129,15 +119,6 @@ cache::Entry compile_here(const Nvrtc& api, const Source& source) {
 }
 
 }  // namespace
-
-bool supports(const Nvrtc& compiler, const Architecture& architecture) {
-  int count = 0;
-  compiler.count_targets(&count);
-  std::vector<int> targets(count);
-  compiler.list_targets(targets.data());
-  return std::count(targets.begin(), targets.end(), 10 * architecture.major + architecture.minor) >
-         0;
-}
 
 cache::Entry compile(const Nvrtc& compiler, const Source& source) {
   // NVRTC recurses deeply, and the caller may be on a small stack.

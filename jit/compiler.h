@@ -7,8 +7,6 @@
 
 namespace lathe::jit {
 
-bool supports(const Nvrtc& compiler, const Architecture& architecture);
-
 // Thread-safe. Fails with LATHE_ERROR_COMPILE and the compiler's log.
 cache::Entry compile(const Nvrtc& compiler, const Source& source);
 

@@ -61,6 +61,11 @@ const Device& device_holding(const void* data) {
   return device_at(ordinal);
 }
 
+bool is_current_context_on(const Device& device) {
+  CUdevice handle = -1;
+  return driver().current_device(&handle) == CUDA_SUCCESS && handle == device.handle;
+}
+
 bool is_default(CUstream stream) {
   return stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
 }
@@ -100,7 +105,8 @@ DeviceScope::DeviceScope(CUstream stream, const void* data) {
     check(api.stream_context(stream, &wanted), "find the stream's CUDA context");
   } else if (thread_device >= 0 || current == nullptr) {
     device_ = thread_device >= 0 ? &device_at(thread_device) : &device_holding(data);
-    wanted = primary_context(*device_);
+    // Another context of that GPU, such as a green one, has a default stream of its own.
+    if (current == nullptr || !is_current_context_on(*device_)) wanted = primary_context(*device_);
   }
   if (all.size() == 1) device_ = all.data();
   enter(wanted, current);

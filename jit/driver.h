@@ -31,11 +31,13 @@ namespace lathe::jit {
   X(load_library, cuLibraryLoadData, 12000)                             \
   X(library_kernel, cuLibraryGetKernel, 12000)                          \
   X(kernel_function, cuKernelGetFunction, 12000)                        \
+  X(kernel_attribute, cuKernelGetAttribute, 12000)                      \
   X(set_kernel_attribute, cuKernelSetAttribute, 12000)                  \
   X(resident_blocks, cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050) \
   X(resident_clusters, cuOccupancyMaxActiveClusters, 11070)             \
   X(launch, cuLaunchKernelEx, 11060)                                    \
   X(encode_tensor_map, cuTensorMapEncodeTiled, 12000)                   \
+  X(synchronize, cuStreamSynchronize, 2000)                             \
   /* The rest serves benchmarks alone. */                               \
   X(allocate, cuMemAlloc, 3020)                                         \
   X(free, cuMemFree, 3020)                                              \
@@ -46,7 +48,6 @@ namespace lathe::jit {
   X(fill, cuMemsetD8, 3020)                                             \
   X(create_stream, cuStreamCreate, 2000)                                \
   X(destroy_stream, cuStreamDestroy, 4000)                              \
-  X(synchronize, cuStreamSynchronize, 2000)                             \
   X(begin_capture, cuStreamBeginCapture, 10010)                         \
   X(end_capture, cuStreamEndCapture, 10000)                             \
   X(instantiate_graph, cuGraphInstantiateWithFlags, 11040)              \

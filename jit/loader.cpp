@@ -4,6 +4,8 @@
 #include <map>
 #include <mutex>
 
+#include "jit/error.h"
+
 namespace lathe::jit {
 namespace {
 
@@ -46,13 +48,25 @@ CUfunction load_kernel(const cache::Entry& entry, const Device& device, unsigned
     check(driver().set_kernel_attribute(attribute, static_cast<int>(value), kernel, device.handle),
           "set a kernel's attributes");
   };
+  // Both limits count the kernel's static shared memory too.
+  int static_bytes = 0;
+  check(driver().kernel_attribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel,
+                                  device.handle),
+        "read a kernel's attributes");
+  const Architecture& architecture = *device.architecture;
+  if (static_bytes + shared_bytes > static_cast<unsigned>(architecture.max_shared_bytes)) {
+    reject(architecture.name, " allows ", architecture.max_shared_bytes,
+           " bytes of shared memory, but ", entry.name, " has ", static_bytes,
+           " static ones and is given ", shared_bytes, " more");
+  }
   {
     // It only ever rises: two handles of one template may be launched with different sizes.
     static std::mutex mutex;
     static auto& allowed = *new std::map<std::pair<CUkernel, CUdevice>, unsigned>;
     const std::scoped_lock lock(mutex);
     unsigned& most =
-        allowed.try_emplace({kernel, device.handle}, kAlwaysAllowedBytes).first->second;
+        allowed.try_emplace({kernel, device.handle}, kAlwaysAllowedBytes - static_bytes)
+            .first->second;
     if (shared_bytes > most) set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
     most = std::max(most, shared_bytes);
   }

@@ -1,5 +1,6 @@
 #include "jit/nvrtc.h"
 
+#include <algorithm>
 #include <deque>
 #include <filesystem>
 #include <mutex>
@@ -75,24 +76,37 @@ std::optional<Nvrtc> open(const std::string& path, std::string& reasons) {
 
 }  // namespace
 
-const Nvrtc& nvrtc(int driver_major) {
+bool Nvrtc::supports(const Architecture& architecture) const {
+  int count = 0;
+  count_targets(&count);
+  std::vector<int> targets(count);
+  list_targets(targets.data());
+  return std::ranges::count(targets, 10 * architecture.major + architecture.minor) > 0;
+}
+
+const Nvrtc& nvrtc(int driver_major, const Architecture& architecture) {
   const ForkGuard guard;
   const std::scoped_lock lock(known().mutex);
+  std::string reasons;
   const auto suits = [&](const Nvrtc& api) {
-    return api.version.major <= static_cast<unsigned>(driver_major);
+    const bool loads = api.version.major <= static_cast<unsigned>(driver_major);
+    if (loads && api.supports(architecture)) return true;
+    append_item(reasons,
+                concat(api.path, " is NVRTC ", api.version.text(),
+                       loads ? concat(", which cannot compile for ", architecture.name)
+                             : concat(", too new for this driver for CUDA ", driver_major)),
+                "; ");
+    return false;
   };
-  for (const Nvrtc& api : known().opened) {
+  // Those that do not suit are kept too, so that no choice depends on which came before it.
+  std::deque<Nvrtc>& opened = known().opened;
+  for (const Nvrtc& api : opened) {
     if (suits(api)) return api;
   }
-  std::string reasons;
   for (const std::string& path : candidates()) {
     const std::optional<Nvrtc> api = open(path, reasons);
-    if (!api) continue;
-    if (suits(*api)) return known().opened.emplace_back(*api);
-    append_item(reasons,
-                concat(api->path, " is NVRTC ", api->version.text(),
-                       ", too new for this driver for CUDA ", driver_major),
-                "; ");
+    if (!api || std::ranges::count(opened, api->path, &Nvrtc::path) > 0) continue;
+    if (suits(opened.emplace_back(*api))) return opened.back();
   }
   fail(LATHE_ERROR_NO_COMPILER, "no usable NVRTC: ", reasons,
        ". Install the CUDA toolkit or NVIDIA's wheel (pip install nvidia-cuda-nvrtc, or "

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "cache/entry.h"
+#include "jit/target.h"
 
 namespace lathe::jit {
 
@@ -35,14 +36,15 @@ struct Nvrtc {
   bool is_at_least(unsigned major, unsigned minor) const {
     return version.major > major || (version.major == major && version.minor >= minor);
   }
+  bool supports(const Architecture& architecture) const;
 };
 
 // For compiling with no driver at hand.
 constexpr int kAnyDriver = std::numeric_limits<int>::max();
 
-// The first NVRTC whose output a driver of this major version can load. Fails with
-// LATHE_ERROR_NO_COMPILER, and tries again on the next call.
-const Nvrtc& nvrtc(int driver_major);
+// The first NVRTC that compiles for the architecture, and whose output a driver of this major
+// version can load. Fails with LATHE_ERROR_NO_COMPILER, and tries again on the next call.
+const Nvrtc& nvrtc(int driver_major, const Architecture& architecture);
 
 void add_nvrtc_path(const std::string& path);
 

@@ -19,8 +19,13 @@ class Runtime {
  public:
   explicit Runtime(Settings settings);
 
-  // Before it serves.
+  // It is told the manifest entry of each problem, and the list that the entry belongs in.
+  using Recorder = void (*)(Runtime& runtime, const char* list, const std::string& entry);
+
+  // Both are set before it serves.
+  void set_recorder(Recorder recorder) { recorder_ = recorder; }
   void set_tuning(Tuning tuning) { tuning_ = std::move(tuning); }
+  Recorder recorder() const { return recorder_; }
   const Tuning& tuning() const { return tuning_; }
 
   // Whether this is the first time that it is told this text.
@@ -87,6 +92,7 @@ class Runtime {
   std::deque<Slot> slots_;
   std::map<std::string, Build> builds_;
   std::set<std::string> told_;
+  Recorder recorder_ = nullptr;
   Tuning tuning_;
 };
 

@@ -38,3 +38,17 @@ if [ ${#wheels[@]} -gt 0 ]; then
   echo "Installing into .venv: ${wheels[*]}"
   .venv/bin/pip install -q "${wheels[@]}"
 fi
+
+# Other releases that the tests try, each in a folder of its own.
+install_apart() {
+  [ -d ".venv/others/$1" ] && return
+  echo "Installing $2 apart"
+  .venv/bin/pip install -q --no-compile --no-warn-conflicts --target ".venv/others/$1" "$2"
+}
+if [ "${1:-}" = --dev ]; then
+  install_apart nvrtc-12.4 'nvidia-cuda-nvrtc-cu12==12.4.*'
+  install_apart nvrtc-12.9 'nvidia-cuda-nvrtc-cu12==12.9.*'
+  install_apart nvrtc-13 'nvidia-cuda-nvrtc==13.*'
+  install_apart transformers-old transformers==5.12.1
+  install_apart transformers-newest transformers
+fi

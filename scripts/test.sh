@@ -35,3 +35,6 @@ PYTHON
 
 .venv/bin/pip install -q --force-reinstall --no-deps "$wheel"
 .venv/bin/pytest tests/cli tests/python
+for release in old newest; do
+  PYTHONPATH=.venv/others/transformers-$release .venv/bin/pytest tests/python/test_patch_safety.py
+done

@@ -56,6 +56,8 @@ typedef struct lathe_beam_reset_args {
   int32_t without_pool;        /* nonzero: finished beams stay among the beams */
   int32_t reserved;            /* zero */
   const char* config;          /* NULL */
+  /* beam_step's table. The slots' rows are set to beam 0, which then has all of the prompt. */
+  lathe_tensor indirection;
 } lathe_beam_reset_args;
 
 typedef struct lathe_beam_step_args {

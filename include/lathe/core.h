@@ -130,9 +130,13 @@ static inline lathe_tensor lathe_split_heads(lathe_tensor rows, int64_t heads) {
  * or else the only device. */
 typedef struct CUstream_st* lathe_stream;
 
-/* Makes this thread's default streams mean the primary context of the device with this ordinal,
- * for lathe's calls alone. -1 goes back to the current context. Returns the setting before. */
+/* Makes this thread's default streams mean the device with this ordinal, for lathe's calls alone:
+ * the current context if it is on that device, and else the primary one. -1 goes back to the
+ * current context. Returns the setting before. */
 LATHE_API int32_t lathe_use_device(int32_t ordinal);
+
+/* Blocks until the stream's work is done, for callers with no CUDA library of their own. */
+LATHE_API lathe_status lathe_wait_for_stream(lathe_stream stream);
 
 /* ---- The context */
 

@@ -84,12 +84,14 @@ typedef struct lathe_tune_args {
   size_t struct_size;
   const lathe_manifest* manifests;
   size_t manifest_count;
-  const int64_t*
-      sizes; /* counts of rows, tokens or sequences; with none, 1, 2, 4 and so on to 8192 */
+  /* Counts of rows, tokens or sequences; with none, 1, 2, 4 and so on to 8192. */
+  const int64_t* sizes;
   size_t size_count;
   int64_t device;                   /* the GPU's ordinal */
   lathe_progress_callback progress; /* after each problem */
   void* progress_user;
+  /* NULL, or a file to put the report in. It stays as it was if the run fails or is stopped. */
+  const char* output;
 } lathe_tune_args;
 
 /* Benchmarks every legal config of the manifests' ops. The report is a tuning file. */

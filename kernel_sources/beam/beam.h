@@ -158,6 +158,8 @@ struct ResetParams {
   Table max_new_tokens;
   Table prompt_lengths;
   Table end_ids;
+  Table indirection;
+  u32 positions;  // of that table
   u32 end_count;
   int pooled;
 };

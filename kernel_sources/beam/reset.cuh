@@ -31,6 +31,11 @@ LATHE_INLINE void reset(const ResetParams& p) {
     ptx::store(slot.beams() + beam, {beam == 0 ? 0 : lowest(), 0, 0, 0});
     ptx::store(slot.hypotheses() + beam, {});
   }
+#pragma unroll 1
+  for (int beam = 0; beam < slot.layout.beams; ++beam) {
+    for (u32 column = thread; column < p.positions; column += C.threads)
+      write<int>(p.indirection, 0, slot.index, beam, column);
+  }
   if (thread < kMaxEnds) {
     const int end = end_id(p, request, thread);
     ptx::store(slot.request()->ends + thread, end);

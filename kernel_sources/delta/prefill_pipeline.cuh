@@ -68,9 +68,9 @@ struct TokenVector {
 
 // Rough figures of a chunk's gates, for the estimate of its rounding noise.
 struct alignas(kWordBytes) GateEffects {
-  float memory;      // how many tokens a write or a state lasts for, up to the whole chunk
-  float surviving;   // the share of old noise that the chunk's writes do not erase
-  float overshoot;   // how much noise piles up for each token of memory, where beta is near 2
+  float memory;     // how many tokens a write or a state lasts for, up to the whole chunk
+  float surviving;  // the share of old noise that the chunk's writes do not erase
+  float overshoot;  // how much noise piles up for each token of memory, where beta is near 2
   float largest_beta;
 };
 

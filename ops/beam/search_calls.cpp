@@ -21,6 +21,7 @@ void take_logits(Tables& tables, const Args& a, int merged, SearchProblem& probl
   const ops::Argument bias{"bias", a.bias, kSingles};
   if (a.bias_place != LATHE_BIAS_BEFORE_SOFTMAX && a.bias_place != LATHE_BIAS_AFTER_SOFTMAX)
     reject("bias_place must be a lathe_bias_place, got ", a.bias_place);
+  if (a.bias_place != LATHE_BIAS_BEFORE_SOFTMAX && !bias.present()) reject("bias_place needs bias");
   if (a.reserved != 0) reject("reserved must be zero");
   problem.vocabulary = checked_size("the vocabulary's size", logits.shape().back(), kMaxVocabulary);
   if (problem.requests > Requests::kMaxCount ||
@@ -94,14 +95,7 @@ SearchProblem examine(const lathe_beam_step_args& a, ops::Data data, StepParams&
   params.cum_log_probs =
       tables.view({"cum_log_probs", a.cum_log_probs, kSingles}, {n, a.beams}, write);
   params.done = tables.view({"done", a.done, kFlags}, {n}, write);
-  const ops::Argument indirection{"indirection", a.indirection, ops::kInts};
-  if (indirection.present()) {
-    tables.require(indirection, 3, 3, "[slots, beams, positions]");
-    ops::require_contiguous(indirection, 1);
-    params.positions = checked_size("indirection's positions", a.indirection.shape[2], INT32_MAX);
-  }
-  params.indirection =
-      tables.view(indirection, {params.slots.count, a.beams, params.positions}, write);
+  params.indirection = tables.indirection(a.indirection, params.slots, params.positions);
   return problem;
 }
 

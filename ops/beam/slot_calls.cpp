@@ -27,6 +27,7 @@ SlotProblem examine(const lathe_beam_reset_args& a, ops::Data data, ResetParams&
   params.early_stopping = tables.view({"early_stopping", a.early_stopping, kIndices}, {n}, read);
   params.diversity_rate = tables.view({"diversity_rate", a.diversity_rate, kSingles}, {n}, read);
   params.prompt_lengths = tables.view({"prompt_lengths", a.prompt_lengths, kIndices}, {n}, read);
+  params.indirection = tables.indirection(a.indirection, params.slots, params.positions);
   params.pooled = a.without_pool == 0;
   return {{n}, 0};
 }

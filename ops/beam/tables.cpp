@@ -35,6 +35,16 @@ Table Tables::view(const ops::Argument& argument, std::span<const std::int64_t> 
   return table;
 }
 
+Table Tables::indirection(const lathe_tensor& tensor, const Slots& slots, u32& positions) {
+  const ops::Argument table{"indirection", tensor, ops::kInts};
+  if (table.present()) {
+    require(table, 3, 3, "[slots, beams, positions]");
+    ops::require_contiguous(table, 1);
+    positions = checked_size("indirection's positions", tensor.shape[2], INT32_MAX);
+  }
+  return view(table, {slots.count, slots.layout.beams, positions}, Access::write);
+}
+
 Slots Tables::slots(const lathe_tensor& state, const lathe_tensor& indices, SlotLayout layout,
                     std::int64_t& requests, Access access) {
   const ops::Argument all{"state", state, ops::kInts};

@@ -32,6 +32,9 @@ class Tables {
                  access);
   }
 
+  // It may be absent, and `positions` then stays as it is.
+  Table indirection(const lathe_tensor& tensor, const Slots& slots, u32& positions);
+
   ops::OverlapCheck overlaps;
 
  private:

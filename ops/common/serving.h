@@ -2,8 +2,8 @@
 #pragma once
 
 #include "jit/runtime.h"
+#include "ops/common/manifest_entry.h"
 #include "ops/common/planning.h"
-#include "ops/common/record.h"
 
 namespace lathe::ops {
 
@@ -20,17 +20,20 @@ inline const char* tuned_config(const jit::Tuning& tuning, const Spec& spec,
 
 using ReadyLaunches = std::array<jit::ReadyLaunch, Plan::kMaxLaunches>;
 
+template <class Problem>
+std::string entry_of(const Problem& problem, const jit::Target& target, const char* config) {
+  Spec spec = spec_of(problem);
+  // In full, since what it leaves out is chosen anew at other sizes.
+  auto whole = config_for(problem, *target.architecture, config);
+  if (config != nullptr) spec.config = knobs_text(knobs(whole));
+  return spec.entry();
+}
+
 // `config` is what the plan was made with.
 template <class Problem>
 void make_ready(jit::Runtime& runtime, const jit::DeviceScope& scope, const Problem& problem,
                 const char* config, const Plan& plan, std::span<jit::ReadyLaunch> ready) {
-  const auto entry = [&] {
-    Spec spec = spec_of(problem);
-    // In full, since what it leaves out is chosen anew at other sizes.
-    auto whole = config_for(problem, *scope.device().architecture, config);
-    if (config != nullptr) spec.config = knobs_text(knobs(whole));
-    return spec.entry();
-  };
+  const auto entry = [&] { return entry_of(problem, scope.device().target(), config); };
   with_manifest_entry(runtime, scope, "ops", entry, [&] {
     for (std::size_t i = 0; i < plan.count; ++i) ready[i] = runtime.ready(plan.slots[i], scope);
   });
@@ -52,8 +55,11 @@ class PlannedCall {
                     : tuned_config(runtime.tuning(), spec_of(problem), target_)),
         config_(config_for(problem, *target_.architecture, wanted_)),
         plan_(plan(problem, config_, target_)) {
-    if (wanted_ == nullptr && has_fallback(problem, plan_)) [[unlikely]]
-      fit_to_card();
+    // A tuning file may come from a larger card.
+    if (wanted_ != forced && !suits_card()) [[unlikely]]
+      replan(problem);
+    if (wanted_ == nullptr && has_fallback(problem, plan_) && !suits_card()) [[unlikely]]
+      replan(as_portable(problem));
   }
 
   const jit::Target& target() const { return target_; }
@@ -66,15 +72,22 @@ class PlannedCall {
   }
 
  private:
-  // Large clusters pay only if they reach at least half of the SMs. On some cards none fits at all.
-  [[gnu::noinline]] void fit_to_card() {
-    const jit::Launch& launch = plan_.slots[0];
-    unsigned clusters = 0;
-    with_manifest_entry(
-        runtime_, scope_, "ops", [&] { return spec_of(problem_).entry(); },
-        [&] { clusters = runtime_.resident_clusters(launch.kernel, scope_); });
-    if (2 * clusters * launch.kernel.cluster >= static_cast<unsigned>(target_.sm_count)) return;
-    config_ = choose(as_portable(problem_), *target_.architecture);
+  // Clusters pay only if they reach at least half of the SMs. On some cards a large one has no
+  // room.
+  [[gnu::noinline]] bool suits_card() const {
+    return std::ranges::all_of(plan_.launches(), [&](const jit::Launch& launch) {
+      if (launch.kernel.cluster == 1) return true;
+      unsigned clusters = 0;
+      with_manifest_entry(
+          runtime_, scope_, "ops", [&] { return entry_of(problem_, target_, wanted_); },
+          [&] { clusters = runtime_.resident_clusters(launch.kernel, scope_); });
+      return 2 * clusters * launch.kernel.cluster >= static_cast<unsigned>(target_.sm_count);
+    });
+  }
+
+  [[gnu::noinline]] void replan(const Problem& problem) {
+    wanted_ = nullptr;
+    config_ = choose(problem, *target_.architecture);
     plan_ = plan(problem_, config_, target_);
   }
 

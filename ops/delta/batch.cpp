@@ -21,6 +21,7 @@ void check_combination(const StateFields& fields) {
     for (const ops::Argument* field : {&fields.indices, &fields.write_indices, &fields.accepted}) {
       if (field->present()) reject(field->name, " needs pool");
     }
+    if (fields.first_valid_slot > 0) reject("first_valid_slot needs pool");
   }
   if (fields.first_valid_slot < 0) {
     reject("first_valid_slot must not be negative, got ", fields.first_valid_slot);

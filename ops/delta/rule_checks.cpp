@@ -21,6 +21,7 @@ void check_options(const lathe_gated_delta_args& args) {
     reject("scale must be finite, got ", args.scale);
   if (args.gate_form == LATHE_GATES_RAW) {
     if (!is_present(args.g) || !is_present(args.A_log)) reject("raw gates need g and A_log");
+    if (args.double_beta != 0 && !is_present(args.beta)) reject("double_beta needs beta");
   } else if (is_present(args.A_log) || is_present(args.dt_bias) || args.double_beta != 0) {
     reject("A_log, dt_bias and double_beta need the gate_form raw");
   }

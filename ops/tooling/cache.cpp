@@ -65,6 +65,7 @@ Json survey(const cache::Store& store, lathe_cache_action action) {
     if (action == LATHE_CACHE_LIST || !is_whole) entries.push_back(entry);
   }
   return {{"cache_dir", store.directory().string()},
+          {"exists", std::filesystem::is_directory(store.directory())},
           {"kernels", kernels},
           {"damaged", damaged},
           {"bytes", bytes},

@@ -40,20 +40,19 @@ Json check_gpus() {
   return gpus;
 }
 
-Json check_compiler(int driver_major) {
-  const jit::Nvrtc& compiler = jit::nvrtc(driver_major);
-  Json targets = Json::array();
-  const jit::Architecture* supported = nullptr;
-  for (const jit::Architecture& architecture : jit::architectures()) {
-    if (!jit::supports(compiler, architecture)) continue;
-    targets.push_back(architecture.name);
-    supported = &architecture;
-  }
+// It names the one for the first GPU. Other targets may have another.
+Json check_compiler(int driver_major, const jit::Architecture& first) {
+  const jit::Nvrtc& compiler = jit::nvrtc(driver_major, first);
   // Only a compile shows whether its builtins are there.
-  if (supported != nullptr) {
-    jit::compile(compiler,
-                 jit::make_source("doctor", "trial", "extern \"C\" __global__ void trial(int*) {}",
-                                  *supported));
+  jit::compile(compiler, jit::make_source("doctor", "trial",
+                                          "extern \"C\" __global__ void trial(int*) {}", first));
+  Json targets = Json::array();
+  for (const jit::Architecture& architecture : jit::architectures()) {
+    attempt([&] {
+      jit::nvrtc(driver_major, architecture);
+      targets.push_back(architecture.name);
+      return Json();
+    });
   }
   return {{"found", true},
           {"path", compiler.path},
@@ -94,13 +93,17 @@ Json doctor(const jit::Settings& settings) {
   const Json driver = attempt(check_driver);
   const bool has_driver = driver["found"];
   const Json gpus = has_driver ? check_gpus() : Json::array();
-  const Json compiler =
-      attempt([&] { return check_compiler(has_driver ? jit::driver().major() : jit::kAnyDriver); });
+  const auto served = std::find_if(gpus.begin(), gpus.end(),
+                                   [](const Json& gpu) { return gpu.contains("target"); });
+  const bool has_gpu = served != gpus.end();
+  const Json compiler = attempt([&] {
+    return check_compiler(has_driver ? jit::driver().major() : jit::kAnyDriver,
+                          has_gpu ? jit::architecture_named(text_at(*served, "target"))
+                                  : jit::architectures().front());
+  });
   const Json cache = check_cache(settings);
 
   const bool has_compiler = compiler["found"];
-  const bool has_gpu =
-      std::any_of(gpus.begin(), gpus.end(), [](const Json& gpu) { return gpu.contains("target"); });
   return {{"version", LATHE_VERSION_TEXT},
           {"driver", driver},
           {"gpus", gpus},

@@ -118,6 +118,11 @@ Manifest read_manifests(const lathe_manifest* files, std::size_t count) {
   return manifest;
 }
 
+void check_manifest(std::string_view text, const std::filesystem::path& folder) {
+  Manifest unused;
+  expand_document(parse_document(text), folder, unused);
+}
+
 ops::Spec problem_of(const Json& problem) {
   std::vector<ops::Spec> specs;
   expand_entry(problem, Use::problem, specs);

@@ -1,6 +1,7 @@
 // Manifests and problems: JSON that names ops and their fields.
 #pragma once
 
+#include <filesystem>
 #include <string_view>
 #include <vector>
 
@@ -24,6 +25,9 @@ struct Manifest {
 
 // Errors name the file and the place.
 Manifest read_manifests(const lathe_manifest* files, std::size_t count);
+
+// Fails as reading it from a file in that folder would.
+void check_manifest(std::string_view text, const std::filesystem::path& folder);
 
 ops::Spec problem_of(const Json& problem);
 ops::Spec parse_problem(const char* text);

@@ -1,8 +1,11 @@
 #include "ops/tooling/tuning.h"
 
+#include <unistd.h>
+
 #include <cmath>
 #include <set>
 
+#include "cache/files.h"
 #include "ops/tooling/fields.h"
 #include "ops/tooling/manifest.h"
 #include "ops/tooling/tools.h"
@@ -87,6 +90,31 @@ Json measure(jit::Runtime& runtime, const ops::Spec& spec, int device) {
           {"planner_us", rounded(planner_us)}};
 }
 
+// Behind any link, which stays. It is checked before the long wait.
+std::filesystem::path writable_file(const char* name) {
+  std::error_code error;
+  std::filesystem::path path =
+      std::filesystem::weakly_canonical(std::filesystem::current_path() / name, error);
+  const bool exists = std::filesystem::exists(name, error);
+  if (exists && !std::filesystem::is_regular_file(name, error))
+    reject("cannot write ", name, ": it is no plain file");
+  if ((exists && ::access(name, W_OK) != 0) || ::access(path.parent_path().c_str(), W_OK) != 0)
+    reject("cannot write ", name, ": ", std::generic_category().message(errno));
+  return path;
+}
+
+// With a line for each entry.
+void write_tuning(const std::filesystem::path& path, const Json& report) {
+  std::string lines;
+  for (const Json& entry : report["entries"]) append_item(lines, "\n  " + entry.dump(), ",");
+  try {
+    cache::write_file_atomically(path, concat("{\"version\":", report["version"], ",\"gpu\":",
+                                              report["gpu"], ",\"entries\":[", lines, "\n]}\n"));
+  } catch (const std::system_error& error) {
+    fail(LATHE_ERROR_FILE, error.what());
+  }
+}
+
 }  // namespace
 
 jit::Tuning read_tuning(jit::Binaries& binaries) {
@@ -114,6 +142,7 @@ jit::Tuning read_tuning(jit::Binaries& binaries) {
 Json tune(jit::Runtime& runtime, const lathe_tune_args& args) {
   // So that the file stays within the size that can be read.
   constexpr std::size_t kMaxProblems = 1500;
+  const std::filesystem::path output = args.output == nullptr ? "" : writable_file(args.output);
   const std::set<std::int64_t> sizes = sizes_of(args);
   const Manifest manifest = read_manifests(args.manifests, args.manifest_count);
   const auto ordinal = static_cast<int>(std::clamp<std::int64_t>(args.device, -1, INT32_MAX));
@@ -138,7 +167,9 @@ Json tune(jit::Runtime& runtime, const lathe_tune_args& args) {
                                                   std::ssize(problems), spec.op->name) != 0)
       break;
   }
-  return {{"version", kTuningVersion}, {"gpu", device.name}, {"entries", entries}};
+  Json report{{"version", kTuningVersion}, {"gpu", device.name}, {"entries", entries}};
+  if (args.output != nullptr && entries.size() == problems.size()) write_tuning(output, report);
+  return report;
 }
 
 }  // namespace lathe::tooling

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/types.h"
-#include "ops/common/record.h"
+#include "ops/common/manifest_entry.h"
 
 namespace lathe::user {
 

@@ -45,6 +45,24 @@ std::string plain_text(const std::string& what, const char* given, std::size_t& 
   return plain;
 }
 
+// NVRTC reads an absolute #include from the disk, where no key covers it, unless it has a header of
+// that name. A macro may hold the name, so this finds every path in quotes or brackets.
+void find_absolute_paths(std::string_view text, std::set<std::string>& paths) {
+  constexpr std::string_view kOpening = "\"<(";
+  constexpr std::string_view kClosing = "\">)";
+  for (std::size_t at = text.find('/', 1); at != std::string_view::npos;
+       at = text.find('/', at + 1)) {
+    const std::size_t kind = kOpening.find(text[at - 1]);
+    if (kind == std::string_view::npos) continue;
+    const std::size_t end = text.find_first_of(std::string{kClosing[kind], '\n', '*'}, at);
+    if (end == std::string_view::npos) return;
+    if (text[end] == kClosing[kind]) paths.emplace(text.substr(at, end - at));
+    at = end;
+    if (paths.size() > kMaxHeaders)
+      reject("the texts name more than ", kMaxHeaders, " absolute paths");
+  }
+}
+
 template <class T>
 std::span<const T> checked_list(const char* name, const T* items, std::size_t count,
                                 std::size_t most) {
@@ -73,7 +91,7 @@ std::string declaration(const std::string& name, const lathe_constant& constant)
 }  // namespace
 
 Template::Template(const lathe_template& given) {
-  Texts texts{checked_name("entry", given.entry, ""), {}, {}};
+  Texts texts{checked_name("entry", given.entry, ""), {}, {}, {}};
   std::size_t bytes = 0;
   texts.source = plain_text("source", given.source, bytes);
   for (const lathe_header& header :
@@ -82,6 +100,8 @@ Template::Template(const lathe_template& given) {
     if (!texts.headers.emplace(name, plain_text("the text of " + name, header.text, bytes)).second)
       reject("the header ", name, " is given twice");
   }
+  find_absolute_paths(texts.source, texts.absolute_paths);
+  for (const auto& [name, text] : texts.headers) find_absolute_paths(text, texts.absolute_paths);
   texts_ = std::make_shared<const Texts>(std::move(texts));
   set(checked_list("constants", given.constants, given.constant_count, kMaxConstants));
 }
@@ -124,6 +144,10 @@ jit::Source Template::source(const jit::Architecture& architecture) const {
       jit::make_source("template", texts_->entry, std::move(text), architecture, {});
   for (const auto& [name, header] : texts_->headers)
     result.headers.push_back({name.c_str(), header.c_str()});
+  for (const std::string& path : texts_->absolute_paths) {
+    if (!texts_->headers.contains(path))
+      result.headers.push_back({path.c_str(), "#error files are not read; name it as a header\n"});
+  }
   // Users expect nvcc's arithmetic, and all of its built-in functions.
   std::erase(result.options, "--fmad=false");
   std::erase(result.options, "--minimal");

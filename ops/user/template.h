@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "jit/source.h"
@@ -33,6 +34,7 @@ class Template {
     std::string entry;
     std::string source;
     std::map<std::string, std::string> headers;
+    std::set<std::string> absolute_paths;  // that an #include might name
   };
 
   void set(std::span<const lathe_constant> constants);

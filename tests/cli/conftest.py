@@ -25,12 +25,13 @@ class Command:
         emulator = str(BUILD / "lib/liblathe_emulator.so")
         self.environment |= {"LATHE_CUDA_LIBRARY": emulator, "LATHE_NVRTC_LIBRARY": emulator}
 
-    def run(self, *words, code=0, program="lathe", stdin="", **environment):
+    def run(self, *words, code=0, program="lathe", stdin="", prepare=None, **environment):
         result = subprocess.run(
             [BUILD / "bin" / program, *map(str, words)],
             env={k: v for k, v in (self.environment | environment).items() if v is not None},
             cwd=self.folder,
             input=stdin,
+            preexec_fn=prepare,
             capture_output=True,
             text=True,
             errors="replace",

@@ -93,3 +93,11 @@ def test_mistakes_are_named(cli):
     assert "purge" in cli.run("cache", "purge", code=2).stderr
     (cli.folder / "cache").write_text("")
     assert "cannot list" in cli.run("cache", "stats", code=1).stderr
+
+
+def test_verify_fails_on_a_folder_that_does_not_exist(cli):
+    assert (
+        "typo, which does not exist"
+        in cli.run("cache", "verify", "--cache-dir", "typo", code=1).stdout
+    )
+    assert cli.report("cache", "stats")["exists"] is False

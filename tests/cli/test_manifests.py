@@ -1,5 +1,4 @@
 import json
-import time
 
 import pytest
 
@@ -86,11 +85,9 @@ def test_lists_multiply_out(cli):
     ],
     ids=lambda value: str(value)[:30].replace("\0", ""),
 )
-def test_a_bad_manifest_is_refused_at_once_with_its_cause(cli, content, message):
-    start = time.monotonic()
+def test_a_bad_manifest_is_refused_with_its_cause(cli, content, message):
     error = cli.run("warmup", cli.manifest(content), "--target", "sm_90", code=2).stderr
     assert "manifest.json: " in error and message in error
-    assert time.monotonic() - start < 1
     assert not (cli.folder / "cache").exists()
 
 

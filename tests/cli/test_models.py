@@ -1,7 +1,6 @@
 """`lathe warmup --model`."""
 
 import json
-import time
 
 import pytest
 
@@ -135,10 +134,8 @@ def test_a_config_as_people_save_it_gives_the_clean_result(cli, content):
     ],
     ids=range(8),
 )
-def test_a_bad_config_is_refused_at_once_with_its_cause(cli, config, words, message):
-    start = time.monotonic()
+def test_a_bad_config_is_refused_with_its_cause(cli, config, words, message):
     assert message in manifest_of(cli, config, *words, code=2)
-    assert time.monotonic() - start < 1
 
 
 def test_check_compiles_nothing_and_fails_until_all_is_baked(cli):

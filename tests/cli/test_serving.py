@@ -2,7 +2,9 @@
 
 import json
 import os
+import resource
 import shutil
+import signal
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +93,30 @@ def test_recording_never_overwrites_another_kind_of_file(cli):
     assert (cli.folder / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ('{"Version": "1", "OPS": [{"OP": "beam_reset"}], "_limit": Infinity}', ""),
+        ('\ufeff{"version": 1, "templates": []}\r\n', ""),
+        (json.dumps({"version": 1, "ops": [EXAMPLE | {"hidden": [8] * 10000}]}), "than 10000"),
+        ('{"version": 1, "ops": []}'.encode("utf-16"), "saved as UTF-8"),
+    ],
+    ids=["letter-case", "bom", "full", "utf16"],
+)
+def test_recording_leaves_a_manifest_readable_and_private(cli, text, warning):
+    cli.emulate()
+    path = cli.manifest(text)
+    path.chmod(0o600)
+    before = path.read_bytes()
+    (cli.folder / "link.json").symlink_to(path)
+    errors = cli.run(program="example_rms_norm", LATHE_RECORD="link.json").stderr
+    assert warning in errors and bool(warning) == bool(errors) == (path.read_bytes() == before)
+    assert path.stat().st_mode & 0o777 == 0o600 and (cli.folder / "link.json").is_symlink()
+    if not warning:
+        assert b"4096" in path.read_bytes()
+        assert cli.report("warmup", path, "--target", "sm_90")["cached"] > 0
+
+
 def tuning_with(**changes):
     entry = {"target": "sm_90", "problem": MHC | {"tokens": 8}, "config": TUNED}
     return json.dumps({"version": 1, "entries": [entry | changes]}, indent=1)
@@ -162,6 +188,26 @@ def test_tune_writes_a_file_that_is_read(cli):
     assert [entry["problem"]["rows"] for entry in entries] == [1, 3]
     assert all(0 < entry["us"] <= entry["planner_us"] for entry in entries)
     assert cli.run("doctor", LATHE_TUNING="tuning.json").stderr == ""
+
+
+def test_tune_replaces_a_file_whole_or_not_at_all(cli):
+    cli.emulate()
+    path = cli.folder / "tuning.json"
+    path.write_text(tuning_with())
+    path.chmod(0o640)
+    (cli.folder / "link.json").symlink_to(path)
+    # It has nothing to time, so the output is the only file that is written.
+    words = ("tune", cli.manifest(EXAMPLE | {"batch_invariant": True}), "-o", "link.json")
+
+    def fill_the_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16, 16))
+
+    assert "File too large" in cli.run(*words, code=1, prepare=fill_the_disk).stderr
+    assert path.read_text() == tuning_with() and not [*cli.folder.glob("*.tmp")]
+    cli.run(*words)
+    assert json.loads(path.read_text())["entries"] == [] and path.stat().st_mode & 0o777 == 0o640
+    assert "no plain file" in cli.run(*words[:-1], ".", code=2).stderr
 
 
 def template_report(cli, code=0, **changes):

@@ -90,9 +90,14 @@ void BeamRun::reset(int slot, SearchOptions options, int prompt_length) {
   args.diversity_rate = diversity.view(1);
   args.prompt_lengths = prompt.view(1);
   args.without_pool = !options.pooled;
+  args.indirection = indirection.view();
+  // A caller from before the field existed passes a shorter struct.
+  if (!clears_table) args.struct_size = offsetof(lathe_beam_reset_args, indirection);
   require_ok(lathe_beam_reset(shared_context(), &args, nullptr));
   state.download();
   if (slot < 0 || slot >= given.slots) return;
+  for (int beam = 0; clears_table && beam < given.beams; ++beam)
+    std::ranges::fill(table_[slot * given.beams + beam], 0);
   options.beams = given.beams;
   options.max_steps = std::clamp(options.max_steps, 1, given.max_length);
   searches_[slot] = beam::ReferenceSearch{options};

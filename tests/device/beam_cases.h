@@ -49,6 +49,7 @@ class BeamRun {
   const beam::ReferenceSearch& search(int slot) const { return *searches_.at(slot); }
 
   const BeamCase given;
+  bool clears_table = false;  // whether `reset` is given the indirection table
   std::function<void(const lathe_beam_step_args&)> launch;
   Array state, logits, bias, tokens, parents, log_probs, cums, done, indirection;
 

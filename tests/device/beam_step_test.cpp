@@ -133,6 +133,7 @@ TEST_CASE("beam: sums stay fp32 over hundreds of fp16 steps", "[beam]") {
 
 TEST_CASE("beam: requests join, stop and leave, beside slots that are out of range", "[beam]") {
   BeamRun run({.logits = {.shape = favour_ends}, .slots = 4});
+  run.clears_table = GENERATE(false, true);
   run.reset(3, {.max_steps = 1000, .ends = {7, 7, -5, 1500, 1 << 30}});
   run.reset(4, {});
   run.reset(-1, {});
@@ -195,6 +196,7 @@ TEST_CASE("beam: bad arguments are named, and nothing is written", "[beam]") {
   refuses("bias must have the shape [1500]",
           [](auto& a) { a.bias = lathe_vector(a.logits.data, LATHE_FP32, 9); });
   refuses("bias_place must be", [](auto& a) { a.bias_place = 2; });
+  refuses("bias_place needs bias", [](auto& a) { a.bias_place = LATHE_BIAS_AFTER_SOFTMAX; });
   refuses("indirection must have the shape [3, 4, 15]",
           [](auto& a) { a.indirection.shape[0] = 2; });
   refuses("workspace must have", [](auto& a) { a.workspace_bytes -= 1; });

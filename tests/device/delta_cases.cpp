@@ -230,6 +230,19 @@ void RuleRun::run_and_check() {
   CHECK(repeats);
 }
 
+RuleCase prefill(const delta::RuleShape& shape, const Sequencing& layout) {
+  return {.shape = shape, .sequencing = layout, .prefill = true, .decay = 0.005};
+}
+
+std::vector<std::string> prefill_paths() {
+  const std::string portable = "wgmma=0,groups=1,helpers=1,split=1,ahead=1,prepared=";
+  if (!current_device().architecture->has_warp_groups()) {
+    return {portable + "0,ahead=0,stages=1", portable + "1,ahead=0,stages=1"};
+  }
+  return {"groups=2,helpers=1,split=1,ahead=1,prepared=1",
+          "groups=2,helpers=2,split=1,ahead=1,prepared=0", portable + "0", portable + "1"};
+}
+
 ConvRun::ConvRun(const ConvCase& wanted)
     : given(wanted),
       columns_(std::max(given.columns, given.shape.window())),

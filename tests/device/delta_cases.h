@@ -172,6 +172,11 @@ class RuleRun {
   std::optional<Array> workspace_;
 };
 
+RuleCase prefill(const delta::RuleShape& shape, const Sequencing& layout);
+
+// The configs for few sequences, for many, and for other cards.
+std::vector<std::string> prefill_paths();
+
 struct ConvCase {
   delta::ConvShape shape{72, 4, DType::bf16, DType::bf16, DType::bf16, DType::bf16, 1};
   Sequencing sequencing = {};

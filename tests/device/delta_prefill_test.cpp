@@ -14,20 +14,6 @@ namespace {
 constexpr RuleShape kSmall{1, 1, 2, 32, 48, DType::bf16, DType::f32};
 constexpr RuleShape kUsual{1, 1, 1, 128, 128, DType::bf16, DType::f32};
 
-RuleCase prefill(const RuleShape& shape, const Sequencing& layout) {
-  return {.shape = shape, .sequencing = layout, .prefill = true, .decay = 0.005};
-}
-
-// Those for few sequences, for many, and for other cards.
-std::vector<std::string> main_paths() {
-  const std::string portable = "wgmma=0,groups=1,helpers=1,split=1,ahead=1,prepared=";
-  if (!current_device().architecture->has_warp_groups()) {
-    return {portable + "0,ahead=0,stages=1", portable + "1,ahead=0,stages=1"};
-  }
-  return {"groups=2,helpers=1,split=1,ahead=1,prepared=1",
-          "groups=2,helpers=2,split=1,ahead=1,prepared=0", portable + "0", portable + "1"};
-}
-
 void set_lengths(RuleRun& run, const Values& starts) {
   for (std::size_t i = 0; i < starts.size(); ++i)
     run.sequences.cu_seqlens.array.set_row(static_cast<std::int64_t>(i), {starts[i]});
@@ -48,7 +34,7 @@ TEST_CASE("prefill: every way to give states", "[prefill]") {
 }
 
 TEST_CASE("prefill: lengths around a chunk's edges", "[prefill]") {
-  for (const std::string& config : main_paths()) {
+  for (const std::string& config : prefill_paths()) {
     RuleCase given = prefill(kUsual, {{1, 63, 64, 65, 111, 192}});
     given.config = config;
     given.l2norm = config.find("prepared=1") != std::string::npos;
@@ -121,7 +107,7 @@ TEST_CASE("prefill: repeated keys", "[prefill]") {
                                                                       {-3e-4, 0.9, 1},
                                                                       {0, 0.77, 1},
                                                                       {-1e-4, .93, 2}}));
-  for (const std::string& config : main_paths()) {
+  for (const std::string& config : prefill_paths()) {
     RuleCase given = prefill(kUsual, {{192}, Axes::packed, States::final_only});
     given.config = config;
     RuleRun run(given);
@@ -182,7 +168,7 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   for (const int length : lengths)
     given.checkpoint_starts.push_back(given.checkpoint_starts.back() + std::floor(length / 512.0));
   const int prepared = GENERATE(0, 1);
-  given.config = shape.value_dim > 64 ? main_paths()[prepared]
+  given.config = shape.value_dim > 64 ? prefill_paths()[prepared]
                                       : concat("split=1,helpers=1,ahead=1,prepared=", prepared);
   RuleRun run(given);
   // Weak writes, so that the first state still counts at the end.
@@ -210,7 +196,7 @@ TEST_CASE("prefill: two blocks share each of the longest sequences, with the sam
       shape, {{70, 200, 0, 250, 3}, Axes::packed, States::pool, 0, 5, {{3}, {0}, {1}, {-1}, {2}}});
   given.checkpoint_interval = 64;
   given.checkpoint_starts = {0, 1, 4, 4, 7, 7};
-  given.config = main_paths()[GENERATE(0, 1)] + GENERATE(",stages=2", ",stages=1");
+  given.config = prefill_paths()[GENERATE(0, 1)] + GENERATE(",stages=2", ",stages=1");
   RuleRun run(given);
   const auto bits_with = [&](const char* knob, int segments) {
     run.config = given.config + knob;

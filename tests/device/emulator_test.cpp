@@ -92,6 +92,9 @@ TEST_CASE("emulator: deadlocks and broken protocols are faults", "[emulator]") {
   CHECK_CONTAINS(
       fault_of(start + meet + send + "expect_bytes(barrier, 8); wait_for_phase(barrier, 0);", pair),
       "deadlock at wait_for_phase");
+  const std::string sent = start + meet + send + "expect_bytes(barrier, 4);";
+  CHECK_CONTAINS(fault_of(sent + "wait_for_phase(barrier, 0);", pair), "needs wait_for_messages");
+  CHECK(fault_of(sent + "wait_for_messages(barrier, 0);", pair) == "no fault");
 }
 
 TEST_CASE("emulator: a launch past the device's limits is refused", "[emulator]") {

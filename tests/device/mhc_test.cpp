@@ -1,5 +1,6 @@
 #include <cmath>
 #include <functional>
+#include <numeric>
 
 #include "tests/device/mhc_cases.h"
 #include "tests/support/backend.h"
@@ -96,6 +97,26 @@ TEST_CASE("mhc: one cache serves cards with and without room for clusters of 16"
   CHECK((serving.log().find(fallback) != std::string::npos) == (card.sm_count < 16));
 }
 
+TEST_CASE("mhc: one cache serves any card with a larger card's tuning file", "[mhc]") {
+  if (skip_without_emulator("mhc: a larger card's tuning file")) return;
+  const Scratch folder;
+  const std::string path = folder / "tuning.json";
+  write_text(path, R"({"version": 1, "entries": [{"target": "sm_90",
+    "problem": {"op": "mhc_fused", "hidden": 2048, "dtype": "bf16", "tokens": 3},
+    "config": "single=1,fma=0,splits=16"}]})");
+  const std::string used = folder / "used.json";
+  lathe_context_options options{};
+  options.struct_size = sizeof(options);
+  options.tuning = path.c_str();
+  options.record = used.c_str();
+  MhcRun run({.shape = {Kind::fused, 2048, 4, DType::bf16}, .tokens = 3});
+  require_ok(lathe_context_create(&options, &run.context));
+  run.run_and_check();
+  lathe_context_destroy(run.context);
+  // The tuned entry, and the planner's too where the card has no room for that.
+  CHECK(Json::parse(read_text(used))["ops"].size() == (current_device().sm_count < 16 ? 2 : 1));
+}
+
 TEST_CASE("mhc: enough tiles that Sinkhorn runs more than once in a block", "[mhc]") {
   MhcRun run({.shape = {Kind::fused, 72, 4, DType::bf16}, .tokens = GENERATE(64, 65, 157, 1024)});
   for (const std::string& config : main_paths()) {
@@ -141,6 +162,49 @@ TEST_CASE("mhc: weights far outside the range of fp16", "[mhc]") {
   run.scale.set_row(0, {0.1 / size, 0.1 / size, 0.3 / size});
   run.config = main_paths()[0];
   run.run_and_check();
+}
+
+TEST_CASE("mhc: streams that cancel in one channel are normalised as their sum is", "[mhc]") {
+  MhcRun run({.shape = {GENERATE(Kind::pre, Kind::head), 72, 4, DType::bf16}, .tokens = 29});
+  // The first two streams get the same weight, which does not depend on the token.
+  Values base = run.base.given(0);
+  base[1] = base[0];
+  run.base.set_row(0, base);
+  for (const int row : {0, 1}) run.fn.set_row(row, Values(std::size_t{4} * 72));
+  // Some tiles have no such token. At the largest sizes, the Gram matrix's sum can be negative.
+  for (int token = 0; token < run.given.tokens; token += token == 6 ? 11 : 1) {
+    for (const int stream : {0, 1}) {
+      Values values = run.residual.given(4 * token + stream);
+      values[2 * token] = std::pow(10, token % 7 + 1) * (stream == 0 ? 1 : -1);
+      run.residual.set_row(4 * token + stream, values);
+    }
+  }
+  for (const std::string& config : main_paths()) {
+    CAPTURE(config);
+    run.config = config + ",tile=1024";
+    const auto outputs = [&](bool normalised) {
+      run.upload();
+      lathe_mhc_args args = run.args();
+      if (!normalised) args.weight = {};
+      require_ok(run.launch(args));
+      run.download();
+      std::vector<Values> rows(run.given.tokens);
+      for (int token = 0; token < run.given.tokens; ++token) rows[token] = run.out.result(token);
+      return rows;
+    };
+    const std::vector<Values> got = outputs(true);
+    const std::vector<Values> plain = outputs(false);
+    for (int token = 0; token < run.given.tokens; ++token) {
+      Values exact = plain[token];
+      const double squares = std::inner_product(exact.begin(), exact.end(), exact.begin(), 0.0);
+      const double factor = 1 / std::sqrt(squares / 72 + run.given.options.norm_eps);
+      for (int i = 0; i < 72; ++i) exact[i] *= factor * run.weight.given(0)[i];
+      for (int i = 0; i < 72; ++i) {
+        CAPTURE(token, i);
+        REQUIRE(std::abs(got[token][i] - exact[i]) <= 0x1p-7 * std::abs(exact[i]));
+      }
+    }
+  }
 }
 
 TEST_CASE("mhc: logits far apart, and a token of zeros", "[mhc]") {

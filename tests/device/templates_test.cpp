@@ -83,6 +83,24 @@ TEST_CASE("templates: compiled once, cached, and mended by the miss's manifest",
   CHECK(serving.counters().compiles == 0);
 }
 
+TEST_CASE("templates: static and dynamic shared memory count together", "[templates]") {
+  if (skip_without_gpu("templates: static shared memory")) return;
+  Example example;
+  example.source = R"(#include "my/scale.h"
+    extern "C" __global__ void fill(float* out) {
+      __shared__ volatile float fixed[4096];
+      extern __shared__ volatile float dynamic[];
+      fixed[4095 - threadIdx.x] = scaled(threadIdx.x + N);
+      dynamic[10239 - threadIdx.x] = (WIDE >> 40) + 1;
+      out[threadIdx.x] = fixed[4095 - threadIdx.x] + dynamic[10239 - threadIdx.x];
+    })";
+  const Context context("");
+  example.run(context, 40 * 1024);
+  const int most = current_device().architecture->max_shared_bytes;
+  example.run(context, most - 16384);
+  CHECK_THROWS_WITH(example.run(context, most - 16383), Catch::Contains("16384 static"));
+}
+
 TEST_CASE("templates: errors name their cause, and constants cannot add code", "[templates]") {
   const Context context("");
   const auto fails = [&](lathe_status status, const char* message,

@@ -108,6 +108,14 @@ CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
   return runs_on(*kernel, *current_context()) ? CUDA_SUCCESS : CUDA_ERROR_NO_BINARY_FOR_GPU;
 }
 
+// Emulated kernels have no static shared memory.
+CUresult cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel /*kernel*/,
+                              CUdevice /*device*/) {
+  LATHE_ENTER();
+  *value = 0;
+  return attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
                               CUdevice device) {
   LATHE_ENTER();

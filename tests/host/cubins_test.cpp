@@ -90,7 +90,8 @@ TEST_CASE("a spill is reported", "[cubins]") {
       for (int i = 0; i < 100; ++i) data[i] = values[99 - i];
     })",
                                               jit::architecture_named("sm_90"));
-  const cache::Resources resources = jit::compile(jit::nvrtc(jit::kAnyDriver), source).resources;
+  const cache::Resources resources =
+      jit::compile(jit::nvrtc(jit::kAnyDriver, *source.architecture), source).resources;
   CHECK(resources.registers == 32);
   CHECK(resources.spill_bytes > 0);
   CHECK(resources.stack_bytes > 0);

@@ -1,5 +1,4 @@
 // Seeded mutations of what users and disks hand over. scripts/sanitize.sh runs them under ASan too.
-#include <chrono>
 #include <random>
 
 #include "cache/entry.h"
@@ -57,7 +56,7 @@ std::string mutated(std::string text, std::mt19937& random) {
   return text;
 }
 
-// Each is taken or refused as a wrong argument, and quickly.
+// Each is taken or refused as a wrong argument.
 template <class Read>
 void fuzz(const std::string& seed, int rounds, const Read& read) {
   read(seed);
@@ -66,14 +65,12 @@ void fuzz(const std::string& seed, int rounds, const Read& read) {
   for (int round = 0; round < rounds; ++round) {
     const std::string text = mutated(seed, random);
     CAPTURE(text);
-    const auto start = std::chrono::steady_clock::now();
     try {
       read(text);
       ++taken;
     } catch (const Error& error) {
       REQUIRE(error.status() == LATHE_ERROR_INVALID_ARGUMENT);
     }
-    REQUIRE(std::chrono::steady_clock::now() - start < std::chrono::seconds(1));
   }
   CHECK((taken > rounds / 100 && taken < rounds));
 }

@@ -9,6 +9,7 @@
 
 #include "jit/compiler.h"
 #include "jit/error.h"
+#include "ops/user/template.h"
 #include "tests/support/catch.h"
 #include "tests/support/scratch.h"
 
@@ -19,8 +20,9 @@ namespace {
 
 cache::Entry compile(
     const std::string& text = "extern \"C\" __global__ void k(int* p) { *p = 1; }") {
-  return jit::compile(jit::nvrtc(jit::kAnyDriver),
-                      jit::make_source("test", "k", text, jit::architecture_named("sm_90")));
+  const jit::Architecture& hopper = jit::architecture_named("sm_90");
+  return jit::compile(jit::nvrtc(jit::kAnyDriver, hopper),
+                      jit::make_source("test", "k", text, hopper));
 }
 
 std::string failure_of(const std::string& text) {
@@ -57,6 +59,59 @@ TEST_CASE("the first compile keeps signal flags and the stack limit", "[.][first
   ::getrlimit(RLIMIT_STACK, &after);
   CHECK(after.rlim_cur == before.rlim_cur);
   CHECK(read_text("/proc/self/maps").find("libcuda.so") == std::string::npos);
+}
+
+// Hidden likewise. The source keeps the parser busy, which is when NVRTC would have the signals.
+TEST_CASE("the application's handlers are in place for most of the first compile", "[.][signals]") {
+  const auto mine = +[](int) {};
+  std::signal(SIGTERM, mine);
+  std::string text = "extern \"C\" __global__ void k(int*) {}\n";
+  for (int i = 0; i < 200000; ++i) text += concat("constexpr int x", i, " = 1;\n");
+  jit::nvrtc(jit::kAnyDriver, jit::architecture_named("sm_90"));
+  const auto used = [] {
+    rusage usage{};
+    ::getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+  };
+  // Memory tells how far the compile has come, whatever the machine's load.
+  const long at_start = used();
+  long last_without = at_start;
+  auto compiling = std::async(std::launch::async, [&] { compile(text); });
+  while (compiling.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
+    const long so_far = used();
+    struct sigaction now {};
+    ::sigaction(SIGTERM, nullptr, &now);
+    if (now.sa_handler != mine) last_without = so_far;
+  }
+  compiling.get();
+  CHECK(2 * (last_without - at_start) < used() - at_start);
+}
+
+TEST_CASE("a template cannot include a file from the disk", "[nvrtc]") {
+  const Scratch folder;
+  const std::string path = folder / "outside.h";
+  write_text(path, "");
+  const auto outcome = [](const std::string& start, std::vector<lathe_header> headers = {}) {
+    const std::string text = start + "\nextern \"C\" __global__ void k(int*) {}";
+    const user::Template given(
+        {sizeof(lathe_template), text.c_str(), "k", headers.data(), headers.size(), nullptr, 0});
+    const jit::Architecture& hopper = jit::architecture_named("sm_90");
+    try {
+      return jit::compile(jit::nvrtc(jit::kAnyDriver, hopper), given.source(hopper)).name;
+    } catch (const Error& error) {
+      return std::string(error.what());
+    }
+  };
+  const std::string quoted = concat("#include \"", path, "\"");
+  for (const std::string& start : {quoted, concat("# include /* it */ <", path, ">"),
+                                   concat("#define NAME \"", path, "\"\n#include NAME"),
+                                   concat("#define TEXT(x) #x\n#include TEXT(", path, ")")}) {
+    CHECK_CONTAINS(outcome(start), "files are not read");
+  }
+  CHECK_CONTAINS(outcome("#include <inner.h>", {{"inner.h", quoted.c_str()}}),
+                 "files are not read");
+  CHECK(outcome(quoted, {{path.c_str(), ""}}) == "k");
+  CHECK(outcome(concat("#if 0\n", quoted, "\n#endif\n// <b>bold</b> f(/*x=*/1)")) == "k");
 }
 
 TEST_CASE("a compile error carries the compiler's log", "[nvrtc]") {
@@ -100,7 +155,7 @@ TEST_CASE("a child forked during another thread's compile can compile", "[nvrtc]
     const pid_t child = ::fork();
     if (child == 0) {
       std::signal(SIGALRM, SIG_DFL);
-      ::alarm(20);
+      ::alarm(600);  // only so that a hang ends
       ::_exit(compile().binary.empty() ? 1 : 0);
     }
     int status = -1;

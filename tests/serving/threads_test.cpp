@@ -10,8 +10,8 @@
 
 #include "cache/inventory.h"
 #include "jit/text.h"
-#include "ops/common/record.h"
 #include "ops/tooling/manifest.h"
+#include "ops/tooling/record.h"
 #include "tests/serving/samples.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
@@ -158,8 +158,9 @@ TEST_CASE("contexts record into one file together, and a person's comment stays"
   on_threads([&](int thread) {
     jit::Runtime runtime(settings_with("", LATHE_JIT_ON, path.c_str()));
     for (int i = 0; i < 10; ++i)
-      ops::record(runtime, "ops",
-                  concat(R"({"op":"rms_norm","dtype":"bf16","hidden":)", 1 + i + 5 * thread, "}"));
+      tooling::record(
+          runtime, "ops",
+          concat(R"({"op":"rms_norm","dtype":"bf16","hidden":)", 1 + i + 5 * thread, "}"));
     return 0L;
   });
   const lathe_manifest file{path.c_str(), nullptr};

@@ -20,8 +20,9 @@ extern "C" __global__ void raw(u32* data) {
                                   waits ? "wait_for_prior_grid();\n" : "", body, "\n}\n");
   const jit::Device& device = current_device();
   const jit::Source source = jit::make_source("test", "raw", text, *device.architecture);
-  kernel_ = jit::load_kernel(jit::compile(jit::nvrtc(jit::driver().major()), source), device,
-                             geometry.cluster, geometry.shared_bytes);
+  kernel_ = jit::load_kernel(
+      jit::compile(jit::nvrtc(jit::driver().major(), *source.architecture), source), device,
+      geometry.cluster, geometry.shared_bytes);
 }
 
 void RawKernel::launch(void* data, CUstream stream) const {

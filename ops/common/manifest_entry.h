@@ -8,24 +8,21 @@
 
 namespace lathe::ops {
 
-// Adds the entry to the file's `list`, unless it is there. Failures are only warnings.
-void record(jit::Runtime& runtime, const char* list, const std::string& entry);
-
 // Calls load(). entry() gives the text, and is called only where that is needed.
 template <class Entry, class Load>
 void with_manifest_entry(jit::Runtime& runtime, const jit::DeviceScope& scope, const char* list,
                          const Entry& entry, const Load& load) {
-  const bool records = !runtime.binaries().settings().record.empty();
+  const jit::Runtime::Recorder record = runtime.recorder();
   try {
     load();
   } catch (const Error& error) {
     if (error.status() != LATHE_ERROR_NOT_CACHED) throw;
-    if (records) record(runtime, list, entry());
+    if (record != nullptr) record(runtime, list, entry());
     fail(error.status(), error.what(), ". Run lathe warmup --target ",
          scope.device().architecture->name, " on this manifest: {\"version\":1,\"", list, "\":[",
          entry(), "]}");
   }
-  if (records) record(runtime, list, entry());
+  if (record != nullptr) record(runtime, list, entry());
 }
 
 }  // namespace lathe::ops

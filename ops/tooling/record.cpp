@@ -1,4 +1,4 @@
-#include "ops/common/record.h"
+#include "ops/tooling/record.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -6,13 +6,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <chrono>
 #include <thread>
 
 #include "cache/files.h"
-#include "ops/common/json.h"
+#include "ops/tooling/manifest.h"
 
-namespace lathe::ops {
+namespace lathe::tooling {
 namespace {
 
 namespace fs = std::filesystem;
@@ -58,22 +59,17 @@ class FileLock {
   int file_ = -1;
 };
 
-// Discarded if it is no JSON.
-Unordered parsed(const std::string& text) {
-  const auto is_shallow = [](int depth, Unordered::parse_event_t /*event*/, Unordered& /*value*/) {
-    if (depth > kMaxNesting) throw std::runtime_error("it nests too deeply");
-    return true;
-  };
-  return Unordered::parse(text, is_shallow, false, true);
+bool reads_as(const std::string& text, const Unordered& wanted) {
+  try {
+    return Unordered(parse_document(text)) == wanted;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 // The text is added to, not written anew, so that a person's comments and layout stay.
 std::string with_entry(const std::string& text, const std::string& list, const std::string& entry) {
-  Unordered wanted = parsed(text);
-  if (!wanted.is_object() || wanted.value("version", Unordered()) != 1 ||
-      !wanted.value(list, Unordered::array()).is_array()) {
-    throw std::runtime_error("it is no manifest of version 1 in UTF-8");
-  }
+  Unordered wanted(parse_document(text));
   const bool has_list = wanted.contains(list);
   Unordered& entries = wanted[list];
   if (std::ranges::count(entries, Unordered::parse(entry)) > 0) return text;
@@ -84,14 +80,18 @@ std::string with_entry(const std::string& text, const std::string& list, const s
   // The right place is the one that gives the wanted document. Others may be in comments or
   // strings.
   const std::string landmark = has_list ? "\"" + list + "\"" : "{";
-  std::size_t at = text.find(landmark);
+  std::string lower = text;
+  for (char& letter : lower)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  std::size_t at = lower.find(landmark);
   for (int tries = 0; tries < 16 && at != std::string::npos;
-       ++tries, at = text.find(landmark, at + 1)) {
+       ++tries, at = lower.find(landmark, at + 1)) {
     std::string result = text;
     result.insert((has_list ? text.find('[', at) : at) + 1, added);
-    if (parsed(result) == wanted) return result;
+    if (result.size() > kMaxDocumentBytes) reject("it would be larger than 1 MiB");
+    if (reads_as(result, wanted)) return result;
   }
-  throw std::runtime_error("there is no place for an entry in it");
+  reject("there is no place for an entry in it; is it saved as UTF-8?");
 }
 
 }  // namespace
@@ -106,15 +106,17 @@ void record(jit::Runtime& runtime, const char* list, const std::string& entry) {
       throw std::runtime_error("it is no plain file");
     cache::make_directories(path.parent_path(), fs::perms::all);
     const FileLock lock(path);
-    const std::string before = cache::read_file(path, kMaxDocumentBytes);
-    const std::string after = with_entry(
-        before.empty() ? "{\n  \"version\": 1,\n  \"ops\": []\n}\n" : before, list, entry);
-    if (after.size() > kMaxDocumentBytes) throw std::runtime_error("it would be larger than 1 MiB");
-    if (after != before) cache::write_file_atomically(path, after);
+    std::string before = read_document({path.c_str(), nullptr});
+    if (before.empty()) before = "{\n  \"version\": 1,\n  \"ops\": []\n}\n";
+    at_place("it is no manifest", [&] { check_manifest(before, named.parent_path()); });
+    const std::string after = with_entry(before, list, entry);
+    if (after == before) return;
+    at_place("with one more entry", [&] { check_manifest(after, named.parent_path()); });
+    cache::write_file_atomically(path, after);
   } catch (const std::runtime_error& error) {
     runtime.binaries().log(LATHE_LOG_WARNING,
                            concat("cannot record in ", named.string(), ": ", error.what()));
   }
 }
 
-}  // namespace lathe::ops
+}  // namespace lathe::tooling

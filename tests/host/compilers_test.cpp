@@ -1,0 +1,58 @@
+// Other releases of NVRTC, which scripts/setup.sh installs. Each test needs a process of its own,
+// with LATHE_NVRTC_LIBRARY naming one of them.
+#include <cstdlib>
+#include <set>
+
+#include "jit/compiler.h"
+#include "jit/text.h"
+#include "ops/common/op.h"
+#include "ops/tooling/floor.h"
+#include "tests/support/catch.h"
+#include "tests/support/context.h"
+#include "tests/support/scratch.h"
+
+using namespace lathe;
+using namespace lathe::test;
+
+TEST_CASE("every template compiles", "[.][every_template]") {
+  const Json every_op = Json::parse(R"([
+    {"op": ["layer_norm", "rms_norm_backward"], "hidden": 131072, "dtype": "bf16", "residual": true},
+    {"op": ["rms_norm", "layer_norm_backward"], "hidden": 100, "dtype": "fp16"},
+    {"op": ["gated_delta_decode", "gated_delta_prefill"], "key_heads": 16, "value_heads": 32,
+     "key_dim": 128, "value_dim": 128, "dtype": "bf16"},
+    {"op": "causal_conv1d", "channels": 8192, "dtype": "bf16", "silu": true},
+    {"op": ["mhc_fused", "mhc_post"], "hidden": 4096, "dtype": "bf16"},
+    {"op": ["mhc_pre", "mhc_head"], "hidden": 64, "dtype": "fp16"},
+    {"op": "beam_step", "vocabulary": 50257, "beams": 4, "dtype": "fp16", "bias_place": "after"},
+    {"op": "log_softmax_topk", "vocabulary": 50257, "k": 4, "dtype": "fp32"}])");
+  const Scratch folder;
+  // Between them, these take both sides of every branch on the architecture.
+  const Json report = Context(folder.path()).warm_up(every_op, {"sm_80", "sm_90"});
+  std::set<std::string> compiled;
+  for (const Json& entry : report["entries"]) {
+    INFO(entry.dump());
+    CHECK(entry["status"] == "compiled");
+    compiled.insert(entry["op"].get<std::string>());
+  }
+  for (const ops::Op& op : ops::registry()) {
+    INFO(op.name);
+    CHECK(compiled.contains(op.name));
+  }
+  const jit::Architecture& hopper = jit::architecture_named("sm_90");
+  const jit::Kernel floor = tooling::floor_launch(tooling::floor_configs(true).front(), 1).kernel;
+  CHECK(!jit::compile(jit::nvrtc(jit::kAnyDriver, hopper), jit::render(floor, hopper))
+             .binary.empty());
+}
+
+TEST_CASE("of several NVRTCs, each target gets the first that knows it", "[.][nvrtc_choice]") {
+  jit::add_nvrtc_path(environment("LATHE_NVRTC_LIBRARY"));
+  ::unsetenv("LATHE_NVRTC_LIBRARY");  // NOLINT(concurrency-mt-unsafe): there is one thread
+  const auto chosen = [](const char* target) {
+    const jit::Architecture& architecture = jit::architecture_named(target);
+    const jit::Source source =
+        jit::make_source("test", "k", "extern \"C\" __global__ void k() {}", architecture);
+    return jit::compile(jit::nvrtc(jit::kAnyDriver, architecture), source).compiler.text();
+  };
+  CHECK(chosen("sm_120") != "12.4");
+  CHECK(chosen("sm_90") == "12.4");
+}
