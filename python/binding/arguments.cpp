@@ -1,7 +1,6 @@
 #include "python/binding/arguments.h"
 
-#include <algorithm>
-#include <climits>
+#include <utility>
 
 namespace lathe::python {
 namespace {
@@ -22,7 +21,11 @@ void require_number(bool failed, const char* op, const char* name, const char* k
 int32_t integer_of(const char* op, const char* name, PyObject* value) {
   const long number = PyLong_AsLong(value);
   require_number(number == -1, op, name, "an int");
-  return static_cast<int32_t>(std::clamp<long>(number, INT_MIN, INT_MAX));
+  if (!std::in_range<int32_t>(number)) {
+    raise(LATHE_ERROR_INVALID_ARGUMENT,
+          std::string(op) + ": " + name + " must fit in 32 bits, got " + std::to_string(number));
+  }
+  return static_cast<int32_t>(number);
 }
 
 void set_field(const char* op, const Field& field, PyObject* value, void* member, Arrays& arrays) {
@@ -34,7 +37,8 @@ void set_field(const char* op, const Field& field, PyObject* value, void* member
   } else if (value == Py_None) {
     return;
   } else if (field.kind == Field::Kind::tensor || field.kind == Field::Kind::output) {
-    arrays.view(field.name, value, *static_cast<lathe_tensor*>(member));
+    arrays.view(field.name, value, *static_cast<lathe_tensor*>(member),
+                field.kind == Field::Kind::output ? Use::write : Use::read);
   } else if (field.kind == Field::Kind::text) {
     *static_cast<const char**>(member) = text_of(value);
   } else {

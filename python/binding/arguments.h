@@ -8,7 +8,6 @@
 
 namespace lathe::python {
 
-// It saturates.
 int32_t integer_of(const char* op, const char* name, PyObject* value);
 
 void set_field(const char* op, const Field& field, PyObject* value, void* member, Arrays& arrays);
@@ -55,13 +54,8 @@ struct Arguments {
 
   template <class Function>
   void pass_to(const Function& function) const {
-    call_without_gil([&](lathe_context* held) {
-      // A framework's default stream is that of the arrays' GPU, whichever one is current.
-      const int32_t before = lathe_use_device(arrays.device());
-      const lathe_status status = function(held, &args, arrays.stream());
-      lathe_use_device(before);
-      return status;
-    });
+    arrays.call_on_stream(
+        [&](lathe_context* held, lathe_stream stream) { return function(held, &args, stream); });
   }
 
   Arrays arrays;

@@ -3,39 +3,6 @@
 namespace lathe::python {
 namespace {
 
-// The table of C functions that DLPack 1.3 lets an array type offer, to spare a Python call for
-// each array. Distributions still ship headers from before it.
-struct ExchangeTable {
-  std::uint32_t major;
-  std::uint32_t minor;
-  const ExchangeTable* older;
-  void* allocate;
-  void* export_owning;
-  void* import_owning;
-  int (*view)(void* array, DLTensor* tensor);
-  int (*current_stream)(DLDeviceType type, std::int32_t ordinal, void** stream);
-};
-
-const ExchangeTable* look_up_table(PyObject* type) {
-  const Reference capsule(PyObject_GetAttrString(type, "__dlpack_c_exchange_api__"));
-  const auto* table = static_cast<const ExchangeTable*>(
-      capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
-  PyErr_Clear();
-  while (table != nullptr && table->major != 1) table = table->older;
-  return table != nullptr && table->view != nullptr ? table : nullptr;
-}
-
-// A program has few array types. Those remembered are kept alive, so their addresses stay theirs.
-const ExchangeTable* table_of(PyObject* array) {
-  static std::array<std::pair<PyObject*, const ExchangeTable*>, 8> known{};
-  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(array));
-  for (auto& entry : known) {
-    if (entry.first == nullptr) entry = {Py_NewRef(type), look_up_table(type)};
-    if (entry.first == type) return entry.second;
-  }
-  return look_up_table(type);
-}
-
 std::string take_error_text() {
   PyObject* type = nullptr;
   PyObject* value = nullptr;
@@ -53,8 +20,8 @@ std::string dtype_name(DLDataType dtype) {
 
 }  // namespace
 
-Arrays::Arrays(const char* op, PyObject* stream) : op_(op), knows_stream_(stream != Py_None) {
-  if (!knows_stream_) return;
+Arrays::Arrays(const char* op, PyObject* stream) : op_(op), is_stream_given_(stream != Py_None) {
+  if (!is_stream_given_) return;
   if (!PyLong_Check(stream)) refuse("stream", "must be a CUDA stream's handle, as an int");
   stream_ = PyLong_AsVoidPtr(stream);
   if (PyErr_Occurred() != nullptr) refuse("stream", take_error_text());
@@ -80,18 +47,50 @@ void Arrays::check_device(const char* name, int type, int ordinal) {
   }
 }
 
-DLTensor Arrays::describe(const char* name, PyObject* array) {
-  const ExchangeTable* table = table_of(array);
-  if (table == nullptr) return describe_by_capsule(name, array);
+void Arrays::check_flags(const char* name, const VersionedTensor& exported) const {
+  if ((exported.flags & VersionedTensor::kReadOnly) != 0)
+    refuse(name, "is read-only, so it cannot be written");
+  if ((exported.flags & VersionedTensor::kCopied) != 0)
+    refuse(name, "is exported as a copy, so it cannot be written");
+}
+
+DLTensor Arrays::describe(const char* name, PyObject* array, Use use) {
+  const ArrayType& type = type_of(array);
+  if (use == Use::write && type.is_immutable)
+    refuse(name, "is an immutable array, so it cannot be written");
+  if (type.is_negated &&
+      own(PyObject_CallFunctionObjArgs(type.is_negated.get(), array, nullptr)).get() == Py_True) {
+    refuse(name, "has its negative bit set; pass its resolve_neg()");
+  }
+  return type.table == nullptr ? describe_by_capsule(name, array, use)
+                               : describe_by_table(name, array, type, use);
+}
+
+DLTensor Arrays::describe_by_table(const char* name, PyObject* array, const ArrayType& type,
+                                   Use use) {
+  const ExchangeTable& table = *type.table;
   DLTensor tensor{};
-  if (table->view(array, &tensor) != 0) refuse(name, "cannot be viewed: " + take_error_text());
+  if (table.view(array, &tensor) != 0) refuse(name, "cannot be viewed: " + take_error_text());
+  const bool is_first = device_ < 0;
   check_device(name, tensor.device.device_type, tensor.device.device_id);
-  if (!knows_stream_ && table->current_stream(kDLCUDA, device_, &stream_) != 0) throw Raised{};
-  knows_stream_ = true;
+  // A view has no flags. PyTorch, which has no read-only tensors, is spared the export.
+  if (use == Use::write && !type.is_negated) {
+    VersionedTensor* exported = nullptr;
+    if (table.export_owning(array, &exported) != 0) throw Raised{};
+    const VersionedTensor seen = *exported;
+    if (seen.release != nullptr) seen.release(exported);
+    check_flags(name, seen);
+  }
+  if (is_first) {
+    void* current = nullptr;
+    if (table.current_stream(kDLCUDA, device_, &current) != 0) throw Raised{};
+    if (!is_stream_given_) stream_ = current;
+    is_on_current_stream_ = stream_ == current;
+  }
   return tensor;
 }
 
-DLTensor Arrays::describe_by_capsule(const char* name, PyObject* array) {
+DLTensor Arrays::describe_by_capsule(const char* name, PyObject* array, Use use) {
   const Reference place(PyObject_CallMethod(array, "__dlpack_device__", nullptr));
   int type = 0;
   int ordinal = 0;
@@ -99,20 +98,36 @@ DLTensor Arrays::describe_by_capsule(const char* name, PyObject* array) {
     refuse(name, "must be a tensor or another DLPack array: " + take_error_text());
   }
   check_device(name, type, ordinal);
-  knows_stream_ = true;
   // Its framework makes this stream wait for the array. DLPack calls the default stream 1.
   const Reference keywords = own(Py_BuildValue(
-      "{sK}", "stream", stream_ == nullptr ? 1ULL : reinterpret_cast<std::uintptr_t>(stream_)));
+      "{sKs(ii)}", "stream", stream_ == nullptr ? 1ULL : reinterpret_cast<std::uintptr_t>(stream_),
+      "max_version", 1, 0));
   const Reference exporter = own(PyObject_GetAttrString(array, "__dlpack__"));
+  const Reference nothing = own(PyTuple_New(0));
   Reference& capsule = capsules_.at(capsule_count_++);
-  capsule.reset(PyObject_Call(exporter.get(), own(PyTuple_New(0)).get(), keywords.get()));
+  capsule.reset(PyObject_Call(exporter.get(), nothing.get(), keywords.get()));
+  // This is how DLPack tells an exporter from before 1.0.
+  if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError) != 0) {
+    PyErr_Clear();
+    PyDict_DelItemString(keywords.get(), "max_version");
+    capsule.reset(PyObject_Call(exporter.get(), nothing.get(), keywords.get()));
+  }
+  constexpr const char* kVersioned = "dltensor_versioned";
+  if (capsule && PyCapsule_IsValid(capsule.get(), kVersioned) != 0) {
+    const auto& exported =
+        *static_cast<VersionedTensor*>(PyCapsule_GetPointer(capsule.get(), kVersioned));
+    if (exported.major != 1)
+      refuse(name, "has DLPack " + std::to_string(exported.major) + ", not 1");
+    if (use == Use::write) check_flags(name, exported);
+    return exported.tensor;
+  }
   const void* managed = capsule ? PyCapsule_GetPointer(capsule.get(), "dltensor") : nullptr;
   if (managed == nullptr) refuse(name, "cannot be viewed: " + take_error_text());
   return static_cast<const DLManagedTensor*>(managed)->dl_tensor;
 }
 
-void Arrays::view(const char* name, PyObject* array, lathe_tensor& tensor) {
-  const DLTensor source = describe(name, array);
+void Arrays::view(const char* name, PyObject* array, lathe_tensor& tensor, Use use) {
+  const DLTensor source = describe(name, array, use);
   if (lathe_dtype_from_dlpack(source.dtype) == LATHE_DTYPE_NONE) {
     refuse(name, "has the dtype " + dtype_name(source.dtype) + ", which lathe does not support");
   }
@@ -120,7 +135,7 @@ void Arrays::view(const char* name, PyObject* array, lathe_tensor& tensor) {
 }
 
 void Arrays::view_bytes(const char* name, PyObject* array, void*& data, std::size_t& bytes) {
-  const DLTensor source = describe(name, array);
+  const DLTensor source = describe(name, array, Use::write);
   if (source.ndim != 1 ||
       (source.strides != nullptr && source.shape[0] > 1 && source.strides[0] != 1)) {
     refuse(name, "must have one axis, and be contiguous");

@@ -3,10 +3,11 @@
 
 #include <array>
 
-#include "lathe/dlpack.h"
-#include "python/binding/module.h"
+#include "python/binding/array_type.h"
 
 namespace lathe::python {
+
+enum class Use { read, write };
 
 class Arrays {
  public:
@@ -14,21 +15,37 @@ class Arrays {
   Arrays(const char* op, PyObject* stream);
 
   // The view is good while this object lives. All arrays must be on one GPU.
-  void view(const char* name, PyObject* array, lathe_tensor& tensor);
+  void view(const char* name, PyObject* array, lathe_tensor& tensor, Use use);
   void view_bytes(const char* name, PyObject* array, void*& data, std::size_t& bytes);
 
   int device() const { return device_; }
-  lathe_stream stream() const { return static_cast<lathe_stream>(stream_); }
+  // Whether it is known to be the framework's, for which that allocates memory.
+  bool is_on_current_stream() const { return is_on_current_stream_; }
+
+  // Calls function(context, stream).
+  template <class Function>
+  void call_on_stream(const Function& function) const {
+    call_without_gil([&](lathe_context* held) {
+      // A framework's default stream is that of the arrays' GPU, whichever one is current.
+      const int32_t before = lathe_use_device(device_);
+      const lathe_status status = function(held, static_cast<lathe_stream>(stream_));
+      lathe_use_device(before);
+      return status;
+    });
+  }
 
  private:
-  DLTensor describe(const char* name, PyObject* array);
-  DLTensor describe_by_capsule(const char* name, PyObject* array);
+  DLTensor describe(const char* name, PyObject* array, Use use);
+  DLTensor describe_by_table(const char* name, PyObject* array, const ArrayType& type, Use use);
+  DLTensor describe_by_capsule(const char* name, PyObject* array, Use use);
+  void check_flags(const char* name, const VersionedTensor& exported) const;
   void check_device(const char* name, int type, int ordinal);
   [[noreturn]] void refuse(const char* name, const std::string& reason) const;
 
   const char* op_;
   void* stream_ = nullptr;
-  bool knows_stream_ = false;
+  bool is_stream_given_;
+  bool is_on_current_stream_ = false;
   int device_ = -1;
   const char* first_name_ = nullptr;
   std::array<Reference, 24> capsules_;

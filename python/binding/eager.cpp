@@ -35,9 +35,11 @@ Eager::Eager(PyObject* torch)
       count_dispatch_modes_(find(torch, {"_C", "_len_torch_dispatch_stack"})),
       is_tracing_(find(torch, {"_C", "_is_tracing"})),
       increment_version_(find(torch, {"_C", "_increment_version"})),
+      forward_ad_(find(torch, {"autograd", "forward_ad"})),
       empty_strided_(find(torch, {"_C", "_dynamo", "guards", "_empty_strided_cuda"})),
       current_device_(find(torch, {"_C", "_cuda_getDevice"})),
       requires_grad_name_(own(PyUnicode_InternFromString("requires_grad"))),
+      dual_level_name_(own(PyUnicode_InternFromString("_current_level"))),
       dtypes_{nullptr,
               find(torch, {"float16"}),
               find(torch, {"bfloat16"}),
@@ -47,9 +49,14 @@ Eager::Eager(PyObject* torch)
               find(torch, {"int64"}),
               find(torch, {"bool"})},
       complete_(find(torch, {"Tensor", "__dlpack_c_exchange_api__"}) && empty_like_ &&
-                is_grad_enabled_ && count_dispatch_modes_ && is_tracing_ && increment_version_) {}
+                is_grad_enabled_ && count_dispatch_modes_ && is_tracing_ && increment_version_ &&
+                find(torch, {"autograd", "forward_ad", "_current_level"})) {}
 
-const Eager* Eager::for_call(PyObject* x, std::span<PyObject* const> inputs) {
+bool Eager::may_have_tangents() const {
+  return PyLong_AsLong(own(PyObject_GetAttr(forward_ad_.get(), dual_level_name_.get())).get()) >= 0;
+}
+
+const Eager* Eager::for_call(PyObject* x, std::span<PyObject* const> tensors) {
   static const Eager* eager = nullptr;
   if (eager == nullptr) {
     PyObject* torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
@@ -57,17 +64,18 @@ const Eager* Eager::for_call(PyObject* x, std::span<PyObject* const> inputs) {
     eager = new Eager(torch);
   }
   if (!eager->complete_ || reinterpret_cast<PyObject*>(Py_TYPE(x)) != eager->tensor_type_.get() ||
-      says_yes(eager->count_dispatch_modes_) || says_yes(eager->is_tracing_)) {
+      says_yes(eager->count_dispatch_modes_) || says_yes(eager->is_tracing_) ||
+      eager->may_have_tangents()) {
     return nullptr;
   }
-  const auto requires_grad = [](PyObject* input) {
-    if (input == Py_None) return false;
-    const Reference flag(PyObject_GetAttr(input, eager->requires_grad_name_.get()));
+  const auto requires_grad = [](PyObject* tensor) {
+    if (tensor == Py_None) return false;
+    const Reference flag(PyObject_GetAttr(tensor, eager->requires_grad_name_.get()));
     if (!flag) PyErr_Clear();
     return flag.get() == Py_True;
   };
-  const bool differentiated =
-      says_yes(eager->is_grad_enabled_) && std::any_of(inputs.begin(), inputs.end(), requires_grad);
+  const bool differentiated = says_yes(eager->is_grad_enabled_) &&
+                              std::any_of(tensors.begin(), tensors.end(), requires_grad);
   return differentiated ? nullptr : eager;
 }
 

@@ -12,9 +12,9 @@ namespace lathe::python {
 
 class Eager {
  public:
-  // Null if x is no plain tensor, or if autograd or a tracer needs to see a call on these inputs,
+  // Null if x is no plain tensor, or if autograd or a tracer needs to see a call on these tensors,
   // or if this PyTorch lacks something. Then the call must go through its dispatcher.
-  static const Eager* for_call(PyObject* x, std::span<PyObject* const> inputs);
+  static const Eager* for_call(PyObject* x, std::span<PyObject* const> tensors);
 
   // `view` is that of x, which is on this device.
   Reference empty_like(PyObject* x, const lathe_tensor& view, int device) const;
@@ -28,15 +28,19 @@ class Eager {
  private:
   explicit Eager(PyObject* torch);
 
+  bool may_have_tangents() const;
+
   Reference tensor_type_;
   Reference empty_like_;
   Reference is_grad_enabled_;
   Reference count_dispatch_modes_;
   Reference is_tracing_;
   Reference increment_version_;
+  Reference forward_ad_;
   Reference empty_strided_;  // may be null, as may the next
   Reference current_device_;
   Reference requires_grad_name_;
+  Reference dual_level_name_;
   std::array<Reference, LATHE_BOOL + 1> dtypes_;
   bool complete_;
 };

@@ -25,15 +25,15 @@ struct Field {
 struct Norm {
   using Args = lathe_norm_args;
   static constexpr std::array kFields{FIELD(tensor, x),
-                                      FIELD(tensor, out),
+                                      FIELD(output, out),
                                       FIELD(tensor, weight),
                                       FIELD(tensor, bias),
                                       FIELD(tensor, residual),
-                                      FIELD(tensor, residual_out),
+                                      FIELD(output, residual_out),
                                       FIELD(tensor, gate),
-                                      FIELD(tensor, rstd),
-                                      FIELD(tensor, mean),
-                                      FIELD(tensor, variance),
+                                      FIELD(output, rstd),
+                                      FIELD(output, mean),
+                                      FIELD(output, variance),
                                       FIELD(real, eps),
                                       FIELD(integer, axes),
                                       FIELD(integer, weight_offset),
@@ -52,9 +52,9 @@ struct NormBackward {
                                       FIELD(tensor, rstd),
                                       FIELD(tensor, mean),
                                       FIELD(tensor, variance),
-                                      FIELD(tensor, dx),
-                                      FIELD(tensor, dweight),
-                                      FIELD(tensor, dbias),
+                                      FIELD(output, dx),
+                                      FIELD(output, dweight),
+                                      FIELD(output, dbias),
                                       FIELD(real, eps),
                                       FIELD(integer, axes),
                                       FIELD(integer, weight_offset),
@@ -180,10 +180,10 @@ struct TopK {
 
 struct BeamReset {
   using Args = lathe_beam_reset_args;
-  static constexpr std::array kFields{SLOT_FIELDS(output),           FIELD(tensor, end_ids),
-                                      FIELD(tensor, max_new_tokens), FIELD(tensor, length_penalty),
-                                      FIELD(tensor, early_stopping), FIELD(tensor, diversity_rate),
-                                      FIELD(tensor, prompt_lengths), FIELD(integer, without_pool)};
+  static constexpr std::array kFields{
+      SLOT_FIELDS(output),           FIELD(tensor, end_ids),        FIELD(tensor, max_new_tokens),
+      FIELD(tensor, length_penalty), FIELD(tensor, early_stopping), FIELD(tensor, diversity_rate),
+      FIELD(tensor, prompt_lengths), FIELD(integer, without_pool),  FIELD(output, indirection)};
 };
 
 struct BeamStep {

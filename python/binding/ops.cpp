@@ -1,6 +1,6 @@
 // The ops. Each takes the stream, and then its C struct's fields in order.
-#include <algorithm>
 #include <cstddef>
+#include <type_traits>
 #include <unordered_map>
 #include <vector>
 
@@ -17,7 +17,7 @@ struct Op {
     methods.push_back(method<launch>(kName));
     methods.push_back(method<workspace_size>(size_name));
     // The norms have gradients, and a way of their own.
-    if constexpr (std::ranges::count(Family::kFields, Field::Kind::output, &Field::kind) > 0)
+    if constexpr (!std::is_same_v<Family, Norm> && !std::is_same_v<Family, NormBackward>)
       methods.push_back(method<eager>(eager_name));
   }
 
@@ -34,17 +34,21 @@ struct Op {
   }
 
   // On PyTorch's tensors. It allocates what is missing and returns the outputs, or returns None if
-  // the call needs PyTorch's dispatcher.
+  // the call needs PyTorch's dispatcher or another stream's memory.
   static PyObject* eager(PyObject* const* values, Py_ssize_t count) {
     constexpr std::size_t kCount = Family::kFields.size();
     require_count(count, 1 + kCount);
-    std::array<PyObject*, kCount> inputs{};
-    for (std::size_t i = 0; i < kCount; ++i)
-      inputs[i] = Family::kFields[i].kind == Field::Kind::tensor ? values[1 + i] : Py_None;
-    const Eager* eager = Eager::for_call(values[1], inputs);
+    std::array<PyObject*, kCount> tensors{};
+    for (std::size_t i = 0; i < kCount; ++i) {
+      const Field::Kind kind = Family::kFields[i].kind;
+      tensors[i] =
+          kind == Field::Kind::tensor || kind == Field::Kind::output ? values[1 + i] : Py_None;
+    }
+    const Eager* eager = Eager::for_call(values[1], tensors);
     if (eager == nullptr) Py_RETURN_NONE;
 
     Arguments<Family> call(kName, values);
+    if (!call.arrays.is_on_current_stream()) Py_RETURN_NONE;
     Reference outputs = own(PyList_New(0));
     Reference workspace;
     for (std::size_t i = 0; i < kCount; ++i) {
@@ -98,28 +102,28 @@ struct Op {
       const lathe_tensor wanted = Family::wanted(call.args, view);
       if (wanted.dtype == LATHE_DTYPE_NONE) return made;
       made = eager.empty(first, wanted, call.arrays.device());
-      call.arrays.view(field.name, made.get(), view);
+      call.arrays.view(field.name, made.get(), view, Use::write);
     }
     return made;
   }
 };
 
 // A forward norm on PyTorch's tensors, which allocates the outputs that are None. Returns what
-// the Python function does, or None if the call needs PyTorch's dispatcher.
+// the Python function does, or None if the call needs PyTorch's dispatcher or another stream's
+// memory.
 template <const char* kName, auto kLaunch>
 PyObject* eager_norm(PyObject* const* values, Py_ssize_t count) {
   enum { kX = 1, kOut, kWeight, kBias, kResidual, kSum, kGate, kRstd, kMean, kVariance };
   require_count(count, 1 + Norm::kFields.size());
-  const Eager* eager = Eager::for_call(
-      values[kX],
-      std::array{values[kX], values[kWeight], values[kBias], values[kResidual], values[kGate]});
+  const Eager* eager = Eager::for_call(values[kX], {values + kX, kVariance});
   if (eager == nullptr) Py_RETURN_NONE;
 
   Arguments<Norm> call(kName, values);
+  if (!call.arrays.is_on_current_stream()) Py_RETURN_NONE;
   const auto output = [&](const char* name, PyObject* given, lathe_tensor& view) {
     if (given != Py_None) return Reference(Py_NewRef(given));
     Reference made = eager->empty_like(values[kX], call.args.x, call.arrays.device());
-    call.arrays.view(name, made.get(), view);
+    call.arrays.view(name, made.get(), view, Use::write);
     return made;
   };
   Reference out = output("out", values[kOut], call.args.out);
@@ -138,6 +142,17 @@ PyObject* beam_slot_size(PyObject* const* values, Py_ssize_t count) {
   check(lathe_beam_slot_size(integer_of("BeamSearch", "beams", values[0]),
                              integer_of("BeamSearch", "max_length", values[1]), &bytes));
   return PyLong_FromSize_t(bytes);
+}
+
+// For the stream that a call with this stream and first array has run on.
+PyObject* wait_for_call(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 2);
+  Arrays arrays("wait_for_call", values[0]);
+  lathe_tensor unused{};
+  arrays.view("array", values[1], unused, Use::read);
+  arrays.call_on_stream(
+      [](lathe_context* /*held*/, lathe_stream stream) { return lathe_wait_for_stream(stream); });
+  Py_RETURN_NONE;
 }
 
 constexpr char kRmsNorm[] = "rms_norm";
@@ -169,6 +184,7 @@ PyMethodDef* op_methods() {
     ADD_OP(BeamReset, beam_reset)
     ADD_OP(BeamStep, beam_step)
     ADD_OP(BeamFinalize, beam_finalize)
+    methods.push_back(method<wait_for_call>("wait_for_call"));
     methods.push_back(method<beam_slot_size>("beam_slot_size"));
     methods.push_back(method<eager_norm<kRmsNorm, lathe_rms_norm>>("rms_norm_eager"));
     methods.push_back(method<eager_norm<kLayerNorm, lathe_layer_norm>>("layer_norm_eager"));

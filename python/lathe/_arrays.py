@@ -1,32 +1,10 @@
-"""Allocation and streams for DLPack arrays other than PyTorch's."""
+"""Allocates and launches for one call, on DLPack arrays other than PyTorch's."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from lathe import _native
 from lathe.errors import ArgumentError
-
-
-def _cupy_for(array: object) -> Any:
-    cupy = sys.modules.get("cupy")
-    return cupy if cupy is not None and isinstance(array, cupy.ndarray) else None
-
-
-def empty(like: Any, shape: tuple[int, ...] | None = None, dtype: str | None = None) -> Any:
-    """A new array of the framework and device of `like`, and by default its shape and dtype."""
-    shape = like.shape if shape is None else shape
-    if cupy := _cupy_for(like):
-        with like.device:
-            return cupy.empty(shape, dtype or like.dtype)
-    if not hasattr(like, "__array_namespace__"):
-        raise ArgumentError(f"cannot allocate a {type(like).__name__}; pass the outputs")
-    space = like.__array_namespace__()
-    kind = like.dtype if dtype is None else getattr(space, dtype)
-    return space.empty(shape, dtype=kind, device=like.device)
-
-
-def mark_written(*_outputs: object) -> None:
-    """Only PyTorch needs to be told."""
 
 
 def require_array(op: str, name: str, array: object) -> None:
@@ -35,8 +13,60 @@ def require_array(op: str, name: str, array: object) -> None:
         raise ArgumentError(f"{op}: {name} must be a tensor or another DLPack array, got {kind}")
 
 
-def call(function: Callable[..., Any], stream: int | None, x: Any, *rest: object) -> Any:
-    """Calls a native op on `stream`, or else on the current stream of x's framework."""
-    if stream is None and (cupy := _cupy_for(x)):
-        stream = cupy.cuda.get_current_stream(x.device.id).ptr
-    return function(stream, x, *rest)
+class _Unshared:
+    """An array that only lathe has seen so far, and so may fill even if its type is immutable."""
+
+    def __init__(self, array: Any) -> None:
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class ArrayLauncher:
+    """For a framework whose streams lathe does not know, such as JAX."""
+
+    def __init__(self, stream: int | None) -> None:
+        self.stream = stream
+        self.allocated: dict[int, _Unshared] = {}
+
+    def empty(
+        self, like: Any, shape: tuple[int, ...] | None = None, dtype: str | None = None
+    ) -> Any:
+        """A new array of the framework and device of `like`, and by default its shape and dtype."""
+        if not hasattr(like, "__array_namespace__"):
+            raise ArgumentError(f"cannot allocate a {type(like).__name__}; pass the outputs")
+        space = like.__array_namespace__()
+        kind = like.dtype if dtype is None else getattr(space, dtype)
+        array = space.empty(like.shape if shape is None else shape, dtype=kind, device=like.device)
+        self.allocated[id(array)] = _Unshared(array)
+        return array
+
+    def call(self, function: Callable[..., Any], *fields: Any) -> Any:
+        return function(self.stream, *(self.allocated.get(id(field), field) for field in fields))
+
+    def finish(self, first: Any, *_outputs: Any) -> None:
+        """Only waiting keeps the framework from reading or freeing an array too early."""
+        if self.stream is None or self.allocated:
+            _native.wait_for_call(self.stream, first)
+
+
+class CupyLauncher:
+    def __init__(self, cupy: Any, first: Any, stream: int | None) -> None:
+        self.cupy = cupy
+        self.current = cupy.cuda.get_current_stream(first.device.id)
+        self.stream = self.current.ptr if stream is None else stream
+
+    def empty(
+        self, like: Any, shape: tuple[int, ...] | None = None, dtype: str | None = None
+    ) -> Any:
+        """CuPy reuses freed memory in the order of the stream that it was allocated on."""
+        is_current = self.stream == self.current.ptr
+        with (
+            like.device,
+            self.current if is_current else self.cupy.cuda.ExternalStream(self.stream),
+        ):
+            return self.cupy.empty(like.shape if shape is None else shape, dtype or like.dtype)
+
+    def call(self, function: Callable[..., Any], *fields: Any) -> Any:
+        return function(self.stream, *fields)
+
+    def finish(self, first: Any, *_outputs: Any) -> None:
+        """The stream keeps the order."""

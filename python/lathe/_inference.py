@@ -4,8 +4,8 @@ import sys
 from functools import cache
 from typing import Any
 
-from lathe import _arrays, _native
-from lathe.errors import ArgumentError
+from lathe import _native
+from lathe._launchers import Launcher, is_tensor, launcher_for
 
 _STATES = (
     "Tensor? cu_seqlens, Tensor? initial_state, Tensor(b!)? final_state, Tensor(c!)? pool, "
@@ -42,7 +42,7 @@ SCHEMAS = {
     "beam_reset": (
         f"Tensor(a!) state, {_SLOTS}, Tensor? end_ids, Tensor? max_new_tokens, "
         "Tensor? length_penalty, Tensor? early_stopping, Tensor? diversity_rate, "
-        "Tensor? prompt_lengths, bool without_pool"
+        "Tensor? prompt_lengths, bool without_pool, Tensor(b!)? indirection"
     ),
     "beam_step": (
         f"Tensor(a!) state, {_SLOTS}, Tensor logits, Tensor? bias, Tensor? stop, "
@@ -71,48 +71,35 @@ def _outputs(op: str) -> list[int]:
     return [i for i, field in enumerate(SCHEMAS[op].split(",")) if "!" in field]
 
 
-def launch(framework: Any, op: str, stream: int | None, *fields: Any) -> None:
+def launch(launcher: Launcher, op: str, *fields: Any) -> None:
     """Allocates the workspace, if the op has one and it is not given."""
-    outputs = [fields[i] for i in _outputs(op)]
     if SCHEMAS[op].endswith("workspace") and fields[-1] is None:
-        size = framework.call(getattr(_native, f"{op}_workspace_size"), stream, *fields)
+        size = launcher.call(getattr(_native, f"{op}_workspace_size"), *fields)
         if size > 0:
-            fields = (*fields[:-1], framework.empty(fields[0], (size,), "uint8"))
-    framework.call(getattr(_native, op), stream, *fields)
-    framework.mark_written(*outputs)
+            fields = (*fields[:-1], launcher.empty(fields[0], (size,), "uint8"))
+    launcher.call(getattr(_native, op), *fields)
+    launcher.finish(fields[0], *(fields[i] for i in _outputs(op)))
 
 
-def framework_of(op: str, name: str, array: Any) -> Any:
-    """The module that allocates and launches for this array."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        import lathe._tensors as tensors
-
-        return tensors
-    _arrays.require_array(op, name, array)
-    return _arrays
-
-
-def run(framework: Any, op: str, stream: int | None, *fields: Any) -> None:
-    if framework is _arrays:
-        return launch(framework, op, stream, *fields)
+def run(launcher: Launcher, op: str, *fields: Any) -> None:
+    if launcher.stream is not None or not is_tensor(fields[0]):
+        return launch(launcher, op, *fields)
     import torch
 
+    import lathe._tensors as tensors
     import lathe.torch_ops  # noqa: F401
 
-    tensors = [field for field in fields if isinstance(field, torch.Tensor)]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        raise ArgumentError(f"{op} has no gradient; call it under torch.no_grad()")
     # Only tracers and tensor subclasses need the dispatcher, which is slow with this many fields.
     is_plain = not torch.compiler.is_compiling() and all(
-        type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors
+        type(field) in (torch.Tensor, torch.nn.Parameter) for field in fields if is_tensor(field)
     )
-    if stream is not None or (is_plain and torch._C._len_torch_dispatch_stack() == 0):
-        return launch(framework, op, stream, *fields)
+    if is_plain and torch._C._len_torch_dispatch_stack() == 0 and not torch._C._is_tracing():
+        return launch(launcher, op, *fields)
+    tensors.refuse_derivatives(op, fields)
     getattr(torch.ops.lathe, op)(*fields)
 
 
-def call(op: str, name: str, stream: int | None, *fields: Any) -> None:
-    """For outputs that are all given. `name` is that of the first field."""
-    if eagerly(op, stream, *fields) is None:
-        run(framework_of(op, name, fields[0]), op, stream, *fields)
+def call(op: str, *fields: Any) -> None:
+    """For PyTorch's tensors on the current stream, with all outputs given."""
+    if eagerly(op, None, *fields) is None:
+        run(launcher_for(op, "state", fields[0], None), op, *fields)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from lathe import _inference, _native
+from lathe._launchers import launcher_for
 from lathe.errors import ArgumentError, code_of
 
 if TYPE_CHECKING:
@@ -35,20 +36,20 @@ def log_softmax_topk(
 ) -> tuple[Array, Array]:
     """Returns each row's k best fp32 log-probabilities, the best first, and their int64 tokens."""
     op = "log_softmax_topk"
-    framework = _inference.framework_of(op, "logits", logits)
+    launcher = launcher_for(op, "logits", logits, stream)
     if not isinstance(k, int) or not 1 <= k <= _MAX_K:
         raise ArgumentError(f"{op}: k must be an int from 1 to {_MAX_K}, got {k!r}")
     shape = (*logits.shape[:-1], k)  # type: ignore[attr-defined]
     if log_probs is not None and log_probs.shape[-1:] != (k,):  # type: ignore[attr-defined]
         raise ArgumentError(f"{op}: log_probs must have k = {k} elements in each row")
     outputs = (
-        framework.empty(logits, shape, "float32") if log_probs is None else log_probs,
-        framework.empty(logits, shape, "int64") if tokens is None else tokens,
+        launcher.empty(logits, shape, "float32") if log_probs is None else log_probs,
+        launcher.empty(logits, shape, "int64") if tokens is None else tokens,
     )
     place = code_of("bias_place", bias_place, _BIAS_PLACES)
-    _inference.call(
-        op, "logits", stream, logits, bias, *outputs, log_sum_exp, place, config, workspace
-    )
+    fields = (logits, bias, *outputs, log_sum_exp, place, config, workspace)
+    if _inference.eagerly(op, stream, *fields) is None:
+        _inference.run(launcher, op, *fields)
     return outputs
 
 
@@ -76,8 +77,9 @@ class Hypotheses(NamedTuple):
 class BeamSearch:
     """Owns the state of `slots` searches, as PyTorch tensors. No method waits for the GPU.
 
-    `options` are those of `reset`, which all slots start with. With `positions`, `indirection` is
-    the KV cache's table [slots, beams, positions], and each step keeps it up to date.
+    `options` are those of `reset`. All slots start with them, and they are its defaults. With
+    `positions`, `indirection` is the KV cache's table [slots, beams, positions], which `reset`
+    clears and each step keeps up to date.
     """
 
     def __init__(
@@ -92,6 +94,8 @@ class BeamSearch:
     ) -> None:
         import torch
 
+        from lathe._beam_options import BeamOptions
+
         words = _native.beam_slot_size(beams, max_length) // 4
         self.beams, self.max_length = beams, max_length
         self.state = torch.empty(slots, words, dtype=torch.int32, device=device)
@@ -101,17 +105,8 @@ class BeamSearch:
             [self.state.new_empty(slots, beams, dtype=kind) for kind in kinds]
             + [self.state.new_empty(slots, dtype=torch.bool)]
         )
-        self.reset(**options)
-
-    def _on_device(self, value: Any, dtype: str, *shape: int) -> Any:
-        import torch
-
-        tensor = torch.as_tensor(value, dtype=getattr(torch, dtype), device=self.state.device)
-        return tensor.expand(*shape) if tensor.dim() < len(shape) else tensor
-
-    def _slots(self, slots: Tensor | Sequence[int] | None) -> Any:
-        is_given = slots is None or hasattr(slots, "dtype")
-        return slots if is_given else self._on_device(slots, "int64")
+        self._options = BeamOptions(slots, max_length, self.state.device, options)
+        self.reset()
 
     def reset(
         self,
@@ -119,35 +114,27 @@ class BeamSearch:
         *,
         end_ids: Tensor | Sequence[int] | int | None = None,
         max_new_tokens: Tensor | Sequence[int] | int | None = None,
-        length_penalty: Tensor | Sequence[float] | float = 1.0,
-        early_stopping: Tensor | Sequence[EarlyStopping] | EarlyStopping = False,
-        diversity_rate: Tensor | Sequence[float] | float = 0.0,
-        prompt_lengths: Tensor | Sequence[int] | int = 0,
-        without_pool: bool = False,
-        pool: bool = True,
+        length_penalty: Tensor | Sequence[float] | float | None = None,
+        early_stopping: Tensor | Sequence[EarlyStopping] | EarlyStopping | None = None,
+        diversity_rate: Tensor | Sequence[float] | float | None = None,
+        prompt_lengths: Tensor | Sequence[int] | int | None = None,
+        without_pool: bool | None = None,
     ) -> None:
         """Starts new searches in these slots, or in all.
 
         An option is one value, or one for each slot. `end_ids` is one list, or one for each.
-        `pool=False` means `without_pool=True`.
+        Those left out are the constructor's. Failing that, a search has no end id, `max_length`
+        new tokens, a length penalty of 1, no early stopping, no diversity, no prompt, and a pool.
         """
-        chosen = self._slots(slots)
-        count = len(self.state if chosen is None else chosen)
-        ends = None
-        if end_ids is not None:
-            ends = self._on_device(
-                [end_ids] if isinstance(end_ids, int) else end_ids, "int64", count, -1
-            )
-        limit = self.max_length if max_new_tokens is None else max_new_tokens
-        if isinstance(limit, int) and not 1 <= limit <= self.max_length:
-            raise ArgumentError(f"max_new_tokens must be from 1 to {self.max_length}, got {limit}")
+        chosen = self._options.slots(slots)
+        options = self._options.for_slots(
+            chosen, end_ids=end_ids, max_new_tokens=max_new_tokens, length_penalty=length_penalty,
+            early_stopping=early_stopping, diversity_rate=diversity_rate,
+            prompt_lengths=prompt_lengths,
+        )  # fmt: skip
         _inference.call(
-            "beam_reset", "state", None, self.state, chosen, self.beams, self.max_length, ends,
-            self._on_device(limit, "int64", count),
-            self._on_device(length_penalty, "float32", count),
-            self._on_device(_stopping_codes(early_stopping), "int64", count),
-            self._on_device(diversity_rate, "float32", count),
-            self._on_device(prompt_lengths, "int64", count), without_pool or not pool,
+            "beam_reset", self.state, chosen, self.beams, self.max_length, *options,
+            self._options.without_pool if without_pool is None else without_pool, self.indirection,
         )  # fmt: skip
 
     def step(
@@ -170,7 +157,7 @@ class BeamSearch:
         if len(logits) < len(self.state):
             outputs = BeamStep._make(output[: len(logits)] for output in outputs)
         _inference.call(
-            "beam_step", "state", None, self.state, self._slots(slots), self.beams, self.max_length,
+            "beam_step", self.state, self._options.slots(slots), self.beams, self.max_length,
             logits, bias, stop, *outputs, self.indirection,
             code_of("bias_place", bias_place, _BIAS_PLACES), config, None,
         )  # fmt: skip
@@ -180,7 +167,7 @@ class BeamSearch:
         self, slots: Tensor | Sequence[int] | None = None, *, results: int = 1, pad_id: int = -1
     ) -> Hypotheses:
         """The best finished hypotheses so far, with their end ids and without the prompt."""
-        chosen = self._slots(slots)
+        chosen = self._options.slots(slots, may_repeat=True)
         count = len(self.state if chosen is None else chosen)
         if not 1 <= results <= self.beams:
             raise ArgumentError(f"results must be from 1 to {self.beams}, got {results}")
@@ -190,17 +177,6 @@ class BeamSearch:
             integers(count, results), reals(count, results), reals(count, results), integers(count),
         )  # fmt: skip
         _inference.call(
-            "beam_finalize", "state", None, self.state, chosen, self.beams, self.max_length, *found,
-            pad_id,
-        )  # fmt: skip
+            "beam_finalize", self.state, chosen, self.beams, self.max_length, *found, pad_id
+        )
         return found
-
-
-def _stopping_codes(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_stopping_codes(item) for item in value]
-    if isinstance(value, bool) or hasattr(value, "dtype"):
-        return value
-    if value != "never":
-        raise ArgumentError(f"early_stopping must be True, False or 'never', got {value!r}")
-    return 2

@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import Any, Literal, TypeVar, cast
 
 from lathe import _arrays, _inference
-from lathe.errors import code_of
+from lathe._launchers import launcher_for
+from lathe.errors import code_of, nonzero
 
 Array = TypeVar("Array")
 GateForm = Literal["log", "linear", "raw"]
@@ -22,12 +23,12 @@ _HEAD_MAPS = {"grouped": 0, "cyclic": 1}
 def _run_rule(op: str, stream: int | None, q: Any, k: Any, v: Any, out: Any, *rest: Any) -> Any:
     if outputs := _inference.eagerly(op, stream, q, k, v, out, *rest):
         return outputs[0]
-    framework = _inference.framework_of(op, "q", q)
+    launcher = launcher_for(op, "q", q, stream)
     if out is None:
         _arrays.require_array(op, "v", v)
         heads = max(q.shape[-2:-1], v.shape[-2:-1])
-        out = framework.empty(q, (*v.shape[:-2], *heads, *v.shape[-1:]))
-    _inference.run(framework, op, stream, q, k, v, out, *rest)
+        out = launcher.empty(q, (*v.shape[:-2], *heads, *v.shape[-1:]))
+    _inference.run(launcher, op, q, k, v, out, *rest)
     return out
 
 
@@ -67,7 +68,7 @@ def gated_delta_decode(
         indices, write_indices, accepted, has_initial_state, first_valid_slot,
         code_of("gate_form", gate_form, _GATE_FORMS), double_beta, l2norm,
         0 if head_map == "grouped" else code_of("head_map", head_map, _HEAD_MAPS),
-        scale or 0.0, config, None, None, None, 0, False, None,
+        0.0 if scale is None else nonzero("scale", scale), config, None, None, None, 0, False, None,
     )  # fmt: skip
     return cast("Array", _run_rule("gated_delta_decode", *arguments))
 
@@ -109,7 +110,8 @@ def gated_delta_prefill(
         stream, q, k, v, out, g, beta, A_log, dt_bias, cu_seqlens, initial_state, final_state, pool,
         indices, write_indices, None, has_initial_state, first_valid_slot,
         code_of("gate_form", gate_form, _GATE_FORMS), double_beta, l2norm,
-        code_of("head_map", head_map, _HEAD_MAPS), scale or 0.0, config, checkpoint_cu_starts,
+        code_of("head_map", head_map, _HEAD_MAPS),
+        0.0 if scale is None else nonzero("scale", scale), config, checkpoint_cu_starts,
         checkpoints, checkpoint_indices, checkpoint_interval, batch_invariant, workspace,
     )  # fmt: skip
     return cast("Array", _run_rule("gated_delta_prefill", *arguments))
@@ -141,7 +143,7 @@ def causal_conv1d(
     )  # fmt: skip
     if outputs := _inference.eagerly("causal_conv1d", stream, x, out, *rest):
         return cast("Array", outputs[0])
-    framework = _inference.framework_of("causal_conv1d", "x", x)
-    result = framework.empty(x) if out is None else out
-    _inference.run(framework, "causal_conv1d", stream, x, result, *rest)
+    launcher = launcher_for("causal_conv1d", "x", x, stream)
+    result = launcher.empty(x) if out is None else out
+    _inference.run(launcher, "causal_conv1d", x, result, *rest)
     return cast("Array", result)

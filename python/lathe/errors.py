@@ -1,5 +1,9 @@
 """The C API's failures, as exceptions."""
 
+from typing import TypeVar
+
+Number = TypeVar("Number", int, float)
+
 
 class Error(RuntimeError):
     """`status` is the C API's name for the kind of failure, such as "not_cached"."""
@@ -24,3 +28,10 @@ def code_of(name: str, value: str, codes: dict[str, int]) -> int:
     if value not in codes:
         raise ArgumentError(f"{name} must be one of {[*codes]}, got {value!r}")
     return codes[value]
+
+
+def nonzero(name: str, value: Number) -> Number:
+    """For an argument whose zero the C API would take for its default."""
+    if value == 0:
+        raise ArgumentError(f"{name} must not be 0")
+    return value

@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import Any, TypeVar, cast
 
 from lathe import _inference
-from lathe.errors import ArgumentError
+from lathe._launchers import launcher_for
+from lathe.errors import ArgumentError, nonzero
 
 Array = TypeVar("Array")
 
@@ -24,7 +25,7 @@ def _run(
     if outputs is not None:
         return outputs
     residual, outputs = inputs[0], [*given]
-    framework = _inference.framework_of(op, "residual", residual)
+    launcher = launcher_for(op, "residual", residual, stream)
     if len(residual.shape) < 2:
         raise ArgumentError(f"{op}: residual must have the axes [tokens..., streams, hidden]")
     *tokens, streams, hidden = residual.shape
@@ -32,16 +33,13 @@ def _run(
     for i in _OUTPUTS[op]:
         if outputs[i] is None:
             dtype = "float32" if i in (1, 2) else None
-            outputs[i] = framework.empty(residual, (*tokens, *shapes[i]), dtype)
-    _inference.run(framework, op, stream, *inputs, *outputs, *options)
+            outputs[i] = launcher.empty(residual, (*tokens, *shapes[i]), dtype)
+    _inference.run(launcher, op, *inputs, *outputs, *options)
     return outputs
 
 
-def _sinkhorn(op: str, post_mult: float, iterations: int) -> tuple[float, int]:
-    # The C API would take a zero for the default.
-    if post_mult == 0 or iterations == 0:
-        raise ArgumentError(f"{op}: post_mult and sinkhorn_iters must not be 0")
-    return post_mult, iterations
+def _sinkhorn(post_mult: float, iterations: int) -> tuple[float, int]:
+    return nonzero("post_mult", post_mult), nonzero("sinkhorn_iters", iterations)
 
 
 def mhc_pre(
@@ -69,7 +67,7 @@ def mhc_pre(
     outputs = _run(
         "mhc_pre", stream, (residual, None, None, None, fn, base, scale, weight),
         (None, post_out, comb_out, out), rms_eps, pre_eps, sinkhorn_eps, norm_eps,
-        *_sinkhorn("mhc_pre", post_mult, sinkhorn_iters), batch_invariant, config, workspace,
+        *_sinkhorn(post_mult, sinkhorn_iters), batch_invariant, config, workspace,
     )  # fmt: skip
     return outputs[1], outputs[2], outputs[3]
 
@@ -120,7 +118,7 @@ def mhc_fused(
     outputs = _run(
         "mhc_fused", stream, (residual, x, post, comb, fn, base, scale, weight),
         (residual_out, post_out, comb_out, out), rms_eps, pre_eps, sinkhorn_eps, norm_eps,
-        *_sinkhorn("mhc_fused", post_mult, sinkhorn_iters), batch_invariant, config, workspace,
+        *_sinkhorn(post_mult, sinkhorn_iters), batch_invariant, config, workspace,
     )  # fmt: skip
     return outputs[0], outputs[1], outputs[2], outputs[3]
 

@@ -6,7 +6,8 @@ import sys
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
 from lathe import _arrays, _native
-from lathe.errors import code_of
+from lathe._launchers import is_tensor, launcher_for
+from lathe.errors import ArgumentError, code_of, nonzero
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -23,7 +24,7 @@ class Options(TypedDict, total=False):
     axes: int  # how many trailing axes are normalised; 1 by default
     weight_offset: bool  # scale by 1 + weight
     gate: Any  # like x
-    gate_mode: Literal["silu", "sigmoid", "silu_before"]
+    gate_mode: Literal["silu", "sigmoid", "silu_before"]  # "silu" by default
     rounding: Literal["once", "twice"]  # twice: also before the weight, as Hugging Face's Llama
     batch_invariant: bool
     out: Any
@@ -52,24 +53,32 @@ class BackwardOptions(TypedDict, total=False):
     stream: int | None
 
 
+def _gate_code(gate: Any, mode: str | None) -> int:
+    if gate is None:
+        raise ArgumentError("gate_mode needs a gate")
+    return code_of("gate_mode", "silu" if mode is None else mode, GATE_MODES)
+
+
 def _forward(op: str, stream: int | None, *arguments: Any) -> Any:
     """Whatever is no eager PyTorch call. The arguments are the C struct's fields."""
     x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, *settings = arguments
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(x, torch.Tensor):
+    inputs = (x, weight, bias, residual, gate)
+    outputs = (out, residual_out, rstd, mean, variance)
+    if is_tensor(x):
         import lathe.torch_ops as torch_ops
 
-        inputs = (x, weight, bias, residual, gate)
-        outputs = (out, residual_out, rstd, mean, variance)
-        out, residual_out = torch_ops.dispatch(op, inputs, outputs, tuple(settings), stream)
-    else:
-        _arrays.require_array(op, "x", x)
-        if out is None:
-            out = _arrays.empty(x)
-        if residual is not None and residual_out is None:
-            residual_out = _arrays.empty(x)
-        tensors = (x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance)
-        _arrays.call(getattr(_native, op), stream, *tensors, *settings)
+        if stream is None:
+            out, residual_out = torch_ops.dispatch(op, inputs, outputs, tuple(settings))
+            return out if residual is None else (out, residual_out)
+        torch_ops.refuse_stream(op, inputs)
+    launcher = launcher_for(op, "x", x, stream)
+    if out is None:
+        out = launcher.empty(x)
+    if residual is not None and residual_out is None:
+        residual_out = launcher.empty(x)
+    tensors = (x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance)
+    launcher.call(getattr(_native, op), *tensors, *settings)
+    launcher.finish(x, out, residual_out, rstd, mean, variance)
     return out if residual is None else (out, residual_out)
 
 
@@ -105,7 +114,7 @@ def rms_norm(
     axes: int = 1,
     weight_offset: bool = False,
     gate: Any = None,
-    gate_mode: str = "silu",
+    gate_mode: str | None = None,
     rounding: str = "once",
     batch_invariant: bool = False,
     out: Any = None,
@@ -121,8 +130,9 @@ def rms_norm(
     With `residual`, it normalises x + residual, and returns the result and that sum.
     """
     arguments = (
-        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps, axes,
-        weight_offset, 0 if gate is None else code_of("gate_mode", gate_mode, GATE_MODES),
+        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps,
+        axes or nonzero("axes", axes), weight_offset,
+        0 if gate is None and gate_mode is None else _gate_code(gate, gate_mode),
         0 if rounding == "once" else code_of("rounding", rounding, _ROUNDINGS),
         batch_invariant, config,
     )  # fmt: skip
@@ -162,7 +172,7 @@ def layer_norm(
     axes: int = 1,
     weight_offset: bool = False,
     gate: Any = None,
-    gate_mode: str = "silu",
+    gate_mode: str | None = None,
     rounding: str = "once",
     batch_invariant: bool = False,
     out: Any = None,
@@ -175,8 +185,9 @@ def layer_norm(
 ) -> Any:
     """(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias. Otherwise as `rms_norm`."""
     arguments = (
-        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps, axes,
-        weight_offset, 0 if gate is None else code_of("gate_mode", gate_mode, GATE_MODES),
+        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps,
+        axes or nonzero("axes", axes), weight_offset,
+        0 if gate is None and gate_mode is None else _gate_code(gate, gate_mode),
         0 if rounding == "once" else code_of("rounding", rounding, _ROUNDINGS),
         batch_invariant, config,
     )  # fmt: skip
@@ -207,36 +218,29 @@ def backward(
     config: str | None = None,
     stream: int | None = None,
 ) -> tuple[Any, Any, Any]:
-    _arrays.require_array(op, "x", x)
-    framework: Any = _arrays
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(x, torch.Tensor):
-        import lathe._tensors as tensors
-
-        framework = tensors
-        tensors.mark_written(dx, dweight, dbias)
+    launcher = launcher_for(op, "x", x, stream)
+    nonzero("axes", axes)
 
     def parameter_gradient(given: Any, by_default: bool) -> Any:
         wanted = by_default if given is None else given
         if wanted is True:
-            return (
-                framework.empty(x, x.shape[-axes:]) if weight is None else framework.empty(weight)
-            )
+            return launcher.empty(x, x.shape[-axes:]) if weight is None else launcher.empty(weight)
         return None if wanted is False else wanted
 
     if weight is not None:
         _arrays.require_array(op, "weight", weight)
     gradients = (
-        framework.empty(x) if dx is True else None if dx is False else dx,
+        launcher.empty(x) if dx is True else None if dx is False else dx,
         parameter_gradient(dweight, weight is not None),
         parameter_gradient(dbias, weight is not None and op == "layer_norm_backward"),
     )
     inputs = (x, dy, dresidual, weight, rstd, mean, variance)
     arguments = (*inputs, *gradients, eps, axes, weight_offset, batch_invariant, config)
     if workspace is None:
-        size = framework.call(getattr(_native, f"{op}_workspace_size"), stream, *arguments, None)
-        workspace = framework.empty(x, (size,), "uint8") if size > 0 else None
-    framework.call(getattr(_native, op), stream, *arguments, workspace)
+        size = launcher.call(getattr(_native, f"{op}_workspace_size"), *arguments, None)
+        workspace = launcher.empty(x, (size,), "uint8") if size > 0 else None
+    launcher.call(getattr(_native, op), *arguments, workspace)
+    launcher.finish(x, *gradients)
     return gradients
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from lathe import _native
-from lathe.errors import ArgumentError, from_status
+from lathe.errors import ArgumentError, from_status, nonzero
 
 Path = str | os.PathLike[str]
 Report = dict[str, Any]
@@ -113,7 +113,8 @@ def model_manifest(
     text = None if is_path else _to_json(config.to_dict() if hasattr(config, "to_dict") else config)
     first, second = (None if kind is None else _spell(kind) for kind in (dtype, state_dtype))
     path = os.fsencode(config) if is_path else None
-    return dict(json.loads(_native.model_manifest(path, text, first, second, tp, beams, training)))
+    manifest = _native.model_manifest(path, text, first, second, nonzero("tp", tp), beams, training)
+    return dict(json.loads(manifest))
 
 
 def explain(

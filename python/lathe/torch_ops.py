@@ -36,7 +36,22 @@ def _launch(
     x, weight, bias, residual, gate = inputs
     out, residual_out, rstd, mean, variance = outputs
     tensors = (x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance)
+    _tensors.refuse_tangents(op, tensors)
     _tensors.call(getattr(_native, op), None, *tensors, *settings)
+
+
+def refuse_stream(op: str, inputs: tuple[Any, ...]) -> None:
+    """Where a call has to go through the registered ops, which take no stream."""
+    is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+    if is_traced or torch._C._len_torch_dispatch_stack() > 0 or _tensors.needs_gradient(inputs):
+        raise ArgumentError(
+            f"{op}: under autograd or tracing, set the stream with torch.cuda.stream"
+        )
+
+
+def _refuse_history(op: str, tensors: tuple[Any, ...]) -> None:
+    if _tensors.needs_gradient(tensors):
+        raise ArgumentError(f"{op}: outputs cannot be given under autograd; use torch.no_grad()")
 
 
 def dispatch(
@@ -44,20 +59,15 @@ def dispatch(
     inputs: tuple[Any, ...],
     outputs: tuple[Any, ...],
     settings: tuple[Any, ...],
-    stream: int | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Calls the registered op that fits. Returns out and residual_out."""
     x, _, _, residual, _ = inputs
     out, residual_out, rstd, mean, variance = outputs
-    if stream is not None:
-        raise ArgumentError(
-            f"{op}: under autograd or tracing, set the stream with torch.cuda.stream"
-        )
+    _tensors.refuse_tangents(op, (*inputs, *outputs))
     if out is residual_out is rstd is mean is variance is None:
         out, residual_out, _, _ = getattr(torch.ops.lathe, op)(*inputs, *settings)
         return out, residual_out
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
-        raise ArgumentError(f"{op}: outputs cannot be given under autograd; use torch.no_grad()")
+    _refuse_history(op, (*inputs, *outputs))
     if out is None:
         out = torch.empty_like(x)
     if residual is not None and residual_out is None:
@@ -96,15 +106,16 @@ def _run_forward(op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tens
 
 
 def _run_forward_into(op: str, *arguments: Any) -> None:
-    _tensors.mark_written(*arguments[5:10])
+    _refuse_history(op, arguments[:10])
     _launch(op, arguments[:5], arguments[5:10], arguments[10:])
+    _tensors.TensorLauncher(op).finish(arguments[0], *arguments[5:10])
 
 
 def _allocate_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     _, x, _, _, weight, bias, _, wanted, *_ = arguments
     models = (x, weight, bias)
     return tuple(
-        _tensors.empty(m) if w else x.new_empty(0) for m, w in zip(models, wanted, strict=True)
+        m.new_empty(m.shape) if w else x.new_empty(0) for m, w in zip(models, wanted, strict=True)
     )
 
 
@@ -223,5 +234,8 @@ for _op in ("rms_norm", "layer_norm"):
 
 for _op, _schema in _inference.SCHEMAS.items():
     _register(
-        _op, f"({_schema}) -> ()", partial(_inference.launch, _tensors, _op, None), lambda *_: None
+        _op,
+        f"({_schema}) -> ()",
+        partial(_inference.launch, _tensors.TensorLauncher(_op), _op),
+        lambda *_: None,
     )

@@ -2,17 +2,19 @@
 
 Only the `forward` of some modules changes. Parameters, state dicts and caches stay as they are. A
 module still runs its own code off the GPU, and where lathe has no gradient for what is asked.
+Each kind of module is first tried against its own code, and left alone if the two differ.
 """
 
 import logging
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
-from lathe import _forwards
+from lathe import _forwards, _probes
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class Patch:
     model: torch.nn.Module = field(repr=False)
     replaced: dict[str, str]  # the op for each module's name
     message: str
+    left: dict[str, str] = field(default_factory=dict)  # the reason for each module's name
 
     def __str__(self) -> str:
         return self.message
@@ -57,23 +60,31 @@ def patch(model: torch.nn.Module) -> Patch:
         return Patch(model, {}, message)
 
     unpatch(model)
-    replaced, wrapped = {}, 0
+    replaced, left = {}, {}
+    objections: dict[Hashable, str | None] = {}
     for name, module in model.named_modules():
-        found = _forwards.replacement_for(module, config.get_text_config())
-        if found is None:
+        op = _forwards.op_for(module)
+        if op is None:
             continue
         # As accelerate does for a model that is spread over devices.
         if "forward" in vars(module):
-            wrapped += 1
+            left[name] = "something else has replaced its forward"
             continue
-        replaced[name], forward = found
-        module.forward = _Forward(forward, module)
+        build = _probes.build_of(module)
+        if build not in objections:
+            objections[build] = _probes.objection(op, module, config)
+        if reason := objections[build]:
+            left[name] = reason
+            continue
+        forward = _forwards.forward_for(op, module, config)
+        module.forward = _Forward(forward, _forwards.Kernels, module)
+        replaced[name] = op
     counts = ", ".join(f"{count} x {op}" for op, count in Counter(replaced.values()).items())
     message = f"lathe put into this {kind} model: {counts or 'nothing'}."
-    if wrapped:
-        message += f" It left {wrapped} modules whose forward something else has replaced."
-    _log.log(logging.WARNING if wrapped else logging.INFO, message)
-    return Patch(model, replaced, message)
+    kinds = Counter((type(model.get_submodule(name)).__name__, why) for name, why in left.items())
+    message += "".join(f" It left {n} x {name}: {why}." for (name, why), n in kinds.items())
+    _log.log(logging.WARNING if left else logging.INFO, message)
+    return Patch(model, replaced, message, left)
 
 
 def unpatch(model: torch.nn.Module) -> None:

@@ -1,6 +1,8 @@
 """The tests run on a GPU where there is one. Elsewhere they run under the emulator, with CPU arrays
 that claim to be on a GPU."""
 
+import importlib
+import inspect
 import os
 import subprocess
 import sys
@@ -40,3 +42,12 @@ def device(monkeypatch):
     monkeypatch.setattr(emulation.cpu_tensors, "served", True)
     monkeypatch.setattr("lathe.nn._is_served", lambda x: True)
     return "cpu"
+
+
+@pytest.fixture
+def without_fla(monkeypatch):
+    """Where FLA is installed, transformers runs that in place of its own code, even in fp32."""
+    for name in ("qwen3_next", "qwen3_5"):
+        module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+        for rule in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            monkeypatch.setattr(module, rule, inspect.unwrap(getattr(module, rule)))

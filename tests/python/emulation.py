@@ -29,12 +29,29 @@ def active():
     return _library is not None
 
 
+def driver_calls(function):
+    return _library.lathe_emulator_calls(function.encode())
+
+
+def versioned_flags(capsule):
+    """They follow the version and two pointers, and the DLTensor follows them."""
+    return ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor_versioned") + 24)
+
+
 def _relabel(described, address, size, ordinal=0):
     if size > 0:
         _library.lathe_emulator_adopt(ctypes.c_void_p(address), ctypes.c_size_t(size))
     # A DLTensor starts with its data pointer, and then its device's type and ordinal.
     place = described + ctypes.sizeof(ctypes.c_void_p)
     (ctypes.c_int32 * 2).from_address(place)[:] = (CUDA, ordinal)
+
+
+def legacy_capsule(tensor):
+    capsule = importlib.import_module("torch.utils.dlpack").to_dlpack(tensor)
+    if active():
+        storage = tensor.untyped_storage()
+        _relabel(_capsule_pointer(capsule, b"dltensor"), storage.data_ptr(), storage.nbytes())
+    return capsule
 
 
 class Array:
@@ -49,12 +66,11 @@ class Array:
     def __dlpack_device__(self):
         return CUDA, self.device
 
-    def __dlpack__(self, stream):
+    def __dlpack__(self, stream, max_version):
         whole = self.values if self.values.base is None else self.values.base
-        capsule = self.values.__dlpack__()
-        _relabel(
-            _capsule_pointer(capsule, b"dltensor"), whole.ctypes.data, whole.nbytes, self.device
-        )
+        capsule = self.values.__dlpack__(max_version=max_version)
+        described = ctypes.addressof(versioned_flags(capsule)) + 8
+        _relabel(described, whole.ctypes.data, whole.nbytes, self.device)
         return capsule
 
     def __array_namespace__(self):

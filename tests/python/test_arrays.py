@@ -74,7 +74,10 @@ def test_backward_from_saved_statistics():
         (lambda: {"x": put(normal(*[1] * 9))}, "x has more than 8 axes"),
         (lambda: {"eps": -1}, "eps must be finite"),
         (lambda: {"eps": None}, "eps must be a float"),
-        (lambda: {"axes": 2**40}, "axes must be from 1"),
+        (lambda: {"axes": 9}, "axes must be from 1"),
+        (lambda: {"axes": 2**40}, "axes must fit in 32 bits"),
+        (lambda: {"axes": 0}, "axes must not be 0"),
+        (lambda: {"gate_mode": "silu"}, "gate_mode needs a gate"),
         (lambda: {"rounding": "thrice"}, "rounding must be one of"),
         (lambda: {"stream": "default"}, "stream must be"),
     ],
@@ -92,6 +95,66 @@ def test_arrays_on_two_devices_are_refused():
 
     with pytest.raises(lathe.ArgumentError, match="weight is on cuda:1, but x is on cuda:0"):
         lathe.rms_norm(put(normal(4, 96)), OnAnotherGpu())
+
+
+class Foreign:
+    """An array of a framework that lathe does not know, which exports as DLPack 1.0 does."""
+
+    def __init__(self, array, flags=0):
+        self.array, self.flags, self.shape = array, flags, array.shape
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, stream, max_version):
+        capsule = self.array.__dlpack__(stream=stream, max_version=max_version)
+        emulation.versioned_flags(capsule).value = self.flags
+        return capsule
+
+
+@pytest.mark.parametrize(("flags", "message"), [(1, "is read-only"), (2, "is exported as a copy")])
+def test_an_array_that_must_not_be_written_is_only_read(flags, message):
+    values = normal(4, 96)
+    x, out = put(values), put(normal(4, 96))
+    lathe.rms_norm(Foreign(x, flags), out=Foreign(out))
+    np.testing.assert_allclose(get(out), rms_unit(values), rtol=1e-6)
+    for op, arguments, name in [
+        (lathe.rms_norm, (out,), "out"),
+        (lathe.rms_norm_backward, (out, out, put(normal(4))), "dx"),
+        (lathe.causal_conv1d, (out, put(normal(96, 2))), "out"),
+    ]:
+        with pytest.raises(lathe.ArgumentError, match=f"{name} {message}"):
+            op(*arguments, **{name: Foreign(x, flags)})
+    np.testing.assert_array_equal(get(x), values)
+
+
+def test_an_exporter_from_before_dlpack_1_is_served(device):
+    import torch
+
+    class Old:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+        def __dlpack_device__(self):
+            return emulation.CUDA, 0
+
+        def __dlpack__(self, stream):
+            return emulation.legacy_capsule(self.tensor)
+
+    x, out = torch.randn(2, 4, 96, device=device)
+    lathe.rms_norm(Old(x), out=Old(out))
+    np.testing.assert_allclose(out.cpu(), rms_unit(x.cpu().numpy()), rtol=1e-6)
+
+
+def test_it_waits_where_it_cannot_tell_a_framework_of_the_work():
+    if not emulation.active():
+        pytest.skip("needs the emulator's count of driver calls")
+
+    def waits(**options):
+        before = emulation.driver_calls("cuStreamSynchronize")
+        lathe.rms_norm(put(normal(4, 96)), **options)
+        return emulation.driver_calls("cuStreamSynchronize") > before
+
+    assert waits() and waits(stream=0) and waits(out=put(normal(4, 96)))
+    assert not waits(out=put(normal(4, 96)), stream=0)
 
 
 @pytest.mark.gpu

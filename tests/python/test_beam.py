@@ -154,12 +154,56 @@ def test_slots_options_and_the_indirection_table(device):
         (lambda: lathe.BeamSearch(1, 257, 5, device=device), "beams must be from 1 to 256"),
         (lambda: search.reset(early_stopping="soon"), "early_stopping must be"),
         (lambda: search.reset(max_new_tokens=6), "from 1 to 5"),
-        (lambda: search.reset(length_penalty=[1.0, 2.0]), "length_penalty must have the shape"),
+        (lambda: search.reset(length_penalty=[1.0, 2.0]), "one for all 3 slots or for each"),
         (lambda: search.step(logits.view(4, -1)), "4 requests, for 3 slots"),
         (lambda: lathe.log_softmax_topk(logits, 0), "k must be"),
     ]:
         with pytest.raises(lathe.ArgumentError, match=message):
             call()
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_reused_slot_starts_as_the_constructor_made_it(device, as_tensor):
+    options = {"end_ids": [[5], [0, 7]], "max_new_tokens": [3, 6], "length_penalty": 0.3}
+    fresh, reused = (
+        lathe.BeamSearch(2, 4, 8, positions=20, device=device, prompt_lengths=length, **options)
+        for length in (10, 2)
+    )
+    logits = torch.randn(6, 2, 4, VOCABULARY, device=device)
+    logits[2, ..., 7] = 9
+    for row in logits:
+        reused.step(row)
+    reused.reset([0], end_ids=torch.tensor(2), max_new_tokens=8, without_pool=True)
+    reused.reset(torch.tensor([1, 0], device=device) if as_tensor else [1, 0], prompt_lengths=10)
+    for row in logits:
+        assert all(map(torch.equal, fresh.step(row), reused.step(row)))
+        assert torch.equal(fresh.indirection, reused.indirection)
+    assert all(map(torch.equal, fresh.finalize(results=4), reused.finalize(results=4)))
+    assert fresh.finalize().lengths.tolist() == [[3], [3]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"slots": [2]}, "slots must be from 0 to 1, got 2"),
+        ({"slots": [-1]}, "slots must be from 0 to 1, got -1"),
+        ({"slots": [False, True]}, "slots must hold ints, got False"),
+        ({"slots": [1, 1]}, "slots must all be different"),
+        ({"slots": 1}, "slots must be a list"),
+        ({"max_new_tokens": [1, 9]}, "from 1 to 8, got 9"),
+        ({"max_new_tokens": 2.5}, "must hold ints"),
+        ({"prompt_lengths": -1}, "prompt_lengths must be from 0"),
+        ({"length_penalty": float("nan")}, "must be finite"),
+        ({"end_ids": torch.tensor([1.5])}, "must hold ints"),
+    ],
+)
+def test_what_the_host_can_see_of_slots_and_options_is_checked(device, arguments, message):
+    search = lathe.BeamSearch(2, 4, 8, device=device)
+    with pytest.raises(lathe.ArgumentError, match=message):
+        search.reset(**arguments)
+    if "slots" in arguments:
+        with pytest.raises(lathe.ArgumentError, match=message):
+            search.step(torch.randn(2, 4, VOCABULARY, device=device), arguments["slots"])
 
 
 @pytest.mark.parametrize("compiles", [False, True])
@@ -193,7 +237,7 @@ def test_without_a_pool_a_finished_beam_stays(device):
         search = lathe.BeamSearch(1, 2, 5, device=device, end_ids=1, **options)
         return search.step(logits, config="threads=128").tokens[0, 0].item()
 
-    assert first_token(without_pool=True) == first_token(pool=False) == 1 != first_token()
+    assert first_token(without_pool=True) == 1 != first_token()
 
 
 @pytest.mark.gpu

@@ -175,3 +175,16 @@ def test_mistakes_are_named(device, op):
         rule(q, k, [1])
     with pytest.raises(lathe.ArgumentError, match="has no gradient"):
         rule(q, k, v, g.requires_grad_(), beta)
+
+
+@pytest.mark.parametrize("op", [lathe.gated_delta_decode, lathe.gated_delta_prefill])
+def test_no_argument_is_replaced_or_ignored(device, op):
+    q = torch.randn(1, 3, 2, 32, device=device, dtype=torch.bfloat16)
+    raw = {"gate_form": "raw", "g": q[..., 0], "A_log": q[0, 0, :, 0]}
+    for options, message in [
+        ({"scale": 0.0}, "scale must not be 0"),
+        ({"first_valid_slot": 1}, "first_valid_slot needs pool"),
+        ({"double_beta": True, **raw}, "double_beta needs beta"),
+    ]:
+        with pytest.raises(lathe.ArgumentError, match=message):
+            op(q, q, q, **options)

@@ -1,8 +1,6 @@
 """lathe inside transformers' models: at the real widths on a GPU, and small under the emulator."""
 
 import copy
-import importlib
-import inspect
 import subprocess
 import sys
 
@@ -16,14 +14,7 @@ transformers = pytest.importorskip("transformers")
 from bench.models import MODELS, build, to_bf16  # noqa: E402
 from lathe.transformers import patch  # noqa: E402
 
-
-@pytest.fixture(autouse=True)
-def without_fla(monkeypatch):
-    """Where FLA is installed, transformers runs that in place of its own code, even in fp32."""
-    for name in ("qwen3_next", "qwen3_5"):
-        module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-        for rule in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
-            monkeypatch.setattr(module, rule, inspect.unwrap(getattr(module, rule)))
+pytestmark = pytest.mark.usefixtures("without_fla")
 
 
 @torch.no_grad()
