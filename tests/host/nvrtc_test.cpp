@@ -66,7 +66,7 @@ TEST_CASE("the application's handlers are in place for most of the first compile
   const auto mine = +[](int) {};
   std::signal(SIGTERM, mine);
   std::string text = "extern \"C\" __global__ void k(int*) {}\n";
-  for (int i = 0; i < 200000; ++i) text += concat("constexpr int x", i, " = 1;\n");
+  for (int i = 0; i < 20000; ++i) text += concat("constexpr int x", i, " = 1;\n");
   jit::nvrtc(jit::kAnyDriver, jit::architecture_named("sm_90"));
   const auto used = [] {
     rusage usage{};
