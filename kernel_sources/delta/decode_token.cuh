@@ -64,6 +64,8 @@ class TokenFetch {
   using Value = Packed<kShape.dtype, 1>;
 
  public:
+  LATHE_INLINE explicit TokenFetch(u32 thread = ptx::thread_index()) : thread_(thread) {}
+
   // `number` counts from the sequence's start.
   LATHE_INLINE void start(const RuleParams& p, const DecodeBlock<C>& block, Span span, int number) {
     constexpr int kSize = size_of(kShape.dtype);
@@ -122,11 +124,12 @@ class TokenFetch {
   }
 
  private:
-  LATHE_INLINE static int lane() { return static_cast<int>(ptx::thread_index() % kWarpSize); }
-  LATHE_INLINE static const GateView& own_gate(const Gates& gates) {
+  LATHE_INLINE int lane() const { return static_cast<int>(thread_ % kWarpSize); }
+  LATHE_INLINE const GateView& own_gate(const Gates& gates) const {
     return gates.views[lane() % Gates::kCount];
   }
 
+  u32 thread_;
   Piece k_[kPieces];
   Piece q_[kPieces];
   Value v_[kValues];

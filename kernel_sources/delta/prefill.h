@@ -69,16 +69,22 @@ struct PrefillConfig {
   constexpr int loaded_panels() const {
     return key_panels() + (summarises != 0 ? summed_panels() : key_panels());
   }
+  constexpr int holders() const { return summarises != 0 ? 0 : groups; }  // of a true state
   constexpr int panels() const {
-    return loaded_stages() * loaded_panels() + 2 * solved_stages() +
-           (1 - summarises) * groups * stages;
+    return loaded_stages() * loaded_panels() + 2 * solved_stages() + holders() * stages;
   }
   constexpr int barriers_offset() const {
     return panels() * kPanelBytes + loaded_stages() * kVectorBytes;
   }
   constexpr int noise_offset() const { return barriers_offset() + 8 * kBarriers; }
+  constexpr int holding_threads() const { return holders() * 4 * kWarpSize; }
+  constexpr int restarts_offset() const { return noise_offset() + holding_threads() * kNoiseBytes; }
+  // Beside the copy engine, each group has half a panel of its own for states to pass through.
+  constexpr int passages_offset() const {
+    return round_up(restarts_offset() + holding_threads() * 4, kPanelBytes / kChunk);
+  }
   constexpr int shared_bytes() const {
-    return noise_offset() + (1 - summarises) * groups * 4 * kWarpSize * kNoiseBytes;
+    return passages_offset() + (moves_boxes() ? holders() * kPanelBytes / 2 : 0);
   }
 };
 

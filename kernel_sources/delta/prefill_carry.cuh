@@ -23,12 +23,16 @@ class Carrier {
       } else if (C.groups == 2 && work.segment.resting == static_cast<int>(group_)) {
         rest(work);
       } else {
-        mend(work, carry(work));
+        const bool noisy = carry(work);
+        if (noisy || uniform(source_tokens()) == kCut) mend(noisy);
       }
     }
+    boxes_.finish_stores();
   }
 
  private:
+  static constexpr int kCut = -1;
+
   LATHE_INLINE u32 panel_of(const Work<C>& work) const { return work.first_panel + group_; }
 
   LATHE_INLINE void clear_output(const Work<C>& work) const {
@@ -46,16 +50,22 @@ class Carrier {
       stage_ = stage_.template after<1>();
     }
     // The next V may go where the last state passed through.
-    hand_over_panels();
+    sync_group(group_);
   }
 
-  struct Outcome {
-    bool is_noisy;
-    int source_tokens;  // that the source slot has seen, if a checkpoint has replaced its state
-  };
+  // Read again, so that what only rare paths need takes no registers meanwhile.
+  LATHE_INLINE Work<C> work_again() const { return {p_, ptx::hidden(number_)}; }
 
-  // A noisy state is not stored, since it may take the place of the one to start again from.
-  LATHE_INLINE Outcome carry(const Work<C>& work) {
+  // How many tokens the source slot has seen: 0 until a checkpoint replaces its state. A cut
+  // sequence starts again from its first carry instead, and has kCut.
+  LATHE_INLINE static int& source_tokens() {
+    auto* all = reinterpret_cast<int*>(ptx::shared_memory() + C.restarts_offset());
+    return all[ptx::hidden(ptx::thread_index())];
+  }
+
+  // Returns whether it was noisy. Such a state is not stored, since it may take the place of the
+  // one to start again from.
+  LATHE_INLINE bool carry(const Work<C>& work) {
     const Segment& segment = work.segment;
     const u32 panel = panel_of(work);
     Chunk chunk = Chunk::first_of(work);
@@ -63,8 +73,7 @@ class Carrier {
     const bool checkpoints = p_.rule.checkpoints.interval != 0;
     StatePanel<C> state;
     load_state(work, state);
-    release_spare();
-    int source_tokens = 0;
+    source_tokens() = is_cut(segment) ? kCut : 0;
 #pragma unroll 1
     for (; chunk.left > 0; chunk = chunk.next()) {
       if (C.stages == 1) fetch_values(stage_.values(group_), chunk, panel);
@@ -81,34 +90,37 @@ class Carrier {
       stage_.mark_free();
       stage_ = stage_.template after<1>();
       store_output(chunk, panel);
-      if (checkpoints && chunk.left >= kChunk) [[unlikely]] {
-        const int done = segment.length - chunk.left + kChunk;
-        const int slot = checkpoint_after(p_.rule.checkpoints, p_.rule.sequences, segment.sequence,
-                                          segment.position + done);
-        if (slot == kNoSlot) continue;
-        if (state.is_noisy(group_)) {
-          state.noise().reject();
-          continue;
-        }
-        if (slot == uniform(segment.source) && p_.rule.checkpoints.indices.columns != 0)
-          source_tokens = done;
-        store_state(p_.rule.checkpoints.states, slot, work, state);
-        release_spare();
-      }
+      if (checkpoints && chunk.left >= kChunk) [[unlikely]]
+        store_checkpoint(chunk, state);
     }
     const bool noisy = state.is_noisy(group_);
     store_state(p_.rule.sequences.destination, noisy ? kNoSlot : segment.destination, work, state);
-    return {noisy, source_tokens};
+    return noisy;
+  }
+
+  LATHE_INLINE void store_checkpoint(const Chunk& chunk, const StatePanel<C>& state) const {
+    const Checkpoints& checkpoints = p_.rule.checkpoints;
+    const Work<C> work = work_again();
+    const Segment& segment = work.segment;
+    const int done = segment.length - chunk.left + kChunk;
+    const int slot = uniform(checkpoint_after(checkpoints, p_.rule.sequences, segment.sequence,
+                                              segment.position + done));
+    if (slot == kNoSlot) return;
+    if (state.is_noisy(group_)) return state.noise().reject();
+    if (slot == segment.source && checkpoints.indices.columns != 0 && !is_cut(segment))
+      source_tokens() = done;
+    store_state(checkpoints.states, slot, work, state);
   }
 
   // Runs the whole sequence again if any of its segments was noisy. For a cut one, that falls to
   // the segment that ends last, and the first one's carry still has the state to start from.
-  LATHE_INLINE void mend(const Work<C>& work, Outcome outcome) const {
+  LATHE_INLINE void mend(bool is_noisy) const {
+    Work<C> work = work_again();
+    work.make_uniform();
     const Segment& segment = work.segment;
     const u32 panel = panel_of(work);
     if (values_from<C>(panel) <= 0) return;
-    if (is_cut(segment) ? !ends_noisy_sequence(work, outcome.is_noisy) : !outcome.is_noisy)
-        [[likely]]
+    if (is_cut(segment) && !ends_noisy_sequence(work, is_noisy)) [[likely]]
       return;
     boxes_.land_stores();
     ExactRows<C> rows(p_.rule, segment.sequence, work.head, panel);
@@ -120,9 +132,12 @@ class Carrier {
     } else if (segment.source != kNoSlot) {
       rows.template load<C.shape.state, C.shape.key_dim>(given_state(work));
     }
-    rows.run(
-        span_of(p_.rule.sequences, segment.sequence), is_cut(segment) ? 0 : outcome.source_tokens,
-        ptx::load(&segments_in(p_)[work.index + segment.following].destination), group_, spare());
+    rows.run(span_of(p_.rule.sequences, segment.sequence),
+             is_cut(segment) ? 0 : uniform(source_tokens()),
+             ptx::load(&segments_in(p_)[work.index + segment.following].destination), group_,
+             spare());
+    ptx::fence_operands();  // before the copy engine overwrites that panel
+    sync_group(group_);
   }
 
   LATHE_INLINE bool ends_noisy_sequence(const Work<C>& work, bool is_noisy) const {
@@ -155,6 +170,12 @@ class Carrier {
   // The buffer that had the last chunk's V and O. With only one, it is also the next chunk's.
   LATHE_INLINE Panel spare() const { return stage_.template after<1>().values(group_); }
 
+  // What states pass through. To share a panel with the copy engine would take a fence each time.
+  LATHE_INLINE Panel passage() const {
+    if (!C.moves_boxes()) return spare();
+    return {C.passages_offset() + group_ * kPanelBytes / 2};
+  }
+
   // By hand, a thread fetches into the very words that it last stored from.
   LATHE_INLINE void fetch_values(Panel to, const Chunk& chunk, u32 panel) {
     const Columns columns = values_of<C>(p_, chunk.head(), panel);
@@ -177,24 +198,17 @@ class Carrier {
     }
   }
 
-  // After a state has passed through it, and before the leader loads a box into it.
-  LATHE_INLINE void release_spare() const {
-    if (C.moves_boxes()) hand_over_panels();
-  }
-
-  // The copy engine is ordered behind the threads' own accesses only by the fence.
-  LATHE_INLINE void hand_over_panels() const {
-    ptx::fence_operands();
-    sync_group(group_);
-  }
-
   LATHE_INLINE void store_output(const Chunk& chunk, u32 panel) const {
     const Columns columns = outputs_of<C>(p_, chunk.head(), panel);
     sync_group(group_);
     if (boxes_.takes(chunk)) {
       boxes_.store(spare(), columns, chunk);
     } else [[unlikely]] {
-      columns.store(chunk, [&](int i) { return *PanelWords::in(spare(), i); });
+      Word words[PanelWords::kCount];
+#pragma unroll
+      for (int i = 0; i < PanelWords::kCount; ++i) words[i] = *PanelWords::in(spare(), i);
+      if constexpr (C.moves_boxes()) ptx::fence_operands();  // a box may overwrite them
+      columns.store(chunk, [&](int i) { return words[i]; });
     }
   }
 
@@ -202,20 +216,19 @@ class Carrier {
     const int rows = values_from<C>(panel_of(work));
     if (is_cut(work.segment)) {
       state.template load<DType::f32, C.carry_columns()>(
-          carry_row<C>(p_, work.index, work.head, panel_of(work) * kChunk), rows, spare());
+          carry_row<C>(p_, work.index, work.head, panel_of(work) * kChunk), rows, passage());
     } else {
       state.template load<C.shape.state, C.shape.key_dim>(
-          given_state(work), work.segment.source == kNoSlot ? 0 : rows, spare());
+          given_state(work), work.segment.source == kNoSlot ? 0 : rows, passage());
     }
   }
 
   LATHE_INLINE void store_state(const StateView& states, int slot, const Work<C>& work,
                                 const StatePanel<C>& state) const {
-    boxes_.finish_stores();
     if (slot == kNoSlot) return;
     state.template store<C.shape.state, C.shape.key_dim>(
         state_row<C.shape>(states, slot, work.head, panel_of(work) * kChunk),
-        values_from<C>(panel_of(work)), spare());
+        values_from<C>(panel_of(work)), passage());
   }
 
   const PrefillParams& p_;

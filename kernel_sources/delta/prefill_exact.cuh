@@ -37,10 +37,10 @@ class ExactRows {
 
   // The sequence's tokens from number `done` on. The group must be finished with `scratch`.
   LATHE_INLINE void run(Span span, int done, int destination, u32 group, Panel scratch) {
-    const int warp = static_cast<int>(warp_in_group());
+    const int warp = static_cast<int>(thread_ / kWarpSize);
     auto* staged = reinterpret_cast<Token*>(scratch.start());
     const auto stages = [&](int first) { return warp < kRound && first + warp < span.length; };
-    TokenFetch<kLayout> fetch;
+    TokenFetch<kLayout> fetch(thread_);
 #pragma unroll 1
     for (int first = done - kRound; first < span.length; first += kRound) {
       if (stages(first + kRound)) fetch.start(p_, block_, span, first + kRound + warp);
@@ -57,8 +57,8 @@ class ExactRows {
   }
 
  private:
-  LATHE_INLINE static u32 row(int r) { return warp_in_group() * kTileSide + Sums::row(2 * r); }
-  LATHE_INLINE static u32 piece(int i) { return 4 * i + lane_index() % 4; }
+  LATHE_INLINE u32 row(int r) const { return thread_ / 4 + r * kGroupThreads / 4; }
+  LATHE_INLINE u32 piece(int i) const { return 4 * i + thread_ % 4; }
 
   template <class Visit>
   LATHE_INLINE void for_each_piece(const Visit& visit) {
@@ -116,13 +116,15 @@ class ExactRows {
     char* first = p_.out.at(block_.sequence, number, block_.head) + 2 * block_.first_row;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      Packed<C.shape.dtype, 1>::round(out + r).store(
-          first + 2 * row(r), lane_index() % 4 == 0 && block_.has_row(row(r)));
+      Packed<C.shape.dtype, 1>::round(out + r).store(first + 2 * row(r),
+                                                     thread_ % 4 == 0 && block_.has_row(row(r)));
     }
   }
 
   const RuleParams& p_;
   DecodeBlock<kLayout> block_;
+  // Hidden, or what is worked out from it would take registers all through the chunks.
+  u32 thread_ = ptx::hidden(ptx::thread_index()) % kGroupThreads;
   float state_[2][kPieces][4] = {};
 };
 

@@ -32,7 +32,7 @@ class alignas(8) RoundingNoise {
   LATHE_INLINE static RoundingNoise& own() {
     static_assert(sizeof(RoundingNoise) == C.kNoiseBytes);
     return reinterpret_cast<RoundingNoise*>(ptx::shared_memory() +
-                                            C.noise_offset())[ptx::thread_index()];
+                                            C.noise_offset())[ptx::hidden(ptx::thread_index())];
   }
 
   LATHE_INLINE void start(float largest_element) {

@@ -81,6 +81,8 @@ struct alignas(kWordBytes) ChunkVectors {
   TokenVector to_end;      // exp(c_C - c_i)
   GateEffects effects;
   u32 exists;  // zero after the block's last chunk
+
+  LATHE_INLINE float kept() const { return from_start[kChunk - 1]; }  // of the state before
 };
 
 // A chunk's place in three rings of panels: for Q and K, for what is made of them, and for V.

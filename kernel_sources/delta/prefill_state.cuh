@@ -14,7 +14,9 @@ class StatePanel {
  public:
   // With registers to spare, S Q^T runs while the residual is worked out.
   static constexpr bool kRoomy = C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 3;
-  static constexpr bool kKeepsValues = C.wgmma != 0 && Rows::kPanels <= 2;
+  // Whether V fits in the registers beside the first two products.
+  static constexpr bool kLoadsEarly =
+      C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 4;
 
   // Takes `rows` rows of kColumns from `first_row` on. The rest is zero.
   template <DType T, int kColumns>
@@ -50,61 +52,22 @@ class StatePanel {
   template <class Meanwhile>
   LATHE_INLINE void step(Stage<C> stage, Panel values, float scale, const Meanwhile& meanwhile) {
     const ChunkVectors& decays = stage.vectors();
-    Tile v[kTiles];
-    const auto load_values = [&] {
-#pragma unroll
-      for (int t = 0; t < kTiles; ++t) v[t] = values.load<Turn::transposed>(t, warp_in_group());
-    };
-    // Loads that follow a product wait for it.
-    load_values();
-    Sums gamma;
-    if constexpr (kRoomy) gamma = decays.from_start.for_sums();
-    Largest<C.shape.dtype> largest;
-#pragma unroll
-    for (const Tile& tile : v) largest.add(tile);
-    Sums work;
-    Sums out;
-    typename Rows::Rounded rounded;
-    state_.round(rounded, [&](int first) {
-      Rows::multiply(work, rounded, stage.k(), first);
-      Rows::multiply(out, rounded, stage.q(), first);
-    });
-    const bool adapts = state_.doubts(largest.sizes() * state_.up());
-    const float largest_value = largest.sizes().most();
-    meanwhile();
-
-    Multiplier::template wait<kRoomy ? 1 : 0>(work);
-    if constexpr (!kRoomy) Multiplier::finish(out);
-    if (adapts) [[unlikely]] {
-      const float unit = state_.down().most();
-      const RowPair change = state_.adapt(state_.largest(), largest.sizes());
-      noise().note_new_scale(unit, state_.down().most(), largest_value);
-      scale_sums(work, change);
-      if constexpr (kRoomy) Multiplier::template wait<0>(out);
-      scale_sums(out, change);
+    FirstHalf first;
+    if constexpr (kRoomy) {
+      start_roomily(first, stage, values, meanwhile);
+    } else {
+      start_tightly(first, stage, values, meanwhile);
     }
-    if constexpr (!kRoomy) gamma = decays.from_start.for_sums();
-    if constexpr (!kKeepsValues || C.groups + C.helpers == 4) load_values();
-    Tile residual[kTiles];
-#pragma unroll
-    for (int t = 0; t < kTiles; ++t) {
-      float left[8];
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const float scaled = unpack<C.shape.dtype>(v[t].quarters, e) * state_.up().for_sum(e);
-        left[e] = ptx::fma(-gamma.values[8 * t + e], work.values[8 * t + e], scaled);
-      }
-      residual[t] = Tile::round(left);
-    }
-    const float kept = decays.from_start[kChunk - 1];
+    Sums& work = first.with_keys;  // it goes on to hold U
+    Sums& out = first.with_queries;
     Sums to_end;
     if constexpr (kRoomy) to_end = decays.to_end.for_sums();
-    Multiplier::begin(residual);
-    Multiplier::template start<Turn::plain>(work, residual, stage.inverse(), false);
+    Multiplier::begin(first.residual);
+    Multiplier::template start<Turn::plain>(work, first.residual, stage.inverse(), false);
     Multiplier::commit();
-    state_.scale({{kept, kept}});
+    if constexpr (!kRoomy) decay(decays.kept());
     if constexpr (kRoomy) Multiplier::template wait<1>(out);
-    scale_sums(out, gamma);
+    scale_sums(out, first.gamma);
 
     Multiplier::template wait<0>(work);
     Tile u[kTiles];
@@ -118,13 +81,15 @@ class StatePanel {
     round_tiles(decayed, [&](int i) { return work.values[i]; });
     RoundingNoise so_far = noise();
     const GateEffects effects = decays.effects;
+    const float kept = decays.kept();
     const float query = sample_query(stage.q());
     state_.add(decayed, stage.k());
     const float written = state_.energy(squares_of<2>([&](int i) { return work.values[i]; }));
     Multiplier::template wait<1>(out);
     put_output(out, values, scale);
     const float read = state_.energy(squares_of<2>([&](int i) { return out.values[i]; }));
-    so_far.add_chunk({largest_value, state_.down().most(), written, read, query}, effects, kept);
+    so_far.add_chunk({first.largest_value, state_.down().most(), written, read, query}, effects,
+                     kept);
     Multiplier::template wait<0>(state_.panels);
     // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
     if constexpr (C.moves_boxes()) Multiplier::publish();
@@ -134,6 +99,110 @@ class StatePanel {
   LATHE_INLINE static RoundingNoise& noise() { return RoundingNoise::own<C>(); }
 
  private:
+  // A chunk's V, as the group's rows.
+  struct Values {
+    Tile tiles[kTiles];
+    RowPair sizes;  // the lane's largest
+
+    LATHE_INLINE static Values load(Panel panel) {
+      Values v;
+      Largest<C.shape.dtype> largest;
+#pragma unroll
+      for (int t = 0; t < kTiles; ++t) {
+        v.tiles[t] = panel.load<Turn::transposed>(t, warp_in_group());
+        largest.add(v.tiles[t]);
+      }
+      v.sizes = largest.sizes();
+      return v;
+    }
+
+    LATHE_INLINE float scaled(int i, const RowPair& factors) const {
+      return unpack<C.shape.dtype>(tiles[i / 8].quarters, i % 8) * factors.for_sum(i);
+    }
+  };
+
+  // What the first half of a step leaves for the second.
+  struct FirstHalf {
+    Sums with_keys;     // S K^T
+    Sums with_queries;  // S Q^T
+    Sums gamma;
+    Tile residual[kTiles];  // V - gamma S K^T
+    float largest_value;
+
+    template <class Value>
+    LATHE_INLINE void subtract_from(const Value& scaled) {
+      round_tiles(residual, [&](int i) {
+        return ptx::fma(-gamma.values[i], with_keys.values[i], scaled(i));
+      });
+    }
+  };
+
+  // It leaves S Q^T under way, and the state decayed.
+  template <class Meanwhile>
+  LATHE_INLINE void start_roomily(FirstHalf& half, Stage<C> stage, Panel values,
+                                  const Meanwhile& meanwhile) {
+    // Loads that follow a product wait for it.
+    const Values v = Values::load(values);
+    half.gamma = stage.vectors().from_start.for_sums();
+    const float kept = stage.vectors().kept();
+    typename Rows::Rounded rounded;
+    start_products(half, rounded, stage);
+    if (state_.doubts(v.sizes * state_.up())) [[unlikely]] {
+      Multiplier::template wait<0>(half.with_keys, half.with_queries);
+      adapt(half, v.sizes);
+    }
+    // Only between two branches does ptxas leave this work under the products.
+    Sums scaled;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) scaled.values[i] = v.scaled(i, state_.up());
+    decay(kept);
+    Multiplier::finish(scaled, state_.panels);
+    meanwhile();
+    Multiplier::template wait<1>(half.with_keys);
+    half.subtract_from([&](int i) { return scaled.values[i]; });
+    half.largest_value = v.sizes.most();
+  }
+
+  template <class Meanwhile>
+  LATHE_INLINE void start_tightly(FirstHalf& half, Stage<C> stage, Panel values,
+                                  const Meanwhile& meanwhile) {
+    Values v;
+    if constexpr (kLoadsEarly) v = Values::load(values);
+    typename Rows::Rounded rounded;
+    start_products(half, rounded, stage);
+    bool adapts = kLoadsEarly && state_.doubts(v.sizes * state_.up());
+    meanwhile();
+    Multiplier::template wait<0>(half.with_keys, half.with_queries);
+    if constexpr (!kLoadsEarly) {
+      v = Values::load(values);
+      adapts = state_.doubts(v.sizes * state_.up());
+    }
+    if (adapts) [[unlikely]]
+      adapt(half, v.sizes);
+    half.gamma = stage.vectors().from_start.for_sums();
+    half.subtract_from([&](int i) { return v.scaled(i, state_.up()); });
+    half.largest_value = v.sizes.most();
+  }
+
+  LATHE_INLINE void start_products(FirstHalf& half, typename Rows::Rounded& rounded,
+                                   Stage<C> stage) const {
+    state_.round(rounded, [&](int first) {
+      Rows::multiply(half.with_keys, rounded, stage.k(), first);
+      Rows::multiply(half.with_queries, rounded, stage.q(), first);
+    });
+  }
+
+  // Moves the state, and its two products, to scales that suit these sizes of V.
+  LATHE_INLINE void adapt(FirstHalf& half, const RowPair& sizes) {
+    const float unit = state_.down().most();
+    const RowPair change = state_.adapt(state_.largest(), sizes);
+    noise().note_new_scale(unit, state_.down().most(), sizes.most());
+    scale_sums(half.with_keys, change);
+    scale_sums(half.with_queries, change);
+  }
+
+  LATHE_INLINE void decay(float kept) { state_.scale({{kept, kept}}); }
+
   // The lanes spread over the first token's q, two elements to each.
   LATHE_INLINE static float sample_query(Panel q) {
     const u32 byte = lane_index() * (C.shape.key_dim / 2) / kWarpSize * 4;

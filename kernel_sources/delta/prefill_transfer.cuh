@@ -1,7 +1,7 @@
-// Moves a warp's 16 rows of a state between memory and its sums, 128 bytes of each at a time.
+// Moves a warp's 16 rows of a state between memory and its sums, 128 bytes of 8 rows at a time.
 //
 // Straight from the sums, each 32 bytes would be a request of their own, at a third of the speed.
-// So they pass through the rows of a panel that the warp's own PanelWords lie in.
+// So they pass through the rows of a panel's upper half that the warp's own PanelWords lie in.
 #pragma once
 
 #include "common/packed.cuh"
@@ -33,15 +33,15 @@ class StateTransfer {
 #pragma unroll
     for (int i = kRounds * kValues; i < 32 * kPanels; ++i) sums[i / 32].values[i % 32] = 0;
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
+    for (int pass = 0; pass < 2 * kRounds; ++pass) {
       ptx::sync_warp();
 #pragma unroll
-      for (int i = 0; i < PanelWords::kCount; ++i) *PanelWords::in(scratch_, i) = words[round][i];
+      for (int i = 0; i < 2; ++i) word_at(i) = words[pass / 2][pass % 2 * 2 + i];
       ptx::sync_warp();
 #pragma unroll
-      for (int e = 0; e < kValues; e += 2) {
+      for (int e = pass % 2 * 2; e < kValues; e += 4) {
         const Two pair = pair_at(e).value;
-        const int i = round * kValues + e;
+        const int i = pass / 2 * kValues + e;
         sums[i / 32].values[i % 32] = pair[0];
         sums[i / 32].values[i % 32 + 1] = pair[1];
       }
@@ -54,20 +54,19 @@ class StateTransfer {
   LATHE_INLINE void store(char* first_row, int rows, const Value& value) const {
     char* own = first_row + own_offset();
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
+    for (int pass = 0; pass < 2 * kRounds; ++pass) {
+      const int round = pass / 2;
       ptx::sync_warp();
 #pragma unroll
-      for (int e = 0; e < kValues; e += 2) {
+      for (int e = pass % 2 * 2; e < kValues; e += 4) {
         const float pair[2] = {value(round * kValues + e), value(round * kValues + e + 1)};
         pair_at(e) = {Two::round(pair)};
       }
       ptx::sync_warp();
-      Word words[PanelWords::kCount];
+      const Word words[2] = {word_at(0), word_at(1)};
 #pragma unroll
-      for (int i = 0; i < PanelWords::kCount; ++i) words[i] = *PanelWords::in(scratch_, i);
-#pragma unroll
-      for (int i = 0; i < PanelWords::kCount; ++i) {
-        if (exists(round, i, rows)) ptx::store_word(own + offset(round, i), words[i]);
+      for (int i = pass % 2 * 2; i < pass % 2 * 2 + 2; ++i) {
+        if (exists(round, i, rows)) ptx::store_word(own + offset(round, i), words[i % 2]);
       }
     }
   }
@@ -78,28 +77,37 @@ class StateTransfer {
   };
 
   // A lane's i-th word is in the warp's row 4 i + lane / 8.
-  LATHE_INLINE static int row(int i) {
-    return static_cast<int>(warp_in_group() * kTileSide + lane_index() / 8) + 4 * i;
+  LATHE_INLINE int row(int i) const {
+    return static_cast<int>(thread_ / kWarpSize * kTileSide + thread_ % kWarpSize / 8) + 4 * i;
   }
-  LATHE_INLINE static u32 byte(int round) {
-    return round * kPanelRowBytes + 2 * PanelWords::column();
+  LATHE_INLINE u32 byte(int round) const {
+    return round * kPanelRowBytes + thread_ % 8 * kWordBytes;
   }
   // In two parts, so that all of a lane's words share one address register.
-  LATHE_INLINE static u32 own_offset() { return ptx::hidden(row(0)) * kRowBytes + byte(0); }
+  LATHE_INLINE u32 own_offset() const { return row(0) * kRowBytes + byte(0); }
   static constexpr int offset(int round, int i) {
     return 4 * i * kRowBytes + round * kPanelRowBytes;
   }
-  LATHE_INLINE static bool exists(int round, int i, int rows) {
+  LATHE_INLINE bool exists(int round, int i, int rows) const {
     return row(i) < rows && ((round + 1) * kPanelRowBytes <= kRowBytes || byte(round) < kRowBytes);
   }
 
+  LATHE_INLINE Word& word_at(int i) const {
+    return *reinterpret_cast<Word*>(scratch_.at(thread_ / 8, byte(0)) +
+                                    i * PanelWords::kRowStep * kPanelRowBytes);
+  }
+
+  // Where the lane's sums e and e + 1 lie in those words.
   LATHE_INLINE AlignedPair& pair_at(int e) const {
-    const u32 own = Sums::row(e);
-    const u32 panel_row = 4 * warp_in_group() + own % 4 + own / 4 * PanelWords::kRowStep;
-    return *reinterpret_cast<AlignedPair*>(scratch_.at(panel_row, Sums::column(e) * size_of(T)));
+    const u32 own = thread_ % kWarpSize / 4;
+    const u32 panel_row = thread_ / kWarpSize * 4 + own % 4 + own / 4 * PanelWords::kRowStep;
+    const u32 column = e / 4 * 8 + thread_ % 4 * 2;
+    return *reinterpret_cast<AlignedPair*>(scratch_.at(panel_row, column * size_of(T)));
   }
 
   Panel scratch_;
+  // Hidden, or what is worked out from it would take registers all through the chunks.
+  u32 thread_ = ptx::hidden(ptx::thread_index()) % kGroupThreads;
 };
 
 }  // namespace lathe::delta

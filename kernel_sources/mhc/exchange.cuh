@@ -17,7 +17,7 @@ class Exchange {
  public:
   LATHE_INLINE static void begin() {
     if constexpr (C.splits > 1) {
-      if (ptx::thread_index() < 3) ptx::init_barrier(barrier(ptx::thread_index()));
+      if (ptx::thread_index() < 2) ptx::init_barrier(barrier(ptx::thread_index()));
       ptx::cluster_arrive();
     }
   }

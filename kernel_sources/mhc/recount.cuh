@@ -9,13 +9,16 @@ namespace lathe::mhc {
 template <ProjectConfig C>
 class Recount {
  public:
-  // Exchange::begin sets the barrier up with its own two, which it follows.
+  // Before Exchange::begin, whose arrival publishes it to the cluster.
   LATHE_INLINE static void begin() {
-    if (C.splits > 1 && ptx::thread_index() == 0) shared().phase = 0;
+    if (C.splits == 1 || ptx::thread_index() != 0) return;
+    shared().phase = 0;
+    ptx::init_barrier(&shared().barrier);
   }
 
   // All threads of the cluster call it. Each gives its part of its token's sum, and gets the whole.
-  LATHE_INLINE static float sum(const Place<C>& place, float part) {
+  LATHE_INLINE static float sum(float part) {
+    const Place<C> place{ptx::hidden(ptx::thread_index())};
     Shared& all = shared();
     part = sum_over_lanes<4>(part);
     if (place.q == 0) all.by_warp[place.warp][place.g] = part;

@@ -40,7 +40,7 @@ LATHE_INLINE void finish_round(const Worker<C>& worker, u32 round, const Streams
   if constexpr (C.shape.has_gates()) store_owned_gates(worker, round, affine, p);
   // Every warp of the cluster has the same totals of all the tile's tokens, and so votes alike.
   if (ptx::ballot(collapser.cancels() && tile + place.g < worker.end) != 0) [[unlikely]] {
-    collapser.use_own_squares(Recount<C>::sum(place, collapser.squares_of(u)));
+    collapser.use_own_squares(Recount<C>::sum(collapser.squares_of(u)));
     store();
   }
 }

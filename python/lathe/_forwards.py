@@ -274,7 +274,7 @@ def forward_for(
         )
         return partial(_delta_net, layer)
     if op == "mHC layer":
-        return partial(_hyper_layer, keywords_of(module))
+        return partial(_hyper_layer, (*keywords_of(module), *keywords_of(module.self_attn)))
     if op == "gated rms_norm":
         return partial(_on_tensors, 2, _gated_norm)
     has_offset = type(module).__name__.removesuffix("RMSNorm") in _OFFSET

@@ -49,9 +49,9 @@ class _Projection(torch.nn.Module):
 class _Sublayer(torch.nn.Module):
     """Attention or an MLP. It keeps the keywords that it is given."""
 
-    def __init__(self, gives_pair: bool) -> None:
+    def __init__(self, own: torch.nn.Module, gives_pair: bool) -> None:
         super().__init__()
-        self.gives_pair = gives_pair
+        self.keywords, self.gives_pair = _forwards.keywords_of(own), gives_pair
         self.given: dict[str, Any] = {}
 
     def forward(self, hidden_states: Tensor, **keywords: Any) -> Any:
@@ -74,8 +74,10 @@ def _twin(module: Any, draw: _Draws) -> Any:
     for name, buffer in module.named_buffers(recurse=False):
         twin.register_buffer(name, buffer.cpu().clone())
     for name, child in module.named_children():
-        is_sublayer = name in ("self_attn", "mlp")
-        twin.add_module(name, _Sublayer(name == "self_attn") if is_sublayer else _twin(child, draw))
+        if name in ("self_attn", "mlp"):
+            twin.add_module(name, _Sublayer(child, gives_pair=name == "self_attn"))
+        else:
+            twin.add_module(name, _twin(child, draw))
     return twin
 
 
@@ -96,7 +98,7 @@ def _trials(op: str, twin: Any, run: Any, config: Any) -> Iterator[Any]:
         yield from _delta_trials(twin, run, draw, config)
     elif op == "mHC layer":
         streams = draw.rows(twin.attn_hc.hc_mult, len(twin.input_layernorm.weight))
-        names = (*_forwards.keywords_of(twin), "use_cache")
+        names = (*_forwards.keywords_of(twin), *twin.self_attn.keywords, "use_cache")
         yield run(streams, **{name: f"the {name}" for name in names})
         yield {"attention": twin.self_attn.given, "MLP": twin.mlp.given}
     elif op == "mhc_head":

@@ -106,5 +106,5 @@ TEST_CASE("emulator: a launch past the device's limits is refused", "[emulator]"
   CHECK(fault_of("", {1, 32, 1, 200 * 1024}) == "no fault");
   const jit::DeviceScope sm_80(jit::device_at(1));
   CHECK_CONTAINS(fault_of("", {2, 32, 2}), "larger cluster");
-  CHECK_CONTAINS(fault_of("", {1, 32, 1, 200 * 1024}), "more shared memory");
+  CHECK_CONTAINS(fault_of("", {1, 32, 1, 200 * 1024}), "allows 166912 bytes of shared memory");
 }

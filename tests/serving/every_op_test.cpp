@@ -2,6 +2,7 @@
 #include <set>
 
 #include "ops/tooling/floor.h"
+#include "ops/tooling/record.h"
 #include "ops/tooling/tools.h"
 #include "tests/serving/samples.h"
 #include "tests/support/array.h"
@@ -95,6 +96,7 @@ TEST_CASE("with the JIT off, a miss holds the manifest that mends it", "[mend]")
   const Scratch cache;
   jit::Runtime runtime(
       settings_with(cache.path().c_str(), LATHE_JIT_OFF, (cache / "recorded.json").c_str()));
+  runtime.set_recorder(tooling::record);
   for (const Sample& sample : samples()) {
     CAPTURE(sample.problem, sample.config);
     const SampleRun run(sample);
