@@ -24,17 +24,18 @@ class ChunkGates {
   LATHE_INLINE void finish(ChunkVectors& vectors, int key_dim) const {
     if (role_ == Gates::kG) finish_decays(vectors);
     if (role_ != Gates::kBeta) return;
-    Pair beta;
+    Pair given;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const GateValues given{{0, values_[i].value(gates_.views[Gates::kBeta]), 0, 0}};
+      const GateValues own{{0, values_[i].value(gates_.views[Gates::kBeta]), 0, 0}};
       // Outside 0 to 2, writes make errors grow.
-      const float value = given.beta(gates_);
-      beta.values[i] = rounded<DType::f16>(value * (2 - value) >= 0 ? value : not_a_number());
+      const float value = own.beta(gates_);
+      given.values[i] = value * (2 - value) >= 0 ? value : not_a_number();
     }
-    clear_missing(beta.values);
-    vectors.beta.pairs[lane_index()] = beta;
-    note_effects(beta, key_dim, vectors.effects);
+    clear_missing(given.values);
+    vectors.beta.pairs[lane_index()] = {
+        {rounded<DType::f16>(given.values[0]), rounded<DType::f16>(given.values[1])}};
+    note_effects(given, key_dim, vectors.effects);
   }
 
  private:
@@ -48,11 +49,17 @@ class ChunkGates {
     const float threshold = (static_cast<float>(lane_index()) + 0.5F) * (2.0F / kWarpSize);
     const float erased = 2 * lanes_with(first * (2 - first) + second * (2 - second) > threshold);
     const float overshooting = lanes_with(larger(first, second) > kOvershooting);
-    const u32 largest = ptx::largest_in_warp(ptx::bits_of(ptx::max_size(first, second)));
+    const float own = ptx::max_size(first, second);
+    float largest = ptx::float_from_bits(ptx::largest_in_warp(ptx::bits_of(own)));
+    // fp16 puts a tiny beta up to 2^-25 off. Unlike noise, that may pile up in one direction.
+    if (largest < 0x1p-11F) [[unlikely]] {
+      const bool is_coarse = (first > 0 && first < 0x1p-14F) || (second > 0 && second < 0x1p-14F);
+      if (lanes_with(is_coarse) * 0x1p-16F > largest) largest = not_a_number();
+    }
     if (lane_index() != 0) return;
     effects.surviving = ptx::exp(erased * (-1.0F / static_cast<float>(key_dim)));
-    effects.overshoot = overshooting * ptx::reciprocal(erased + 4) / 4;
-    effects.largest_beta = ptx::float_from_bits(largest);
+    effects.overshoot = overshooting * overshooting * ptx::reciprocal(erased + 4) / 64;
+    effects.largest_beta = largest;
   }
 
   LATHE_INLINE static float lanes_with(bool vote) {

@@ -41,9 +41,9 @@ struct BlockPair {
 // Whether the lane has a key that is too long for fp16, or that makes its write overshoot by more
 // than its beta shows. The arguments are those of invert_tile, and the diagonal holds -|k|^2.
 LATHE_INLINE bool has_long_key(const Tile& tile, const Pair (&b)[2]) {
-  constexpr float kMostGain = 1.75F;  // beta |k|^2
-  constexpr float kLongest = 4;       // |k|^2, at any beta
-  constexpr float kUnit = 1.03F;      // |k|^2 that passes at any beta
+  constexpr float kMostGain = 1.5F;  // beta |k|^2
+  constexpr float kLongest = 4;      // |k|^2, at any beta
+  constexpr float kUnit = 1.03F;     // |k|^2 that passes at any beta
   const u32 row = lane_index() / 4;
   float gain = 0;
 #pragma unroll

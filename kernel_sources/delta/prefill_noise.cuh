@@ -44,15 +44,16 @@ class alignas(8) RoundingNoise {
   LATHE_INLINE void add_chunk(const ChunkSizes& sizes, const GateEffects& gates, float kept) {
     // Below fp16's normal range, a number is as noisy as one at its edge. In T B, it multiplies V.
     const float edge = ptx::max(sizes.largest_value, 8 * sizes.unit) * kLeastNormal;
-    const float underflow = ptx::fma(edge * edge, 2 + gates.memory, kLeast);
     const bool writes = sizes.largest_value + sizes.written > 0;
+    const float underflow =
+        writes ? ptx::fma(edge * edge, 2 + gates.memory, kLeast) : smaller(terms_, kLeast);
     const float piled_up = ptx::fma(gates.overshoot, gates.memory, 1.0F);
-    const float added =
-        ptx::fma(piled_up, sizes.written, writes ? underflow : smaller(terms_, kLeast));
+    const float added = ptx::fma(piled_up, sizes.written, underflow);
 
     // What all of the chunk's q saw. Each write is seen once, even if it then decays at once.
     const float write = gates.largest_beta * sizes.largest_value;
-    const float seen = ptx::fma(gates.memory, ptx::fma(added, 0.5F, terms_), write * write);
+    const float seen =
+        ptx::fma(gates.memory, ptx::fma(added, 0.5F, terms_), ptx::fma(write, write, underflow));
     output_margin_ =
         ptx::fma(-seen, sizes.query, ptx::fma(kMostCancellation, sizes.read, output_margin_));
     terms_ = ptx::fma(terms_ * kept, kept * gates.surviving, added);

@@ -210,7 +210,7 @@ class StatePanel {
         reinterpret_cast<const u32*>((q + byte / kPanelRowBytes).at(0, byte % kPanelRowBytes));
     const float first = unpack<DType::f16>(pair, 0);
     const float second = unpack<DType::f16>(pair, 1);
-    return ptx::fma(first, first, ptx::fma(second, second, 32 * kLeastNormal * kLeastNormal)) / 2;
+    return ptx::fma(first, first, ptx::fma(second, second, 128 * kLeastNormal * kLeastNormal)) / 2;
   }
 
   LATHE_INLINE void put_output(const Sums& out, Panel values, float scale) const {

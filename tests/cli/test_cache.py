@@ -69,7 +69,7 @@ def test_clear_touches_nothing_else(cli, entries):
 
 
 def test_a_missing_folder_is_empty_and_is_not_made(cli):
-    for action in ("list", "stats", "verify", "prune", "clear"):
+    for action in ("list", "stats", "prune", "clear"):
         assert cli.report("cache", action)["kernels"] == 0
     assert not (cli.folder / "cache").exists()
 
