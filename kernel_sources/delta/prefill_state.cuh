@@ -52,22 +52,43 @@ class StatePanel {
   template <class Meanwhile>
   LATHE_INLINE void step(Stage<C> stage, Panel values, float scale, const Meanwhile& meanwhile) {
     const ChunkVectors& decays = stage.vectors();
-    FirstHalf first;
-    if constexpr (kRoomy) {
-      start_roomily(first, stage, values, meanwhile);
-    } else {
-      start_tightly(first, stage, values, meanwhile);
+    // Loads that follow a product wait for it.
+    Values v;
+    if constexpr (kLoadsEarly) v = Values::load(values);
+    Sums gamma;
+    if constexpr (kRoomy) gamma = decays.from_start.for_sums();
+    Sums work;
+    Sums out;
+    typename Rows::Rounded rounded;
+    state_.round(rounded, [&](int first) {
+      Rows::multiply(work, rounded, stage.k(), first);
+      Rows::multiply(out, rounded, stage.q(), first);
+    });
+    bool adapts = kLoadsEarly && state_.doubts(v.sizes * state_.up());
+    meanwhile();
+
+    Multiplier::template wait<kRoomy ? 1 : 0>(work);
+    if constexpr (!kRoomy) Multiplier::finish(out);
+    if constexpr (!kLoadsEarly) {
+      v = Values::load(values);
+      adapts = state_.doubts(v.sizes * state_.up());
     }
-    Sums& work = first.with_keys;  // it goes on to hold U
-    Sums& out = first.with_queries;
+    if (adapts) [[unlikely]]
+      adapt(v.sizes, work, out);
+    if constexpr (!kRoomy) gamma = decays.from_start.for_sums();
+    Tile residual[kTiles];
+    round_tiles(residual, [&](int i) {
+      return ptx::fma(-gamma.values[i], work.values[i], v[i] * state_.up().for_sum(i));
+    });
     Sums to_end;
     if constexpr (kRoomy) to_end = decays.to_end.for_sums();
-    Multiplier::begin(first.residual);
-    Multiplier::template start<Turn::plain>(work, first.residual, stage.inverse(), false);
+    const float kept = decays.kept();
+    Multiplier::begin(residual);
+    Multiplier::template start<Turn::plain>(work, residual, stage.inverse(), false);
     Multiplier::commit();
-    if constexpr (!kRoomy) decay(decays.kept());
+    state_.scale({{kept, kept}});
     if constexpr (kRoomy) Multiplier::template wait<1>(out);
-    scale_sums(out, first.gamma);
+    scale_sums(out, gamma);
 
     Multiplier::template wait<0>(work);
     Tile u[kTiles];
@@ -81,15 +102,15 @@ class StatePanel {
     round_tiles(decayed, [&](int i) { return work.values[i]; });
     RoundingNoise so_far = noise();
     const GateEffects effects = decays.effects;
-    const float kept = decays.kept();
+    const float kept_again = decays.kept();  // which spares a register meanwhile
     const float query = sample_query(stage.q());
     state_.add(decayed, stage.k());
     const float written = state_.energy(squares_of<2>([&](int i) { return work.values[i]; }));
     Multiplier::template wait<1>(out);
     put_output(out, values, scale);
     const float read = state_.energy(squares_of<2>([&](int i) { return out.values[i]; }));
-    so_far.add_chunk({first.largest_value, state_.down().most(), written, read, query}, effects,
-                     kept);
+    so_far.add_chunk({v.sizes.most(), state_.down().most(), written, read, query}, effects,
+                     kept_again);
     Multiplier::template wait<0>(state_.panels);
     // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
     if constexpr (C.moves_boxes()) Multiplier::publish();
@@ -116,92 +137,20 @@ class StatePanel {
       return v;
     }
 
-    LATHE_INLINE float scaled(int i, const RowPair& factors) const {
-      return unpack<C.shape.dtype>(tiles[i / 8].quarters, i % 8) * factors.for_sum(i);
+    LATHE_INLINE float operator[](int i) const {
+      return unpack<C.shape.dtype>(tiles[i / 8].quarters, i % 8);
     }
   };
-
-  // What the first half of a step leaves for the second.
-  struct FirstHalf {
-    Sums with_keys;     // S K^T
-    Sums with_queries;  // S Q^T
-    Sums gamma;
-    Tile residual[kTiles];  // V - gamma S K^T
-    float largest_value;
-
-    template <class Value>
-    LATHE_INLINE void subtract_from(const Value& scaled) {
-      round_tiles(residual, [&](int i) {
-        return ptx::fma(-gamma.values[i], with_keys.values[i], scaled(i));
-      });
-    }
-  };
-
-  // It leaves S Q^T under way, and the state decayed.
-  template <class Meanwhile>
-  LATHE_INLINE void start_roomily(FirstHalf& half, Stage<C> stage, Panel values,
-                                  const Meanwhile& meanwhile) {
-    // Loads that follow a product wait for it.
-    const Values v = Values::load(values);
-    half.gamma = stage.vectors().from_start.for_sums();
-    const float kept = stage.vectors().kept();
-    typename Rows::Rounded rounded;
-    start_products(half, rounded, stage);
-    if (state_.doubts(v.sizes * state_.up())) [[unlikely]] {
-      Multiplier::template wait<0>(half.with_keys, half.with_queries);
-      adapt(half, v.sizes);
-    }
-    // Only between two branches does ptxas leave this work under the products.
-    Sums scaled;
-#pragma unroll
-    for (int i = 0; i < 32; ++i) scaled.values[i] = v.scaled(i, state_.up());
-    decay(kept);
-    Multiplier::finish(scaled, state_.panels);
-    meanwhile();
-    Multiplier::template wait<1>(half.with_keys);
-    half.subtract_from([&](int i) { return scaled.values[i]; });
-    half.largest_value = v.sizes.most();
-  }
-
-  template <class Meanwhile>
-  LATHE_INLINE void start_tightly(FirstHalf& half, Stage<C> stage, Panel values,
-                                  const Meanwhile& meanwhile) {
-    Values v;
-    if constexpr (kLoadsEarly) v = Values::load(values);
-    typename Rows::Rounded rounded;
-    start_products(half, rounded, stage);
-    bool adapts = kLoadsEarly && state_.doubts(v.sizes * state_.up());
-    meanwhile();
-    Multiplier::template wait<0>(half.with_keys, half.with_queries);
-    if constexpr (!kLoadsEarly) {
-      v = Values::load(values);
-      adapts = state_.doubts(v.sizes * state_.up());
-    }
-    if (adapts) [[unlikely]]
-      adapt(half, v.sizes);
-    half.gamma = stage.vectors().from_start.for_sums();
-    half.subtract_from([&](int i) { return v.scaled(i, state_.up()); });
-    half.largest_value = v.sizes.most();
-  }
-
-  LATHE_INLINE void start_products(FirstHalf& half, typename Rows::Rounded& rounded,
-                                   Stage<C> stage) const {
-    state_.round(rounded, [&](int first) {
-      Rows::multiply(half.with_keys, rounded, stage.k(), first);
-      Rows::multiply(half.with_queries, rounded, stage.q(), first);
-    });
-  }
 
   // Moves the state, and its two products, to scales that suit these sizes of V.
-  LATHE_INLINE void adapt(FirstHalf& half, const RowPair& sizes) {
+  LATHE_INLINE void adapt(const RowPair& sizes, Sums& with_keys, Sums& with_queries) {
+    if constexpr (kRoomy) Multiplier::template wait<0>(with_keys, with_queries);
     const float unit = state_.down().most();
     const RowPair change = state_.adapt(state_.largest(), sizes);
     noise().note_new_scale(unit, state_.down().most(), sizes.most());
-    scale_sums(half.with_keys, change);
-    scale_sums(half.with_queries, change);
+    scale_sums(with_keys, change);
+    scale_sums(with_queries, change);
   }
-
-  LATHE_INLINE void decay(float kept) { state_.scale({{kept, kept}}); }
 
   // The lanes spread over the first token's q, two elements to each.
   LATHE_INLINE static float sample_query(Panel q) {
