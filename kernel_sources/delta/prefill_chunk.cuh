@@ -14,7 +14,8 @@ struct Chunk {
 
   template <PrefillConfig C>
   LATHE_INLINE static Chunk first_of(const Work<C>& work) {
-    return {work.segment.sequence * kHeads + work.head, work.segment.first, work.segment.length};
+    return {ptx::hidden(work.segment.sequence * kHeads + work.head), work.segment.first,
+            work.segment.length};
   }
 
   LATHE_INLINE u32 sequence() const { return stream / kHeads; }

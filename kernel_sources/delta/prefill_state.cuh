@@ -80,12 +80,14 @@ class StatePanel {
     round_tiles(residual, [&](int i) {
       return ptx::fma(-gamma.values[i], work.values[i], v[i] * state_.up().for_sum(i));
     });
+    const float largest_value = v.sizes.most();
     Sums to_end;
     if constexpr (kRoomy) to_end = decays.to_end.for_sums();
-    const float kept = decays.kept();
+    float kept = kRoomy ? decays.kept() : 0;
     Multiplier::begin(residual);
     Multiplier::template start<Turn::plain>(work, residual, stage.inverse(), false);
     Multiplier::commit();
+    if constexpr (!kRoomy) kept = decays.kept();
     state_.scale({{kept, kept}});
     if constexpr (kRoomy) Multiplier::template wait<1>(out);
     scale_sums(out, gamma);
@@ -102,15 +104,14 @@ class StatePanel {
     round_tiles(decayed, [&](int i) { return work.values[i]; });
     RoundingNoise so_far = noise();
     const GateEffects effects = decays.effects;
-    const float kept_again = decays.kept();  // which spares a register meanwhile
+    if constexpr (!kRoomy) kept = decays.kept();  // again, which spares a register meanwhile
     const float query = sample_query(stage.q());
     state_.add(decayed, stage.k());
     const float written = state_.energy(squares_of<2>([&](int i) { return work.values[i]; }));
     Multiplier::template wait<1>(out);
     put_output(out, values, scale);
     const float read = state_.energy(squares_of<2>([&](int i) { return out.values[i]; }));
-    so_far.add_chunk({v.sizes.most(), state_.down().most(), written, read, query}, effects,
-                     kept_again);
+    so_far.add_chunk({largest_value, state_.down().most(), written, read, query}, effects, kept);
     Multiplier::template wait<0>(state_.panels);
     // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
     if constexpr (C.moves_boxes()) Multiplier::publish();
