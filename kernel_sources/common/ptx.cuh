@@ -75,6 +75,13 @@ LATHE_INLINE void store_word(void* address, Word word) {
                : "memory");
 }
 
+// For what nothing reads soon: L2 drops it before other data.
+LATHE_INLINE void store_word_for_later(void* address, Word word) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(word.part[0]),
+               "r"(word.part[1]), "r"(word.part[2]), "r"(word.part[3])
+               : "memory");
+}
+
 // Returns what was there before. Whoever adds later sees this thread's earlier writes, and those of
 // the threads that it has met at a barrier.
 LATHE_INLINE u32 add_in_order(u32* counter, u32 amount) {

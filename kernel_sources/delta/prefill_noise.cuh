@@ -22,7 +22,7 @@ struct ChunkSizes {
   float unit;           // what a scaled 1 stands for
   float written;        // the energy of what U adds to the state, once decayed
   float read;           // the energy of the outputs, before their scale
-  float query;          // the mean square of a few elements of q, as far as noise goes
+  float query;          // the squares of two elements of q, as far as noise goes
 };
 
 // It is kept in shared memory, since a group that holds state has no register to spare.
@@ -55,7 +55,7 @@ class alignas(8) RoundingNoise {
     const float seen =
         ptx::fma(gates.memory, ptx::fma(added, 0.5F, terms_), ptx::fma(write, write, underflow));
     output_margin_ =
-        ptx::fma(-seen, sizes.query, ptx::fma(kMostCancellation, sizes.read, output_margin_));
+        ptx::fma(-seen, sizes.query, ptx::fma(2 * kMostCancellation, sizes.read, output_margin_));
     terms_ = ptx::fma(terms_ * kept, kept * gates.surviving, added);
   }
 

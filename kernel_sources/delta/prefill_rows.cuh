@@ -19,8 +19,8 @@ struct RowPair {
   }
 };
 
-// For each of a lane's rows, the sum of the squares of every kStep-th column, times kStep. With 2,
-// the rows take turns, so that no column is left out.
+// For each of a lane's rows, the sum of the squares of every kStep-th column. With 2, the rows take
+// turns, so that no column is left out.
 template <int kStep, int kCount = 32, class Value>
 LATHE_INLINE RowPair squares_of(const Value& value) {
   RowPair sums{};
@@ -29,7 +29,7 @@ LATHE_INLINE RowPair squares_of(const Value& value) {
     float& sum = sums.rows[Sums::half(i)];
     if ((i + Sums::half(i)) % kStep == 0) sum = ptx::fma(value(i), value(i), sum);
   }
-  return sums * RowPair{{kStep, kStep}};
+  return sums;
 }
 
 // The largest size among a lane's elements of some tiles.
@@ -80,16 +80,18 @@ struct ScaledRows {
   LATHE_INLINE RowPair up() const { return {{power(exponents[0]), power(exponents[1])}}; }
   LATHE_INLINE RowPair down() const { return {{power(-exponents[0]), power(-exponents[1])}}; }
 
-  // In true units, for scaled sums of squares.
-  LATHE_INLINE float energy(const RowPair& squares) const {
-    const RowPair both = squares * (down() * down());
-    return both.rows[0] + both.rows[1];
+  // In true units, of scaled values. It is estimated from one in kStep, which is 1 or 2.
+  template <int kStep, int kCount = 32, class Value>
+  LATHE_INLINE float energy_of(const Value& value) const {
+    const RowPair squares = squares_of<kStep, kCount>(value);
+    const auto weight = [&](int row) { return power(kStep - 1 - 2 * exponents[row]); };
+    return ptx::fma(squares.rows[0], weight(0), squares.rows[1] * weight(1));
   }
 
   // Of the lane's first kCount elements.
   template <int kCount = 32 * kPanels>
   LATHE_INLINE float energy() const {
-    return energy(squares_of<1, kCount>([&](int i) { return panels[i / 32].values[i % 32]; }));
+    return energy_of<1, kCount>([&](int i) { return panels[i / 32].values[i % 32]; });
   }
 
   // In true units, among the lane's own.

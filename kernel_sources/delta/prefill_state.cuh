@@ -107,10 +107,10 @@ class StatePanel {
     if constexpr (!kRoomy) kept = decays.kept();  // again, which spares a register meanwhile
     const float query = sample_query(stage.q());
     state_.add(decayed, stage.k());
-    const float written = state_.energy(squares_of<2>([&](int i) { return work.values[i]; }));
+    const float written = state_.template energy_of<2>([&](int i) { return work.values[i]; });
     Multiplier::template wait<1>(out);
     put_output(out, values, scale);
-    const float read = state_.energy(squares_of<2>([&](int i) { return out.values[i]; }));
+    const float read = state_.template energy_of<2>([&](int i) { return out.values[i]; });
     so_far.add_chunk({largest_value, state_.down().most(), written, read, query}, effects, kept);
     Multiplier::template wait<0>(state_.panels);
     // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
@@ -160,7 +160,7 @@ class StatePanel {
         reinterpret_cast<const u32*>((q + byte / kPanelRowBytes).at(0, byte % kPanelRowBytes));
     const float first = unpack<DType::f16>(pair, 0);
     const float second = unpack<DType::f16>(pair, 1);
-    return ptx::fma(first, first, ptx::fma(second, second, 128 * kLeastNormal * kLeastNormal)) / 2;
+    return ptx::fma(first, first, ptx::fma(second, second, 128 * kLeastNormal * kLeastNormal));
   }
 
   LATHE_INLINE void put_output(const Sums& out, Panel values, float scale) const {

@@ -66,7 +66,7 @@ class StateTransfer {
       const Word words[2] = {word_at(0), word_at(1)};
 #pragma unroll
       for (int i = pass % 2 * 2; i < pass % 2 * 2 + 2; ++i) {
-        if (exists(round, i, rows)) ptx::store_word(own + offset(round, i), words[i % 2]);
+        if (exists(round, i, rows)) ptx::store_word_for_later(own + offset(round, i), words[i % 2]);
       }
     }
   }

@@ -90,11 +90,13 @@ TEST_CASE("primitives: peek", "[primitives]") {
         table(32, [](u32 i) { return 2 * i; }));
 }
 
-TEST_CASE("primitives: load_word, store_word and prefetch_to_l2", "[primitives]") {
+TEST_CASE("primitives: loads, stores and prefetches of words", "[primitives]") {
   const RawKernel kernel(R"(
     prefetch_to_l2(data, 512);
     wait_for_prior_grid();
-    store_word(data + 128 + 4 * (31 - t), load_word(data + 4 * t));)",
+    const Word word = load_word(data + 4 * t);
+    if (t % 2 == 0) store_word(data + 128 + 4 * (31 - t), word);
+    else store_word_for_later(data + 128 + 4 * (31 - t), word);)",
                          {}, false);
   CHECK(kernel.run(counting(256)) ==
         table(256, [](u32 i) { return i < 128 ? i : (63 - i / 4) * 4 + i % 4; }));

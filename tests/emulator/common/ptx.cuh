@@ -84,6 +84,7 @@ void store(T* address, T value) {
 
 inline Word load_word(const void* address) { return load(static_cast<const Word*>(address)); }
 inline void store_word(void* address, Word word) { store(static_cast<Word*>(address), word); }
+inline void store_word_for_later(void* address, Word word) { store_word(address, word); }
 
 inline u32 add_in_order(u32* counter, u32 amount) {
   store(counter, load(counter) + amount);
