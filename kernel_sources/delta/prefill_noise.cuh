@@ -20,6 +20,7 @@ constexpr float kLeastNormal = 0x1p-14F;  // of fp16
 struct ChunkSizes {
   float largest_value;  // of V
   float unit;           // what a scaled 1 stands for
+  float held;           // the energy of the state before, once decayed
   float written;        // the energy of what U adds to the state, once decayed
   float read;           // the energy of the outputs, before their scale
   float query;          // the squares of two elements of q, as far as noise goes
@@ -50,10 +51,11 @@ class alignas(8) RoundingNoise {
     const float piled_up = ptx::fma(gates.overshoot, gates.memory, 1.0F);
     const float added = ptx::fma(piled_up, sizes.written, underflow);
 
-    // What all of the chunk's q saw. Each write is seen once, even if it then decays at once.
+    // What all of the chunk's q saw. Writes that agree make a state larger than its terms, and it
+    // is rounded as a whole. Each write is seen once, even if it then decays at once.
+    const float lasting = ptx::fma(added, 0.5F, ptx::fma(sizes.held, 0.5F, terms_));
     const float write = gates.largest_beta * sizes.largest_value;
-    const float seen =
-        ptx::fma(gates.memory, ptx::fma(added, 0.5F, terms_), ptx::fma(write, write, underflow));
+    const float seen = ptx::fma(gates.memory, lasting, ptx::fma(write, write, underflow));
     output_margin_ =
         ptx::fma(-seen, sizes.query, ptx::fma(2 * kMostCancellation, sizes.read, output_margin_));
     terms_ = ptx::fma(terms_ * kept, kept * gates.surviving, added);

@@ -94,6 +94,11 @@ struct ScaledRows {
     return energy_of<1, kCount>([&](int i) { return panels[i / 32].values[i % 32]; });
   }
 
+  // Of all the lane's elements, judged by its two in the first eight columns.
+  LATHE_INLINE float rough_energy() const {
+    return C.shape.key_dim / 8.0F * energy_of<2, 4>([&](int i) { return panels[0].values[i]; });
+  }
+
   // In true units, among the lane's own.
   LATHE_INLINE RowPair largest() const {
     RowPair sizes{};

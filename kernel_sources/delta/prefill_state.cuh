@@ -106,12 +106,14 @@ class StatePanel {
     const GateEffects effects = decays.effects;
     if constexpr (!kRoomy) kept = decays.kept();  // again, which spares a register meanwhile
     const float query = sample_query(stage.q());
+    const float held = state_.rough_energy();
     state_.add(decayed, stage.k());
     const float written = state_.template energy_of<2>([&](int i) { return work.values[i]; });
     Multiplier::template wait<1>(out);
     put_output(out, values, scale);
     const float read = state_.template energy_of<2>([&](int i) { return out.values[i]; });
-    so_far.add_chunk({largest_value, state_.down().most(), written, read, query}, effects, kept);
+    so_far.add_chunk({largest_value, state_.down().most(), held, written, read, query}, effects,
+                     kept);
     Multiplier::template wait<0>(state_.panels);
     // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
     if constexpr (C.moves_boxes()) Multiplier::publish();

@@ -16,7 +16,7 @@ ORDINARY = {
 }
 ODD = {
     "keys": ["one", "nearly one", "cone", "two", "eight", "sixteen", "one-hot", "every fourth"],
-    "queries": ["across the keys", "one"],
+    "queries": ["across the keys", "across their mean", "one"],
     "beta": [1.2, 1.5, 1.7, 1.9, 1.97, 2.0, 2.05, -0.05, 1e-4, 1e-5, 3e-6, 1e-7, "tiny late"],
     "g": [0.003, 0.01, 1e-5, "either sign", "one reset"],
     "v": ["constant", "large early", "larger early", "huge early", "zero late"],
@@ -49,6 +49,16 @@ def _keys(kind, length, size):
     return normalize(kinds[kind], dim=-1)
 
 
+def _queries(kind, k):
+    if kind == "the keys":
+        return k.roll(3, 0)
+    if not kind.startswith("across"):
+        return _keys(kind, *k.shape)
+    unread = k if kind == "across the keys" else normalize(k.mean(0), dim=0)
+    q = torch.randn_like(k)
+    return normalize(q - (q * unread).sum(-1, keepdim=True) * unread, dim=-1)
+
+
 def cook(recipe, length, size, value_size):
     """q, k, v, g, beta and the initial state, in fp32."""
     uniform, normal = torch.rand(length), torch.randn(length)
@@ -56,12 +66,7 @@ def cook(recipe, length, size, value_size):
     # A direction that neither q nor k has, if the recipe says so.
     unread = normalize(torch.randn(size), dim=0)
     k = _keys(recipe["keys"], length, size)
-    q = {"the keys": k.roll(3, 0), "across the keys": torch.randn(length, size)}.get(
-        recipe["queries"]
-    )
-    q = _keys(recipe["queries"], length, size) if q is None else q
-    if recipe["queries"] == "across the keys":
-        q = normalize(q - (q * k).sum(-1, keepdim=True) * k, dim=-1)
+    q = _queries(recipe["queries"], k)
     state = torch.randn(value_size, size)
     if recipe["state"] == "unread":
         q, k = (x - (x @ unread)[:, None] * unread for x in (q, k))

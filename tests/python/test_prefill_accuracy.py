@@ -66,6 +66,14 @@ def test_odd_data_is_as_accurate_as_in_decode(device, length, size, dtype, toget
     assert not [(recipes[n], prefill[n].item()) for n in wrong]
 
 
+def test_a_state_that_grows_where_q_does_not_look(device):
+    blind = {"queries": "across their mean", "beta": 1e-3, "v": "constant", "state": 0.0}
+    recipe = draw_recipe(random.Random(0), 0) | blind
+    recipes = [recipe | {"keys": k, "g": g} for k in ("cone", "silu") for g in (0.0, "one reset")]
+    decode, prefill, _ = measure(device, recipes, 900, 128, False, config="split=0")
+    assert decode.max() <= BOUND and prefill.max() <= BOUND
+
+
 @pytest.mark.parametrize("l2norm", [False, True])
 def test_ordinary_data_stays_on_the_tensor_cores(device, l2norm):
     length, count = (2000, 500) if device == "cuda" else (200, 30)
