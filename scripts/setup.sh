@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 packages=(g++ make cmake nlohmann-json3-dev libxxhash-dev libcli11-dev)
 wheels=()
 if [ "${1:-}" = --dev ]; then
-  packages+=(catch2 libboost-context-dev libdlpack-dev clang-tidy git pkg-config python3-dev)
+  packages+=(catch2 ccache libboost-context-dev libdlpack-dev clang-tidy git pkg-config python3-dev)
   wheels+=(-r tests/requirements.txt)
 fi
 if [ ! -e "${CUDA_HOME:-/usr/local/cuda}/include/nvrtc.h" ]; then

@@ -6,6 +6,8 @@ cd "$(dirname "$0")/.."
 root=$PWD
 
 scripts/setup.sh --dev
+# So the wheel does not compile the library a second time.
+export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$root/build/ccache
 cmake -S . -B build -DLATHE_TESTS=ON -DLATHE_WERROR=ON
 cmake --build build --parallel "$(nproc)"
 ctest --test-dir build --parallel "$(nproc)" --output-on-failure
@@ -34,7 +36,7 @@ PYTHON
 )
 
 .venv/bin/pip install -q --force-reinstall --no-deps "$wheel"
-.venv/bin/pytest tests/cli tests/python
+.venv/bin/pytest --numprocesses auto --maxprocesses 4 tests/cli tests/python
 for release in old newest; do
   PYTHONPATH=.venv/others/transformers-$release .venv/bin/pytest tests/python/test_patch_safety.py
 done
