@@ -136,7 +136,7 @@ class Carrier {
              is_cut(segment) ? 0 : uniform(source_tokens()),
              ptx::load(&segments_in(p_)[work.index + segment.following].destination), group_,
              spare());
-    ptx::fence_operands();  // before the copy engine overwrites that panel
+    if constexpr (C.moves_boxes()) ptx::fence_operands();  // a box may overwrite that panel
     sync_group(group_);
   }
 
