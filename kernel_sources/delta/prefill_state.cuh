@@ -65,6 +65,7 @@ class StatePanel {
       Rows::multiply(out, rounded, stage.q(), first);
     });
     bool adapts = kLoadsEarly && state_.doubts(v.sizes * state_.up());
+    const float held_before = kRoomy ? state_.rough_energy() : 0;
     meanwhile();
 
     Multiplier::template wait<kRoomy ? 1 : 0>(work);
@@ -106,7 +107,7 @@ class StatePanel {
     const GateEffects effects = decays.effects;
     if constexpr (!kRoomy) kept = decays.kept();  // again, which spares a register meanwhile
     const float query = sample_query(stage.q());
-    const float held = state_.rough_energy();
+    const float held = kRoomy ? held_before * kept * kept : state_.rough_energy();
     state_.add(decayed, stage.k());
     const float written = state_.template energy_of<2>([&](int i) { return work.values[i]; });
     Multiplier::template wait<1>(out);
