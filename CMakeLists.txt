@@ -48,11 +48,14 @@ function(lathe_embed namespace function folder)
     DEPENDS ${paths} cmake/embed_sources.cmake VERBATIM)
 endfunction()
 lathe_embed(lathe::jit embedded_headers kernel_sources ${kernel_files})
-lathe_embed(lathe::tooling embedded_model_rules config models.json)
+lathe_embed(lathe::tools embedded_model_rules config models.json)
+file(GLOB tuning_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/config/tuning" config/tuning/*.json)
+lathe_embed(lathe::tools embedded_tuning_files config/tuning ${tuning_files})
 
 # Everything behind the C border. The tests link it too.
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cache/*.cpp jit/*.cpp ops/*.cpp)
-add_library(lathe_core STATIC ${core_sources} embedded_headers.cpp embedded_model_rules.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS base/*.cpp cache/*.cpp jit/*.cpp ops/*.cpp tools/*.cpp)
+add_library(lathe_core STATIC ${core_sources}
+  embedded_headers.cpp embedded_model_rules.cpp embedded_tuning_files.cpp)
 target_include_directories(lathe_core PUBLIC . include kernel_sources)
 target_link_libraries(lathe_core
   PUBLIC lathe_cuda_headers lathe_json Threads::Threads ${CMAKE_DL_LIBS} PRIVATE lathe_xxhash)
@@ -73,9 +76,9 @@ target_link_options(lathe PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}
   LINKER:-z,nodelete LINKER:-z,defs)
 
 # The Python package's `lathe` command is built from this too.
-add_library(lathe_command_line STATIC cli/command_line.cpp cli/reports.cpp cli/verbs.cpp)
+add_library(lathe_command_line STATIC cli/command_line.cpp cli/reports.cpp cli/syntax.cpp cli/verbs.cpp)
 target_include_directories(lathe_command_line PUBLIC .)
-target_link_libraries(lathe_command_line PUBLIC lathe PRIVATE lathe_json lathe_cli11)
+target_link_libraries(lathe_command_line PUBLIC lathe PRIVATE lathe_json)
 
 if(SKBUILD)
   add_subdirectory(python)

@@ -1,17 +1,14 @@
 // What every exported function does at the border: check its structs, and let no exception pass.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstring>
 
-#include "jit/error.h"
-#include "jit/runtime.h"
+#include "base/error.h"
 #include "lathe/lathe.h"
+#include "ops/core/serving.h"
 
-struct lathe_context {
-  lathe::jit::Runtime runtime;
-};
+struct lathe_context : lathe::ops::Context {};
 
 namespace lathe::api {
 
@@ -34,52 +31,29 @@ T& required(T* pointer, const char* name) {
   return *pointer;
 }
 
-// A caller built against a later release may pass a longer struct, if it leaves the new fields at
-// zero.
-template <class Struct>
-const Struct& checked_whole(const Struct* pointer, const char* name) {
-  constexpr std::size_t kMaxStructBytes = 16384;
-  const Struct& value = required(pointer, name);
-  if (value.struct_size == sizeof(Struct)) [[likely]] {
-    return value;
-  }
-  if (value.struct_size < sizeof(Struct) || value.struct_size > kMaxStructBytes) {
-    reject(name, "->struct_size must be the struct's size, ", sizeof(Struct), ", got ",
-           value.struct_size);
-  }
-  const auto* bytes = reinterpret_cast<const char*>(pointer);
-  if (std::any_of(bytes + sizeof(Struct), bytes + value.struct_size,
-                  [](char b) { return b != 0; })) {
-    reject(name, " sets fields that lathe ", lathe_version(), " does not know; upgrade it");
-  }
-  return value;
+constexpr std::size_t kMaxStructBytes = 16384;
+
+// Of any struct of the API.
+inline std::size_t struct_size_of(const void* given, const char* name) {
+  return required(static_cast<const std::size_t*>(given), name);
 }
 
-// The size that each struct had before it grew.
-template <class Struct>
-constexpr std::size_t kFirstSize = sizeof(Struct);
-template <>
-inline constexpr auto kFirstSize<lathe_context_options> = offsetof(lathe_context_options,
-                                                                   cache_layers);
-template <>
-inline constexpr auto kFirstSize<lathe_warmup_args> = offsetof(lathe_warmup_args, check);
-template <>
-inline constexpr auto kFirstSize<lathe_tune_args> = offsetof(lathe_tune_args, output);
-template <>
-inline constexpr auto kFirstSize<lathe_beam_reset_args> = offsetof(lathe_beam_reset_args,
-                                                                   indirection);
+// Copies a caller's struct into one of this release, with `bytes`. One from an earlier release is
+// extended with zeros. One from a later release must leave its new fields at zero.
+void copy_struct(const void* given, const char* name, void* whole, std::size_t bytes);
 
-// A struct as this release knows it. One from an earlier release is extended with zeros.
 template <class Struct>
-decltype(auto) checked(const Struct* pointer, const char* name) {
-  if constexpr (kFirstSize<Struct> == sizeof(Struct)) {
-    return checked_whole(pointer, name);
-  } else {
-    const bool is_first = required(pointer, name).struct_size == kFirstSize<Struct>;
-    Struct value = is_first ? Struct{} : checked_whole(pointer, name);
-    if (is_first) std::memcpy(&value, pointer, kFirstSize<Struct>);
-    return value;
-  }
+Struct checked(const Struct* given, const char* name) {
+  Struct whole;
+  copy_struct(given, name, &whole, sizeof(whole));
+  return whole;
+}
+
+// Writes as much of `value` as the caller's struct has room for.
+template <class Struct>
+void fill_in(Struct* given, const char* name, Struct value) {
+  value.struct_size = checked(given, name).struct_size;
+  std::memcpy(given, &value, smaller(value.struct_size, sizeof(value)));
 }
 
 }  // namespace lathe::api

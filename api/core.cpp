@@ -1,42 +1,9 @@
 #include <memory>
-#include <new>
 
 #include "api/border.h"
 #include "jit/nvrtc.h"
-#include "ops/tooling/record.h"
-#include "ops/tooling/tuning.h"
-
-namespace lathe::api {
-namespace {
-
-thread_local std::string last_error;
-
-lathe_status record(lathe_status status, const char* function, const char* message) noexcept {
-  try {
-    last_error.assign(function).append(": ").append(message);
-  } catch (const std::bad_alloc&) {
-    last_error = "out of memory";  // short enough to need no allocation
-  }
-  return status;
-}
-
-}  // namespace
-
-lathe_status record_failure(const char* function) noexcept {
-  try {
-    throw;
-  } catch (const Error& error) {
-    return record(error.status(), function, error.what());
-  } catch (const std::bad_alloc&) {
-    return record(LATHE_ERROR_OUT_OF_MEMORY, function, "the host is out of memory");
-  } catch (const std::exception& error) {
-    return record(LATHE_ERROR_INTERNAL, function, error.what());
-  } catch (...) {
-    return record(LATHE_ERROR_INTERNAL, function, "a callback threw an exception");
-  }
-}
-
-}  // namespace lathe::api
+#include "tools/documents/record.h"
+#include "tools/documents/tuning.h"
 
 using lathe::api::checked;
 using lathe::api::guarded;
@@ -61,8 +28,6 @@ const char* lathe_status_name(lathe_status status) {
   return "unknown";
 }
 
-const char* lathe_last_error() { return lathe::api::last_error.c_str(); }
-
 int32_t lathe_use_device(int32_t ordinal) { return lathe::jit::exchange_thread_device(ordinal); }
 
 lathe_status lathe_wait_for_stream(lathe_stream stream) {
@@ -78,10 +43,11 @@ lathe_status lathe_context_create(const lathe_context_options* options, lathe_co
     const lathe_context_options given =
         options == nullptr ? lathe_context_options{} : checked(options, "options");
     std::unique_ptr<lathe_context> made(
-        new lathe_context{lathe::jit::Runtime(lathe::jit::resolve_settings(given))});
-    made->runtime.set_tuning(lathe::tooling::read_tuning(made->runtime.binaries()));
+        new lathe_context{{lathe::jit::Runtime(lathe::jit::resolve_settings(given)),
+                           {{}, lathe::tools::shipped_tuning()}}});
+    made->tunings.own = lathe::tools::read_tuning(made->runtime.binaries());
     if (!made->runtime.binaries().settings().record.empty())
-      made->runtime.set_recorder(lathe::tooling::record);
+      made->runtime.set_recorder(lathe::tools::record);
     *context = made.release();
   });
 }
@@ -91,8 +57,8 @@ void lathe_context_destroy(lathe_context* context) { delete context; }
 lathe_status lathe_get_counters(const lathe_context* context, lathe_counters* counters) {
   return guarded("get_counters", [&] {
     const lathe::jit::Counters& now = required(context, "context").runtime.binaries().counters();
-    *counters = {checked(counters, "counters").struct_size, now.memory_hits, now.disk_hits,
-                 now.compiles, now.cache_errors};
+    lathe::api::fill_in(counters, "counters",
+                        {0, now.memory_hits, now.disk_hits, now.compiles, now.cache_errors});
   });
 }
 

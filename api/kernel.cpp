@@ -1,12 +1,12 @@
-#include "ops/user/kernel.h"
 #include "api/border.h"
+#include "jit/user_kernel.h"
 
 using lathe::api::checked;
 using lathe::api::guarded;
 using lathe::api::required;
 
-struct lathe_kernel : lathe::user::Kernel {
-  using Kernel::Kernel;
+struct lathe_kernel : lathe::jit::UserKernel {
+  using UserKernel::UserKernel;
 };
 
 lathe_status lathe_kernel_create(lathe_context* context, const lathe_template* source,

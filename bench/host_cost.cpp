@@ -1,15 +1,15 @@
-// What a call costs the host: time above a bare launch, heap allocations, the first call's delay
-// and device memory. Prints JSON, and fails if a call allocates.
+// What each op's call costs the host: time above bare launches, heap allocations, the first call's
+// delay and device memory. Prints a line of JSON for each, and fails if a call allocates.
 //
-// Run it twice on one empty LATHE_CACHE_DIR: the first call is cold, and then from disk.
+// Run it twice on one empty LATHE_CACHE_DIR: the first calls are cold, and then from disk.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
 
-#include "ops/norm/calls.h"
-#include "ops/tooling/bench_data.h"
+#include "ops/core/call.h"
+#include "ops/core/planning.h"
+#include "tests/serving/samples.h"
 #include "tests/support/backend.h"
-#include "tests/support/context.h"
 
 namespace {
 
@@ -28,13 +28,6 @@ extern "C" __attribute__((visibility("default"))) void* malloc(std::size_t bytes
 namespace lathe {
 namespace {
 
-using jit::check;
-using jit::driver;
-using test::Json;
-
-constexpr int kHidden = 4096;
-constexpr std::size_t kRowBytes = std::size_t{2} * kHidden;
-
 struct Cost {
   std::vector<double> microseconds;
   long allocations = 0;
@@ -44,7 +37,7 @@ struct Cost {
   void measure(int calls, const Work& work) {
     const long allocated = ::allocations;
     const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < calls; ++i) work();
+    for (int i = 0; i < calls; ++i) work(i);
     const std::chrono::duration<double, std::micro> elapsed =
         std::chrono::steady_clock::now() - start;
     allocations += ::allocations - allocated;
@@ -60,24 +53,93 @@ struct Cost {
 std::int64_t free_memory() {
   std::size_t free = 0;
   std::size_t total = 0;
-  check(driver().memory_info(&free, &total), "ask for the free memory");
+  jit::check(jit::driver().memory_info(&free, &total), "ask for the free memory");
   return static_cast<std::int64_t>(free);
 }
 
-// The same kernel with the same arguments, all made ready beforehand: one cuLaunchKernelEx.
-auto bare_launch(const lathe_norm_args& args, const jit::DeviceScope& scope, CUstream stream) {
-  const norm::ForwardProblem problem = norm::describe(norm::Kind::rms, args);
-  const jit::Target target = scope.device().target();
-  const ops::Plan planned = plan(problem, choose(problem, *target.architecture), target);
-  norm::ForwardParams params{};
-  params.x.data = static_cast<char*>(args.x.data);
-  params.y.data = static_cast<char*>(args.out.data);
-  params.weight.data = static_cast<char*>(args.weight.data);
-  params.rows = params.heads = params.tokens_ahead = 1;
-  jit::Runtime runtime(jit::resolve_settings({}));
-  return [=, launch = runtime.ready(planned.launches()[0], scope)]() mutable {
-    launch(&params, stream);
+// The same kernels with the same arguments, all made ready beforehand.
+class BareLaunches {
+ public:
+  BareLaunches(tools::Invocation invocation, const jit::DeviceScope& scope)
+      : params_(invocation.op()) {
+    const ops::Op& op = invocation.op();
+    ops::Context context = test::context_with();
+    ops::Call call(op, invocation.args(), ops::Data::needed, params_);
+    const ops::Problem problem(op, op.check(call));
+    const jit::Target target = scope.device().target();
+    const ops::Decision decision = ops::decide(problem, target, context.tunings, nullptr);
+    op.bind(call, problem.box(), decision.config, target);
+    for (const jit::Launch& launch : decision.plan.launches())
+      launches_.push_back(context.runtime.ready(launch, scope));
+  }
+
+  std::size_t count() const { return launches_.size(); }
+  void operator()(CUstream stream) {
+    for (jit::ReadyLaunch& launch : launches_) launch(params_.data(), stream);
+  }
+
+ private:
+  ops::BoundParams params_;
+  std::vector<jit::ReadyLaunch> launches_;
+};
+
+// Returns whether its calls were free of allocations.
+bool report(const test::SampleRun& run, const test::Context& context, const jit::DeviceScope& scope,
+            const test::Stream& stream) {
+  constexpr int kBurst = 50;
+  const ops::Op& op = run.problem.op();
+  const auto launch = [&](tools::Invocation& call) {
+    test::require_ok(
+        lathe_op_launch(context, static_cast<int>(op.index), call.args(), stream, nullptr));
   };
+  std::array calls{run.invocation(0), run.invocation(1)};
+  // The tensors' places differ from call to call, as in a model.
+  const auto repeated = [&](int i) { launch(calls[i % 2]); };
+  // An axis with one position may have any stride, which makes a call that the memo has not seen.
+  std::int64_t novelty = 0;
+  tools::Invocation unseen = run.invocation(0);
+  auto& first_tensor = const_cast<lathe_tensor&>(op.arguments.front().tensor_in(unseen.args()));
+  const auto axis = std::ranges::find(first_tensor.shape, 1) - first_tensor.shape;
+  const auto novel = [&](int /*i*/) {
+    first_tensor.strides[axis] = ++novelty * kWordBytes;
+    launch(unseen);
+  };
+
+  const std::uint64_t compiles = context.counters().compiles;
+  const std::int64_t free_before = free_memory();
+  Cost first;
+  first.measure(1, repeated);
+  stream.synchronize();
+  const std::int64_t taken = free_before - free_memory();
+  const bool is_cold = context.counters().compiles > compiles;
+
+  BareLaunches bare_launches(run.invocation(0), scope);
+  Cost bare;
+  Cost ours;
+  Cost varied;
+  for (int burst = 0; burst < (test::emulated() ? 30 : 120); ++burst) {
+    if (burst == 20) bare = ours = varied = {};  // the driver grows its own queues at first
+    bare.measure(kBurst, [&](int /*i*/) { bare_launches(stream); });
+    stream.synchronize();
+    ours.measure(kBurst, repeated);
+    stream.synchronize();
+    varied.measure(kBurst, novel);
+    stream.synchronize();
+  }
+  const auto launches = static_cast<double>(bare_launches.count());
+  std::cout << Json{{"op", op.name},
+                    {"launches", bare_launches.count()},
+                    {"first_call", is_cold ? "cold" : "from disk"},
+                    {"first_call_ms", first.median() / 1000},
+                    {"device_bytes", taken},
+                    {"bare_us", bare.median()},
+                    {"extra_us_per_launch", (ours.median() - bare.median()) / launches},
+                    {"unseen_call_extra_us", varied.median() - bare.median()},
+                    {"bare_allocations", bare.allocations},
+                    {"allocations", ours.allocations + varied.allocations}}
+            << "\n";
+  // The first call allocates, which shows that the count works.
+  return first.allocations > 0 && ours.allocations + varied.allocations <= 2 * bare.allocations;
 }
 
 int run() {
@@ -85,56 +147,15 @@ int run() {
   test::set_dry(true);
   const jit::DeviceScope scope(jit::device_at(0));
   const test::Stream stream;
-  const tooling::DeviceMemory memory(3 * kRowBytes);
-  check(driver().fill(reinterpret_cast<CUdeviceptr>(memory.data()), 0x3f, 3 * kRowBytes), "fill");
-  stream.synchronize();
-  lathe_norm_args args{};
-  args.struct_size = sizeof(args);
-  args.x = lathe_matrix(memory.data(), LATHE_BF16, 1, kHidden);
-  args.out = lathe_matrix(memory.data() + kRowBytes, LATHE_BF16, 1, kHidden);
-  args.weight = lathe_vector(memory.data() + 2 * kRowBytes, LATHE_BF16, kHidden);
-  args.eps = 1e-6;
-
-  const std::int64_t free_before = free_memory();
+  const auto start = std::chrono::steady_clock::now();
   const test::Context context;
-  const auto call = [&] { test::require_ok(lathe_rms_norm(context, &args, stream)); };
-  Cost first;
-  first.measure(1, call);
-  stream.synchronize();
-  const std::int64_t free_after_first = free_memory();
-
-  auto launch = bare_launch(args, scope, stream);
-  Cost bare;
-  Cost ours;
-  Cost varied;
-  int unseen = 0;
-  for (int burst = 0; burst < 1000; ++burst) {
-    if (burst == 100) bare = ours = varied = {};  // the driver grows its own queues at first
-    bare.measure(100, [&] { launch(); });
-    stream.synchronize();
-    args.eps = 1e-6;
-    ours.measure(100, call);
-    stream.synchronize();
-    // Another eps makes it a call that the library has not seen, and must check and plan in full.
-    varied.measure(100, [&] {
-      args.eps = 1e-5 + 1e-12 * ++unseen;
-      call();
-    });
-    stream.synchronize();
-  }
-  std::cout << Json{{"first_call", context.counters().compiles > 0 ? "cold" : "from disk"},
-                    {"first_call_ms", first.median() / 1000},
-                    {"device_bytes_first_call", free_before - free_after_first},
-                    {"bare_launch_us", bare.median()},
-                    {"lathe_us", ours.median()},
-                    {"lathe_unseen_call_us", varied.median()},
-                    {"device_bytes_later", free_after_first - free_memory()},
-                    {"bare_allocations", bare.allocations},
-                    {"lathe_allocations", ours.allocations + varied.allocations}}
-            << "\n";
-  // The first call allocates, which shows that the count works.
-  return first.allocations > 0 && ours.allocations + varied.allocations <= 2 * bare.allocations ? 0
-                                                                                                : 1;
+  const std::chrono::duration<double, std::milli> creation =
+      std::chrono::steady_clock::now() - start;
+  std::cout << Json{{"first_context_ms", creation.count()}} << "\n";
+  bool passed = true;
+  for (const test::Sample& sample : test::smallest_samples())
+    passed &= report(test::SampleRun(sample), context, scope, stream);
+  return passed ? 0 : 1;
 }
 
 }  // namespace

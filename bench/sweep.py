@@ -1,9 +1,7 @@
-"""Measures how far the planner is from the best config, on problems that are drawn at random.
-
-None of them is in the records that the planners were fitted to.
+"""Measures how far the chosen config is from the best, on problems that are drawn at random.
 
 example:
-  python -m bench.sweep --seed 1 --count 360 sweeps.jsonl
+  python -m bench.sweep --seed 1 --count 110
 """
 
 import argparse
@@ -12,14 +10,13 @@ import random
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from itertools import cycle, islice
-from pathlib import Path
+from typing import Any, NamedTuple
 
 import lathe
-from bench.sweep_record import RECORDS, Problem, Sweep, read
 
-BOUND = 1.1
+Problem = dict[str, Any]
 
 # Of public models, and of their shards under tensor parallelism.
 # fmt: off
@@ -101,50 +98,39 @@ KINDS: dict[str, Callable[[random.Random], Problem]] = {
 }
 
 
-@cache
-def _fitted() -> set[frozenset[tuple[str, object]]]:
-    return {frozenset(s.problem.items()) for record in RECORDS.values() for s in read(record)}
+class Ratios(NamedTuple):
+    """Times over that of the best config."""
+
+    served: float
+    rule: float
 
 
 def draw_problems(seed: int, count: int) -> list[tuple[str, Problem]]:
     """Of each kind in turn, with the kind's name."""
     draw = random.Random(seed)
-
-    def held_out(kind: str) -> Problem:
-        while True:
-            problem = {"dtype": "bf16"} | KINDS[kind](draw)
-            if frozenset(problem.items()) not in _fitted():
-                return problem
-
-    return [(kind, held_out(kind)) for kind in islice(cycle(KINDS), count)]
+    return [(kind, {"dtype": "bf16"} | KINDS[kind](draw)) for kind in islice(cycle(KINDS), count)]
 
 
-def measure(problem: Problem) -> tuple[Sweep, float]:
-    """Also gives the time of the planner's config over the best."""
+def measure(problem: Problem) -> Ratios:
     report = lathe.bench(sweep=True, **problem)
     if wrong := [result["config"] for result in report["sweep"] if not result["correct"]]:
         raise RuntimeError(f"{problem} has wrong results with {wrong}")
     times = {result["config"]: result["us"] for result in report["sweep"]}
-    return Sweep.of(problem, times), times[report["config"]] / min(times.values())
+    rule = lathe.explain(plan_only=True, **problem)["configs"][0]
+    best = min(times.values())
+    return Ratios(times[report["config"]] / best, times[rule] / best)
 
 
-def launch_on_streams(count: int) -> None:
-    """From the eighth on, the process's short kernels take other times, on any stream."""
-    import torch  # only this option needs it
-
-    for _ in range(count):
-        with torch.Stream("cuda"):
-            torch.ones(1, device="cuda")
-    torch.cuda.synchronize()
-
-
-def summary(ratios: dict[str, list[float]]) -> str:
-    lines = [f"{'':20} problems  within 10%  median  worst"]
-    everything = [ratio for values in ratios.values() for ratio in values]
-    for kind, values in [*ratios.items(), ("all", everything)]:
-        within = sum(ratio <= BOUND for ratio in values)
-        median, worst = statistics.median(values) - 1, max(values) - 1
-        lines.append(f"{kind:20} {len(values):8} {within:11} {median:7.1%} {worst:6.1%}")
+def summary(measured: dict[str, list[Ratios]]) -> str:
+    """How far behind the best they are, as a geometric mean and at worst."""
+    lines = [f"{'':20} problems  served   worst    rule   worst"]
+    everything = [ratios for values in measured.values() for ratios in values]
+    for kind, values in [*measured.items(), ("all", everything)]:
+        columns = "".join(
+            f"{statistics.geometric_mean(column) - 1:8.1%}{max(column) - 1:8.1%}"
+            for column in zip(*values, strict=True)
+        )
+        lines.append(f"{kind:20} {len(values):8}{columns}")
     return "\n".join(lines)
 
 
@@ -154,25 +140,18 @@ def main() -> None:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("record", type=Path, help="the sweeps are added to this file")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--many-streams", action="store_true", help="launch on 12 streams first")
+    parser.add_argument("--count", type=int, default=110)
     options = parser.parse_args()
     if options.count < 1:
         parser.error("--count must be at least 1")
-    if options.many_streams:
-        launch_on_streams(12)
-    ratios = defaultdict(list)
-    with options.record.open("a", buffering=1) as record:
-        for kind, problem in draw_problems(options.seed, options.count):
-            try:
-                sweep, ratio = measure(problem)
-            except lathe.Error as error:
-                parser.exit(1, f"{parser.prog}: {error}\n")
-            record.write(sweep.line())
-            ratios[kind].append(ratio)
-    print(summary(ratios))
+    measured = defaultdict(list)
+    for kind, problem in draw_problems(options.seed, options.count):
+        try:
+            measured[kind].append(measure(problem))
+        except lathe.Error as error:
+            parser.exit(1, f"{parser.prog}: {error}\n")
+    print(summary(measured))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 #include "cli/command_line.h"
 
-#include <CLI/CLI.hpp>
+#include <strings.h>
+
 #include <algorithm>
 #include <iostream>
 #include <set>
 
 #include "cli/reports.h"
+#include "cli/syntax.h"
 #include "cli/verbs.h"
 
 namespace lathe::cli {
@@ -56,166 +58,212 @@ Examples:
   lathe cache verify --cache-dir baked
   lathe cache prune --max-size 200M)";
 
-template <class Setter>
-CLI::Option* add_text(CLI::App& verb, const std::string& name, const std::string& help,
-                      const Setter& set) {
-  return verb.add_option_function<std::string>(name, set, help);
+using Value = Option::Value;
+
+Option flag(const char* name, const char* help, bool& place) {
+  return {name, help, Value::true_or_false, [name, &place](const std::string& value) {
+            place = ::strcasecmp(value.c_str(), "true") == 0;
+            if (!place && ::strcasecmp(value.c_str(), "false") != 0)
+              reject_call(std::string("--") + name + " takes no value");
+          }};
 }
 
-CLI::App& add_verb(CLI::App& app, Options& options, const char* name, const char* help,
-                   const char* footer) {
-  CLI::App& verb = *app.add_subcommand(name, help)->footer(footer);
-  verb.add_flag("--json", options.json, "Print the report as JSON");
-  add_text(verb, "--cache-dir", "The cache's folder, instead of LATHE_CACHE_DIR",
-           [&options](const std::string& value) { options.cache_dir = value; });
-  return verb;
+template <class Text>
+Option text(const char* name, const char* help, Text& place) {
+  return {name, help, Value::required, [&place](const std::string& value) { place = value; }};
 }
 
-// Returns the option that names the model.
-CLI::Option* add_manifests(CLI::App& verb, Options& options) {
-  verb.add_option("manifest", options.manifests, "Manifest files, or - for standard input");
-  const auto text = [&](const char* name, const char* help, std::optional<std::string>& place) {
-    return add_text(verb, name, help, [&place](const std::string& value) { place = value; });
+template <class Number>
+Option number(const char* name, const char* help, Number& place, int least, int most) {
+  return {name, help, Value::required, [=, &place](const std::string& value) {
+            place = static_cast<Number>(number_in(name, value, least, most));
+          }};
+}
+
+// It may be repeated, and each time list several values between commas.
+Option list(const char* name, const char* help,
+            const std::function<void(const std::string&)>& add) {
+  const auto add_all = [add](const std::string& values) {
+    std::ranges::for_each(split_at_commas(values), add);
   };
-  CLI::Option* model =
-      text("--model", "A Hugging Face config.json, or its folder", options.model)->group("Model");
-  for (CLI::Option* option :
-       {verb.add_option("--tp", options.tensor_parallel, "The degree of tensor parallelism")
-            ->check(CLI::Range(1, 1024)),
-        text("--dtype", "Default: the config's, else fp32", options.dtype),
-        text("--state-dtype", "Of the delta rule. Default: the config's, else fp32",
-             options.state_dtype),
-        verb.add_option("--beams", options.beams, "Also beam search of this width")
-            ->check(CLI::Range(1, 256)),
-        verb.add_flag("--training", options.training, "Also the norms' gradients")}) {
-    option->needs(model)->group("Model");
-  }
-  return model;
+  return {.name = name, .help = help, .value = Value::required, .set = add_all, .may_repeat = true};
 }
 
-void add_tuning(CLI::App& verb, Options& options) {
-  add_text(verb, "--tuning", "A file from `lathe tune`, instead of LATHE_TUNING",
-           [&options](const std::string& value) { options.tuning = value; });
+Option with_letter(char letter, Option option) {
+  option.letter = letter;
+  return option;
+}
+
+Option for_model(Option option) {
+  option.needs = "model";
+  return option;
+}
+
+std::vector<Option> model_options(Options& options) {
+  return {text("model", "A Hugging Face config.json, or its folder", options.model),
+          for_model(number("tp", "The model's degree of tensor parallelism",
+                           options.tensor_parallel, 1, 1024)),
+          for_model(text("dtype", "The model's. Default: the config's, else fp32", options.dtype)),
+          for_model(text("state-dtype", "Of its delta rule. Default: the config's, else fp32",
+                         options.state_dtype)),
+          for_model(number("beams", "Also beam search of this width", options.beams, 1, 256)),
+          for_model(flag("training", "Also the norms' gradients", options.training))};
 }
 
 // The library knows the ops and their fields, so a new op needs no change here.
-void add_problem(CLI::App& verb, Options& options, const Json& ops) {
-  Json names = Json::array();
-  for (const Json& op : ops) names.push_back(op["name"]);
-  verb.add_option("op", options.op, "One of " + plain(names))->required();
-  add_text(verb, "--config", "Force one of the configs that `explain --configs` lists",
-           [&options](const std::string& value) { options.config = value; });
-
+std::vector<Option> problem_options(Options& options, const Json& ops) {
+  std::vector<Option> all{
+      text("config", "Force one of the configs that `explain --configs` lists", options.config)};
   std::set<std::string> added;
   for (const Json& op : ops) {
     for (const Json& field : op["fields"]) {
-      const std::string name = field["name"];
-      if (!added.insert(name).second) continue;
-      std::string flag = "--" + name;
-      if (field.contains("alias")) flag += ",--" + field["alias"].get<std::string>();
-      std::replace(flag.begin(), flag.end(), '_', '-');
-      const bool is_flag = field["default"].is_boolean();
+      const std::string key = field["name"];
       const std::string help =
           plain(field["help"]) + (field["values"].empty() ? "" : ": " + plain(field["values"]));
-      const auto set = [&options, name, is_flag](const std::string& value) {
-        options.fields[name] = is_flag && (value.empty() || value == "{}") ? "true" : value;
-      };
-      add_text(verb, flag, help, set)
-          ->expected(is_flag ? 0 : 1, 1)
-          ->type_name("")
-          ->group("Problem");
+      for (std::string name : {key, field.value("alias", key)}) {
+        std::ranges::replace(name, '_', '-');
+        if (!added.insert(name).second) continue;
+        all.push_back({name, help,
+                       field["default"].is_boolean() ? Value::true_or_false : Value::required,
+                       [&options, key](const std::string& value) { options.fields[key] = value; }});
+      }
     }
   }
+  return all;
 }
 
-int report_failure(const Failure& failure, bool as_json) {
-  std::cerr << "lathe: " << failure.what() << "\n";
-  if (as_json)
-    print_json({{"error", failure.what()}, {"status", lathe_status_name(failure.status)}});
-  return failure.status == LATHE_ERROR_INVALID_ARGUMENT ? kWrongCall : kFailed;
-}
+struct Verb {
+  Syntax syntax;
+  std::function<void(const std::vector<std::string>&)> take_operands;
+  int (*run)(const Options&);
+};
 
-int run(int argc, const char* const* argv) {
-  Options options;
+std::vector<Verb> verbs_for(Options& options) {
+  const auto joined = [&](std::vector<Option> own, const std::vector<Option>& shared = {}) {
+    own.push_back(flag("json", "Print the report as JSON", options.json));
+    own.push_back(
+        text("cache-dir", "The cache's folder, instead of LATHE_CACHE_DIR", options.cache_dir));
+    own.insert(own.end(), shared.begin(), shared.end());
+    return own;
+  };
+  const auto manifests = [&](const std::vector<std::string>& words) { options.manifests = words; };
+  const auto one = [](const char* name, std::string& place) {
+    return [name, &place](const std::vector<std::string>& words) {
+      if (words.empty()) reject_call(std::string(name) + " is required");
+      if (words.size() > 1) reject_call("unexpected argument " + words[1]);
+      place = words[0];
+    };
+  };
+  const auto action = [&](const std::vector<std::string>& words) {
+    options.action = words.size() == 1 ? words[0] : "";
+    if (!std::set<std::string>{"list", "stats", "verify", "prune", "clear"}.contains(
+            options.action))
+      reject_call("the action must be one of list, stats, verify, prune and clear");
+  };
+  const auto none = [](const std::vector<std::string>& words) {
+    if (!words.empty()) reject_call("unexpected argument " + words[0]);
+  };
+
   const Json ops = list_ops()["ops"];
-  CLI::App app("GPU kernels for language models, compiled for the exact shape.", "lathe");
-  app.footer(kFooter)->require_subcommand(0, 1);
-  app.set_version_flag("--version", lathe_version());
+  Json names = Json::array();
+  for (const Json& op : ops) names.push_back(op["name"]);
+  const std::string op_operand = "OP\nOP is one of " + plain(names);
+  const char* manifest_operands = "[MANIFEST...]\nA manifest is a file, or - for standard input";
+  const Option tuning =
+      text("tuning", "A file from `lathe tune`, instead of LATHE_TUNING", options.tuning);
+  const Option device = number("device", "The GPU's ordinal", options.device, 0, INT32_MAX);
+  Option output = with_letter('o', text("output", "The file to write", options.output));
+  output.is_required = true;
 
-  CLI::App& warm = add_verb(app, options, "warmup",
-                            "Compile a model's or manifest's kernels into the cache; needs no GPU",
-                            kWarmupFooter);
-  CLI::Option* model = add_manifests(warm, options);
-  warm.add_flag("--print-manifest", options.print_manifest, "Only print the model's manifest")
-      ->needs(model)
-      ->group("Model");
-  warm.add_flag("--check", options.check, "Compile nothing, and fail if a kernel is missing");
-  add_tuning(warm, options);
-  warm.add_option("--target", options.targets,
-                  "Such as sm_90; repeatable. Default: the GPUs present")
-      ->allow_extra_args(false)
-      ->delimiter(',');
-  warm.add_option("-j,--jobs", options.jobs, "Parallel compiles. Default: one for each core")
-      ->check(CLI::Range(1, 1024));
+  const std::vector<Option> warming{
+      list("target", "Such as sm_90; repeatable. Default: the GPUs present",
+           [&](const std::string& name) { options.targets.push_back(name); }),
+      flag("check", "Compile nothing, and fail if a kernel is missing", options.check),
+      with_letter('j', number("jobs", "Parallel compiles. Default: one for each core", options.jobs,
+                              1, 1024)),
+      for_model(flag("print-manifest", "Only print the model's manifest", options.print_manifest)),
+      tuning};
+  const std::vector<Option> explaining{
+      {"target", "Such as sm_90. Default: the first GPU", Value::required,
+       [&](const std::string& name) { options.targets = {name}; }},
+      flag("source", "Print the generated source and its headers", options.source),
+      flag("configs", "List every legal config", options.configs),
+      flag("plan-only", "Do not compile", options.plan_only),
+      tuning};
+  const Option sizes =
+      list("sizes", "Counts of rows, tokens or sequences. Default: 1,2,4 to 8192",
+           [&](const std::string& size) {
+             options.sizes.push_back(number_in("sizes", size, INT32_MIN, INT32_MAX));
+           });
+  return {
+      {{"warmup", "Compile a model's or manifest's kernels into the cache; needs no GPU",
+        manifest_operands, kWarmupFooter, joined(warming, model_options(options))},
+       manifests,
+       warmup},
+      {{"explain", "Show a problem's plan, registers, spills and shared memory", op_operand,
+        kExplainFooter, joined(explaining, problem_options(options, ops))},
+       one("op", options.op),
+       explain},
+      {{"bench", "Check a problem, and time it beside its memory floor", op_operand, kBenchFooter,
+        joined({flag("sweep", "Also time every legal config", options.sweep), device},
+               problem_options(options, ops))},
+       one("op", options.op),
+       bench},
+      {{"tune", "Time every legal config on this GPU, and write a tuning file", manifest_operands,
+        kTuneFooter, joined({output, sizes, device}, model_options(options))},
+       manifests,
+       tune},
+      {{"cache", "Show, check or shrink the disk cache", "list|stats|verify|prune|clear",
+        kCacheFooter,
+        joined(
+            {text("max-size", "Such as 500M, instead of LATHE_CACHE_MAX_SIZE", options.max_size)})},
+       action,
+       cache},
+      {{"doctor", "Report on the driver, NVRTC, GPUs and cache", "",
+        "Example:\n  lathe doctor --json", joined({})},
+       none,
+       doctor}};
+}
 
-  CLI::App& show =
-      add_verb(app, options, "explain",
-               "Show a problem's plan, registers, spills and shared memory", kExplainFooter);
-  add_problem(show, options, ops);
-  add_tuning(show, options);
-  add_text(show, "--target", "Such as sm_90. Default: the first GPU",
-           [&options](const std::string& value) { options.targets = {value}; });
-  show.add_flag("--source", options.source, "Print the generated source and its headers");
-  show.add_flag("--configs", options.configs, "List every legal config");
-  show.add_flag("--plan-only", options.plan_only, "Do not compile");
+std::string overview(const std::vector<Verb>& verbs) {
+  constexpr std::size_t kVerbWidth = 10;
+  std::string lines =
+      "GPU kernels for language models, compiled for the exact shape.\nUsage: lathe VERB "
+      "[OPTIONS], lathe VERB --help or lathe --version\n\nVerbs:\n";
+  for (const Verb& verb : verbs) {
+    const std::string name = verb.syntax.verb;
+    lines += "  " + name + std::string(kVerbWidth - name.size(), ' ') + verb.syntax.summary + "\n";
+  }
+  return lines + "\n" + kFooter + "\n";
+}
 
-  CLI::App& time = add_verb(app, options, "bench",
-                            "Check a problem, and time it beside its memory floor", kBenchFooter);
-  add_problem(time, options, ops);
-  time.add_flag("--sweep", options.sweep, "Also time every legal config");
-  time.add_option("--device", options.device, "The GPU's ordinal");
-
-  CLI::App& sweep =
-      add_verb(app, options, "tune", "Time every legal config on this GPU, and write a tuning file",
-               kTuneFooter);
-  add_manifests(sweep, options);
-  sweep.add_option("-o,--output", options.output, "The file to write")->required();
-  sweep
-      .add_option("--sizes", options.sizes,
-                  "Counts of rows, tokens or sequences. Default: 1,2,4 to 8192")
-      ->allow_extra_args(false)
-      ->delimiter(',');
-  sweep.add_option("--device", options.device, "The GPU's ordinal");
-
-  CLI::App& manage =
-      add_verb(app, options, "cache", "Show, check or shrink the disk cache", kCacheFooter);
-  manage.add_option("action", options.action)
-      ->required()
-      ->check(CLI::IsMember({"list", "stats", "verify", "prune", "clear"}));
-  add_text(manage, "--max-size", "Such as 500M, instead of LATHE_CACHE_MAX_SIZE",
-           [&options](const std::string& value) { options.max_size = value; });
-
-  CLI::App& check = add_verb(app, options, "doctor", "Report on the driver, NVRTC, GPUs and cache",
-                             "Example:\n  lathe doctor --json");
-
-  try {
-    app.parse(argc, argv);
-    if (warm) return warmup(options);
-    if (show) return explain(options);
-    if (time) return bench(options);
-    if (sweep) return tune(options);
-    if (manage) return cache(options);
-    if (check) return doctor(options);
-    std::cerr << app.help();
+int run(std::span<const char* const> words) {
+  const auto has = [&](std::string_view word) { return std::ranges::count(words, word) > 0; };
+  Options options;
+  const std::vector<Verb> verbs = verbs_for(options);
+  if (words.empty()) {
+    std::cerr << overview(verbs);
     return kWrongCall;
-  } catch (const CLI::Success& request) {
-    return app.exit(request);
-  } catch (const CLI::ParseError& error) {
-    const bool as_json = std::count(argv, argv + argc, std::string_view("--json")) > 0;
-    return report_failure(
-        {LATHE_ERROR_INVALID_ARGUMENT, std::string(error.what()) + "; see --help"}, as_json);
+  }
+  const auto verb = std::ranges::find(verbs, std::string_view(words[0]),
+                                      [](const Verb& known) { return known.syntax.verb; });
+  if (has("--help") || has("-h")) {
+    std::cout << (verb == verbs.end() ? overview(verbs) : verb->syntax.help());
+    return 0;
+  }
+  if (words[0] == std::string_view("--version")) {
+    std::cout << lathe_version() << "\n";
+    return 0;
+  }
+  try {
+    if (verb == verbs.end()) reject_call(std::string("unknown verb ") + words[0]);
+    verb->take_operands(verb->syntax.parse(words));
+    return verb->run(options);
   } catch (const Failure& failure) {
-    return report_failure(failure, options.json);
+    std::cerr << "lathe: " << failure.what() << "\n";
+    if (has("--json"))
+      print_json({{"error", failure.what()}, {"status", lathe_status_name(failure.status)}});
+    return failure.status == LATHE_ERROR_INVALID_ARGUMENT ? kWrongCall : kFailed;
   }
 }
 
@@ -223,7 +271,7 @@ int run(int argc, const char* const* argv) {
 
 int run_command_line(int argc, const char* const* argv) {
   try {
-    const int code = run(argc, argv);
+    const int code = run(std::span(argv, argc).subspan(1));
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
       throw std::runtime_error("could not write the report");
     }

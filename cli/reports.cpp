@@ -84,7 +84,7 @@ void print_tune(const Json& report) {
 void print_explain(const Json& report, bool with_configs) {
   print_line("problem", problem_text(report["problem"]));
   print_line("target", plain(report["target"]) + " with " + plain(report["sm_count"]) + " SMs");
-  print_line("config", plain(report["config"]));
+  print_line("config", plain(report["config"]) + " (" + plain(report["origin"]) + ")");
   print_line("workspace", plain(report["workspace_bytes"]) + " bytes");
   for (const Json& kernel : report["kernels"]) {
     print_line("kernel", plain(kernel["name"]));

@@ -15,17 +15,15 @@ endif()
 find_path(LATHE_NVRTC_DIR NAMES libnvrtc.so.13 libnvrtc.so.12
   HINTS "${LATHE_NVRTC_INCLUDE_DIR}/.." ${cuda_roots} PATH_SUFFIXES lib64 lib)
 
-# A header-only library. `pip install` cannot install system packages, so on Debian and Ubuntu a
-# missing one is unpacked into the build folder instead.
-function(lathe_find_headers target header package)
-  set(unpacked "${PROJECT_BINARY_DIR}/packages")
+# A header-only library, from the system, or from `wheel_folder` of one of the build requirements
+# that pyproject.toml pins.
+function(lathe_find_headers target header package wheel_folder)
   set(found LATHE_${target}_INCLUDE_DIR)
-  find_path(${found} ${header} PATHS "${unpacked}/usr/include")
-  if(NOT ${found})
-    message(STATUS "${header} is missing: unpacking ${package} into ${unpacked}")
-    execute_process(COMMAND bash "${PROJECT_SOURCE_DIR}/scripts/unpack-package.sh" "${unpacked}" ${package})
-    find_path(${found} ${header} PATHS "${unpacked}/usr/include")
+  # pip's build environment is a new folder each time.
+  if(NOT EXISTS "${${found}}/${header}")
+    unset(${found} CACHE)
   endif()
+  find_path(${found} ${header} PATH_SUFFIXES ${wheel_folder})
   if(NOT ${found})
     message(FATAL_ERROR "${header} is missing. Install ${package}, or your system's package for it.")
   endif()
@@ -33,9 +31,8 @@ function(lathe_find_headers target header package)
   target_include_directories(lathe_${target} SYSTEM INTERFACE "${${found}}")
 endfunction()
 
-lathe_find_headers(json nlohmann/json.hpp nlohmann-json3-dev)
-lathe_find_headers(xxhash xxhash.h libxxhash-dev)
-lathe_find_headers(cli11 CLI/CLI.hpp libcli11-dev)
+lathe_find_headers(json nlohmann/json.hpp nlohmann-json3-dev nlohmann_json/include)
+lathe_find_headers(xxhash xxhash.h libxxhash-dev pyarrow/include/arrow/vendored/xxhash)
 
 add_library(lathe_cuda_headers INTERFACE)
 target_include_directories(lathe_cuda_headers SYSTEM INTERFACE

@@ -4,9 +4,9 @@
 #include <chrono>
 #include <cstdio>
 
+#include "base/error.h"
 #include "cache/inventory.h"
 #include "jit/compiler.h"
-#include "jit/error.h"
 
 namespace lathe::jit {
 namespace {

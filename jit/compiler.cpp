@@ -9,7 +9,7 @@
 #include <mutex>
 #include <set>
 
-#include "jit/error.h"
+#include "base/error.h"
 #include "jit/fork_guard.h"
 
 namespace lathe::jit {

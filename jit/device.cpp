@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "jit/error.h"
+#include "base/error.h"
 
 namespace lathe::jit {
 namespace {

@@ -1,7 +1,7 @@
 #include "jit/driver.h"
 
+#include "base/text.h"
 #include "jit/shared_library.h"
-#include "jit/text.h"
 
 namespace lathe::jit {
 namespace {

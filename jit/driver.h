@@ -37,6 +37,7 @@ namespace lathe::jit {
   X(resident_clusters, cuOccupancyMaxActiveClusters, 11070)             \
   X(launch, cuLaunchKernelEx, 11060)                                    \
   X(encode_tensor_map, cuTensorMapEncodeTiled, 12000)                   \
+  X(move_tensor_map, cuTensorMapReplaceAddress, 12000)                  \
   X(synchronize, cuStreamSynchronize, 2000)                             \
   /* The rest serves benchmarks alone. */                               \
   X(allocate, cuMemAlloc, 3020)                                         \

@@ -1,35 +1,59 @@
 #include "jit/kernel.h"
 
-#include "jit/error.h"
+#include "base/error.h"
 
 namespace lathe::jit {
+namespace {
+
+// A member with a row for each variant is still given once.
+std::string initializer_of(std::span<const Field> fields, const char* owner) {
+  std::string members;
+  const Field* last = nullptr;
+  for (const Field& field : fields) {
+    if (last != nullptr && last->member.offset == field.member.offset) continue;
+    last = &field;
+    const char* type = field.kind == Field::Kind::dtype ? "DType" : field.enumeration;
+    const std::string value =
+        field.role == Field::Role::nested
+            ? initializer_of({field.inner, field.inner_count}, owner + field.member.offset)
+        : type == nullptr ? concat(field.member.get(owner))
+                          : concat(type, "(", field.member.get(owner), ")");
+    append_item(members, concat(".", field.member.name, " = ", value));
+  }
+  return "{" + members + "}";
+}
+
+// Such as "_hidden4096", "_weight_bf16" or "_residual". Zero, false and none leave no trace.
+std::string name_part(const Field& field, std::int64_t value) {
+  if (value == 0 || field.role == Field::Role::variant) return "";
+  if (field.kind == Field::Kind::flag) return concat("_", field.name);
+  if (field.kind == Field::Kind::integer) return concat("_", field.name, value);
+  const bool is_main_dtype = field.name == std::string_view("dtype");
+  return concat(is_main_dtype ? "" : concat("_", field.name), "_", field.word_for(value));
+}
+
+}  // namespace
 
 Source render(const Kernel& kernel, const Architecture& architecture) {
   const KernelTemplate& from = *kernel.source;
-  const Specialisation special = from.specialise(kernel);
-  const std::string bounds = concat(kernel.threads, ", ", special.resident_blocks);
+  const auto* config = static_cast<const char*>(kernel.config.data());
+  const char* op = from.op;
+  std::string parts = from.stage;
+  for (const Field& field : flattened(from.fields, 0)) {
+    if (field.role == Field::Role::variant) op = field.words[field.member.get(config)];
+    parts += name_part(field, field.member.get(config));
+  }
+  const std::string name = op + parts;
+  const std::string bounds = concat(kernel.threads, ", ", kernel.resident_blocks);
   // The driver would not notice Params of another size than the host's, hence the assertion.
-  std::string text =
-      concat("#include \"", from.header, "\"\n\nusing namespace lathe;\n\n",                   //
-             "constexpr ", from.config_type, " kConfig", special.initializer, ";\n",           //
-             "static_assert(sizeof(", from.params_type, ") == ", from.params_bytes, ");\n\n",  //
-             "extern \"C\" __global__ void __launch_bounds__(", bounds, ")\n",                 //
-             special.name, "(const __grid_constant__ ", from.params_type, " params) {\n  ",    //
-             from.function, "<kConfig>(params);\n}\n");
-  return make_source(special.op, special.name, std::move(text), architecture);
-}
-
-Initializer& Initializer::add(const char* field, int value) {
-  return add_text(field, std::to_string(value));
-}
-
-Initializer& Initializer::add(const char* field, const Initializer& nested) {
-  return add_text(field, nested.text());
-}
-
-Initializer& Initializer::add_text(const char* field, const std::string& value) {
-  append_item(fields_, concat(".", field, " = ", value));
-  return *this;
+  std::string text = concat(
+      "#include \"", from.header, "\"\n\nusing namespace lathe;\n\n",                          //
+      "constexpr ", from.config_type, " kConfig", initializer_of(from.fields, config), ";\n",  //
+      "static_assert(sizeof(", from.params_type, ") == ", from.params_bytes, ");\n\n",         //
+      "extern \"C\" __global__ void __launch_bounds__(", bounds, ")\n",                        //
+      name, "(const __grid_constant__ ", from.params_type, " params) {\n  ",                   //
+      from.function, "<kConfig>(params);\n}\n");
+  return make_source(op, name, std::move(text), architecture);
 }
 
 }  // namespace lathe::jit

@@ -1,69 +1,52 @@
 // A kernel as a plain value: a template and its Config.
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <cstring>
-#include <string>
+#include <span>
 #include <type_traits>
 
+#include "base/box.h"
+#include "base/field.h"
 #include "jit/source.h"
 
 namespace lathe::jit {
 
-struct Kernel;
+struct KernelTemplate {
+  const char* op = nullptr;  // null where the Config's variant tells it
+  const char* stage = "";    // tells an op's templates apart in kernels' names
+  const char* header;
+  const char* function;  // takes the Config as its template argument, and the Params
+  const char* config_type;
+  std::span<const Field> fields;  // of the Config
+  const char* params_type;
+  std::size_t params_bytes;
+  bool spread = false;  // see spread.h
+};
 
-// What a Config makes of a template.
-struct Specialisation {
-  std::string op;
-  std::string name;
-  std::string initializer;  // of the Config, as C++
+// What a block needs. It follows from the Config.
+struct Footprint {
+  int threads = 0;
+  int cluster = 1;
+  int shared_bytes = 0;
   // The compiler must leave registers for this many blocks on an SM. Told nothing, ptxas guesses,
   // and saves registers by delaying loads or by spilling.
   int resident_blocks = 1;
 };
 
-struct KernelTemplate {
-  const char* header;
-  const char* function;  // takes the Config as its template argument, and the Params
-  const char* config_type;
-  const char* params_type;
-  std::size_t params_bytes;
-  Specialisation (*specialise)(const Kernel&);
-  bool spread = false;  // see spread.h
-};
-
-struct Kernel {
+struct Kernel : Footprint {
   const KernelTemplate* source = nullptr;
-  std::array<std::uint64_t, 12> config_bytes{};
-  // These three follow from the Config.
-  std::uint32_t threads = 0;
-  std::uint32_t cluster = 1;
-  std::uint32_t shared_bytes = 0;
+  Box config;
 
   Kernel() = default;
 
   template <class Config>
-  Kernel(const KernelTemplate& kernel_template, const Config& config, int block_threads,
-         int cluster_blocks, int shared)
-      : source(&kernel_template),
-        threads(block_threads),
-        cluster(cluster_blocks),
-        shared_bytes(shared) {
+  Kernel(const KernelTemplate& kernel_template, const Config& constants, Footprint footprint)
+      : Footprint(footprint), source(&kernel_template), config(Box::of(constants)) {
     static_assert(std::has_unique_object_representations_v<Config>, "padding would be compared");
-    static_assert(sizeof(Config) <= sizeof(config_bytes));
-    std::memcpy(config_bytes.data(), &config, sizeof(Config));
-  }
-
-  template <class Config>
-  Config config() const {
-    Config value;
-    std::memcpy(&value, config_bytes.data(), sizeof(Config));
-    return value;
   }
 
   bool operator==(const Kernel& other) const {
-    return source == other.source && config_bytes == other.config_bytes;
+    return source == other.source && config == other.config;
   }
 };
 
@@ -72,27 +55,10 @@ struct Launch {
   std::uint32_t blocks = 0;
   // Its clusters share the work, however many they are, and get no more than can run at once.
   bool persistent = false;
+  std::size_t params_offset = 0;  // where the kernel's Params lie within the op's
 };
 
+// The source holds only numbers and names from the field list, and never a user's text.
 Source render(const Kernel& kernel, const Architecture& architecture);
-
-// Builds a designated initializer. It takes numbers and other initializers, and never user text.
-class Initializer {
- public:
-  Initializer& add(const char* field, int value);
-  Initializer& add(const char* field, const Initializer& nested);
-
-  template <class Enum, class = std::enable_if_t<std::is_enum_v<Enum>>>
-  Initializer& add(const char* field, const char* type, Enum value) {
-    return add_text(field, std::string(type) + "(" + std::to_string(static_cast<int>(value)) + ")");
-  }
-
-  std::string text() const { return "{" + fields_ + "}"; }
-
- private:
-  Initializer& add_text(const char* field, const std::string& value);
-
-  std::string fields_;
-};
 
 }  // namespace lathe::jit

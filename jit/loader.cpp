@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "jit/error.h"
+#include "base/error.h"
 
 namespace lathe::jit {
 namespace {
@@ -86,9 +86,11 @@ unsigned resident_blocks(CUfunction function, unsigned threads, unsigned shared_
 }
 
 ReadyLaunch::ReadyLaunch(CUfunction function, const Device& device, unsigned blocks,
-                         unsigned threads, unsigned cluster, unsigned shared_bytes)
+                         unsigned threads, unsigned cluster, unsigned shared_bytes,
+                         std::size_t params_offset)
     : launch_(driver().launch),
       function_(function),
+      params_offset_(params_offset),
       config_{blocks, 1, 1, threads, 1, 1, shared_bytes, nullptr, nullptr, 0} {
   if (device.architecture->has_dependent_launch()) {
     CUlaunchAttribute& attribute = attributes_[config_.numAttrs++];

@@ -23,11 +23,11 @@ class ReadyLaunch {
  public:
   ReadyLaunch() = default;
   ReadyLaunch(CUfunction function, const Device& device, unsigned blocks, unsigned threads,
-              unsigned cluster, unsigned shared_bytes);
+              unsigned cluster, unsigned shared_bytes, std::size_t params_offset = 0);
 
-  // `params` points to the kernel's one argument.
+  // The kernel's one argument lies `params_offset` bytes into `params`.
   void operator()(const void* params, CUstream stream) {
-    void* argument = const_cast<void*>(params);
+    void* argument = static_cast<char*>(const_cast<void*>(params)) + params_offset_;
     config_.hStream = stream;
     config_.attrs = attributes_.data();
     check(launch_(&config_, function_, &argument, nullptr), "launch a kernel");
@@ -39,6 +39,7 @@ class ReadyLaunch {
  private:
   decltype(Driver::launch) launch_ = nullptr;
   CUfunction function_ = nullptr;
+  std::size_t params_offset_ = 0;
   CUlaunchConfig config_{};
   std::array<CUlaunchAttribute, 2> attributes_{};
 };

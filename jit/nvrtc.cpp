@@ -7,9 +7,9 @@
 #include <optional>
 #include <vector>
 
+#include "base/text.h"
 #include "jit/fork_guard.h"
 #include "jit/shared_library.h"
-#include "jit/text.h"
 
 namespace lathe::jit {
 namespace {

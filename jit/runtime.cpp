@@ -12,7 +12,7 @@ std::atomic<std::uint64_t> last_id = 0;
 
 std::uint64_t hash_of(const Kernel& kernel) {
   std::uint64_t mixed = reinterpret_cast<std::uintptr_t>(kernel.source);
-  for (const std::uint64_t word : kernel.config_bytes) mixed = std::rotl(mixed, 7) + word;
+  for (const std::uint64_t word : kernel.config.words()) mixed = std::rotl(mixed, 7) + word;
   return mixed * 0x9e3779b97f4a7c15U;
 }
 
@@ -48,8 +48,8 @@ ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
   if (launch.persistent)
     blocks = std::min(blocks, std::max(resident_clusters(*slot, device), 1U) * kernel.cluster);
   const unsigned spreading = spreading_bytes(device.target(), blocks, slot->resident_blocks);
-  return {slot->handle,   device,         blocks,
-          kernel.threads, kernel.cluster, std::max(kernel.shared_bytes, spreading)};
+  return ReadyLaunch(slot->handle, device, blocks, kernel.threads, kernel.cluster,
+                     std::max<unsigned>(kernel.shared_bytes, spreading), launch.params_offset);
 }
 
 unsigned Runtime::resident_clusters(const Kernel& kernel, const DeviceScope& scope) {
@@ -76,9 +76,9 @@ Runtime::Slot* Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& k
   // Larger clusters cannot use every SM, so an even share would leave some of them waiting.
   const bool spread =
       kernel.source->spread && architecture.has_dependent_launch() && kernel.cluster <= 2;
-  CUfunction handle =
-      load(render(kernel, architecture), device, kernel.cluster,
-           std::max(kernel.shared_bytes, spread ? most_spreading_bytes(architecture) : 0));
+  CUfunction handle = load(
+      render(kernel, architecture), device, kernel.cluster,
+      std::max<unsigned>(kernel.shared_bytes, spread ? most_spreading_bytes(architecture) : 0));
   const unsigned resident =
       spread ? resident_blocks(handle, kernel.threads, kernel.shared_bytes) : 0;
   const std::scoped_lock lock(inserting_);
@@ -112,9 +112,9 @@ CUfunction Runtime::load(const Source& source, const Device& device, unsigned cl
   return handle;
 }
 
-bool Runtime::is_news(const std::string& text) {
+bool Runtime::is_first_mention(const std::string& text) {
   const std::scoped_lock lock(inserting_);
-  return told_.insert(text).second;
+  return mentioned_.insert(text).second;
 }
 
 }  // namespace lathe::jit

@@ -11,7 +11,6 @@
 #include "jit/binaries.h"
 #include "jit/kernel.h"
 #include "jit/loader.h"
-#include "jit/tuning.h"
 
 namespace lathe::jit {
 
@@ -22,14 +21,12 @@ class Runtime {
   // It is told the manifest entry of each problem, and the list that the entry belongs in.
   using Recorder = void (*)(Runtime& runtime, const char* list, const std::string& entry);
 
-  // Both are set before it serves.
+  // It is set before the runtime serves.
   void set_recorder(Recorder recorder) { recorder_ = recorder; }
-  void set_tuning(Tuning tuning) { tuning_ = std::move(tuning); }
   Recorder recorder() const { return recorder_; }
-  const Tuning& tuning() const { return tuning_; }
 
-  // Whether this is the first time that it is told this text.
-  bool is_news(const std::string& text);
+  // True only the first time that it is given this text.
+  bool is_first_mention(const std::string& text);
 
   // No other Runtime of the process has it.
   std::uint64_t id() const { return id_; }
@@ -91,9 +88,8 @@ class Runtime {
   std::mutex inserting_;
   std::deque<Slot> slots_;
   std::map<std::string, Build> builds_;
-  std::set<std::string> told_;
+  std::set<std::string> mentioned_;
   Recorder recorder_ = nullptr;
-  Tuning tuning_;
 };
 
 }  // namespace lathe::jit

@@ -4,8 +4,8 @@
 #include <charconv>
 #include <cmath>
 
-#include "jit/error.h"
-#include "jit/text.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace lathe::jit {
 namespace {
@@ -67,8 +67,8 @@ bool choose_jit(int option) {
   }
   if (option != LATHE_JIT_DEFAULT) return option == LATHE_JIT_ON;
   const std::string value = folded(environment("LATHE_JIT"));
-  if (value.empty() || value == "on" || value == "1" || value == "true") return true;
-  if (value == "off" || value == "0" || value == "false") return false;
+  if (value.empty() || value == "on") return true;
+  if (value == "off") return false;
   reject("LATHE_JIT must be on or off, got '", value, "'");
 }
 
@@ -78,9 +78,7 @@ lathe_log_level choose_level(int option) {
   }
   if (option != LATHE_LOG_DEFAULT) return static_cast<lathe_log_level>(option);
   const std::string value = folded(environment("LATHE_LOG"));
-  if (value.empty() || value == "warn") return LATHE_LOG_WARNING;
-  if (value == "0") return LATHE_LOG_OFF;
-  if (value == "1") return LATHE_LOG_INFO;
+  if (value.empty()) return LATHE_LOG_WARNING;
   for (int level = LATHE_LOG_OFF; level <= LATHE_LOG_DEBUG; ++level) {
     if (value == kLevelNames[level]) return static_cast<lathe_log_level>(level);
   }

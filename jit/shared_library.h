@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "jit/error.h"
+#include "base/error.h"
 
 namespace lathe::jit {
 

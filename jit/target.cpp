@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "jit/error.h"
-#include "jit/text.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace lathe::jit {
 namespace {
@@ -27,11 +27,7 @@ const Architecture& architecture_named(std::string_view name) {
   const std::string wanted = folded(name);
   std::string known;
   for (const Architecture& architecture : kArchitectures) {
-    const std::string digits = concat(architecture.major, architecture.minor);
-    if (wanted == architecture.name || wanted == digits || wanted == "sm" + digits ||
-        wanted == concat(architecture.major, ".", architecture.minor)) {
-      return architecture;
-    }
+    if (wanted == architecture.name) return architecture;
     append_item(known, architecture.name);
   }
   reject("unknown target '", name, "'; the targets are ", known);

@@ -34,7 +34,7 @@ struct Target {
 
 std::span<const Architecture> architectures();
 
-// From "sm_90", in any letter case, or "90" or "9.0".
+// From "sm_90", in any letter case.
 const Architecture& architecture_named(std::string_view name);
 
 // The newest architecture whose cubins run on a device of this compute capability, or null.

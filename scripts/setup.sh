@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(g++ make cmake nlohmann-json3-dev libxxhash-dev libcli11-dev)
+packages=(g++ make cmake nlohmann-json3-dev libxxhash-dev)
 wheels=()
 if [ "${1:-}" = --dev ]; then
   packages+=(catch2 ccache libboost-context-dev libdlpack-dev clang-tidy git pkg-config python3-dev)

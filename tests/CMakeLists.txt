@@ -33,7 +33,7 @@ foreach(suite host device serving)
 endforeach()
 target_sources(serving_tests PRIVATE device/main.cpp)
 
-add_executable(host_cost ../bench/host_cost.cpp)
+add_executable(host_cost ../bench/host_cost.cpp serving/samples.cpp)
 target_link_libraries(host_cost PRIVATE lathe_test_support)
 
 # Every run starts from an empty cache: the emulator's own sources are in no key.

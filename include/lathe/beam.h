@@ -30,6 +30,7 @@ typedef struct lathe_log_softmax_topk_args {
   const char* config;       /* NULL, or one of the configs that lathe_explain lists, to force it */
   void* workspace;          /* device memory, 16-byte aligned */
   size_t workspace_bytes;
+  int64_t k; /* 0, or the last size of the outputs; lathe_op_output needs it */
 } lathe_log_softmax_topk_args;
 
 /* The state is an int32 tensor [slots, bytes / 4], with rows at multiples of 16 bytes. What it
@@ -104,6 +105,7 @@ typedef struct lathe_beam_finalize_args {
   int32_t pad_id;             /* fills `tokens` past the end */
   int32_t reserved;           /* zero */
   const char* config;         /* NULL */
+  int64_t results;            /* 0, or that size of the outputs; lathe_op_output takes 0 for 1 */
 } lathe_beam_finalize_args;
 
 /* Each op has three functions, as in norm.h. The second and third need no data, and cover up to

@@ -8,6 +8,7 @@
 #include "lathe/kernel.h"
 #include "lathe/mhc.h"
 #include "lathe/norm.h"
+#include "lathe/ops.h"
 #include "lathe/tools.h"
 
 #endif

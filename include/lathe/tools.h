@@ -10,7 +10,7 @@
 
 LATHE_API void lathe_free(char* report);
 
-/* Every op, with the keys that its manifest entries and problems take. */
+/* Every op, with the keys that its manifest entries and problems take, and its struct's members. */
 LATHE_API lathe_status lathe_list_ops(char** report);
 
 typedef struct lathe_manifest {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/packed.cuh"
+#include "common/sequences.cuh"
 #include "delta/decode.h"
 #include "delta/gates.cuh"
-#include "delta/sequences.cuh"
 
 namespace lathe::delta {
 

@@ -1,7 +1,7 @@
 // What the host and the delta rule's kernels agree on.
 #pragma once
 
-#include "delta/sequences.h"
+#include "common/sequences.h"
 
 namespace lathe::delta {
 

@@ -12,58 +12,52 @@ SlotLayout checked_layout(std::int64_t beams, std::int64_t max_length) {
           checked_size("max_length", max_length, kMaxLength)};
 }
 
-void Tables::require(const ops::Argument& argument, int least_rank, int most_rank,
-                     const char* axes) const {
-  ops::check_required(argument, data_);
-  ops::require_rank(argument, least_rank, most_rank, axes);
+void Checker::take(Table& table, const lathe_tensor& member, std::span<const std::int64_t> shape,
+                   int merged) const {
+  const ops::Tensor tensor = call_[member];
+  if (!tensor.present()) return;
+  ops::require_shape(tensor, shape, "from the other arguments");
+  if (ops::count_elements(tensor) == 0) return;
+  const int element = size_of(tensor.dtype());
+  table.strides[0] = ops::merged_stride(tensor, merged) * element;
+  for (int axis = merged; axis < member.rank; ++axis)
+    table.strides[1 + axis - merged] = member.shape[axis] == 1 ? 0 : member.strides[axis] * element;
+  table.wide = tensor.dtype() == DType::i64;
+  call_.point(table.data, tensor);
 }
 
-Table Tables::view(const ops::Argument& argument, std::span<const std::int64_t> shape,
-                   Access access, int merged) {
-  const std::int64_t count = ops::check_optional(argument, data_);
-  if (!argument.present()) return {};
-  ops::require_shape(argument, shape, "from the other arguments");
-  if (count == 0) return {};
-  const lathe_tensor& tensor = argument.tensor;
-  const int element = size_of(argument.dtype());
-  Table table{static_cast<char*>(tensor.data),
-              {ops::merged_stride(argument, merged) * element},
-              argument.dtype() == DType::i64};
-  for (int axis = merged; axis < tensor.rank; ++axis)
-    table.strides[1 + axis - merged] = tensor.shape[axis] == 1 ? 0 : tensor.strides[axis] * element;
-  overlaps.add(argument, access);
-  return table;
+u32 Checker::take_indirection(Table& table, const lathe_tensor& member, const Slots& slots) const {
+  const ops::Tensor tensor = call_[member];
+  if (!tensor.present()) return 0;
+  ops::require_rank(tensor, 3, 3, "[slots, beams, positions]");
+  ops::require_contiguous(tensor, 1);
+  const int positions = checked_size("indirection's positions", member.shape[2], INT32_MAX);
+  take(table, member, {slots.count, slots.layout.beams, positions});
+  return positions;
 }
 
-Table Tables::indirection(const lathe_tensor& tensor, const Slots& slots, u32& positions) {
-  const ops::Argument table{"indirection", tensor, ops::kInts};
-  if (table.present()) {
-    require(table, 3, 3, "[slots, beams, positions]");
-    ops::require_contiguous(table, 1);
-    positions = checked_size("indirection's positions", tensor.shape[2], INT32_MAX);
-  }
-  return view(table, {slots.count, slots.layout.beams, positions}, Access::write);
-}
-
-Slots Tables::slots(const lathe_tensor& state, const lathe_tensor& indices, SlotLayout layout,
-                    std::int64_t& requests, Access access) {
-  const ops::Argument all{"state", state, ops::kInts};
-  const ops::Argument slots{"slots", indices, ops::kIndices};
-  require(all, 2, 2, "[slots, bytes / 4]");
-  const int count = checked_size("the number of slots", state.shape[0], Requests::kMaxCount);
+std::int64_t Checker::take_slots(Slots& slots, const lathe_tensor& state,
+                                 const lathe_tensor& indices, std::int64_t requests) const {
+  const ops::Tensor all = call_[state];
+  const SlotLayout& layout = slots.layout;
+  const bool is_indexed = ops::is_present(indices);
+  ops::require_rank(all, 2, 2, "[slots, bytes / 4]");
+  const int count = checked_size("the number of slots", state.shape[0], kMaxRequests);
   if (state.shape[1] < layout.bytes() / 4) {
     reject("state must have ", layout.bytes(), " bytes in each slot, for ", layout.beams,
            " beams of ", layout.max_length, " tokens; got ", state.shape[1] * 4);
   }
   ops::require_contiguous(all, 1);
   ops::require_aligned(all, 1, kWordBytes);
-  if (slots.present()) require(slots, 1, 1, "[requests]");
-  if (requests < 0) requests = slots.present() ? indices.shape[0] : count;
-  if (requests > (slots.present() ? Requests::kMaxCount : count)) {
+  if (is_indexed) ops::require_rank(call_[indices], 1, 1, "[requests]");
+  if (requests < 0) requests = is_indexed ? indices.shape[0] : count;
+  if (requests > (is_indexed ? kMaxRequests : count))
     reject("there are ", requests, " requests, for ", count, " slots");
-  }
-  return {view(all, all.shape(), access), view(slots, {requests}, Access::read),
-          static_cast<u32>(count), layout};
+  take(slots.state, state, all.shape());
+  take(slots.slots, indices, {requests});
+  slots.count = count;
+  call_.skip_if(requests == 0);
+  return requests;
 }
 
 }  // namespace lathe::beam

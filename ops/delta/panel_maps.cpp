@@ -42,4 +42,15 @@ void map_panels(PrefillParams& params, const RuleShape& shape) {
                   map_view(params.out_map, rule.out, all, shape.heads(), shape.value_dim);
 }
 
+void move_panel_maps(PrefillParams& params) {
+  const auto move = [&driver = jit::driver()](TensorMap& map, const TokenView& view) {
+    jit::check(driver.move_tensor_map(reinterpret_cast<CUtensorMap*>(&map), view.data),
+               "describe a tensor to the copy engine");
+  };
+  move(params.q_map, params.rule.q);
+  move(params.k_map, params.rule.k);
+  move(params.v_map, params.rule.v);
+  move(params.out_map, params.rule.out);
+}
+
 }  // namespace lathe::delta

@@ -3,14 +3,11 @@
 #include <algorithm>
 #include <bit>
 
-#include "jit/error.h"
-#include "ops/common/dtype.h"
-
 namespace lathe::norm {
 namespace {
 
+constexpr int kRegistersPerSm = 65536;
 constexpr int kMaxBlockThreads = 1024;
-constexpr int kMaxItems = 16;
 
 int whole_teams(int threads) {
   return threads < kWarpSize ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(threads)))
@@ -22,8 +19,27 @@ int least_threads(const RowLayout& layout) { return layout.cut == Cut::peeled ? 
 
 }  // namespace
 
+void RowProblem::settle() {
+  // Ragged rows have the same kernels wherever they lie.
+  if (is_ragged()) aligned = 1;
+  const bool whole_words = aligned != 0 && !is_ragged();
+  bare.cut = whole_words ? Cut::aligned : batch_invariant != 0 ? Cut::fixed : Cut::peeled;
+  bare.threads = bare.items = bare.cluster = bare.rows = 1;
+}
+
+// The count is rounded up to a power of two, so that warm-up meets both answers.
+bool RowProblem::fill_the_card() const {
+  constexpr u64 kFillingVectors = 1 << 16;
+  return batch_invariant != 0 || std::bit_ceil<u64>(count) * vectors() > kFillingVectors;
+}
+
+RowLayout RowProblem::costliest(RowLayout layout) const {
+  if (batch_invariant != 0) layout.cut = Cut::fixed;
+  return layout;
+}
+
 RowLayout tiled_layout(const RowProblem& problem, int threads, int items, int cluster) {
-  return {problem.hidden, problem.dtype, problem.bare_layout().cut, threads, items, cluster, 1};
+  return {problem.bare.hidden, problem.bare.dtype, problem.bare.cut, threads, items, cluster, 1};
 }
 
 int fit_cluster(const RowProblem& problem, int block_vectors, int most) {
@@ -34,7 +50,7 @@ int fit_cluster(const RowProblem& problem, int block_vectors, int most) {
 }
 
 RowLayout fit_layout(const RowProblem& problem, int items, int cluster) {
-  const RowLayout bare = problem.bare_layout();
+  const RowLayout& bare = problem.bare;
   const int vectors = bare.vectors();
   const int threads =
       whole_teams(std::max(ceil_div(vectors, items * cluster), least_threads(bare)));
@@ -93,33 +109,6 @@ int register_budget(const RowLayout& layout, int resident) {
 
 int parameter_registers(const RowLayout& layout, DType parameter) {
   return parameter == DType::none ? 0 : layout.vector() * size_of(parameter) / 4;
-}
-
-jit::Initializer initializer_of(const RowLayout& layout) {
-  return jit::Initializer()
-      .add("hidden", layout.hidden)
-      .add("dtype", "DType", layout.dtype)
-      .add("cut", "Cut", layout.cut)
-      .add("threads", layout.threads)
-      .add("items", layout.items)
-      .add("cluster", layout.cluster)
-      .add("rows", layout.rows);
-}
-
-std::string shape_name(const RowLayout& layout) {
-  return concat("_h", layout.hidden, "_", ops::name_of(layout.dtype));
-}
-
-std::string layout_name(const RowLayout& layout) {
-  constexpr std::array kCutNames{"", "_peeled", "_fixed"};
-  return concat(kCutNames.at(static_cast<std::size_t>(layout.cut)), "_t", layout.threads, "_i",
-                layout.items, layout.cluster == 1 ? "" : concat("_c", layout.cluster),
-                layout.rows == 1 ? "" : concat("_r", layout.rows));
-}
-
-std::string parameter_name(const char* letters, DType parameter, const RowLayout& layout) {
-  if (parameter == DType::none) return "";
-  return concat("_", letters, parameter == layout.dtype ? "" : ops::name_of(parameter));
 }
 
 }  // namespace lathe::norm

@@ -3,26 +3,21 @@
 
 #include <initializer_list>
 
-#include "ops/common/overlap.h"
-#include "ops/common/tensor.h"
-#include "ops/norm/problem.h"
+#include "ops/core/call.h"
+#include "ops/norm/layouts.h"
 
 namespace lathe::norm {
 
-using ops::Access;
-
-// Every tensor but x may be absent, and then gives an empty view.
+// Every tensor but x may be absent, and then leaves its view empty.
 class Rows {
  public:
   // The tensors are listed here first, since the axes must merge alike in all of them.
-  Rows(const ops::Argument& x, int axes, ops::Data data,
-       std::initializer_list<ops::Argument> like_x,
-       std::initializer_list<ops::Argument> parameters);
+  Rows(ops::Call& call, const ops::Tensor& x, int axes, std::initializer_list<ops::Tensor> like_x,
+       std::initializer_list<ops::Tensor> parameters);
 
-  RowView like_x(const ops::Argument& argument, Access access);
-  RowView parameter(const ops::Argument& argument, Access access);
-  void* statistic(const ops::Argument& argument, Access access);
-  ops::OverlapCheck& overlaps() { return overlaps_; }
+  void take_like_x(RowView& view, const ops::Tensor& tensor);
+  void take_parameter(RowView& view, const ops::Tensor& tensor);
+  void check_statistic(const ops::Tensor& tensor) const;
 
   // Complete once every view has been taken.
   RowProblem problem(bool batch_invariant) const;
@@ -31,24 +26,25 @@ class Rows {
   std::int64_t weight_heads() const { return weight_heads_; }
 
  private:
-  unsigned check_like_x(const ops::Argument& argument) const;
-  void check_parameter(const ops::Argument& argument);
+  unsigned check_like_x(const ops::Tensor& tensor) const;
+  void check_parameter(const ops::Tensor& tensor);
   void choose_axes(unsigned breaks);
 
-  ops::Argument x_;
-  ops::Data data_;
+  ops::Call& call_;
+  ops::Tensor x_;
+  int row_axes_;
   int axes_;
-  int row_axes_ = 0;
   std::int64_t hidden_ = 1;
   std::int64_t rows_ = 1;
-  std::int64_t tokens_ = 1;
   std::int64_t heads_ = 1;
   std::int64_t weight_heads_ = 1;
   int token_axis_ = -1;  // the innermost axis of those merged into the tokens
   int head_axis_ = -1;
   std::uintptr_t address_bits_ = 0;  // the OR of all addresses and strides
-  ops::OverlapCheck overlaps_;
 };
+
+// How many axes of x come before the `axes` that are normalised.
+int count_row_axes(const ops::Tensor& x, int axes);
 
 void check_eps(double eps);
 

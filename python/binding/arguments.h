@@ -1,65 +1,51 @@
-// Turns a call's Python values into its op's C struct.
+// Turns a dict of a call's Python values into its op's C struct.
 #pragma once
 
-#include <string>
+#include <array>
+#include <span>
 
-#include "python/binding/arrays.h"
-#include "python/binding/fields.h"
+#include "python/binding/op_table.h"
 
 namespace lathe::python {
 
-int32_t integer_of(const char* op, const char* name, PyObject* value);
+std::int64_t integer_of(const char* op, const char* name, PyObject* value, std::size_t bytes);
 
-void set_field(const char* op, const Field& field, PyObject* value, void* member, Arrays& arrays);
+class Arguments {
+ public:
+  // The dict must keep its values alive. Besides the op's arguments, it may have "stream".
+  Arguments(const Op& op, PyObject* dict);
 
-// One call's arguments, as the op's C struct.
-template <class Family>
-struct Arguments {
-  // The caller has checked the count.
-  Arguments(const char* op, PyObject* const* values) : arrays(op, *values) {
-    args.struct_size = sizeof(args);
-    for (const Field& field : Family::kFields) {
-      set_field(op, field, *++values, &member<char>(field), arrays);
-    }
+  // Fills in all but the tensors and the workspace.
+  void set_options();
+
+  // Null for what is missing or None.
+  PyObject* value(std::size_t place) const {
+    return values_[place] == Py_None ? nullptr : values_[place];
   }
+  PyObject* stream() const { return stream_; }
 
   template <class T>
-  T& member(const Field& field) {
-    return *reinterpret_cast<T*>(reinterpret_cast<char*>(&args) + field.offset);
+  T& member(std::size_t offset) {
+    return *reinterpret_cast<T*>(struct_.data() + offset);
   }
-
-  // All that a workspace's size can depend on.
-  std::string shapes() {
-    std::string text;
-    const auto add = [&](std::int64_t number) {
-      text.append(reinterpret_cast<char*>(&number), sizeof(number));
-    };
-    add(configurations);
-    add(arrays.device());
-    for (const Field& field : Family::kFields) {
-      if (field.kind == Field::Kind::integer) add(member<int32_t>(field));
-      if (field.kind == Field::Kind::text && member<const char*>(field) != nullptr)
-        text += member<const char*>(field);
-      if (field.kind != Field::Kind::tensor && field.kind != Field::Kind::output) continue;
-      const lathe_tensor& tensor = member<lathe_tensor>(field);
-      add(reinterpret_cast<std::intptr_t>(tensor.data) % 16 +
-          std::int64_t{16} * (tensor.dtype + 16 * tensor.rank));
-      for (int axis = 0; axis < tensor.rank; ++axis) {
-        add(tensor.shape[axis]);
-        add(tensor.strides[axis]);
-      }
-    }
-    return text;
+  lathe_tensor& tensor(std::size_t place) {
+    return member<lathe_tensor>(op.arguments[place].offset);
   }
+  const void* c_struct() const { return struct_.data(); }
 
-  template <class Function>
-  void pass_to(const Function& function) const {
-    arrays.call_on_stream(
-        [&](lathe_context* held, lathe_stream stream) { return function(held, &args, stream); });
-  }
+  // What to allocate for an output, from the tensors that have been filled in.
+  lathe_output shape_of(std::size_t place) const;
 
-  Arrays arrays;
-  typename Family::Args args{};
+  const Op& op;
+
+ private:
+  void set_option(const Argument& argument, PyObject* value);
+  std::int64_t choice_of(const Argument& argument, PyObject* value) const;
+  [[noreturn]] void refuse(const Argument& argument, const std::string& reason) const;
+
+  PyObject* stream_ = Py_None;
+  std::array<PyObject*, Op::kMaxArguments> values_{};
+  alignas(std::max_align_t) std::array<std::byte, Op::kMaxStructBytes> struct_;
 };
 
 }  // namespace lathe::python

@@ -1,5 +1,7 @@
 #include "python/binding/arrays.h"
 
+#include <array>
+
 namespace lathe::python {
 namespace {
 
@@ -104,7 +106,7 @@ DLTensor Arrays::describe_by_capsule(const char* name, PyObject* array, Use use)
       "max_version", 1, 0));
   const Reference exporter = own(PyObject_GetAttrString(array, "__dlpack__"));
   const Reference nothing = own(PyTuple_New(0));
-  Reference& capsule = capsules_.at(capsule_count_++);
+  Reference& capsule = capsules_.emplace_back();
   capsule.reset(PyObject_Call(exporter.get(), nothing.get(), keywords.get()));
   // This is how DLPack tells an exporter from before 1.0.
   if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError) != 0) {

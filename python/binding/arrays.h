@@ -1,7 +1,7 @@
 // Views the arrays of one call through DLPack, with no copy.
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "python/binding/array_type.h"
 
@@ -48,8 +48,7 @@ class Arrays {
   bool is_on_current_stream_ = false;
   int device_ = -1;
   const char* first_name_ = nullptr;
-  std::array<Reference, 24> capsules_;
-  std::size_t capsule_count_ = 0;
+  std::vector<Reference> capsules_;
 };
 
 }  // namespace lathe::python

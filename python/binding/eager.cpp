@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "python/binding/op_table.h"
+
 namespace lathe::python {
 namespace {
 
@@ -18,14 +20,6 @@ bool says_yes(const Reference& function) {
   return PyObject_IsTrue(own(PyObject_CallNoArgs(function.get())).get()) != 0;
 }
 
-Reference tuple_of(const int64_t* numbers, int count) {
-  Reference tuple = own(PyTuple_New(count));
-  for (int i = 0; i < count; ++i) {
-    PyTuple_SetItem(tuple.get(), i, own(PyLong_FromLongLong(numbers[i])).release());
-  }
-  return tuple;
-}
-
 }  // namespace
 
 Eager::Eager(PyObject* torch)
@@ -40,17 +34,11 @@ Eager::Eager(PyObject* torch)
       current_device_(find(torch, {"_C", "_cuda_getDevice"})),
       requires_grad_name_(own(PyUnicode_InternFromString("requires_grad"))),
       dual_level_name_(own(PyUnicode_InternFromString("_current_level"))),
-      dtypes_{nullptr,
-              find(torch, {"float16"}),
-              find(torch, {"bfloat16"}),
-              find(torch, {"float32"}),
-              find(torch, {"float64"}),
-              find(torch, {"int32"}),
-              find(torch, {"int64"}),
-              find(torch, {"bool"})},
       complete_(find(torch, {"Tensor", "__dlpack_c_exchange_api__"}) && empty_like_ &&
                 is_grad_enabled_ && count_dispatch_modes_ && is_tracing_ && increment_version_ &&
-                find(torch, {"autograd", "forward_ad", "_current_level"})) {}
+                find(torch, {"autograd", "forward_ad", "_current_level"})) {
+  for (const std::string& name : op_table().dtypes) dtypes_.push_back(find(torch, {name.c_str()}));
+}
 
 bool Eager::may_have_tangents() const {
   return PyLong_AsLong(own(PyObject_GetAttr(forward_ad_.get(), dual_level_name_.get())).get()) >= 0;
@@ -69,7 +57,6 @@ const Eager* Eager::for_call(PyObject* x, std::span<PyObject* const> tensors) {
     return nullptr;
   }
   const auto requires_grad = [](PyObject* tensor) {
-    if (tensor == Py_None) return false;
     const Reference flag(PyObject_GetAttr(tensor, eager->requires_grad_name_.get()));
     if (!flag) PyErr_Clear();
     return flag.get() == Py_True;
@@ -82,31 +69,31 @@ const Eager* Eager::for_call(PyObject* x, std::span<PyObject* const> tensors) {
 Reference Eager::empty_like(PyObject* x, const lathe_tensor& view, int device) const {
   const lathe_tensor dense = lathe_contiguous(nullptr, LATHE_FP32, view.rank, view.shape);
   if (std::equal(view.strides, view.strides + view.rank, dense.strides))
-    return empty(x, view, device);
+    return empty(x, view.dtype, {view.shape, view.shape + view.rank}, device);
   return own(PyObject_CallFunctionObjArgs(empty_like_.get(), x, nullptr));
 }
 
-Reference Eager::empty(PyObject* x, const lathe_tensor& shaped, int device) const {
-  const lathe_tensor view = lathe_contiguous(nullptr, LATHE_FP32, shaped.rank, shaped.shape);
-  PyObject* dtype = dtypes_.at(shaped.dtype).get();
+Reference Eager::empty(PyObject* x, int code, std::span<const std::int64_t> shape,
+                       int device) const {
+  const lathe_tensor view =
+      lathe_contiguous(nullptr, LATHE_FP32, static_cast<int>(shape.size()), shape.data());
+  PyObject* dtype = dtypes_.at(code).get();
   // The allocator that torch.compile's code calls takes 0.9 us less, but knows only one device.
   if (!empty_strided_ || !current_device_ ||
       PyLong_AsLong(own(PyObject_CallNoArgs(current_device_.get())).get()) != device) {
     return own(PyObject_Call(own(PyObject_GetAttrString(x, "new_empty")).get(),
-                             own(PyTuple_Pack(1, tuple_of(view.shape, view.rank).get())).get(),
+                             own(PyTuple_Pack(1, tuple_of(shape).get())).get(),
                              own(Py_BuildValue("{sO}", "dtype", dtype)).get()));
   }
-  return own(PyObject_CallFunctionObjArgs(empty_strided_.get(),
-                                          tuple_of(view.shape, view.rank).get(),
-                                          tuple_of(view.strides, view.rank).get(), dtype, nullptr));
+  return own(PyObject_CallFunctionObjArgs(empty_strided_.get(), tuple_of(shape).get(),
+                                          tuple_of({view.strides, shape.size()}).get(), dtype,
+                                          nullptr));
 }
 
-void Eager::mark_written(std::initializer_list<PyObject*> outputs) const {
-  for (PyObject* output : outputs) {
-    if (output == Py_None || PyObject_IsInstance(output, tensor_type_.get()) != 1) continue;
-    own(PyObject_CallFunctionObjArgs(increment_version_.get(), own(PyTuple_Pack(1, output)).get(),
-                                     nullptr));
-  }
+void Eager::mark_written(PyObject* output) const {
+  if (PyObject_IsInstance(output, tensor_type_.get()) != 1) return;
+  own(PyObject_CallFunctionObjArgs(increment_version_.get(), own(PyTuple_Pack(1, output)).get(),
+                                   nullptr));
 }
 
 }  // namespace lathe::python

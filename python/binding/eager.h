@@ -2,9 +2,8 @@
 // longer than the launch. Everything is looked up by name, so this is tied to no PyTorch version.
 #pragma once
 
-#include <array>
-#include <initializer_list>
 #include <span>
+#include <vector>
 
 #include "python/binding/module.h"
 
@@ -19,11 +18,11 @@ class Eager {
   // `view` is that of x, which is on this device.
   Reference empty_like(PyObject* x, const lathe_tensor& view, int device) const;
 
-  // Contiguous, on the device of x.
-  Reference empty(PyObject* x, const lathe_tensor& shaped, int device) const;
+  // Contiguous, on the device of x. `code` is a lathe_dtype.
+  Reference empty(PyObject* x, int code, std::span<const std::int64_t> shape, int device) const;
 
-  // Lets autograd notice if it had saved one of these. None is passed over.
-  void mark_written(std::initializer_list<PyObject*> outputs) const;
+  // Lets autograd notice if it had saved this output.
+  void mark_written(PyObject* output) const;
 
  private:
   explicit Eager(PyObject* torch);
@@ -41,7 +40,7 @@ class Eager {
   Reference current_device_;
   Reference requires_grad_name_;
   Reference dual_level_name_;
-  std::array<Reference, LATHE_BOOL + 1> dtypes_;
+  std::vector<Reference> dtypes_;  // by lathe_dtype
   bool complete_;
 };
 

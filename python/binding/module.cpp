@@ -30,7 +30,6 @@ PyObject* configure(PyObject* const* args, Py_ssize_t count) {
                                       text_of(args[5])};
   if (PyErr_Occurred() != nullptr) throw Raised{};
   replace_context(&options);
-  ++configurations;
   Py_RETURN_NONE;
 }
 
@@ -71,6 +70,13 @@ const char* text_of(PyObject* object) {
                                              : PyBytes_AsStringAndSize(object, &text, nullptr) == 0;
   if (!taken) throw Raised{};
   return text;
+}
+
+Reference tuple_of(std::span<const std::int64_t> numbers) {
+  Reference tuple = own(PyTuple_New(std::ssize(numbers)));
+  for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i)
+    PyTuple_SetItem(tuple.get(), i, own(PyLong_FromLongLong(numbers[i])).release());
+  return tuple;
 }
 
 void require_count(Py_ssize_t count, std::size_t expected) {

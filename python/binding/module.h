@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <new>
+#include <span>
 #include <string>
 
 #include "lathe/lathe.h"
@@ -34,9 +35,6 @@ inline void check(lathe_status status) {
 // Made on first use. A caller's copy keeps it alive while another thread replaces it.
 std::shared_ptr<lathe_context> context();
 
-// How often it has been replaced.
-inline std::int64_t configurations = 0;
-
 // A call may compile, or wait for room in the GPU's queue.
 template <class Call>
 void call_without_gil(const Call& call) {
@@ -49,6 +47,8 @@ void call_without_gil(const Call& call) {
 
 // Null for None.
 const char* text_of(PyObject* object);
+
+Reference tuple_of(std::span<const std::int64_t> numbers);
 
 using Function = PyObject* (*)(PyObject* const* args, Py_ssize_t count);
 

@@ -1,150 +1,185 @@
-// The ops. Each takes the stream, and then its C struct's fields in order.
-#include <cstddef>
-#include <type_traits>
-#include <unordered_map>
-#include <vector>
+// The one way to launch an op, and to ask for the shape of an output.
+#include <algorithm>
 
 #include "python/binding/arguments.h"
+#include "python/binding/arrays.h"
 #include "python/binding/eager.h"
 
 namespace lathe::python {
 namespace {
 
-template <class Family, const char* kName, auto kLaunch, auto kWorkspaceSize>
-struct Op {
-  static void add_to(std::vector<PyMethodDef>& methods, const char* size_name,
-                     const char* eager_name) {
-    methods.push_back(method<launch>(kName));
-    methods.push_back(method<workspace_size>(size_name));
-    // The norms have gradients, and a way of their own.
-    if constexpr (!std::is_same_v<Family, Norm> && !std::is_same_v<Family, NormBackward>)
-      methods.push_back(method<eager>(eager_name));
+// Through `allocate`, a Python function, or else straight from PyTorch.
+class Launch {
+ public:
+  Launch(Arguments& call, PyObject* dict, PyObject* allocate, const Eager* eager)
+      : call_(call),
+        op_(call.op),
+        dict_(dict),
+        allocate_(allocate),
+        eager_(eager),
+        arrays_(op_.name.c_str(), call.stream()) {
+    for (std::size_t place = 0; place < op_.arguments.size(); ++place) {
+      if (op_.arguments[place].is_tensor() && call.value(place) != nullptr)
+        view(place, call.value(place));
+    }
+    call.set_options();
   }
 
-  static PyObject* launch(PyObject* const* values, Py_ssize_t count) {
-    require_count(count, 1 + Family::kFields.size());
-    Arguments<Family>(kName, values).pass_to(kLaunch);
-    Py_RETURN_NONE;
+  bool is_on_current_stream() const { return arrays_.is_on_current_stream(); }
+
+  void add_output(PyObject* name) {
+    const std::size_t place = op_.place_of(name);
+    if (call_.value(place) != nullptr) return;
+    const lathe_output shape = call_.shape_of(place);
+    const Reference made = allocate_output(name, op_.place_of(shape.like), shape);
+    if (PyDict_SetItem(dict_, name, made.get()) != 0) throw Raised{};
+    view(place, made.get());
   }
 
-  static PyObject* workspace_size(PyObject* const* values, Py_ssize_t count) {
-    require_count(count, 1 + Family::kFields.size());
-    Arguments<Family> call(kName, values);
-    return PyLong_FromSize_t(workspace_bytes(call));
-  }
-
-  // On PyTorch's tensors. It allocates what is missing and returns the outputs, or returns None if
-  // the call needs PyTorch's dispatcher or another stream's memory.
-  static PyObject* eager(PyObject* const* values, Py_ssize_t count) {
-    constexpr std::size_t kCount = Family::kFields.size();
-    require_count(count, 1 + kCount);
-    std::array<PyObject*, kCount> tensors{};
-    for (std::size_t i = 0; i < kCount; ++i) {
-      const Field::Kind kind = Family::kFields[i].kind;
-      tensors[i] =
-          kind == Field::Kind::tensor || kind == Field::Kind::output ? values[1 + i] : Py_None;
-    }
-    const Eager* eager = Eager::for_call(values[1], tensors);
-    if (eager == nullptr) Py_RETURN_NONE;
-
-    Arguments<Family> call(kName, values);
-    if (!call.arrays.is_on_current_stream()) Py_RETURN_NONE;
-    Reference outputs = own(PyList_New(0));
-    Reference workspace;
-    for (std::size_t i = 0; i < kCount; ++i) {
-      const Field& field = Family::kFields[i];
-      PyObject* given = values[1 + i];
-      if (field.kind == Field::Kind::workspace && given == Py_None)
-        workspace = add_workspace(*eager, values[1], field, call);
-      if (field.kind != Field::Kind::output) continue;
-      const Reference made =
-          given == Py_None ? add_output(*eager, values[1], field, call) : nullptr;
-      if (PyList_Append(outputs.get(), made ? made.get() : given) != 0) throw Raised{};
-    }
-    call.pass_to(kLaunch);
-    for (std::size_t i = 0; i < kCount; ++i) {
-      if (Family::kFields[i].kind == Field::Kind::output) eager->mark_written({values[1 + i]});
-    }
-    return outputs.release();
+  void run() {
+    PyObject* given =
+        op_.workspace == nullptr ? nullptr : call_.value(op_.workspace - op_.arguments.data());
+    if (given != nullptr) view_workspace(given);
+    const std::size_t lacking = launch(given == nullptr);
+    if (lacking == 0) return;
+    const Reference workspace = allocate_workspace(static_cast<std::int64_t>(lacking));
+    view_workspace(workspace.get());
+    launch(false);
   }
 
  private:
-  // Asking the library takes as long as many launches.
-  static std::size_t workspace_bytes(Arguments<Family>& call) {
-    constexpr std::size_t kMostKnown = 4096;
-    static auto& known = *new std::unordered_map<std::string, std::size_t>;
-    std::string shapes = call.shapes();
-    if (const auto found = known.find(shapes); found != known.end()) return found->second;
-    std::size_t bytes = 0;
-    call.pass_to([&](lathe_context* held, auto* args, lathe_stream stream) {
-      return kWorkspaceSize(held, args, 0, stream, &bytes);
+  void view(std::size_t place, PyObject* array) {
+    const Argument& argument = op_.arguments[place];
+    arrays_.view(argument.name.c_str(), array, call_.tensor(place),
+                 argument.is_written() ? Use::write : Use::read);
+  }
+
+  void view_workspace(PyObject* array) {
+    arrays_.view_bytes("workspace", array, call_.member<void*>(op_.workspace->offset),
+                       call_.member<std::size_t>(op_.workspace_bytes_offset));
+  }
+
+  // Returns the bytes of workspace that it lacks, if it may say so in place of failing.
+  std::size_t launch(bool may_lack) const {
+    std::size_t lacking = 0;
+    arrays_.call_on_stream([&](lathe_context* held, lathe_stream stream) {
+      return lathe_op_launch(held, op_.number, call_.c_struct(), stream,
+                             may_lack ? &lacking : nullptr);
     });
-    if (known.size() == kMostKnown) known.clear();
-    return known[std::move(shapes)] = bytes;
+    return lacking;
   }
 
-  static Reference add_workspace(const Eager& eager, PyObject* first, const Field& field,
-                                 Arguments<Family>& call) {
-    if constexpr (requires { Family::kNeedsNoWorkspace; }) return nullptr;
-    const auto bytes = static_cast<std::int64_t>(workspace_bytes(call));
-    if (bytes == 0) return nullptr;
-    Reference made = eager.empty(first, lathe_vector(nullptr, LATHE_INT32, (bytes + 3) / 4),
-                                 call.arrays.device());
-    set_field(kName, field, made.get(), &call.template member<char>(field), call.arrays);
-    return made;
-  }
-
-  static Reference add_output(const Eager& eager, PyObject* first, const Field& field,
-                              Arguments<Family>& call) {
-    Reference made;
-    if constexpr (requires { Family::wanted; }) {
-      auto& view = call.template member<lathe_tensor>(field);
-      const lathe_tensor wanted = Family::wanted(call.args, view);
-      if (wanted.dtype == LATHE_DTYPE_NONE) return made;
-      made = eager.empty(first, wanted, call.arrays.device());
-      call.arrays.view(field.name, made.get(), view, Use::write);
+  Reference allocate_output(PyObject* name, std::size_t like, const lathe_output& shape) const {
+    const lathe_tensor& model = call_.tensor(like);
+    if (eager_ != nullptr) {
+      if (shape.keeps_layout != 0)
+        return eager_->empty_like(call_.value(like), model, arrays_.device());
+      return eager_->empty(call_.value(0), shape.dtype, {shape.shape, shape.shape + shape.rank},
+                           arrays_.device());
     }
-    return made;
+    const Reference sizes = shape.keeps_layout != 0
+                                ? Reference(Py_NewRef(Py_None))
+                                : tuple_of({shape.shape, shape.shape + shape.rank});
+    const char* dtype =
+        shape.dtype == model.dtype ? nullptr : op_table().dtypes.at(shape.dtype).c_str();
+    return own(PyObject_CallFunction(allocate_, "OOOz", name, op_.arguments[like].key.get(),
+                                     sizes.get(), dtype));
   }
+
+  Reference allocate_workspace(std::int64_t bytes) const {
+    if (eager_ != nullptr)
+      return eager_->empty(call_.value(0), LATHE_BOOL, {&bytes, 1}, arrays_.device());
+    return own(PyObject_CallFunction(allocate_, "OO(L)s", op_.workspace->key.get(),
+                                     op_.arguments.front().key.get(), static_cast<long long>(bytes),
+                                     "uint8"));
+  }
+
+  Arguments& call_;
+  const Op& op_;
+  PyObject* dict_;
+  PyObject* allocate_;
+  const Eager* eager_;
+  Arrays arrays_;
 };
 
-// A forward norm on PyTorch's tensors, which allocates the outputs that are None. Returns what
-// the Python function does, or None if the call needs PyTorch's dispatcher or another stream's
-// memory.
-template <const char* kName, auto kLaunch>
-PyObject* eager_norm(PyObject* const* values, Py_ssize_t count) {
-  enum { kX = 1, kOut, kWeight, kBias, kResidual, kSum, kGate, kRstd, kMean, kVariance };
-  require_count(count, 1 + Norm::kFields.size());
-  const Eager* eager = Eager::for_call(values[kX], {values + kX, kVariance});
-  if (eager == nullptr) Py_RETURN_NONE;
-
-  Arguments<Norm> call(kName, values);
-  if (!call.arrays.is_on_current_stream()) Py_RETURN_NONE;
-  const auto output = [&](const char* name, PyObject* given, lathe_tensor& view) {
-    if (given != Py_None) return Reference(Py_NewRef(given));
-    Reference made = eager->empty_like(values[kX], call.args.x, call.arrays.device());
-    call.arrays.view(name, made.get(), view, Use::write);
-    return made;
-  };
-  Reference out = output("out", values[kOut], call.args.out);
-  Reference sum;
-  if (values[kResidual] != Py_None)
-    sum = output("residual_out", values[kSum], call.args.residual_out);
-  call.pass_to(kLaunch);
-  eager->mark_written(
-      {values[kOut], values[kSum], values[kRstd], values[kMean], values[kVariance]});
-  return sum ? PyTuple_Pack(2, out.get(), sum.get()) : out.release();
+// Null if the call needs more than PyTorch's allocator.
+const Eager* eager_for(const Arguments& call) {
+  std::array<PyObject*, Op::kMaxArguments> tensors;
+  std::size_t count = 0;
+  for (std::size_t place = 0; place < call.op.arguments.size(); ++place) {
+    if (call.op.arguments[place].is_tensor() && call.value(place) != nullptr)
+      tensors[count++] = call.value(place);
+  }
+  return call.value(0) == nullptr ? nullptr
+                                  : Eager::for_call(call.value(0), {tensors.data(), count});
 }
 
-PyObject* beam_slot_size(PyObject* const* values, Py_ssize_t count) {
-  require_count(count, 2);
-  std::size_t bytes = 0;
-  check(lathe_beam_slot_size(integer_of("BeamSearch", "beams", values[0]),
-                             integer_of("BeamSearch", "max_length", values[1]), &bytes));
-  return PyLong_FromSize_t(bytes);
+PyObject* require_dict(PyObject* object) {
+  if (PyDict_Check(object)) return object;
+  PyErr_SetString(PyExc_TypeError, "the arguments must be a dict");
+  throw Raised{};
 }
 
-// For the stream that a call with this stream and first array has run on.
+// _native.pyi describes these.
+PyObject* launch(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 4);
+  Arguments call(op_table()[values[0]], require_dict(values[1]));
+  const Eager* eager = values[3] == Py_None ? eager_for(call) : nullptr;
+  if (values[3] == Py_None && eager == nullptr) Py_RETURN_FALSE;
+  Launch launching(call, values[1], values[3], eager);
+  if (eager != nullptr && !launching.is_on_current_stream()) Py_RETURN_FALSE;
+
+  const Py_ssize_t outputs = PyTuple_Size(values[2]);
+  if (outputs < 0) throw Raised{};
+  for (Py_ssize_t i = 0; i < outputs; ++i) launching.add_output(PyTuple_GetItem(values[2], i));
+  launching.run();
+  for (std::size_t place = 0; eager != nullptr && place < call.op.arguments.size(); ++place) {
+    if (call.op.arguments[place].is_written() && call.value(place) != nullptr)
+      eager->mark_written(call.value(place));
+  }
+  Py_RETURN_TRUE;
+}
+
+// From a pair of a dtype's name and a shape.
+lathe_tensor tensor_without_data(const Op& op, const Argument& argument, PyObject* described) {
+  const char* dtype = nullptr;
+  PyObject* sizes = nullptr;
+  if (PyArg_ParseTuple(described, "sO!", &dtype, &PyTuple_Type, &sizes) == 0) throw Raised{};
+  const std::vector<std::string>& dtypes = op_table().dtypes;
+  const auto known = std::ranges::find(dtypes, std::string(dtype));
+  if (known == dtypes.end()) {
+    raise(LATHE_ERROR_INVALID_ARGUMENT, op.name + ": " + argument.name + " has the dtype " + dtype +
+                                            ", which lathe does not support");
+  }
+  std::vector<std::int64_t> shape(PyTuple_Size(sizes));
+  for (Py_ssize_t axis = 0; axis < std::ssize(shape); ++axis)
+    shape[axis] =
+        integer_of(op.name.c_str(), "a size", PyTuple_GetItem(sizes, axis), sizeof(std::int64_t));
+  return lathe_contiguous(nullptr, static_cast<lathe_dtype>(known - dtypes.begin()),
+                          static_cast<int32_t>(shape.size()), shape.data());
+}
+
+PyObject* describe_output(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 3);
+  const Op& op = op_table()[values[0]];
+  Arguments call(op, require_dict(values[1]));
+  for (std::size_t place = 0; place < op.arguments.size(); ++place) {
+    if (op.arguments[place].is_tensor() && call.value(place) != nullptr)
+      call.tensor(place) = tensor_without_data(op, op.arguments[place], call.value(place));
+  }
+  call.set_options();
+  const lathe_output shape = call.shape_of(op.place_of(values[2]));
+  const std::vector<std::int64_t> axes(shape.axes, shape.axes + shape.rank);
+  return Py_BuildValue("OOOsO", op.arguments[op.place_of(shape.like)].key.get(),
+                       tuple_of(axes).get(), tuple_of({shape.shape, axes.size()}).get(),
+                       op_table().dtypes.at(shape.dtype).c_str(),
+                       shape.keeps_layout != 0 ? Py_True : Py_False);
+}
+
+PyObject* list_ops(PyObject* const* /*values*/, Py_ssize_t /*count*/) {
+  return PyUnicode_FromString(op_table().listing.c_str());
+}
+
 PyObject* wait_for_call(PyObject* const* values, Py_ssize_t count) {
   require_count(count, 2);
   Arrays arrays("wait_for_call", values[0]);
@@ -155,41 +190,12 @@ PyObject* wait_for_call(PyObject* const* values, Py_ssize_t count) {
   Py_RETURN_NONE;
 }
 
-constexpr char kRmsNorm[] = "rms_norm";
-constexpr char kLayerNorm[] = "layer_norm";
-
 }  // namespace
 
 PyMethodDef* op_methods() {
-  static auto& methods = *new std::vector<PyMethodDef>;
-#define ADD_OP(Family, name)                                                \
-  {                                                                         \
-    static constexpr char kName[] = #name;                                  \
-    Op<Family, kName, lathe_##name, lathe_##name##_workspace_size>::add_to( \
-        methods, #name "_workspace_size", #name "_eager");                  \
-  }
-  if (methods.empty()) {
-    ADD_OP(Norm, rms_norm)
-    ADD_OP(Norm, layer_norm)
-    ADD_OP(NormBackward, rms_norm_backward)
-    ADD_OP(NormBackward, layer_norm_backward)
-    ADD_OP(GatedDeltaDecode, gated_delta_decode)
-    ADD_OP(GatedDelta, gated_delta_prefill)
-    ADD_OP(CausalConv, causal_conv1d)
-    ADD_OP(MhcPre, mhc_pre)
-    ADD_OP(MhcPost, mhc_post)
-    ADD_OP(MhcFused, mhc_fused)
-    ADD_OP(MhcHead, mhc_head)
-    ADD_OP(TopK, log_softmax_topk)
-    ADD_OP(BeamReset, beam_reset)
-    ADD_OP(BeamStep, beam_step)
-    ADD_OP(BeamFinalize, beam_finalize)
-    methods.push_back(method<wait_for_call>("wait_for_call"));
-    methods.push_back(method<beam_slot_size>("beam_slot_size"));
-    methods.push_back(method<eager_norm<kRmsNorm, lathe_rms_norm>>("rms_norm_eager"));
-    methods.push_back(method<eager_norm<kLayerNorm, lathe_layer_norm>>("layer_norm_eager"));
-    methods.emplace_back();
-  }
+  static std::array methods{method<launch>("launch"), method<describe_output>("describe_output"),
+                            method<list_ops>("list_ops"), method<wait_for_call>("wait_for_call"),
+                            PyMethodDef{}};
   return methods.data();
 }
 

@@ -1,10 +1,10 @@
-// The tools of lathe/tools.h, which return JSON text, and the command line.
+// The tools of lathe/tools.h, which return JSON text, other helpers, and the command line.
 #include <array>
 #include <span>
 #include <vector>
 
 #include "cli/command_line.h"
-#include "python/binding/module.h"
+#include "python/binding/arguments.h"
 
 namespace lathe::python {
 namespace {
@@ -84,6 +84,16 @@ PyObject* bench(PyObject* const* values, Py_ssize_t count) {
       [&](lathe_context* held, char** text) { return lathe_bench(held, &args, text); });
 }
 
+PyObject* slot_size(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 2);
+  const auto size = [&](const char* name, int i) {
+    return static_cast<int32_t>(integer_of("BeamSearch", name, values[i], sizeof(int32_t)));
+  };
+  std::size_t bytes = 0;
+  check(lathe_beam_slot_size(size("beams", 0), size("max_length", 1), &bytes));
+  return PyLong_FromSize_t(bytes);
+}
+
 PyObject* doctor(PyObject* const* /*values*/, Py_ssize_t /*count*/) {
   return report_of(lathe_doctor);
 }
@@ -101,6 +111,7 @@ PyMethodDef* tool_methods() {
                             method<model_manifest>("model_manifest"),
                             method<explain>("explain"),
                             method<bench>("bench"),
+                            method<slot_size>("beam_slot_size"),
                             method<doctor>("doctor"),
                             method<command_line>("command_line"),
                             PyMethodDef{}};

@@ -6,7 +6,8 @@ Importing this touches neither CUDA nor PyTorch.
 from lathe import _native
 from lathe._nvrtc import register_wheels as _register_wheels
 from lathe.beam import BeamSearch, BeamStep, Hypotheses, log_softmax_topk
-from lathe.delta import causal_conv1d, gated_delta_decode, gated_delta_prefill
+from lathe.conv import causal_conv1d
+from lathe.delta import gated_delta_decode, gated_delta_prefill
 from lathe.errors import ArgumentError, Error
 from lathe.mhc import mhc_fused, mhc_head, mhc_post, mhc_pre
 from lathe.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward

@@ -1,16 +1,9 @@
-"""Allocates and launches for one call, on DLPack arrays other than PyTorch's."""
+"""Launchers for DLPack arrays other than PyTorch's."""
 
-from collections.abc import Callable
 from typing import Any
 
 from lathe import _native
 from lathe.errors import ArgumentError
-
-
-def require_array(op: str, name: str, array: object) -> None:
-    if not hasattr(array, "__dlpack__"):
-        kind = type(array).__name__
-        raise ArgumentError(f"{op}: {name} must be a tensor or another DLPack array, got {kind}")
 
 
 class _Unshared:
@@ -27,10 +20,7 @@ class ArrayLauncher:
         self.stream = stream
         self.allocated: dict[int, _Unshared] = {}
 
-    def empty(
-        self, like: Any, shape: tuple[int, ...] | None = None, dtype: str | None = None
-    ) -> Any:
-        """A new array of the framework and device of `like`, and by default its shape and dtype."""
+    def empty(self, like: Any, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
         if not hasattr(like, "__array_namespace__"):
             raise ArgumentError(f"cannot allocate a {type(like).__name__}; pass the outputs")
         space = like.__array_namespace__()
@@ -39,10 +29,10 @@ class ArrayLauncher:
         self.allocated[id(array)] = _Unshared(array)
         return array
 
-    def call(self, function: Callable[..., Any], *fields: Any) -> Any:
-        return function(self.stream, *(self.allocated.get(id(field), field) for field in fields))
+    def export(self, value: Any) -> Any:
+        return self.allocated.get(id(value), value)
 
-    def finish(self, first: Any, *_outputs: Any) -> None:
+    def finish(self, first: Any, written: list[Any]) -> None:
         """Only waiting keeps the framework from reading or freeing an array too early."""
         if self.stream is None or self.allocated:
             _native.wait_for_call(self.stream, first)
@@ -54,9 +44,7 @@ class CupyLauncher:
         self.current = cupy.cuda.get_current_stream(first.device.id)
         self.stream = self.current.ptr if stream is None else stream
 
-    def empty(
-        self, like: Any, shape: tuple[int, ...] | None = None, dtype: str | None = None
-    ) -> Any:
+    def empty(self, like: Any, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
         """CuPy reuses freed memory in the order of the stream that it was allocated on."""
         is_current = self.stream == self.current.ptr
         with (
@@ -65,8 +53,8 @@ class CupyLauncher:
         ):
             return self.cupy.empty(like.shape if shape is None else shape, dtype or like.dtype)
 
-    def call(self, function: Callable[..., Any], *fields: Any) -> Any:
-        return function(self.stream, *fields)
+    def export(self, value: Any) -> Any:
+        return value
 
-    def finish(self, first: Any, *_outputs: Any) -> None:
+    def finish(self, first: Any, written: list[Any]) -> None:
         """The stream keeps the order."""

@@ -75,17 +75,17 @@ class BeamOptions:
             raise ArgumentError(f"slots must all be different, got {numbers}")
         return self._uploaded(numbers, torch.int64)
 
-    def for_slots(self, slots: Tensor | None, **given: Any) -> list[Tensor | None]:
-        """With a row for each of the slots, in the order of the C struct."""
+    def for_slots(self, slots: Tensor | None, **given: Any) -> dict[str, Any]:
+        """Each option, with a row for each of the slots."""
         count = self.count if slots is None else len(slots)
-        tables: list[Tensor | None] = []
+        tables = {}
         for name in self.kinds:
             table = self.defaults.get(name)
             if given[name] is not None:
                 table = self._rows(name, given[name], count)
             elif table is not None and slots is not None and len(table) > 1:
                 table = table[slots.clamp(0, self.count - 1)]
-            tables.append(None if table is None else table.expand(count, *table.shape[1:]))
+            tables[name] = None if table is None else table.expand(count, *table.shape[1:])
         return tables
 
     def _rows(self, name: str, value: Any, count: int) -> Tensor:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lathe import delta, mhc, nn, norm
+from lathe import conv, delta, mhc, nn, norm
 
 _log = logging.getLogger("lathe.transformers")
 
@@ -36,7 +36,7 @@ class Kernels:
 
     rms_norm = staticmethod(norm.rms_norm)
     layer_norm = staticmethod(norm.layer_norm)
-    causal_conv1d = staticmethod(delta.causal_conv1d)
+    causal_conv1d = staticmethod(conv.causal_conv1d)
     gated_delta_decode = staticmethod(delta.gated_delta_decode)
     gated_delta_prefill = staticmethod(delta.gated_delta_prefill)
     mhc_pre = staticmethod(mhc.mhc_pre)

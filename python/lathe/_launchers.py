@@ -1,10 +1,10 @@
-"""Chooses what allocates and launches for a call, by the framework of its first array."""
+"""Launches with the allocator and the streams of the first array's framework."""
 
 import sys
-from collections.abc import Callable
 from typing import Any, Protocol
 
-from lathe import _arrays
+from lathe import _arrays, _native
+from lathe._ops import ARGUMENTS, Arguments, names
 from lathe.errors import ArgumentError
 
 
@@ -14,31 +14,43 @@ class Launcher(Protocol):
     @property
     def stream(self) -> int | None: ...
 
-    def empty(
-        self, like: Any, shape: tuple[int, ...] | None = None, dtype: str | None = None
-    ) -> Any: ...
+    def empty(self, like: Any, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
+        """On the device of `like`. None means its shape and layout, or its dtype."""
 
-    def call(self, function: Callable[..., Any], *fields: Any) -> Any:
-        """Calls a function of the extension with the stream and the fields."""
+    def export(self, value: Any) -> Any:
+        """What the extension is given in place of an argument's value."""
 
-    def finish(self, first: Any, *outputs: Any) -> None:
+    def finish(self, first: Any, written: list[Any]) -> None:
         """After the launch."""
 
 
-def is_tensor(array: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
-
-
-def launcher_for(op: str, name: str, first: Any, stream: int | None) -> Launcher:
+def _launcher_for(op: str, arguments: Arguments) -> Launcher:
+    name, stream = ARGUMENTS[op][0].name, arguments.get("stream")
+    first = arguments[name]
     if stream is not None and not isinstance(stream, int):
         raise ArgumentError(f"{op}: stream must be a CUDA stream's handle, as an int")
-    if is_tensor(first):
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and isinstance(first, torch.Tensor):
         import lathe._tensors as tensors
 
-        return tensors.TensorLauncher(op, stream)
-    _arrays.require_array(op, name, first)
-    cupy = sys.modules.get("cupy")
+        tensors.refuse_derivatives(op, arguments)
+        return tensors.TensorLauncher(first, stream)
     if cupy is not None and isinstance(first, cupy.ndarray):
         return _arrays.CupyLauncher(cupy, first, stream)
+    if not hasattr(first, "__dlpack__"):
+        kind = type(first).__name__
+        raise ArgumentError(f"{op}: {name} must be a tensor or another DLPack array, got {kind}")
     return _arrays.ArrayLauncher(stream)
+
+
+def launch_directly(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
+    launcher = _launcher_for(op, arguments)
+
+    def allocate(name: str, like: str, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
+        arguments[name] = launcher.empty(arguments[like], shape, dtype)
+        return launcher.export(arguments[name])
+
+    exported = {name: launcher.export(value) for name, value in arguments.items()}
+    _native.launch(op, exported | {"stream": launcher.stream}, outputs, allocate)
+    written = [arguments.get(name) for name in names(op, "output", "updated")]
+    launcher.finish(arguments[ARGUMENTS[op][0].name], written)

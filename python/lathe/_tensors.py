@@ -1,6 +1,7 @@
-"""Allocates and launches for one call on PyTorch's tensors, and keeps autograd informed."""
+"""The launcher for PyTorch's tensors, and what autograd and tracers must not miss."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,32 +9,56 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from lathe._ops import GRADIENTS, Arguments, names
 from lathe.errors import ArgumentError
 
+HAS_EXCHANGE_TABLE = hasattr(Tensor, "__dlpack_c_exchange_api__")
 
-def needs_gradient(fields: Iterable[object]) -> bool:
+
+def _needs_gradient(values: Iterable[object]) -> bool:
     return torch.is_grad_enabled() and any(
-        isinstance(field, Tensor) and field.requires_grad for field in fields
+        isinstance(value, Tensor) and value.requires_grad for value in values
     )
 
 
-def refuse_tangents(op: str, fields: Iterable[object]) -> None:
+def refuse_tangents(op: str, values: Iterable[object]) -> None:
     """PyTorch would drop them with no error."""
     if forward_ad._current_level < 0:
         return
-    duals = (forward_ad.unpack_dual(f) for f in fields if isinstance(f, Tensor))  # type: ignore[no-untyped-call]
+    duals = (forward_ad.unpack_dual(v) for v in values if isinstance(v, Tensor))  # type: ignore[no-untyped-call]
     if any(dual.tangent is not None for dual in duals):
         raise ArgumentError(f"{op} has no forward-mode derivative, but a tensor has a tangent")
 
 
-def refuse_derivatives(op: str, fields: tuple[object, ...]) -> None:
-    refuse_tangents(op, fields)
-    if needs_gradient(fields):
-        raise ArgumentError(f"{op} has no gradient; call it under torch.no_grad()")
+def refuse_derivatives(op: str, arguments: Arguments) -> None:
+    refuse_tangents(op, arguments.values())
+    if not _needs_gradient(arguments.values()):
+        return
+    if op in GRADIENTS:
+        raise ArgumentError(f"{op}: outputs cannot be given under autograd; use torch.no_grad()")
+    raise ArgumentError(f"{op} has no gradient; call it under torch.no_grad()")
+
+
+def needs_dispatcher(op: str, arguments: Arguments) -> bool:
+    """Whether a tracer, autograd or a tensor's subclass has to see the call."""
+    is_watched = (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or (op in GRADIENTS and _needs_gradient([arguments.get(n) for n in names(op, "input")]))
+    )
+    if arguments.get("stream") is None:
+        kinds = (type(value) for value in arguments.values() if isinstance(value, Tensor))
+        return is_watched or any(kind not in (Tensor, torch.nn.Parameter) for kind in kinds)
+    if is_watched:
+        raise ArgumentError(
+            f"{op}: under autograd or tracing, set the stream with torch.cuda.stream"
+        )
+    return False
 
 
 class Exported:
-    """A tensor as a plain DLPack array. Its own `__dlpack__` refuses if it needs a gradient."""
+    """For PyTorch with no exchange table, whose `__dlpack__` refuses tensors that need gradients."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach()
@@ -47,44 +72,29 @@ class Exported:
         return to_dlpack(self.tensor)
 
 
-def call_by_capsules(function: Callable[..., Any], stream: int | None, *arguments: Any) -> Any:
-    """For PyTorch from before DLPack's C exchange table."""
-    if stream is None and arguments[0].is_cuda:
-        stream = torch.cuda.current_stream(arguments[0].device).cuda_stream
-    return function(stream, *(Exported(a) if isinstance(a, Tensor) else a for a in arguments))
-
-
-def _call_directly(function: Callable[..., Any], stream: int | None, *arguments: Any) -> Any:
-    return function(stream, *arguments)
-
-
-call = _call_directly if hasattr(Tensor, "__dlpack_c_exchange_api__") else call_by_capsules
-
-
 class TensorLauncher:
-    def __init__(self, op: str, stream: int | None = None) -> None:
-        self.op, self.stream = op, stream
+    def __init__(self, first: Tensor, stream: int | None) -> None:
+        self.stream = stream
+        self.is_foreign_stream = stream is not None and first.is_cuda
+        if stream is None and first.is_cuda and not HAS_EXCHANGE_TABLE:
+            self.stream = torch.cuda.current_stream(first.device).cuda_stream
 
-    def empty(
-        self, like: Tensor, shape: tuple[int, ...] | None = None, dtype: str | None = None
-    ) -> Tensor:
-        sizes = like.shape if shape is None else shape
+    def empty(self, like: Tensor, shape: tuple[int, ...] | None, dtype: str | None) -> Tensor:
         kind = None if dtype is None else getattr(torch, dtype)
-        if self.stream is None or not like.is_cuda:
-            return like.new_empty(sizes, dtype=kind)
         # PyTorch reuses freed memory in the order of the stream that it was allocated on.
-        with torch.cuda.stream(_stream_of(self.stream, like.device)):
-            tensor = like.new_empty(sizes, dtype=kind)
-        tensor.record_stream(torch.cuda.current_stream(like.device))
+        stream = _stream_of(self.stream or 0, like.device) if self.is_foreign_stream else None
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            tensor = torch.empty_like(like) if shape is None else like.new_empty(shape, dtype=kind)
+        if stream is not None:
+            tensor.record_stream(torch.cuda.current_stream(like.device))
         return tensor
 
-    def call(self, function: Callable[..., Any], *fields: Any) -> Any:
-        refuse_derivatives(self.op, fields)
-        return call(function, self.stream, *fields)
+    def export(self, value: Any) -> Any:
+        return value if HAS_EXCHANGE_TABLE or not isinstance(value, Tensor) else Exported(value)
 
-    def finish(self, first: Any, *outputs: Any) -> None:
+    def finish(self, first: Any, written: list[Any]) -> None:
         """Lets autograd notice if it had saved one of the outputs."""
-        for output in outputs:
+        for output in written:
             if isinstance(output, Tensor) and not output.is_inference():
                 torch.autograd.graph.increment_version(output)
 

@@ -5,52 +5,36 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-from lathe import _inference, _native
-from lathe._launchers import launcher_for
-from lathe.errors import ArgumentError, code_of
+from lathe import _native
+from lathe._launch import launch
+from lathe._options import LaunchOptions
+from lathe.errors import ArgumentError
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+    from typing_extensions import Unpack
 
 Array = TypeVar("Array")
 BiasPlace = Literal["before", "after"]
 EarlyStopping = bool | Literal["never"]
 
-_BIAS_PLACES = {"before": 0, "after": 1}
-_MAX_K = 256
+
+class TopOptions(LaunchOptions, total=False):
+    bias_place: BiasPlace  # "before" by default
+    log_probs: Any
+    tokens: Any
+    log_sum_exp: Any  # filled if given
+    workspace: Any  # an array of one axis; allocated by default
 
 
 def log_softmax_topk(
-    logits: Array,
-    k: int,
-    bias: Array | None = None,
-    *,
-    bias_place: BiasPlace = "before",
-    log_probs: Array | None = None,
-    tokens: Array | None = None,
-    log_sum_exp: Array | None = None,
-    workspace: Array | None = None,
-    config: str | None = None,
-    stream: int | None = None,
+    logits: Array, k: int, bias: Array | None = None, **options: Unpack[TopOptions]
 ) -> tuple[Array, Array]:
     """Returns each row's k best fp32 log-probabilities, the best first, and their int64 tokens."""
-    op = "log_softmax_topk"
-    launcher = launcher_for(op, "logits", logits, stream)
-    if not isinstance(k, int) or not 1 <= k <= _MAX_K:
-        raise ArgumentError(f"{op}: k must be an int from 1 to {_MAX_K}, got {k!r}")
-    shape = (*logits.shape[:-1], k)  # type: ignore[attr-defined]
-    if log_probs is not None and log_probs.shape[-1:] != (k,):  # type: ignore[attr-defined]
-        raise ArgumentError(f"{op}: log_probs must have k = {k} elements in each row")
-    outputs = (
-        launcher.empty(logits, shape, "float32") if log_probs is None else log_probs,
-        launcher.empty(logits, shape, "int64") if tokens is None else tokens,
-    )
-    place = code_of("bias_place", bias_place, _BIAS_PLACES)
-    fields = (logits, bias, *outputs, log_sum_exp, place, config, workspace)
-    if _inference.eagerly(op, stream, *fields) is None:
-        _inference.run(launcher, op, *fields)
-    return outputs
+    arguments: dict[str, Any] = {"logits": logits, "k": k, "bias": bias, **options}
+    launch("log_softmax_topk", arguments, ("log_probs", "tokens"))
+    return arguments["log_probs"], arguments["tokens"]
 
 
 class BeamStep(NamedTuple):
@@ -132,10 +116,10 @@ class BeamSearch:
             early_stopping=early_stopping, diversity_rate=diversity_rate,
             prompt_lengths=prompt_lengths,
         )  # fmt: skip
-        _inference.call(
-            "beam_reset", self.state, chosen, self.beams, self.max_length, *options,
-            self._options.without_pool if without_pool is None else without_pool, self.indirection,
-        )  # fmt: skip
+        if without_pool is None:
+            without_pool = self._options.without_pool
+        options.update(without_pool=without_pool, indirection=self.indirection)
+        launch("beam_reset", {**self._slots(chosen), **options})
 
     def step(
         self,
@@ -156,27 +140,26 @@ class BeamSearch:
             )
         if len(logits) < len(self.state):
             outputs = BeamStep._make(output[: len(logits)] for output in outputs)
-        _inference.call(
-            "beam_step", self.state, self._options.slots(slots), self.beams, self.max_length,
-            logits, bias, stop, *outputs, self.indirection,
-            code_of("bias_place", bias_place, _BIAS_PLACES), config, None,
-        )  # fmt: skip
+        arguments = self._slots(self._options.slots(slots))
+        arguments.update(logits=logits, bias=bias, bias_place=bias_place, stop=stop, config=config)
+        arguments.update(zip(BeamStep._fields, outputs, strict=True), indirection=self.indirection)
+        launch("beam_step", arguments)
         return outputs
 
     def finalize(
         self, slots: Tensor | Sequence[int] | None = None, *, results: int = 1, pad_id: int = -1
     ) -> Hypotheses:
         """The best finished hypotheses so far, with their end ids and without the prompt."""
-        chosen = self._options.slots(slots, may_repeat=True)
-        count = len(self.state if chosen is None else chosen)
-        if not 1 <= results <= self.beams:
-            raise ArgumentError(f"results must be from 1 to {self.beams}, got {results}")
-        integers, reals = self._outputs.tokens.new_empty, self._outputs.log_probs.new_empty
-        found = Hypotheses(
-            integers(count, results, self.max_length), reals(count, results, self.max_length),
-            integers(count, results), reals(count, results), reals(count, results), integers(count),
-        )  # fmt: skip
-        _inference.call(
-            "beam_finalize", self.state, chosen, self.beams, self.max_length, *found, pad_id
-        )
-        return found
+        arguments = self._slots(self._options.slots(slots, may_repeat=True))
+        arguments.update(results=results, pad_id=pad_id)
+        launch("beam_finalize", arguments, Hypotheses._fields)
+        return Hypotheses(*(arguments[name] for name in Hypotheses._fields))
+
+    def _slots(self, slots: Tensor | None) -> dict[str, Any]:
+        """The arguments that all three ops have."""
+        return {
+            "state": self.state,
+            "slots": slots,
+            "beams": self.beams,
+            "max_length": self.max_length,
+        }

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import sys
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from lathe import _arrays, _native
-from lathe._launchers import is_tensor, launcher_for
-from lathe.errors import ArgumentError, code_of, nonzero
+from lathe._launch import launch
+from lathe._ops import GRADIENTS, Arguments, Gradient
+from lathe._options import LaunchOptions
+from lathe.errors import ArgumentError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Array = TypeVar("Array")
 
-GATE_MODES = {"silu": 1, "sigmoid": 2, "silu_before": 3}
-_ROUNDINGS = {"once": 0, "twice": 1}
 
-
-class Options(TypedDict, total=False):
+class Options(LaunchOptions, total=False):
     """The forward norms' keywords. An output may be the very same view as an input."""
 
     axes: int  # how many trailing axes are normalised; 1 by default
@@ -32,11 +29,9 @@ class Options(TypedDict, total=False):
     rstd: Any  # these three are filled if given: fp32 (fp64 for fp64), one value a row
     mean: Any
     variance: Any
-    config: str | None  # one of explain(...)["configs"], to force it
-    stream: int | None  # a CUDA stream's handle; by default the framework's current stream
 
 
-class BackwardOptions(TypedDict, total=False):
+class BackwardOptions(LaunchOptions, total=False):
     """The backward norms' keywords. A gradient is a buffer, True to allocate, or False to skip."""
 
     dresidual: Any  # the gradient of the residual sum, which is added to dx
@@ -49,41 +44,21 @@ class BackwardOptions(TypedDict, total=False):
     weight_offset: bool
     batch_invariant: bool
     workspace: Any  # an array of one axis; allocated by default
-    config: str | None
-    stream: int | None
 
 
-def _gate_code(gate: Any, mode: str | None) -> int:
-    if gate is None:
+def _forward(op: str, arguments: Arguments) -> Any:
+    if arguments.get("gate_mode") is None:
+        if arguments.get("gate") is not None:
+            arguments["gate_mode"] = "silu"
+    elif arguments.get("gate") is None:
         raise ArgumentError("gate_mode needs a gate")
-    return code_of("gate_mode", "silu" if mode is None else mode, GATE_MODES)
+    if arguments.get("residual") is None:
+        launch(op, arguments, ("out",))
+        return arguments["out"]
+    launch(op, arguments, ("out", "residual_out"))
+    return arguments["out"], arguments["residual_out"]
 
 
-def _forward(op: str, stream: int | None, *arguments: Any) -> Any:
-    """Whatever is no eager PyTorch call. The arguments are the C struct's fields."""
-    x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, *settings = arguments
-    inputs = (x, weight, bias, residual, gate)
-    outputs = (out, residual_out, rstd, mean, variance)
-    if is_tensor(x):
-        import lathe.torch_ops as torch_ops
-
-        if stream is None:
-            out, residual_out = torch_ops.dispatch(op, inputs, outputs, tuple(settings))
-            return out if residual is None else (out, residual_out)
-        torch_ops.refuse_stream(op, inputs)
-    launcher = launcher_for(op, "x", x, stream)
-    if out is None:
-        out = launcher.empty(x)
-    if residual is not None and residual_out is None:
-        residual_out = launcher.empty(x)
-    tensors = (x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance)
-    launcher.call(getattr(_native, op), *tensors, *settings)
-    launcher.finish(x, out, residual_out, rstd, mean, variance)
-    return out if residual is None else (out, residual_out)
-
-
-# The two functions spell their keywords out and call the extension at once, since a shared helper
-# would add a tenth to a call's host time.
 @overload
 def rms_norm(
     x: Array,
@@ -104,42 +79,12 @@ def rms_norm(
     residual: Array,
     **options: Unpack[Options],
 ) -> tuple[Array, Array]: ...
-def rms_norm(
-    x: Any,
-    weight: Any = None,
-    eps: float = 1e-6,
-    *,
-    bias: Any = None,
-    residual: Any = None,
-    axes: int = 1,
-    weight_offset: bool = False,
-    gate: Any = None,
-    gate_mode: str | None = None,
-    rounding: str = "once",
-    batch_invariant: bool = False,
-    out: Any = None,
-    residual_out: Any = None,
-    rstd: Any = None,
-    mean: Any = None,
-    variance: Any = None,
-    config: str | None = None,
-    stream: int | None = None,
-) -> Any:
-    """x * rsqrt(mean(x^2) + eps) * weight, over the last axis. See `Options` for the keywords.
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, **options: Any) -> Any:
+    """x * rsqrt(mean(x^2) + eps) * weight + bias, over the last axis. `Options` has more keywords.
 
     With `residual`, it normalises x + residual, and returns the result and that sum.
     """
-    arguments = (
-        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps,
-        axes or nonzero("axes", axes), weight_offset,
-        0 if gate is None and gate_mode is None else _gate_code(gate, gate_mode),
-        0 if rounding == "once" else code_of("rounding", rounding, _ROUNDINGS),
-        batch_invariant, config,
-    )  # fmt: skip
-    torch = sys.modules.get("torch")
-    is_eager = torch is not None and not torch.compiler.is_dynamo_compiling()
-    result = _native.rms_norm_eager(*arguments) if is_eager else None
-    return _forward("rms_norm", *arguments) if result is None else result
+    return _forward("rms_norm", {"x": x, "weight": weight, "eps": eps, **options})
 
 
 @overload
@@ -163,92 +108,33 @@ def layer_norm(
     **options: Unpack[Options],
 ) -> tuple[Array, Array]: ...
 def layer_norm(
-    x: Any,
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-    *,
-    residual: Any = None,
-    axes: int = 1,
-    weight_offset: bool = False,
-    gate: Any = None,
-    gate_mode: str | None = None,
-    rounding: str = "once",
-    batch_invariant: bool = False,
-    out: Any = None,
-    residual_out: Any = None,
-    rstd: Any = None,
-    mean: Any = None,
-    variance: Any = None,
-    config: str | None = None,
-    stream: int | None = None,
+    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, **options: Any
 ) -> Any:
     """(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias. Otherwise as `rms_norm`."""
-    arguments = (
-        stream, x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance, eps,
-        axes or nonzero("axes", axes), weight_offset,
-        0 if gate is None and gate_mode is None else _gate_code(gate, gate_mode),
-        0 if rounding == "once" else code_of("rounding", rounding, _ROUNDINGS),
-        batch_invariant, config,
-    )  # fmt: skip
-    torch = sys.modules.get("torch")
-    is_eager = torch is not None and not torch.compiler.is_dynamo_compiling()
-    result = _native.layer_norm_eager(*arguments) if is_eager else None
-    return _forward("layer_norm", *arguments) if result is None else result
+    return _forward("layer_norm", {"x": x, "weight": weight, "bias": bias, "eps": eps, **options})
 
 
-def backward(
-    op: str,
-    dy: Any,
-    x: Any,
-    mean: Any,
-    rstd: Any,
-    weight: Any,
-    *,
-    dresidual: Any = None,
-    dx: Any = True,
-    dweight: Any = None,
-    dbias: Any = None,
-    variance: Any = None,
-    eps: float = 1e-5,
-    axes: int = 1,
-    weight_offset: bool = False,
-    batch_invariant: bool = False,
-    workspace: Any = None,
-    config: str | None = None,
-    stream: int | None = None,
-) -> tuple[Any, Any, Any]:
-    launcher = launcher_for(op, "x", x, stream)
-    nonzero("axes", axes)
-
-    def parameter_gradient(given: Any, by_default: bool) -> Any:
-        wanted = by_default if given is None else given
-        if wanted is True:
-            return launcher.empty(x, x.shape[-axes:]) if weight is None else launcher.empty(weight)
-        return None if wanted is False else wanted
-
-    if weight is not None:
-        _arrays.require_array(op, "weight", weight)
-    gradients = (
-        launcher.empty(x) if dx is True else None if dx is False else dx,
-        parameter_gradient(dweight, weight is not None),
-        parameter_gradient(dbias, weight is not None and op == "layer_norm_backward"),
-    )
-    inputs = (x, dy, dresidual, weight, rstd, mean, variance)
-    arguments = (*inputs, *gradients, eps, axes, weight_offset, batch_invariant, config)
-    if workspace is None:
-        size = launcher.call(getattr(_native, f"{op}_workspace_size"), *arguments, None)
-        workspace = launcher.empty(x, (size,), "uint8") if size > 0 else None
-    launcher.call(getattr(_native, op), *arguments, workspace)
-    launcher.finish(x, *gradients)
-    return gradients
+def _backward(op: str, arguments: Arguments) -> tuple[Any, Any, Any]:
+    has_weight = arguments["weight"] is not None
+    has_bias = has_weight and op == "layer_norm_backward"
+    missing = []
+    for name, by_default in (("dx", True), ("dweight", has_weight), ("dbias", has_bias)):
+        given = arguments.get(name, by_default)
+        wanted = by_default if given is None and name != "dx" else given
+        arguments[name] = None if isinstance(wanted, bool) else wanted
+        missing += [name] if wanted is True else []
+    arguments.setdefault("eps", 1e-5)
+    launch(op, arguments, tuple(missing))
+    return arguments["dx"], arguments["dweight"], arguments["dbias"]
 
 
 def rms_norm_backward(
     dy: Array, x: Array, rstd: Array, weight: Any = None, **options: Unpack[BackwardOptions]
 ) -> tuple[Any, Any, Any]:
     """(dx, dweight, dbias), with None for those skipped. Autograd needs no call to this."""
-    return backward("rms_norm_backward", dy, x, None, rstd, weight, **options)
+    return _backward(
+        "rms_norm_backward", {"x": x, "dy": dy, "rstd": rstd, "weight": weight, **options}
+    )
 
 
 def layer_norm_backward(
@@ -260,4 +146,54 @@ def layer_norm_backward(
     **options: Unpack[BackwardOptions],
 ) -> tuple[Any, Any, Any]:
     """(dx, dweight, dbias), with None for those skipped. Autograd needs no call to this."""
-    return backward("layer_norm_backward", dy, x, mean, rstd, weight, **options)
+    tensors = {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "weight": weight}
+    return _backward("layer_norm_backward", {**tensors, **options})
+
+
+def _keeps(op: str, arguments: Arguments) -> list[str]:
+    normalised = "x" if arguments["residual"] is None else "residual_out"
+    return [normalised, "weight", "bias", "gate", "rstd", *(["mean"] if op == "layer_norm" else [])]
+
+
+def _activation(gate: Any, mode: str) -> tuple[Any, Any]:
+    """Its value and its slope."""
+    sigmoid = gate.sigmoid()
+    if mode == "sigmoid":
+        return sigmoid, sigmoid * (1 - sigmoid)
+    return gate * sigmoid, sigmoid * (1 + gate * (1 - sigmoid))
+
+
+def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str]) -> Arguments:
+    x, bias, gate = kept.get("x", kept.get("residual_out")), kept["bias"], kept["gate"]
+    shared = {name: kept[name] for name in ("weight", "axes", "weight_offset", "batch_invariant")}
+    needs_dx = bool(needed & {"x", "residual", "gate"})
+    # Autograd hands over gradients of any layout, such as the expanded one of a sum.
+    dy, dtotal = cotangents["out"], cotangents["residual_out"] if needs_dx else None
+    dy = x.new_zeros(x.shape) if dy is None else dy.contiguous()
+
+    def run(dy: Any, x: Any, dresidual: Any = None) -> tuple[Any, Any, Any]:
+        tensors = {"x": x, "dy": dy, "dresidual": dresidual, "mean": kept.get("mean")}
+        dbias = bias.new_empty(bias.shape) if "bias" in needed else False
+        wanted = {"dx": needs_dx, "dweight": "weight" in needed, "dbias": dbias}
+        return _backward(f"{op}_backward", {"rstd": kept["rstd"], **tensors, **wanted, **shared})
+
+    dgate: Any
+    if gate is None:
+        dx, dweight, dbias = run(dy, x, None if dtotal is None else dtotal.contiguous())
+        return {"x": dx, "residual": dx, "weight": dweight, "bias": dbias}
+    # The backward kernel has no gate, so PyTorch does that part, in the statistics' precision.
+    wide_x, wide_dy, wide_gate = (tensor.to(kept["rstd"].dtype) for tensor in (x, dy, gate))
+    value, slope = _activation(wide_gate, kept["gate_mode"])
+    if kept["gate_mode"] == "silu_before":
+        dx, dweight, dbias = run(wide_dy, wide_x * value)
+        dx, dgate = (dx * value, dx * wide_x * slope) if needs_dx else (None, None)
+    else:
+        dx, dweight, dbias = run(wide_dy * value, wide_x)
+        ungated = _forward(op, {"x": wide_x, "bias": bias, "eps": kept["eps"], **shared})
+        dgate = wide_dy * ungated * slope
+    if needs_dx:
+        dx, dgate = (dx if dtotal is None else dx + dtotal).to(x.dtype), dgate.to(x.dtype)
+    return {"x": dx, "residual": dx, "weight": dweight, "bias": dbias, "gate": dgate}
+
+
+GRADIENTS["rms_norm"] = GRADIENTS["layer_norm"] = Gradient(_keeps, _gradient)

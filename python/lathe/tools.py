@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from lathe import _native
-from lathe.errors import ArgumentError, from_status, nonzero
+from lathe.errors import ArgumentError, from_status
 
 Path = str | os.PathLike[str]
 Report = dict[str, Any]
@@ -109,11 +109,13 @@ def model_manifest(
     training: bool = False,
 ) -> Report:
     """The manifest for a Hugging Face config: its path, a dict, or transformers' object."""
+    if tp == 0:
+        raise ArgumentError("tp must not be 0")
     is_path = isinstance(config, str | os.PathLike)
     text = None if is_path else _to_json(config.to_dict() if hasattr(config, "to_dict") else config)
     first, second = (None if kind is None else _spell(kind) for kind in (dtype, state_dtype))
     path = os.fsencode(config) if is_path else None
-    manifest = _native.model_manifest(path, text, first, second, nonzero("tp", tp), beams, training)
+    manifest = _native.model_manifest(path, text, first, second, tp, beams, training)
     return dict(json.loads(manifest))
 
 

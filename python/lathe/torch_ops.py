@@ -1,202 +1,159 @@
 """Registers the ops as `torch.ops.lathe.*`, for autograd, `torch.compile` and `torch.export`.
 
+Each op takes its C struct's members in order, and writes to the outputs among them. Where an op has
+a gradient, that form is NAME_out, and NAME allocates and returns the outputs named in `wanted`.
 The functions of `lathe` import this when they first need it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lathe import _inference, _native, _tensors, norm
-from lathe.errors import ArgumentError
+from lathe import _launchers, _native, _tensors
+from lathe._ops import ARGUMENTS, GRADIENTS, Argument, Arguments, names
 
-_INPUTS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? gate"
-_OUTPUTS = (
-    "Tensor(a!) out, Tensor(b!)? residual_out, Tensor(c!)? rstd, Tensor(d!)? mean, "
-    "Tensor(e!)? variance"
-)
-_SETTINGS = (
-    "float eps, int axes, bool weight_offset, int gate_mode, int rounding, bool batch_invariant, "
-    "str? config"
-)
-_BACKWARD = (
-    "Tensor dy, Tensor x, Tensor? mean, Tensor rstd, Tensor? weight, Tensor? bias, "
-    "Tensor? dresidual, bool[3] wanted, int axes, bool weight_offset, bool batch_invariant"
-)
-
+_WRITTEN = ("output", "updated", "workspace")
+_OPTION_TYPES = {"flag": "bool", "integer": "int", "real": "float"}
 _library = torch.library.Library("lathe", "DEF")  # type: ignore[no-untyped-call]
 
 
-def _launch(
-    op: str, inputs: tuple[Any, ...], outputs: tuple[Any, ...], settings: tuple[Any, ...]
-) -> None:
-    x, weight, bias, residual, gate = inputs
-    out, residual_out, rstd, mean, variance = outputs
-    tensors = (x, out, weight, bias, residual, residual_out, gate, rstd, mean, variance)
-    _tensors.refuse_tangents(op, tensors)
-    _tensors.call(getattr(_native, op), None, *tensors, *settings)
+def _read_only(op: str) -> list[Argument]:
+    return [argument for argument in ARGUMENTS[op] if argument.role not in _WRITTEN]
 
 
-def refuse_stream(op: str, inputs: tuple[Any, ...]) -> None:
-    """Where a call has to go through the registered ops, which take no stream."""
-    is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
-    if is_traced or torch._C._len_torch_dispatch_stack() > 0 or _tensors.needs_gradient(inputs):
-        raise ArgumentError(
-            f"{op}: under autograd or tracing, set the stream with torch.cuda.stream"
-        )
+def _default(argument: Argument) -> Any:
+    if argument.role not in _OPTION_TYPES or argument.zero_means_default:
+        return None
+    return False if argument.role == "flag" else 0
 
 
-def _refuse_history(op: str, tensors: tuple[Any, ...]) -> None:
-    if _tensors.needs_gradient(tensors):
-        raise ArgumentError(f"{op}: outputs cannot be given under autograd; use torch.no_grad()")
-
-
-def dispatch(
-    op: str,
-    inputs: tuple[Any, ...],
-    outputs: tuple[Any, ...],
-    settings: tuple[Any, ...],
-) -> tuple[Tensor, Tensor | None]:
-    """Calls the registered op that fits. Returns out and residual_out."""
-    x, _, _, residual, _ = inputs
-    out, residual_out, rstd, mean, variance = outputs
-    _tensors.refuse_tangents(op, (*inputs, *outputs))
-    if out is residual_out is rstd is mean is variance is None:
-        out, residual_out, _, _ = getattr(torch.ops.lathe, op)(*inputs, *settings)
-        return out, residual_out
-    _refuse_history(op, (*inputs, *outputs))
-    if out is None:
-        out = torch.empty_like(x)
-    if residual is not None and residual_out is None:
-        residual_out = torch.empty_like(x)
-    getattr(torch.ops.lathe, f"{op}_out")(
-        *inputs, out, residual_out, rstd, mean, variance, *settings
-    )
-    return out, residual_out
-
-
-def _allocate_outputs(op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """out, residual_out, rstd and mean. An op returns an empty tensor for one that it lacks."""
-    x, _, _, residual, _, _, axes, *_ = arguments
-    rows = x.shape[: -max(axes, 1)]
-    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    return (
-        torch.empty_like(x),
-        x.new_empty(0) if residual is None else torch.empty_like(x),
-        x.new_empty(rows, dtype=dtype),
-        x.new_empty(rows if op == "layer_norm" else 0, dtype=dtype),
-    )
-
-
-def _run_forward(op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    out, total, rstd, mean = results = _allocate_outputs(op, *arguments)
-    has_residual = arguments[3] is not None
-    outputs = (
-        out,
-        total if has_residual else None,
-        rstd,
-        mean if op == "layer_norm" else None,
-        None,
-    )
-    _launch(op, arguments[:5], outputs, arguments[5:])
-    return results
-
-
-def _run_forward_into(op: str, *arguments: Any) -> None:
-    _refuse_history(op, arguments[:10])
-    _launch(op, arguments[:5], arguments[5:10], arguments[10:])
-    _tensors.TensorLauncher(op).finish(arguments[0], *arguments[5:10])
-
-
-def _allocate_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    _, x, _, _, weight, bias, _, wanted, *_ = arguments
-    models = (x, weight, bias)
-    return tuple(
-        m.new_empty(m.shape) if w else x.new_empty(0) for m, w in zip(models, wanted, strict=True)
-    )
-
-
-def _run_backward(op: str, *arguments: Any) -> tuple[Tensor, ...]:
-    dy, x, mean, rstd, weight, _, dresidual, wanted, axes, offset, invariant = arguments
-    gradients = _allocate_gradients(*arguments)
-    dx, dweight, dbias = (g if w else False for g, w in zip(gradients, wanted, strict=True))
-    # Autograd hands over gradients of any layout, such as the expanded one of a sum.
-    norm.backward(
-        op,
-        dy.contiguous(),
-        x,
-        mean,
-        rstd,
-        weight,
-        dresidual=None if dresidual is None else dresidual.contiguous(),
-        dx=dx,
-        dweight=dweight,
-        dbias=dbias,
-        axes=axes,
-        weight_offset=offset,
-        batch_invariant=invariant,
-    )
-    return gradients
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, residual, gate, *ctx.settings = inputs
-    _, total, rstd, mean = output
-    ctx.has_residual = residual is not None
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*((rstd, mean) if ctx.has_residual else (total, rstd, mean)))
-    ctx.save_for_backward(total if ctx.has_residual else x, weight, bias, gate, rstd, mean)
-
-
-def _activation(gate: Tensor, mode: int) -> tuple[Tensor, Tensor]:
-    """Its value and its slope."""
-    sigmoid = torch.sigmoid(gate)
-    if mode == norm.GATE_MODES["sigmoid"]:
-        return sigmoid, sigmoid * (1 - sigmoid)
-    return gate * sigmoid, sigmoid * (1 + gate * (1 - sigmoid))
-
-
-def _differentiate(op: str, ctx: Any, dy: Tensor | None, dtotal: Tensor | None, *_: object) -> Any:
-    x, weight, bias, gate, rstd, mean = ctx.saved_tensors
-    eps, axes, offset, gate_mode, _rounding, invariant, _config = ctx.settings
-    needs_x, needs_weight, needs_bias, needs_residual, needs_gate = ctx.needs_input_grad[:5]
-    dy = torch.zeros_like(x) if dy is None else dy
-    needs_dx = needs_x or needs_residual or needs_gate
-    mean = mean if op == "layer_norm" else None
-
-    def run(dy: Tensor, x: Tensor, dresidual: Tensor | None) -> Any:
-        wanted = [needs_dx, needs_weight, needs_bias]
-        return getattr(torch.ops.lathe, f"{op}_backward")(
-            dy, x, mean, rstd, weight, bias, dresidual, wanted, axes, offset, invariant
-        )
-
-    if gate is None:
-        dgate = None
-        dx, dweight, dbias = run(dy, x, dtotal if needs_dx else None)
+def _declaration(argument: Argument) -> str:
+    if argument.role in _WRITTEN:
+        kind = f"Tensor({argument.name}!)"
     else:
-        # The backward kernel has no gate, so PyTorch does that part, in the statistics' precision.
-        wide_x, wide_dy = x.to(rstd.dtype), dy.to(rstd.dtype)
-        value, slope = _activation(gate.to(rstd.dtype), gate_mode)
-        if gate_mode == norm.GATE_MODES["silu_before"]:
-            dx, dweight, dbias = run(wide_dy, wide_x * value, None)
-            dx, dgate = (dx * value, dx * wide_x * slope) if needs_dx else (dx, dx)
-        else:
-            dx, dweight, dbias = run(wide_dy * value, wide_x, None)
-            settings = (eps, axes, offset, 0, 0, invariant, None)
-            ungated = getattr(torch.ops.lathe, op)(wide_x, weight, bias, None, None, *settings)[0]
-            dgate = wide_dy * ungated * slope
-        dx = (dx + dtotal if dtotal is not None and needs_dx else dx).to(x.dtype)
-        dgate = dgate.to(x.dtype)
-    gradients = (dx, dweight, dbias, dx, dgate)
-    needed = (g if n else None for g, n in zip(gradients, ctx.needs_input_grad, strict=False))
-    return (*needed, *[None] * len(ctx.settings))
+        kind = "Tensor" if argument.role == "input" else _OPTION_TYPES.get(argument.role, "str")
+    is_optional = not argument.required and _default(argument) is None
+    return f"{kind}{'?' * is_optional} {argument.name}"
 
 
-def _refuse_second_derivative(*_: object) -> None:
-    raise NotImplementedError("lathe's norms have no second derivative")
+def _in_order(listed: Sequence[Argument], arguments: Arguments) -> list[Any]:
+    return [arguments.get(argument.name, _default(argument)) for argument in listed]
+
+
+def _by_name(listed: Sequence[Argument], values: Sequence[Any]) -> Arguments:
+    return {argument.name: value for argument, value in zip(listed, values, strict=True)}
+
+
+def _writing_name(op: str) -> str:
+    return f"{op}_out" if op in GRADIENTS else op
+
+
+def dispatch(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
+    """Launches through the registered op that fits."""
+    known = [argument.name for argument in ARGUMENTS[op]]
+    for name in arguments:
+        if name != "stream" and name not in known:
+            raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
+    if op in GRADIENTS and all(arguments.get(name) is None for name in names(op, *_WRITTEN)):
+        _tensors.refuse_tangents(op, arguments.values())
+        values = _in_order(_read_only(op), arguments)
+        results = getattr(torch.ops.lathe, op)(*values, " ".join(outputs))
+        for name in outputs:
+            arguments[name] = results[names(op, "output").index(name)]
+        return
+    _tensors.refuse_derivatives(op, arguments)
+    tensors = [arguments.get(name) for name in names(op, "input", "updated")]
+    integers = [arguments.get(name) or 0 for name in names(op, "integer")]
+    for name in outputs:
+        if arguments.get(name) is None:
+            arguments[name] = torch.ops.lathe.empty_output(op, name, tensors, integers)
+    getattr(torch.ops.lathe, _writing_name(op))(*_in_order(ARGUMENTS[op], arguments))
+
+
+def _example(size: Any) -> int:
+    """Reads a symbolic size without tying the trace to its value."""
+    return int((size.node.hint or 1) if isinstance(size, torch.SymInt) else size)
+
+
+def _allocate(op: str, name: str, arguments: Arguments) -> Tensor:
+    described = {key: int(arguments[key]) for key in names(op, "integer") if arguments.get(key)}
+    shapes = {
+        key: (str(value.dtype).removeprefix("torch."), tuple(map(_example, value.shape)))
+        for key, value in arguments.items()
+        if isinstance(value, Tensor)
+    }
+    like, axes, sizes, dtype, keeps_layout = _native.describe_output(op, described | shapes, name)
+    model: Tensor = arguments[like]
+    if keeps_layout:
+        return torch.empty_like(model)
+    shape = [size if i < 0 else model.shape[i] for i, size in zip(axes, sizes, strict=True)]
+    return model.new_empty(shape, dtype=getattr(torch, dtype))
+
+
+def _empty_output(op: str, name: str, tensors: list[Any], integers: list[int]) -> Tensor:
+    keys = names(op, "input", "updated") + names(op, "integer")
+    return _allocate(op, name, dict(zip(keys, [*tensors, *integers], strict=True)))
+
+
+def _run(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
+    if not _native.launch(op, arguments, outputs, None):
+        _launchers.launch_directly(op, arguments, outputs)
+
+
+def _pretend(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
+    arguments |= {name: _allocate(op, name, arguments) for name in outputs}
+
+
+def _write(op: str, *values: Any) -> None:
+    _run(op, _by_name(ARGUMENTS[op], values), ())
+
+
+def _return_outputs(run: Callable[..., None], op: str, *values: Any) -> tuple[Tensor, ...]:
+    """Also those that the gradient keeps. Each of the others is an empty tensor."""
+    arguments = _by_name(_read_only(op), values[:-1])
+    wanted = {*values[-1].split(), *GRADIENTS[op].keeps(op, arguments)}
+    outputs = names(op, "output")
+    run(op, arguments, tuple(name for name in outputs if name in wanted))
+    return tuple(arguments[n] if n in wanted else values[0].new_empty(0) for n in outputs)
+
+
+def _save(op: str, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    arguments = _by_name(_read_only(op), inputs[:-1])
+    results = dict(zip(names(op, "output"), output, strict=True))
+    ctx.kept = GRADIENTS[op].keeps(op, arguments)
+    ctx.options = {key: arguments[key] for key in arguments.keys() - names(op, "input")}
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*(results[key] for key in results.keys() - inputs[-1].split()))
+    ctx.save_for_backward(*((arguments | results)[key] for key in ctx.kept))
+
+
+class _LastDerivative(torch.autograd.Function):
+    """Ties a gradient to what it came from, so that a second derivative raises, and is not zero."""
+
+    @staticmethod
+    def forward(_ctx: Any, gradient: Tensor, *_sources: Any) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(*_: Any) -> None:
+        raise NotImplementedError("lathe's ops have no second derivative")
+
+
+def _differentiate(op: str, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    inputs = [argument.name for argument in _read_only(op)] + ["wanted"]
+    needed = {name for name, needs in zip(inputs, ctx.needs_input_grad, strict=True) if needs}
+    kept = ctx.options | dict(zip(ctx.kept, saved, strict=True))
+    with torch.no_grad():
+        given = dict(zip(names(op, "output"), cotangents, strict=True))
+        gradients = GRADIENTS[op].compute(op, kept, given, needed)
+    if torch.is_grad_enabled():
+        tie = _LastDerivative.apply
+        gradients = {name: tie(gradients[name], *saved, *cotangents) for name in needed}  # type: ignore[no-untyped-call]
+    return tuple(gradients[name] if name in needed else None for name in inputs)
 
 
 def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -206,36 +163,23 @@ def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..
     torch.library.register_fake(f"lathe::{name}", fake, lib=_library)
 
 
-for _op in ("rms_norm", "layer_norm"):
+def _register_op(op: str) -> None:
+    schema = f"({', '.join(map(_declaration, ARGUMENTS[op]))}) -> ()"
+    _register(_writing_name(op), schema, partial(_write, op), lambda *_: None)
+    if op not in GRADIENTS:
+        return
+    results = ", ".join(f"Tensor {name}" for name in names(op, "output"))
+    schema = f"({', '.join(map(_declaration, _read_only(op)))}, str wanted) -> ({results})"
     _register(
-        _op,
-        f"({_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
-        partial(_run_forward, _op),
-        partial(_allocate_outputs, _op),
-    )
-    _register(
-        f"{_op}_out",
-        f"({_INPUTS}, {_OUTPUTS}, {_SETTINGS}) -> ()",
-        partial(_run_forward_into, _op),
-        lambda *_: None,
-    )
-    _register(
-        f"{_op}_backward",
-        f"({_BACKWARD}) -> (Tensor, Tensor, Tensor)",
-        partial(_run_backward, f"{_op}_backward"),
-        _allocate_gradients,
+        op, schema, partial(_return_outputs, _run, op), partial(_return_outputs, _pretend, op)
     )
     torch.library.register_autograd(
-        f"lathe::{_op}", partial(_differentiate, _op), setup_context=_save, lib=_library
-    )
-    torch.library.register_autograd(
-        f"lathe::{_op}_backward", _refuse_second_derivative, lib=_library
+        f"lathe::{op}", partial(_differentiate, op), setup_context=partial(_save, op), lib=_library
     )
 
-for _op, _schema in _inference.SCHEMAS.items():
-    _register(
-        _op,
-        f"({_schema}) -> ()",
-        partial(_inference.launch, _tensors.TensorLauncher(_op), _op),
-        lambda *_: None,
-    )
+
+# Tracers cannot follow a call of the extension. They expand this op into a plain allocation.
+_library.define("empty_output(str op, str name, Tensor?[] tensors, SymInt[] integers) -> Tensor")  # type: ignore[no-untyped-call]
+_library.impl("empty_output", _empty_output, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+for _op in ARGUMENTS:
+    _register_op(_op)

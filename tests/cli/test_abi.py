@@ -1,5 +1,7 @@
 """What programs built against an earlier release rely on. Lines of abi.txt are only ever added."""
 
+import ctypes
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -46,3 +48,26 @@ def test_the_library_exports_the_recorded_functions_and_nothing_else(cli):
     )
     exported = {line.split()[-1].split("@")[0] for line in table.splitlines()}
     assert exported == set(re.findall(r" (lathe_\w+)\(", RECORDED.read_text()))
+
+
+def test_each_table_of_arguments_is_its_headers_struct(cli, tmp_path):
+    kinds = {
+        "lathe_tensor": {"input", "output", "updated"},
+        "int32_t": {"flag", "choice", "integer", "reserved"},
+        "int64_t": {"integer"},
+        "double": {"real"},
+        "const char*": {"config"},
+        "void*": {"workspace"},
+        "size_t": {"workspace_bytes"},
+    }
+    report = ctypes.c_char_p()
+    assert ctypes.CDLL(cli.build / "lib/liblathe.so").lathe_list_ops(ctypes.byref(report)) == 0
+    headers = "\n".join(describe_headers(tmp_path))
+    ops = json.loads(report.value)["ops"]
+    assert {op["name"] for op in ops} == set(re.findall(r"lathe_(\w+)_prepare\(", headers))
+    for op in ops:
+        (struct,) = re.findall(rf"lathe_{op['name']}\(lathe_context\*, const (\w+)\*", headers)
+        _, *members = re.findall(rf"^{struct}\.(\w+): (.+) at (\d+)$", headers, re.M)
+        for (name, kind, offset), argument in zip(members, op["arguments"], strict=True):
+            assert (argument["name"], argument["offset"]) == (name, int(offset))
+            assert argument["role"] in kinds[kind], name

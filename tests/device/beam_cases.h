@@ -4,9 +4,9 @@
 #include <functional>
 #include <optional>
 
-#include "ops/beam/reference.h"
 #include "tests/support/array.h"
 #include "tests/support/backend.h"
+#include "tools/bench/beam_reference.h"
 
 namespace lathe::test {
 

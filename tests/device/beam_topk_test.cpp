@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "ops/common/dtype.h"
+#include "base/dtype.h"
 #include "tests/device/beam_cases.h"
 #include "tests/support/catch.h"
 
@@ -121,7 +121,7 @@ TEST_CASE("top k: more than 2^31 logits, and the largest vocabulary", "[beam]") 
   constexpr int kRows = 130;
   constexpr int kVocabulary = 1 << 24;
   constexpr std::size_t kBytes = std::size_t{2} * kRows * kVocabulary;
-  const tooling::DeviceMemory memory(kBytes);
+  const tools::DeviceMemory memory(kBytes);
   jit::check(jit::driver().fill(reinterpret_cast<CUdeviceptr>(memory.data()), 0, kBytes), "fill");
   const lathe_tensor all = lathe_matrix(memory.data(), LATHE_FP16, kRows, kVocabulary);
   const auto last_is_best = [](Values& row, int, int, int) { row.back() = 19; };

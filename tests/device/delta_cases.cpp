@@ -3,10 +3,11 @@
 #include <bit>
 #include <cmath>
 
-#include "ops/common/dtype.h"
-#include "ops/delta/reference.h"
+#include "base/dtype.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
+#include "tools/bench/conv_reference.h"
+#include "tools/bench/delta_reference.h"
 
 namespace lathe::test {
 namespace {
@@ -15,7 +16,7 @@ using Role = Array::Role;
 
 // One rounding to the dtype, and a little for sums in fp32.
 double rounding_tolerance(DType dtype) {
-  return ops::unit_roundoff(dtype) + 64 * ops::unit_roundoff(DType::f32);
+  return unit_roundoff(dtype) + 64 * unit_roundoff(DType::f32);
 }
 
 template <class Draw>
@@ -214,8 +215,8 @@ void RuleRun::check() {
 }
 
 void RuleRun::run_and_check() {
-  CAPTURE(given.config, given.shape.key_dim, given.shape.value_dim, ops::name_of(given.shape.dtype),
-          ops::name_of(given.shape.state));
+  CAPTURE(given.config, given.shape.key_dim, given.shape.value_dim, name_of(given.shape.dtype),
+          name_of(given.shape.state));
   upload();
   launch();
   check();
@@ -313,10 +314,10 @@ void ConvRun::check() {
       if (slot < 0 || first_column + kept > columns_) return;
       Values& stored = states.try_emplace(slot, sequences.destination.given(slot)).first->second;
       for (int i = 0; i < std::ssize(window); ++i)
-        stored[place(i, first_column)] = ops::round_to(given.shape.state, window[i]);
+        stored[place(i, first_column)] = round_to(given.shape.state, window[i]);
     };
     for (int t = 0; t < given.sequencing.lengths[n]; ++t) {
-      const Values result = delta::reference_convolution(
+      const Values result = conv::reference_convolution(
           window, x.given(sequences.first(n) + t), filters, bias.given(0), given.shape.silu != 0);
       outputs[n].insert(outputs[n].end(), result.begin(), result.end());
       if (rolls) store(sequences.write_slot(n, 0), t);
@@ -329,7 +330,7 @@ void ConvRun::check() {
 }
 
 void ConvRun::run_and_check() {
-  CAPTURE(given.config, given.shape.channels, given.shape.width, ops::name_of(given.shape.dtype));
+  CAPTURE(given.config, given.shape.channels, given.shape.width, name_of(given.shape.dtype));
   const lathe_causal_conv1d_args call = args();
   for (const bool reverse : {true, false}) {
     set_reverse(reverse);

@@ -4,7 +4,7 @@
 #include <map>
 #include <optional>
 
-#include "delta/conv.h"
+#include "conv/conv.h"
 #include "delta/rule.h"
 #include "tests/support/array.h"
 #include "tests/support/backend.h"

@@ -180,7 +180,7 @@ TEST_CASE("large: a slot past 2^31 and 2^32 elements", "[large]") {
   const bool prefill = GENERATE(false, true);
   const std::int64_t slot = GENERATE(4100, 8200);
   const std::int64_t bytes = std::int64_t{32} * 128 * 128 * 2;
-  const tooling::DeviceMemory pool((slot + 1) * bytes);
+  const tools::DeviceMemory pool((slot + 1) * bytes);
   RuleRun run({.shape = {16, 16, 32, 128, 128, DType::bf16, DType::bf16},
                .sequencing = {{5}, Axes::packed, States::pool, 0, 1, {{0}}},
                .prefill = prefill});

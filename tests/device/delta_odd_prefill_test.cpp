@@ -2,7 +2,7 @@
 #include <cmath>
 #include <functional>
 
-#include "jit/error.h"
+#include "base/error.h"
 #include "tests/device/delta_cases.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "jit/error.h"
+#include "base/error.h"
 #include "tests/device/delta_cases.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"

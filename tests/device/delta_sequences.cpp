@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/common/dtype.h"
+#include "base/dtype.h"
 #include "tests/device/delta_cases.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
@@ -242,8 +242,8 @@ Json problem_of(const char* op, const delta::RuleShape& shape) {
           {"value_heads", shape.value_heads},
           {"key_dim", shape.key_dim},
           {"value_dim", shape.value_dim},
-          {"dtype", ops::name_of(shape.dtype)},
-          {"state_dtype", ops::name_of(shape.state)}};
+          {"dtype", name_of(shape.dtype)},
+          {"state_dtype", name_of(shape.state)}};
 }
 
 }  // namespace lathe::test

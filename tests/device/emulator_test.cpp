@@ -1,5 +1,5 @@
 // The emulator must catch what a GPU would let pass, or would fail on only now and then.
-#include "jit/error.h"
+#include "base/error.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
 #include "tests/support/raw_kernel.h"

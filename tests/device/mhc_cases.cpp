@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "ops/common/dtype.h"
-#include "ops/mhc/problem.h"
+#include "base/dtype.h"
+#include "ops/mhc/mhc.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
 
@@ -179,7 +179,7 @@ void MhcRun::check() {
     if (given.shape.kind == mhc::Kind::post) continue;
     const mhc::Boundary exact = mhc::reference_pre(streams, n, site, dtype);
     note_excess(worst_out, out.result(token), exact.out,
-                (given.norm ? 4 : 1) * ops::unit_roundoff(dtype),
+                (given.norm ? 4 : 1) * unit_roundoff(dtype),
                 kSlack * largest(exact.out) + (dtype == DType::f16 ? 0x1p-24 : 1e-37));
     note_excess(worst_gate, post_out.result(token), exact.post, kSlack, kSlack);
     note_excess(worst_gate, results(comb_out, token, n), exact.comb, kSlack, kSlack);
@@ -209,7 +209,7 @@ std::vector<std::string> MhcRun::configs() const {
   return legal_configs({{"op", mhc::name_of(given.shape.kind)},
                         {"hidden", given.shape.hidden},
                         {"streams", given.shape.streams},
-                        {"dtype", ops::name_of(given.shape.dtype)},
+                        {"dtype", name_of(given.shape.dtype)},
                         {"tokens", given.tokens}});
 }
 

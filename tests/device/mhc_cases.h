@@ -4,10 +4,10 @@
 #include <optional>
 
 #include "mhc/mhc.h"
-#include "ops/mhc/reference.h"
 #include "tests/support/array.h"
 #include "tests/support/backend.h"
 #include "tests/support/context.h"
+#include "tools/bench/mhc_reference.h"
 
 namespace lathe::test {
 

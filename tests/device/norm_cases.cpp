@@ -2,12 +2,12 @@
 
 #include <cmath>
 
-#include "jit/error.h"
-#include "ops/common/dtype.h"
-#include "ops/norm/reference.h"
-#include "ops/tooling/parallel.h"
+#include "base/dtype.h"
+#include "base/error.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
+#include "tools/bench/norm_reference.h"
+#include "tools/parallel.h"
 
 namespace lathe::test {
 namespace {
@@ -61,14 +61,14 @@ Json NormCase::problem(bool backward) const {
       {"op", concat(kind == Kind::rms ? "rms_norm" : "layer_norm", backward ? "_backward" : "")},
       {"rows", std::max<std::int64_t>(shape.rows(), 1)},
       {"hidden", shape.hidden},
-      {"dtype", ops::name_of(dtype)},
-      {"weight", ops::name_of(weight)},
+      {"dtype", name_of(dtype)},
+      {"weight", name_of(weight)},
       {"weight_offset", weight_offset},
       {"residual", residual},
       {"batch_invariant", batch_invariant},
-      {backward ? "dbias" : "bias", ops::name_of(bias)}};
+      {backward ? "dbias" : "bias", name_of(bias)}};
   if (backward) {
-    fields.update({{"dx", dx}, {"dweight", ops::name_of(dweight)}});
+    fields.update({{"dx", dx}, {"dweight", name_of(dweight)}});
   } else {
     fields.update({{"gate", std::array{"none", "silu", "sigmoid", "silu_before"}.at(gate)},
                    {"rounding", rounding == LATHE_ROUND_ONCE ? "once" : "twice"}});
@@ -81,7 +81,7 @@ std::string NormCase::text() const {
     return concat(s.offset, "/", s.head_gap, "/", s.token_gap);
   };
   return concat(problem(false).dump(), " heads=", shape.heads, " per_head=", per_head,
-                " in_place=", in_place, " dx=", dx, " dweight=", ops::name_of(dweight),
+                " in_place=", in_place, " dx=", dx, " dweight=", name_of(dweight),
                 " in=", spacing(in), " out=", spacing(out), " parameters=", spacing(parameters),
                 " config=", config);
 }
@@ -288,7 +288,7 @@ std::vector<std::string> legal_configs(const NormCase& given, bool backward) {
   const char* target = current_device().architecture->name;
   const Json problem = given.problem(backward);
   std::vector<std::string> configs = shared_context().explain(problem, target)["configs"];
-  tooling::run_in_parallel(configs.size(), tooling::usable_cores(), [&](std::size_t i) {
+  tools::run_in_parallel(configs.size(), tools::usable_cores(), [&](std::size_t i) {
     shared_context().explain(problem, target, configs[i].c_str(), false);
   });
   return configs;

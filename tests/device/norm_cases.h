@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "ops/norm/problem.h"
+#include "ops/norm/backward.h"
+#include "ops/norm/forward.h"
 #include "tests/support/array.h"
 #include "tests/support/backend.h"
 

@@ -53,7 +53,7 @@ class Tiled {
   Array& tile_;
   lathe_tensor view_;
   std::size_t row_bytes_;
-  tooling::DeviceMemory memory_;
+  tools::DeviceMemory memory_;
 };
 
 // The start, the end, and around each offset where 32 bits of bytes or of elements run out.
@@ -116,7 +116,7 @@ TEST_CASE("large: tensors past 2^31 and 2^32 elements", "[large]") {
   const Tiled dx(run.dx, tiles * kTileRows);
   const Tiled rstd(run.spread, tiles * kTileRows);
   std::optional<Tiled> mean;
-  const tooling::DeviceMemory workspace(64 << 20);
+  const tools::DeviceMemory workspace(64 << 20);
   Array dweight(DType::f32, {1, 1, hidden}, Array::Role::output);
   dweight.upload();
   require_ok(run.call(run.args()));

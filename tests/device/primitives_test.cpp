@@ -4,12 +4,12 @@
 #include <cstring>
 #include <random>
 
-#include "ops/common/dtype.h"
+#include "base/dtype.h"
 #include "ops/delta/panel_maps.h"
-#include "ops/tooling/bench_data.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
 #include "tests/support/raw_kernel.h"
+#include "tools/bench/bench_data.h"
 
 using namespace lathe;
 using namespace lathe::test;
@@ -200,7 +200,7 @@ TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitiv
   Words words(2 * 2048 + 2 * 2048);
   for (std::size_t i = 0; i < given.size(); ++i) {
     given[i] = static_cast<int>(random() % 7) - 3;
-    ops::write_element(DType::f16, words.data(), i, given[i]);
+    write_element(DType::f16, words.data(), i, given[i]);
   }
   const RawKernel kernel(std::string("constexpr bool kWgmma = ") + (wgmma ? "true" : "false") + R"(;
     const Panel a{0};
@@ -245,8 +245,8 @@ TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitiv
       first += a(i / 64, k) * b(i % 64, k);
       second += a(k, i % 64) * (b(i / 64, k) + b(k, i / 64));
     }
-    wrong_first += ops::read_element(DType::f16, got.data(), 8192 + i) != first ? 1 : 0;
-    wrong_second += ops::read_element(DType::f16, got.data(), 12288 + i) != second ? 1 : 0;
+    wrong_first += read_element(DType::f16, got.data(), 8192 + i) != first ? 1 : 0;
+    wrong_second += read_element(DType::f16, got.data(), 12288 + i) != second ? 1 : 0;
   }
   CHECK(wrong_first == 0);
   CHECK(wrong_second == 0);
@@ -320,7 +320,7 @@ TEST_CASE("primitives: load_box and store_box", "[primitives]") {
   // Rows 8 to 71 of 70 become a panel. That goes to `data` word by word, and back to rows 0 to 63.
   constexpr int kRows = 70;
   const Words given = counting(kRows * 32);
-  const tooling::DeviceMemory tensor(given.size() * 4);
+  const tools::DeviceMemory tensor(given.size() * 4);
   const auto address = reinterpret_cast<CUdeviceptr>(tensor.data());
   jit::check(jit::driver().copy_to_device(address, given.data(), given.size() * 4), "upload");
   TensorMap map{};
@@ -365,7 +365,7 @@ TEST_CASE("primitives: wait_for_prior_grid outlasts release_next_grid", "[primit
     store(data, state == 7 ? 0U : 41U);)",
                        {1, 1});
   const RawKernel next("store(data, load(data) + 1);", {1, 1});
-  const tooling::DeviceMemory memory(8);
+  const tools::DeviceMemory memory(8);
   const auto address = reinterpret_cast<CUdeviceptr>(memory.data());
   const Stream stream;
   jit::check(jit::driver().fill(address, 0, 8), "fill");
@@ -390,7 +390,7 @@ TEST_CASE("primitives: every fp16 value widens exactly", "[primitives]") {
           .run(Words(65536));
   int wrong = 0;
   for (u32 bits = 0; bits < 65536; ++bits) {
-    const auto expected = static_cast<float>(ops::read_element(DType::f16, &bits, 0));
+    const auto expected = static_cast<float>(read_element(DType::f16, &bits, 0));
     const bool both_nan = std::isnan(expected) && std::isnan(std::bit_cast<float>(got[bits]));
     wrong += both_nan || got[bits] == std::bit_cast<u32>(expected) ? 0 : 1;
   }
@@ -414,8 +414,8 @@ TEST_CASE("primitives: pairs round to the nearest, ties to even", "[primitives]"
                         .run(given);
   const Words expected = table(8192, [&](u32 i) {
     u32 pair = 0;
-    ops::write_element(dtype, &pair, 0, std::bit_cast<float>(given[i]));
-    ops::write_element(dtype, &pair, 1, 1.5);
+    write_element(dtype, &pair, 0, std::bit_cast<float>(given[i]));
+    write_element(dtype, &pair, 1, 1.5);
     return pair;
   });
   const bool same = got == expected;

@@ -5,9 +5,9 @@
 #include <latch>
 #include <optional>
 
+#include "base/error.h"
 #include "cache/inventory.h"
 #include "cache/store.h"
-#include "jit/error.h"
 #include "tests/device/norm_cases.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"

@@ -6,7 +6,7 @@
 #include <sstream>
 #include <utility>
 
-#include "jit/text.h"
+#include "base/text.h"
 #include "tests/emulator/control.h"
 #include "tests/emulator/driver.h"
 #include "tests/emulator/image.h"

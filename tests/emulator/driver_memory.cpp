@@ -101,6 +101,13 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   return legal ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+CUresult cuTensorMapReplaceAddress(CUtensorMap* map, void* data) {
+  LATHE_ENTER_WITH_CONTEXT();
+  if (reinterpret_cast<std::uintptr_t>(data) % 16 != 0) return CUDA_ERROR_INVALID_VALUE;
+  std::memcpy(reinterpret_cast<char*>(map) + offsetof(MappedTensor, data), &data, sizeof(data));
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemsetD8(CUdeviceptr destination, unsigned char value, std::size_t bytes) {
   LATHE_ENTER_WITH_CONTEXT();
   if (!is_allocated(destination, bytes))

@@ -7,7 +7,7 @@
 #include <map>
 #include <utility>
 
-#include "jit/error.h"
+#include "base/error.h"
 #include "tests/emulator/scheduler.h"
 #include "tests/emulator/tensor_cores.h"
 #include "tests/emulator/tensor_map.h"

@@ -1,6 +1,6 @@
 #include <future>
 
-#include "ops/common/dtype.h"
+#include "base/dtype.h"
 #include "tests/support/catch.h"
 #include "tests/support/context.h"
 #include "tests/support/scratch.h"
@@ -66,8 +66,8 @@ TEST_CASE("the progress callback can stop a warm-up", "[api]") {
 TEST_CASE("the reference's number formats match known bit patterns", "[api]") {
   const auto bits = [](DType dtype, double value) {
     u16 stored = 0;
-    ops::write_element(dtype, &stored, 0, value);
-    CHECK(ops::read_element(dtype, &stored, 0) == ops::round_to(dtype, value));
+    write_element(dtype, &stored, 0, value);
+    CHECK(read_element(dtype, &stored, 0) == round_to(dtype, value));
     return stored;
   };
   CHECK(bits(DType::f16, -2) == 0xc000);

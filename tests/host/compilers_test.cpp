@@ -3,13 +3,13 @@
 #include <cstdlib>
 #include <set>
 
+#include "base/text.h"
 #include "jit/compiler.h"
-#include "jit/text.h"
-#include "ops/common/op.h"
-#include "ops/tooling/floor.h"
+#include "ops/core/op.h"
 #include "tests/support/catch.h"
 #include "tests/support/context.h"
 #include "tests/support/scratch.h"
+#include "tools/bench/floor.h"
 
 using namespace lathe;
 using namespace lathe::test;
@@ -34,12 +34,12 @@ TEST_CASE("every template compiles", "[.][every_template]") {
     CHECK(entry["status"] == "compiled");
     compiled.insert(entry["op"].get<std::string>());
   }
-  for (const ops::Op& op : ops::registry()) {
-    INFO(op.name);
-    CHECK(compiled.contains(op.name));
+  for (const ops::Op* op : ops::registry()) {
+    INFO(op->name);
+    CHECK(compiled.contains(op->name));
   }
   const jit::Architecture& hopper = jit::architecture_named("sm_90");
-  const jit::Kernel floor = tooling::floor_launch(tooling::floor_configs(true).front(), 1).kernel;
+  const jit::Kernel floor = tools::floor_launch(tools::floor_configs(true).front(), 1).kernel;
   CHECK(!jit::compile(jit::nvrtc(jit::kAnyDriver, hopper), jit::render(floor, hopper))
              .binary.empty());
 }

@@ -2,30 +2,16 @@
 #include <random>
 
 #include "lathe/lathe.h"
-#include "ops/delta/planner.h"
-#include "ops/tooling/manifest.h"
+#include "ops/conv/conv.h"
+#include "ops/delta/decode.h"
+#include "ops/delta/prefill.h"
 #include "tests/support/catch.h"
-#include "tests/support/context.h"
+#include "tests/support/planning.h"
 
 using namespace lathe;
+using namespace lathe::conv;
 using namespace lathe::delta;
-using lathe::test::Json;
-
-namespace {
-
-std::vector<jit::Kernel> warmed(const Json& problem, const jit::Architecture& architecture) {
-  const ops::Spec spec = tooling::parse_problem(problem.dump().c_str());
-  return spec.op->kernels(spec, architecture);
-}
-
-bool holds_all(const std::vector<jit::Kernel>& kernels, const ops::Plan& planned) {
-  return std::all_of(
-      planned.launches().begin(), planned.launches().end(), [&](const jit::Launch& launch) {
-        return std::find(kernels.begin(), kernels.end(), launch.kernel) != kernels.end();
-      });
-}
-
-}  // namespace
+using namespace lathe::test;
 
 TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[planner]") {
   const RuleShape shape = GENERATE(RuleShape{16, 16, 32, 128, 128, DType::bf16, DType::f32},
@@ -42,26 +28,33 @@ TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[plan
     Json problem{{"op", "gated_delta_decode"},       {"key_heads", shape.key_heads},
                  {"value_heads", shape.value_heads}, {"key_dim", shape.key_dim},
                  {"value_dim", shape.value_dim},     {"dtype", "bf16"}};
-    const std::vector<jit::Kernel> decode_kernels = warmed(problem, architecture);
+    const std::vector<jit::Kernel> decode_kernels =
+        warmed(tools::problem_of(problem), architecture);
     problem["op"] = "gated_delta_prefill";
-    const std::vector<jit::Kernel> prefill_kernels = warmed(problem, architecture);
+    const std::vector<jit::Kernel> prefill_kernels =
+        warmed(tools::problem_of(problem), architecture);
 
     for (int trial = 0; trial < 300; ++trial) {
       const jit::Target card{&architecture, std::array{14, 78, 114, 132, 188}[trial % 5]};
-      const PrefillProblem call{{up_to_bits(14), 1, up_to_bits(22), true}, shape, false};
+      const ops::BatchProblem call{up_to_bits(14), 0, 1, up_to_bits(22), 1};
       CAPTURE(architecture.name, card.sm_count, shape.value_heads, shape.key_dim, call.sequences,
               call.tokens);
-      const ops::Plan planned = ops::plan_for(call, card, nullptr);
-      CHECK(objection(choose(call, architecture), architecture) == nullptr);
+      const PrefillProblem prefill{call, shape, 0};
+      const ops::Plan planned = plan_for(problem_for("gated_delta_prefill", prefill), card);
+      CHECK(Prefill::objection(Prefill::choose(prefill, {architecture, 1}), architecture) ==
+            nullptr);
       CHECK(holds_all(prefill_kernels, planned));
-      CHECK(holds_all(decode_kernels, ops::plan_for(DecodeProblem{call, shape}, card, nullptr)));
+      CHECK(
+          holds_all(decode_kernels,
+                    plan_for(problem_for("gated_delta_decode", DecodeProblem{call, shape}), card)));
 
-      PrefillProblem largest = call;
-      largest.sequences *= up_to_bits(4);
+      PrefillProblem largest = prefill;
+      largest.batch.sequences *= up_to_bits(4);
       std::size_t reported = 0;
-      ops::sweep_plans(
-          largest, call.tokens * up_to_bits(2), card, nullptr,
-          [&](const ops::Plan& swept) { reported = std::max(reported, swept.workspace_bytes); });
+      ops::sweep(problem_for("gated_delta_prefill", largest), call.tokens * up_to_bits(2), card,
+                 tunings(), nullptr, [&](const ops::Problem& /*at*/, const ops::Decision& swept) {
+                   reported = std::max(reported, swept.plan.workspace_bytes);
+                 });
       CHECK(planned.workspace_bytes <= reported);
       const std::size_t inputs =
           2 * call.tokens *
@@ -77,16 +70,19 @@ TEST_CASE("the convolution: warm-up covers any batch, packed or not", "[planner]
   CAPTURE(channels, width);
   const ConvShape shape{channels, width, DType::bf16, DType::bf16, DType::none, DType::bf16, 0};
   const jit::Target target = jit::typical_target(jit::architecture_named("sm_90"));
-  const std::vector<jit::Kernel> kernels =
-      warmed({{"op", "causal_conv1d"}, {"channels", channels}, {"width", width}, {"dtype", "bf16"}},
-             *target.architecture);
+  const std::vector<jit::Kernel> kernels = warmed(
+      tools::problem_of(
+          {{"op", "causal_conv1d"}, {"channels", channels}, {"width", width}, {"dtype", "bf16"}}),
+      *target.architecture);
   int uncovered = 0;
-  for (std::int64_t sequences = 1; sequences <= kMaxSequences; sequences += 1 + sequences / 16) {
-    for (std::int64_t tokens = 1; tokens <= kMaxTokens; tokens += 1 + tokens / 3) {
+  for (std::int64_t sequences = 1; sequences <= ops::kMaxSequences;
+       sequences += 1 + sequences / 16) {
+    for (std::int64_t tokens = 1; tokens <= ops::kMaxTokens; tokens += 1 + tokens / 3) {
       for (const std::int64_t rows : {std::int64_t{1}, sequences}) {
-        if (rows * tokens > kMaxTokens) continue;
-        const ConvProblem problem{{sequences, rows, tokens, true}, shape, false};
-        uncovered += holds_all(kernels, ops::plan_for(problem, target, nullptr)) ? 0 : 1;
+        if (rows * tokens > ops::kMaxTokens) continue;
+        const ConvProblem problem{{sequences, 0, rows, tokens, 1}, shape, 0};
+        uncovered +=
+            holds_all(kernels, plan_for(problem_for("causal_conv1d", problem), target)) ? 0 : 1;
       }
     }
   }

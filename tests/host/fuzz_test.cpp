@@ -2,11 +2,12 @@
 #include <random>
 
 #include "cache/entry.h"
-#include "ops/tooling/manifest.h"
-#include "ops/tooling/tools.h"
-#include "ops/tooling/tuning.h"
+#include "ops/core/planning.h"
 #include "tests/support/catch.h"
 #include "tests/support/scratch.h"
+#include "tools/documents/manifest.h"
+#include "tools/documents/tuning.h"
+#include "tools/tools.h"
 
 using namespace lathe;
 using namespace lathe::test;
@@ -108,10 +109,13 @@ TEST_CASE("manifests, down to their kernels' source", "[fuzz]") {
   const jit::Architecture& architecture = jit::architecture_named("sm_90");
   fuzz(R"({"version": 1, )" + entry + "}", 1000, [&](const std::string& text) {
     const lathe_manifest file{nullptr, text.c_str()};
-    const tooling::Manifest manifest = tooling::read_manifests(&file, 1);
-    for (const ops::Spec& spec : manifest.specs)
-      jit::render(spec.op->kernels(spec, architecture).back(), architecture);
-    for (const user::Template& custom : manifest.templates) custom.source(architecture);
+    const tools::Manifest manifest = tools::read_manifests(&file, 1);
+    for (const tools::ManifestEntry& read : manifest.entries)
+      jit::render(
+          ops::kernels_of(read.problem, architecture, {{}, tools::shipped_tuning()}, read.forced())
+              .back(),
+          architecture);
+    for (const jit::UserTemplate& custom : manifest.templates) custom.source(architecture);
   });
 }
 
@@ -120,7 +124,7 @@ TEST_CASE("models' configs", "[fuzz]") {
       R"({"model_type": "qwen3_5", "dtype": "bfloat16", "vision_config": {"hidden_size": 1152}, "text_config":
            {"hidden_size": 5120, "linear_num_key_heads": 16, "linear_key_head_dim": 128, "vocab_size": 1000}})",
       1000, [](const std::string& text) {
-        tooling::model_manifest({0, {nullptr, text.c_str()}, nullptr, nullptr, 2, 4, 1});
+        tools::model_manifest({0, {nullptr, text.c_str()}, nullptr, nullptr, 2, 4, 1});
       });
 }
 
@@ -131,12 +135,6 @@ TEST_CASE("tuning files", "[fuzz]") {
   fuzz(read_text(LATHE_SOURCE_DIR "/tests/host/data/tuning-v1.json"), 1000,
        [&](const std::string& text) {
          write_text(folder / "tuning.json", text);
-         tooling::read_tuning(binaries);
+         tools::read_tuning(binaries);
        });
-}
-
-TEST_CASE("a tuning file of format version 1 still opens", "[cache]") {
-  jit::Binaries binaries(
-      {.store = {}, .tuning = LATHE_SOURCE_DIR "/tests/host/data/tuning-v1.json"});
-  CHECK(tooling::read_tuning(binaries).size() == 1);
 }

@@ -7,9 +7,9 @@
 #include <csignal>
 #include <future>
 
+#include "base/error.h"
 #include "jit/compiler.h"
-#include "jit/error.h"
-#include "ops/user/template.h"
+#include "jit/user_template.h"
 #include "tests/support/catch.h"
 #include "tests/support/scratch.h"
 
@@ -93,7 +93,7 @@ TEST_CASE("a template cannot include a file from the disk", "[nvrtc]") {
   write_text(path, "");
   const auto outcome = [](const std::string& start, std::vector<lathe_header> headers = {}) {
     const std::string text = start + "\nextern \"C\" __global__ void k(int*) {}";
-    const user::Template given(
+    const jit::UserTemplate given(
         {sizeof(lathe_template), text.c_str(), "k", headers.data(), headers.size(), nullptr, 0});
     const jit::Architecture& hopper = jit::architecture_named("sm_90");
     try {

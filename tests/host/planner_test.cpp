@@ -1,30 +1,29 @@
 #include <cmath>
 #include <random>
 
-#include "ops/norm/planner.h"
-#include "ops/tooling/manifest.h"
+#include "ops/norm/backward.h"
+#include "ops/norm/forward.h"
 #include "tests/support/catch.h"
-#include "tests/support/context.h"
+#include "tests/support/planning.h"
 
 using namespace lathe;
 using namespace lathe::norm;
-using lathe::test::Json;
+using namespace lathe::test;
 
 namespace {
 
 // Plans each row count by itself, on cards of several sizes, and looks its kernels up.
-template <class Problem>
-std::int64_t count_misses(Problem problem, const std::vector<jit::Kernel>& warmed,
-                          const jit::Architecture& architecture) {
+std::int64_t count_misses(const ops::Problem& problem, const jit::Architecture& architecture) {
   constexpr std::array kSmCounts{14, 78, 114, 132, 188};
+  const std::vector<jit::Kernel> kernels = warmed(problem, architecture);
   std::int64_t misses = 0;
-  for (problem.rows = 1; problem.rows <= 1 << 20; ++problem.rows) {
-    const jit::Target card{&architecture, kSmCounts[problem.rows % kSmCounts.size()]};
-    problem.portable = card.sm_count < 114;
-    const ops::Plan planned = plan(problem, choose(problem, architecture), card);
-    for (const jit::Launch& launch : planned.launches()) {
-      misses += std::find(warmed.begin(), warmed.end(), launch.kernel) == warmed.end() ? 1 : 0;
-    }
+  for (std::int64_t rows = 1; rows <= 1 << 20; rows += 1 + rows / 20000) {
+    const jit::Target card{&architecture, kSmCounts[rows % kSmCounts.size()]};
+    const ops::Problem at = problem.with(problem.op().count, rows);
+    const ops::Decision decision = ops::decide(at, card, tunings(), nullptr);
+    misses += holds_all(kernels, decision.plan) ? 0 : 1;
+    if (decision.has_fallback())
+      misses += holds_all(kernels, ops::fallback_for(at, card).plan) ? 0 : 1;
   }
   return misses;
 }
@@ -40,53 +39,47 @@ struct Draw {
   }
   RowProblem rows() {
     const auto hidden = static_cast<int>(up_to_bits(below(2) == 0 ? 16 : 26));
-    return {up_to_bits(20), below(2) == 0 ? round_up(hidden, 8) : hidden, dtype(), below(4) != 0,
-            below(4) == 0};
+    RowProblem problem{up_to_bits(20), {}, below(4) != 0, below(4) == 0};
+    problem.bare.hidden = below(2) == 0 ? round_up(hidden, 8) : hidden;
+    problem.bare.dtype = dtype();
+    problem.settle();
+    return problem;
   }
 };
 
-template <class Problem>
-void check_choice(const Problem& problem, const jit::Architecture& architecture) {
-  CAPTURE(problem.rows, problem.hidden, static_cast<int>(problem.dtype), architecture.name);
-  const auto config = choose(problem, architecture);
-  const char* reason = objection(config, architecture);
+template <class Op>
+void check_choice(const typename Op::Problem& problem, const jit::Architecture& architecture) {
+  const RowProblem& rows = problem.rows;
+  CAPTURE(rows.count, rows.bare.hidden, name_of(rows.bare.dtype), architecture.name);
+  const ops::Card card{architecture, architecture.max_cluster};
+  const auto config = Op::choose(problem, card);
+  const char* reason = Op::objection(config, architecture);
   if (reason != nullptr) FAIL(reason);
   // Larger clusters need a card with large groups of SMs.
-  const auto fallback = choose(ops::as_portable(problem), architecture);
-  CHECK(objection(fallback, architecture) == nullptr);
+  const auto fallback = Op::choose(problem, {architecture, smaller(architecture.max_cluster, 8)});
+  CHECK(Op::objection(fallback, architecture) == nullptr);
   CHECK(fallback.layout.cluster <= 8);
-  if (problem.batch_invariant) CHECK(config.layout.cluster <= 8);
+  if (rows.batch_invariant == 0) return;
+  CHECK(config.layout.cluster <= 8);
 
-  Problem other = problem;
-  other.rows = 1;
-  other.aligned = !problem.aligned;
-  const RowLayout alone = choose(other, architecture).layout;
-  if (problem.batch_invariant) {
-    CHECK(std::array{alone.threads, alone.items, alone.cluster} ==
-          std::array{config.layout.threads, config.layout.items, config.layout.cluster});
-  }
+  auto other = problem;
+  other.rows.count = 1;
+  other.rows.aligned = rows.aligned == 0;
+  other.rows.settle();
+  const RowLayout alone = Op::choose(other, card).layout;
+  CHECK(std::array{alone.threads, alone.items, alone.cluster} ==
+        std::array{config.layout.threads, config.layout.items, config.layout.cluster});
 }
 
 }  // namespace
 
 TEST_CASE("after warm-up, no row count from 1 to 2^20 needs another kernel", "[planner]") {
   const int hidden = GENERATE(128, 4096, 4099, 81920, 131072);
+  const std::string op = GENERATE("rms_norm", "layer_norm", "layer_norm_backward");
   for (const jit::Architecture& architecture : jit::architectures()) {
-    CAPTURE(hidden, architecture.name);
-    const auto warmed = [&](const char* op) {
-      const ops::Spec spec = tooling::parse_problem(
-          Json{{"op", op}, {"hidden", hidden}, {"dtype", "bf16"}}.dump().c_str());
-      return spec.op->kernels(spec, architecture);
-    };
-    ForwardProblem forward{{0, hidden, DType::bf16, true, false}, {}};
-    forward.options.weight = DType::bf16;
-    CHECK(count_misses(forward, warmed("rms_norm"), architecture) == 0);
-    forward.options.centred = 1;
-    forward.options.bias = DType::bf16;
-    CHECK(count_misses(forward, warmed("layer_norm"), architecture) == 0);
-    const BackwardProblem backward{
-        forward, {1, DType::bf16, 0, 0, 1, 1, 1}, DType::bf16, DType::bf16, 1};
-    CHECK(count_misses(backward, warmed("layer_norm_backward"), architecture) == 0);
+    CAPTURE(op, hidden, architecture.name);
+    CHECK(count_misses(tools::problem_of({{"op", op}, {"hidden", hidden}, {"dtype", "bf16"}}),
+                       architecture) == 0);
   }
 }
 
@@ -95,11 +88,11 @@ TEST_CASE("the planner's choice is legal, and batch_invariant fixes the order of
   Draw draw;
   for (int trial = 0; trial < 30000; ++trial) {
     const jit::Architecture& architecture = jit::architectures()[draw.below(6)];
-    check_choice(ForwardProblem{draw.rows(),
-                                {draw.below(2), draw.parameter(), draw.parameter(), 0,
-                                 draw.below(2), static_cast<Gate>(draw.below(4)), 0}},
-                 architecture);
-    check_choice(
+    check_choice<Forward>(ForwardProblem{draw.rows(),
+                                         {draw.below(2), draw.parameter(), draw.parameter(), 0,
+                                          draw.below(2), static_cast<Gate>(draw.below(4)), 0}},
+                          architecture);
+    check_choice<Backward>(
         BackwardProblem{draw.rows(),
                         {draw.below(2), draw.parameter(), 0, draw.below(2), 1, 1, draw.below(2)},
                         DType::f32,

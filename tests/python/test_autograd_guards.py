@@ -10,7 +10,7 @@ from torch.autograd import forward_ad  # noqa: E402
 
 import lathe.torch_ops  # noqa: E402
 
-SETTINGS = (1e-5, 1, False, 0, 0, False, None)
+SETTINGS = (1e-5, None, False, None, None, False, None)
 
 
 def ones(x, *shape):
@@ -33,7 +33,7 @@ WRITERS = {
     "rstd": lambda x: lathe.rms_norm(ones(x, 32, 32), rstd=x[0, 0]),
     "on a stream": lambda x: lathe.rms_norm(ones(x, 2, 4, 32), out=x, stream=0),
     "registered": lambda x: torch.ops.lathe.rms_norm_out(
-        ones(x, 2, 4, 32), *[None] * 4, x, *[None] * 4, *SETTINGS
+        ones(x, 2, 4, 32), x, *[None] * 8, *SETTINGS
     ),
     "dx": lambda x: lathe.rms_norm_backward(*[ones(x, 2, 4, 32)] * 2, ones(x, 2, 4), dx=x),
     "convolution": lambda x: lathe.causal_conv1d(ones(x, 2, 4, 32), ones(x, 32, 4), out=x),
@@ -59,7 +59,7 @@ def test_a_tangent_is_refused(x, name):
 
 def test_a_tangent_is_refused_by_the_registered_op_and_under_jvp(x):
     with forward_ad.dual_level(), pytest.raises(lathe.ArgumentError, match="forward-mode"):
-        torch.ops.lathe.rms_norm(forward_ad.make_dual(x, x), *[None] * 4, *SETTINGS)
+        torch.ops.lathe.rms_norm(forward_ad.make_dual(x, x), *[None] * 4, *SETTINGS, "out")
     with pytest.raises(lathe.ArgumentError, match="forward-mode"):
         torch.func.jvp(lathe.rms_norm, (x,), (x,))
 

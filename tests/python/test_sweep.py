@@ -1,15 +1,12 @@
-"""The sweep of random problems, and its records."""
+"""The sweep of random problems."""
 
-import lzma
-import math
 import subprocess
 import sys
 
 import pytest
 
 import lathe
-from bench import sweep, sweep_record
-from bench.sweep_record import Sweep
+from bench import sweep
 
 PROBLEM = {"op": "rms_norm", "rows": 3, "hidden": 16, "dtype": "bf16"}
 
@@ -22,19 +19,8 @@ def test_a_longer_draw_begins_with_the_shorter_and_every_problem_has_a_plan():
         assert lathe.explain(target="sm_90", plan_only=True, **problem)["kernels"]
 
 
-def test_a_record_keeps_the_best_configs(tmp_path):
-    kept = Sweep.of(PROBLEM, {"a=1,b=2": 2.0, "a=1,b=3": 2.2, "a=2,b=2": 2.5})
-    (tmp_path / "plain.jsonl").write_text(kept.line() * 2)
-    (tmp_path / "packed.xz").write_bytes(lzma.compress(kept.line().encode()))
-    assert sweep_record.read(tmp_path / "plain.jsonl") == [kept, kept]
-    assert sweep_record.read(tmp_path / "packed.xz") == [kept]
-    ratios = [kept.ratio(config) for config in ("a=1,b=2", "a=1,b=3", "a=2,b=2")]
-    assert ratios == [1, pytest.approx(1.1), math.inf]
-
-
-def test_a_sweep_times_the_planners_config_among_the_others():
-    measured, ratio = sweep.measure(PROBLEM)
-    assert measured.problem == PROBLEM and min(measured.us.values()) > 0 and ratio >= 1
+def test_a_sweep_times_the_served_config_and_the_rules_among_the_others():
+    assert min(sweep.measure(PROBLEM)) >= 1
 
 
 def test_a_wrong_result_stops_a_sweep(monkeypatch):
@@ -44,15 +30,15 @@ def test_a_wrong_result_stops_a_sweep(monkeypatch):
         sweep.measure(PROBLEM)
 
 
-def test_the_summary_counts_those_within_a_tenth():
-    lines = sweep.summary({"some": [1, 1.02, 1.3], "more": [1.1]}).splitlines()
-    assert lines[1].split() == ["some", "3", "2", "2.0%", "30.0%"]
-    assert lines[-1].split() == ["all", "4", "3", "6.0%", "30.0%"]
+def test_the_summary_gives_geometric_means():
+    lines = sweep.summary({"some": [(1, 1), (1.21, 1.44)], "more": [(1.1, 1.2)]}).splitlines()
+    assert lines[1].split() == ["some", "2", "10.0%", "21.0%", "20.0%", "44.0%"]
+    assert lines[-1].split() == ["all", "3", "10.0%", "21.0%", "20.0%", "44.0%"]
 
 
-def test_with_no_gpu_it_says_so(pytestconfig, tmp_path, monkeypatch):
+def test_with_no_gpu_it_says_so(pytestconfig, monkeypatch):
     monkeypatch.setenv("LATHE_CUDA_LIBRARY", "none.so")
-    command = [sys.executable, "-m", "bench.sweep", tmp_path / "sweeps.jsonl"]
+    command = [sys.executable, "-m", "bench.sweep"]
     result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert result.returncode == 1 and "no CUDA driver" in result.stderr
     assert "Traceback" not in result.stderr

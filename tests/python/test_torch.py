@@ -154,16 +154,19 @@ def test_a_cpu_tensor_is_named(requires_grad):
 def test_opcheck(device, op, fused):
     x, weight, bias, residual = leaves(device, torch.float32, (3, 128), 128, 128, (3, 128))
     inputs = (x, weight, bias, residual, None) if fused else (x, None, None, None, None)
-    settings = (1e-5, 1, False, 0, 0, False, None)
-    torch.library.opcheck(getattr(torch.ops.lathe, op), (*inputs, *settings))
+    settings = (1e-5, None, False, None, None, False, None)
+    wanted = "out residual_out" if fused else "out"
+    torch.library.opcheck(getattr(torch.ops.lathe, op), (*inputs, *settings, wanted))
 
     inputs = x, weight, bias, residual, _ = [t if t is None else t.detach() for t in inputs]
-    out, total, rstd, mean = getattr(torch.ops.lathe, op)(*inputs, *settings)
+    out, total, rstd, mean, _ = getattr(torch.ops.lathe, op)(*inputs, *settings, wanted)
     mean = mean if op == "layer_norm" else None
-    outputs = (out, total if fused else None, rstd, mean, None)
-    torch.library.opcheck(getattr(torch.ops.lathe, f"{op}_out"), (*inputs, *outputs, *settings))
-    saved = (out, x, mean, rstd, weight, bias, residual, [True, fused, fused], 1, False, False)
-    torch.library.opcheck(getattr(torch.ops.lathe, f"{op}_backward"), saved)
+    tensors = (x, out, weight, bias, residual, total if fused else None, None, rstd, mean, None)
+    torch.library.opcheck(getattr(torch.ops.lathe, f"{op}_out"), (*tensors, *settings))
+    gradients = [t if t is None else torch.empty_like(t) for t in (x, weight, bias)]
+    tensors = (x, out, residual, weight, rstd, mean, None, *gradients)
+    backward = getattr(torch.ops.lathe, f"{op}_backward")
+    torch.library.opcheck(backward, (*tensors, 0.0, None, False, False, None, None))
 
 
 def compiled(function, device, **options):
@@ -247,7 +250,9 @@ def test_modules_run_on_the_cpu():
 @pytest.mark.parametrize("by_capsules", [False, True])
 def test_cuda_graph_of_a_first_call_and_its_backward(monkeypatch, by_capsules):
     if by_capsules:
-        monkeypatch.setattr(lathe._tensors, "call", lathe._tensors.call_by_capsules)
+        launch = lathe._native.launch
+        monkeypatch.setattr("lathe._tensors.HAS_EXCHANGE_TABLE", False)
+        monkeypatch.setattr("lathe._native.launch", lambda *call: call[-1] and launch(*call))
     hidden = 1240 + 8 * by_capsules
     x, weight = leaves("cuda", torch.float32, (7, hidden), hidden)
     dy = torch.randn_like(x)

@@ -1,27 +1,27 @@
 // What must hold for every op alike.
 #include <set>
 
-#include "ops/tooling/floor.h"
-#include "ops/tooling/record.h"
-#include "ops/tooling/tools.h"
 #include "tests/serving/samples.h"
 #include "tests/support/array.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
 #include "tests/support/raw_kernel.h"
 #include "tests/support/scratch.h"
+#include "tools/bench/floor.h"
+#include "tools/documents/record.h"
+#include "tools/tools.h"
 
 using namespace lathe;
 using namespace lathe::test;
 
 TEST_CASE("every kernel template runs", "[every]") {
-  jit::Runtime runtime(settings_with());
-  // The floor has its own test, beam_step's workload resets, and the tests of beam search finalize.
-  std::set<std::string> headers{"bench/floor.cuh", "beam/reset.cuh", "beam/finalize.cuh"};
+  ops::Context context = context_with();
+  // The floor has its own test.
+  std::set<std::string> headers{"bench/floor.cuh"};
   for (const Sample& sample : samples()) {
     CAPTURE(sample.problem, sample.config);
     const SampleRun run(sample);
-    CHECK(run.runs_correctly(runtime, nullptr));
+    CHECK(run.runs_correctly(context, nullptr));
     for (const jit::Launch& launch : run.plan.launches())
       headers.insert(launch.kernel.source->header);
   }
@@ -41,7 +41,7 @@ TEST_CASE("every kernel template runs", "[every]") {
 TEST_CASE("the floor copies every word and no more, or only reads", "[every]") {
   constexpr int kWords = 2345;
   constexpr Shape kShape{1, 1, kWords * kWordBytes / 4};
-  jit::Runtime runtime(settings_with());
+  ops::Context context = context_with();
   const jit::DeviceScope scope(current_device());
   std::mt19937_64 random(1);
   Array source(DType::f32, kShape, Array::Role::input);
@@ -49,12 +49,12 @@ TEST_CASE("the floor copies every word and no more, or only reads", "[every]") {
   source.fill(random);
   source.upload();
   for (const bool copies : {true, false}) {
-    for (const auto& config : tooling::floor_configs(copies)) {
+    for (const auto& config : tools::floor_configs(copies)) {
       CAPTURE(copies, config.threads, config.items);
       destination.upload();
       const auto params =
-          tooling::floor_params(config, kWords, source.view().data, destination.view().data);
-      runtime.ready(tooling::floor_launch(config, kWords), scope)(&params, nullptr);
+          tools::floor_params(config, kWords, source.view().data, destination.view().data);
+      context.runtime.ready(tools::floor_launch(config, kWords), scope)(&params, nullptr);
       destination.download();
       CHECK((copies ? destination.result(0) == source.given(0) : destination.unchanged()));
     }
@@ -62,7 +62,7 @@ TEST_CASE("the floor copies every word and no more, or only reads", "[every]") {
 }
 
 TEST_CASE("every op waits for a kernel that signals early and writes late", "[order]") {
-  jit::Runtime runtime(settings_with());
+  ops::Context context = context_with();
   const Stream stream;
   // The second set follows the first, which this restores from it.
   const RawKernel late(concat(R"(
@@ -74,35 +74,35 @@ TEST_CASE("every op waits for a kernel that signals early and writes late", "[or
     const u32 count = state == 7 ? 0 : load(data + 2);
     for (u32 i = t; i < count; i += 256) store_word(words + i, load_word(words + count + i));)"),
                        {1, 256});
-  const tooling::DeviceMemory arguments(16);
+  const tools::DeviceMemory arguments(16);
   const auto address = [](const char* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); };
   for (const Sample& sample : samples()) {
     CAPTURE(sample.problem, sample.config);
     const SampleRun run(sample);
-    REQUIRE(run.runs_correctly(runtime, stream));
-    run.restart(runtime, stream);
+    REQUIRE(run.runs_correctly(context, stream));
+    run.restart(context, stream);
     const std::size_t bytes = run.data.set_bytes();
     const std::array<u64, 2> given{address(run.data.set_memory(0)), bytes / kWordBytes};
     jit::check(jit::driver().copy_to_device(address(arguments.data()), given.data(), 16), "upload");
     jit::check(jit::driver().copy_on_device(given[0] + bytes, given[0], bytes), "copy");
     jit::check(jit::driver().fill(given[0], 0xff, bytes), "spoil");
     late.launch(arguments.data(), stream);
-    run.launch(runtime, stream);
+    run.launch(context, stream);
     CHECK(run.data.check_outputs().correct);
   }
 }
 
 TEST_CASE("with the JIT off, a miss holds the manifest that mends it", "[mend]") {
   const Scratch cache;
-  jit::Runtime runtime(
-      settings_with(cache.path().c_str(), LATHE_JIT_OFF, (cache / "recorded.json").c_str()));
-  runtime.set_recorder(tooling::record);
+  ops::Context context =
+      context_with(cache.path().c_str(), LATHE_JIT_OFF, (cache / "recorded.json").c_str());
+  context.runtime.set_recorder(tools::record);
   for (const Sample& sample : samples()) {
     CAPTURE(sample.problem, sample.config);
     const SampleRun run(sample);
     std::string message;
     try {
-      run.launch(runtime, nullptr);
+      run.launch(context, nullptr);
     } catch (const Error& error) {
       message = error.what();
     }
@@ -110,8 +110,8 @@ TEST_CASE("with the JIT off, a miss holds the manifest that mends it", "[mend]")
     const std::string recorded = cache / "recorded.json";
     for (const lathe_manifest manifest :
          {lathe_manifest{nullptr, &message[message.find('{')]}, {recorded.c_str(), nullptr}}) {
-      const tooling::Json report =
-          tooling::warm_up(runtime, {0, &manifest, 1, nullptr, 0, 1, nullptr, nullptr, 1});
+      const lathe::Json report =
+          tools::warm_up(context, {0, &manifest, 1, nullptr, 0, 1, nullptr, nullptr, 1});
       for (const jit::Launch& launch : run.plan.launches())
         CHECK_CONTAINS(report.dump(),
                        jit::render(launch.kernel, *current_device().architecture).key().hex());

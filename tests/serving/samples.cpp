@@ -1,7 +1,11 @@
 #include "tests/serving/samples.h"
 
-#include "ops/tooling/manifest.h"
+#include <set>
+
+#include "ops/core/planning.h"
 #include "tests/support/backend.h"
+#include "tools/documents/manifest.h"
+#include "tools/documents/tuning.h"
 
 namespace lathe::test {
 namespace {
@@ -34,7 +38,9 @@ std::vector<Sample> samples() {
       of("mhc_pre", streams + R"("tokens": 20, "streams": 2)"),
       of("mhc_head", streams + R"("tokens": 11, "batch_invariant": true)"),
       of("log_softmax_topk", R"("vocabulary": 3001, "k": 5, "rows": 3, "bias_place": "after")"),
-      of("beam_step", R"("vocabulary": 3001, "beams": 4, "requests": 2, "logits": "flat")")};
+      of("beam_step", R"("vocabulary": 3001, "beams": 4, "requests": 2, "logits": "flat")"),
+      {R"({"op": "beam_reset", "requests": 3})"},
+      {R"({"op": "beam_finalize", "requests": 3})"}};
   if (emulated()) return all;
   all.insert(all.end(),
              {of("rms_norm", R"("hidden": 131072, "rows": 2)"),
@@ -53,41 +59,55 @@ std::vector<Sample> samples() {
   return all;
 }
 
-jit::Settings settings_with(const char* cache_dir, lathe_jit jit, const char* record) {
+std::vector<Sample> smallest_samples() {
+  std::vector<Sample> smallest;
+  std::set<const ops::Op*> seen;
+  for (const Sample& sample : samples()) {
+    const ops::Problem problem = tools::parse_problem(sample.problem.c_str());
+    if (!seen.insert(&problem.op()).second) continue;
+    lathe::Json entry = lathe::Json::parse(problem.entry());
+    // The copy engine takes only whole chunks.
+    if (problem.op().name == std::string_view("gated_delta_prefill")) entry["length"] = 130;
+    smallest.push_back({entry.dump()});
+  }
+  return smallest;
+}
+
+ops::Context context_with(const char* cache_dir, lathe_jit jit, const char* record) {
   lathe_context_options options{};
   options.cache_dir = cache_dir;
   options.jit = jit;
   options.record = record;
-  return jit::resolve_settings(options);
+  return {jit::Runtime(jit::resolve_settings(options)), {{}, tools::shipped_tuning()}};
 }
 
 SampleRun::SampleRun(const Sample& given)
     : sample(given),
-      spec(tooling::parse_problem(sample.problem.c_str())),
-      plan(spec.op->plan(spec, current_device().target(), config_of(sample))),
-      workload(spec.op->workload(spec)),
+      problem(tools::parse_problem(sample.problem.c_str())),
+      plan(ops::decide(problem, current_device().target(), {{}, tools::shipped_tuning()},
+                       config_of(sample))
+               .plan),
+      workload(tools::workload_of(problem)),
       data(workload, 2),
       workspace_(plan.workspace_bytes) {}
 
-void SampleRun::call(const std::function<void(const ops::Call&)>& function, jit::Runtime& runtime,
-                     CUstream stream) const {
-  if (function)
-    function({runtime, data.buffers(0), workspace_.data(), plan.workspace_bytes, config_of(sample),
-              stream});
+tools::Views SampleRun::views(int set) const {
+  return {workload.buffers, data.buffers(set), workspace_.data(), plan.workspace_bytes,
+          config_of(sample)};
 }
 
-void SampleRun::restart(jit::Runtime& runtime, CUstream stream) const {
+void SampleRun::restart(ops::Context& context, CUstream stream) const {
   data.poison_outputs();
-  call(workload.restart, runtime, stream);
+  for (const tools::Invocation& call : workload.restart(views(0))) call.launch(context, stream);
 }
 
-void SampleRun::launch(jit::Runtime& runtime, CUstream stream) const {
-  call(workload.run, runtime, stream);
+void SampleRun::launch(ops::Context& context, CUstream stream) const {
+  invocation().launch(context, stream);
 }
 
-bool SampleRun::runs_correctly(jit::Runtime& runtime, CUstream stream) const {
-  restart(runtime, stream);
-  launch(runtime, stream);
+bool SampleRun::runs_correctly(ops::Context& context, CUstream stream) const {
+  restart(context, stream);
+  launch(context, stream);
   return data.check_outputs().correct;
 }
 

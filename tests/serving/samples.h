@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "ops/common/op.h"
-#include "ops/tooling/bench_data.h"
+#include "ops/core/serving.h"
+#include "tools/bench/bench_data.h"
 
 namespace lathe::test {
 
@@ -17,30 +17,34 @@ struct Sample {
 // Those that the current GPU can run.
 std::vector<Sample> samples();
 
+// One for each op, with one row, sequence, token or request.
+std::vector<Sample> smallest_samples();
+
 // With the environment's settings, but for these.
-jit::Settings settings_with(const char* cache_dir = nullptr, lathe_jit jit = LATHE_JIT_ON,
-                            const char* record = nullptr);
+ops::Context context_with(const char* cache_dir = nullptr, lathe_jit jit = LATHE_JIT_ON,
+                          const char* record = nullptr);
 
 class SampleRun {
  public:
   explicit SampleRun(const Sample& given);
 
+  tools::Invocation invocation(int set = 0) const { return workload.call(views(set)); }
+
   // Brings a state to where one launch gives the expected results.
-  void restart(jit::Runtime& runtime, CUstream stream) const;
-  void launch(jit::Runtime& runtime, CUstream stream) const;
-  bool runs_correctly(jit::Runtime& runtime, CUstream stream) const;
+  void restart(ops::Context& context, CUstream stream) const;
+  void launch(ops::Context& context, CUstream stream) const;
+  bool runs_correctly(ops::Context& context, CUstream stream) const;
 
   const Sample sample;
-  const ops::Spec spec;
+  const ops::Problem problem;
   const ops::Plan plan;
-  const ops::Workload workload;
-  const tooling::BenchData data;
+  const tools::Workload workload;
+  const tools::BenchData data;
 
  private:
-  void call(const std::function<void(const ops::Call&)>& function, jit::Runtime& runtime,
-            CUstream stream) const;
+  tools::Views views(int set) const;
 
-  const tooling::DeviceMemory workspace_;
+  const tools::DeviceMemory workspace_;
 };
 
 }  // namespace lathe::test

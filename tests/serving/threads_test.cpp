@@ -8,14 +8,14 @@
 #include <iostream>
 #include <set>
 
+#include "base/text.h"
 #include "cache/inventory.h"
-#include "jit/text.h"
-#include "ops/tooling/manifest.h"
-#include "ops/tooling/record.h"
 #include "tests/serving/samples.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
 #include "tests/support/scratch.h"
+#include "tools/documents/manifest.h"
+#include "tools/documents/record.h"
 
 using namespace lathe;
 using namespace lathe::test;
@@ -51,7 +51,7 @@ struct Memory {
 TEST_CASE("threads on their own streams call mixed ops on one context", "[threads]") {
   const std::string wanted = environment("LATHE_TEST_SECONDS");
   const std::chrono::seconds duration(wanted.empty() ? 1 : std::stoi(wanted));
-  jit::Runtime runtime(settings_with());
+  ops::Context context = context_with();
   const jit::Device& device = current_device();
   std::vector<Sample> all = samples();
   std::erase_if(
@@ -73,8 +73,8 @@ TEST_CASE("threads on their own streams call mixed ops on one context", "[thread
         try {
           // Back to back, since a check stops every stream. A search would only run to its end.
           for (int repeat = emulated() ? 0 : 20; repeat > 0; --repeat, ++calls)
-            run.launch(runtime, stream);
-          count += run.runs_correctly(runtime, stream) ? 0 : 1;
+            run.launch(context, stream);
+          count += run.runs_correctly(context, stream) ? 0 : 1;
           ++calls;
         } catch (const Error&) {
           ++failures;
@@ -103,13 +103,13 @@ TEST_CASE("threads on their own streams call mixed ops on one context", "[thread
   CHECK(memory[1].device_free == memory[0].device_free);
   CHECK(memory[1].host <= memory[0].host + (256 << 10));
 
-  std::set<std::string> keys{"beam_reset"};
+  std::set<std::string> keys;
   for (const Sample& sample : all) {
     const SampleRun run(sample);
     for (const jit::Launch& launch : run.plan.launches())
       keys.insert(jit::render(launch.kernel, *device.architecture).key().hex());
   }
-  const jit::Counters& counters = runtime.binaries().counters();
+  const jit::Counters& counters = context.runtime.binaries().counters();
   CHECK(counters.compiles + counters.disk_hits == keys.size());
 }
 
@@ -156,14 +156,14 @@ TEST_CASE("contexts record into one file together, and a person's comment stays"
   const std::string path = folder / "recorded.json";
   write_text(path, "\xef\xbb\xbf// my \"ops\" [so far]\r\n{\"version\": 1, \"ops\": [/* none */]}");
   on_threads([&](int thread) {
-    jit::Runtime runtime(settings_with("", LATHE_JIT_ON, path.c_str()));
+    ops::Context context = context_with("", LATHE_JIT_ON, path.c_str());
     for (int i = 0; i < 10; ++i)
-      tooling::record(
-          runtime, "ops",
+      tools::record(
+          context.runtime, "ops",
           concat(R"({"op":"rms_norm","dtype":"bf16","hidden":)", 1 + i + 5 * thread, "}"));
     return 0L;
   });
   const lathe_manifest file{path.c_str(), nullptr};
-  CHECK(tooling::read_manifests(&file, 1).specs.size() == 5 * kThreads + 5);
+  CHECK(tools::read_manifests(&file, 1).entries.size() == 5 * kThreads + 5);
   CHECK_CONTAINS(read_text(path), "/* none */");
 }

@@ -5,8 +5,8 @@
 #include <iomanip>
 #include <utility>
 
-#include "jit/error.h"
-#include "ops/common/dtype.h"
+#include "base/dtype.h"
+#include "base/error.h"
 #include "tests/support/catch.h"
 
 namespace lathe::test {
@@ -27,7 +27,7 @@ Array::Array(DType dtype, Shape shape, Role role, Spacing spacing)
   const std::int64_t end =
       shape.rows() == 0 ? first_ + 1 : start_of(shape.rows() - 1) + shape.hidden;
   given_.assign((end + (role == Role::output ? kGuardElements : 0)) * size_of(dtype), kPoison);
-  memory_ = std::make_unique<tooling::DeviceMemory>(given_.size());
+  memory_ = std::make_unique<tools::DeviceMemory>(given_.size());
 }
 
 std::int64_t Array::start_of(std::int64_t row) const {
@@ -46,7 +46,7 @@ void Array::fill(std::mt19937_64& random, double mean, double deviation) {
 
 void Array::set_row(std::int64_t row, const Values& values) {
   for (std::size_t i = 0; memory_ && i < values.size(); ++i) {
-    ops::write_element(dtype_, given_.data(), start_of(row) + i, values[i]);
+    write_element(dtype_, given_.data(), start_of(row) + i, values[i]);
   }
 }
 
@@ -55,7 +55,7 @@ Values Array::read(const std::string& bytes, std::int64_t row) const {
   const std::int64_t start = start_of(row % shape_.rows());
   Values values(shape_.hidden);
   for (std::size_t i = 0; i < values.size(); ++i) {
-    values[i] = ops::read_element(dtype_, bytes.data(), start + i);
+    values[i] = read_element(dtype_, bytes.data(), start + i);
   }
   return values;
 }
@@ -97,13 +97,13 @@ Comparison::Comparison(std::string what, DType dtype, DType arithmetic, int roun
 void Comparison::add(const Values& got, const Values& expected, double scale) {
   constexpr double kArithmeticSteps = 16;
   constexpr double kLeastF16 = 0x1p-24;
-  const double step = ops::unit_roundoff(dtype_);
+  const double step = unit_roundoff(dtype_);
   // A rounding on the way may fall to the other side, which moves the result by two of its steps.
-  const double slack = scale * (kArithmeticSteps * ops::unit_roundoff(accumulator_of(arithmetic_)) +
+  const double slack = scale * (kArithmeticSteps * unit_roundoff(accumulator_of(arithmetic_)) +
                                 (roundings_ - 1) * 2 * step) +
                        (dtype_ == DType::f16 ? kLeastF16 / 2 : 0);
   for (std::size_t i = 0; i < got.size(); ++i, ++count_) {
-    inexact_ += got[i] != ops::round_to(dtype_, expected.at(i)) ? 1 : 0;
+    inexact_ += got[i] != round_to(dtype_, expected.at(i)) ? 1 : 0;
     if (std::abs(got[i] - expected[i]) <= step * std::abs(expected[i]) + slack) continue;
     if (wrong_++ == 0) {
       first_wrong_ = concat(std::setprecision(17), "element ", count_, " (column ", i, ") is ",

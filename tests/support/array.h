@@ -9,7 +9,7 @@
 
 #include "common/types.h"
 #include "lathe/core.h"
-#include "ops/tooling/bench_data.h"
+#include "tools/bench/bench_data.h"
 
 namespace lathe::test {
 
@@ -68,7 +68,7 @@ class Array {
   std::int64_t token_stride_;
   std::string given_;
   std::string result_;
-  std::unique_ptr<tooling::DeviceMemory> memory_;
+  std::unique_ptr<tools::DeviceMemory> memory_;
 };
 
 // Holds results against float64. Each may be off by `roundings` roundings to its dtype, and by a

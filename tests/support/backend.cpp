@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "jit/error.h"
-#include "jit/text.h"
+#include "base/error.h"
+#include "base/text.h"
 #include "tests/emulator/control.h"
 
 namespace lathe::test {

@@ -1,15 +1,13 @@
 // The C API, wrapped for tests.
 #pragma once
 
-#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "lathe/lathe.h"
 
 namespace lathe::test {
-
-using Json = nlohmann::json;
 
 // Throws with the library's message.
 void require_ok(lathe_status status);

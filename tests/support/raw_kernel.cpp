@@ -1,10 +1,10 @@
 #include "tests/support/raw_kernel.h"
 
+#include "base/error.h"
 #include "jit/compiler.h"
-#include "jit/error.h"
 #include "jit/loader.h"
-#include "ops/tooling/bench_data.h"
 #include "tests/support/backend.h"
+#include "tools/bench/bench_data.h"
 
 namespace lathe::test {
 
@@ -32,7 +32,7 @@ void RawKernel::launch(void* data, CUstream stream) const {
 
 std::vector<u32> RawKernel::run(std::vector<u32> data) const {
   const std::size_t bytes = data.size() * sizeof(u32);
-  const tooling::DeviceMemory memory(bytes);
+  const tools::DeviceMemory memory(bytes);
   const auto address = reinterpret_cast<CUdeviceptr>(memory.data());
   jit::check(jit::driver().copy_to_device(address, data.data(), bytes), "upload");
   launch(memory.data(), nullptr);

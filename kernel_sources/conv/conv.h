@@ -1,0 +1,42 @@
+// What the host and the convolution's kernel agree on.
+#pragma once
+
+#include "common/sequences.h"
+
+namespace lathe::conv {
+
+struct ConvShape {
+  int channels;
+  int width;
+  DType dtype;
+  DType weight;
+  DType bias;
+  DType state;
+  int silu;
+
+  constexpr int window() const { return width - 1; }
+};
+
+struct ConvConfig {
+  ConvShape shape;
+  int aligned;  // x, out and the parameters move in vectors
+  int threads;
+  int items;     // channels for each thread, at a sequence's start
+  int vector;    // channels for each thread, in a tile
+  int tile;      // tokens
+  int prefetch;  // how many MiB ahead
+
+  constexpr int blocks_per_start() const { return ceil_div(shape.channels, threads * items); }
+  constexpr int blocks_per_tile() const { return ceil_div(shape.channels, threads * vector); }
+};
+
+struct ConvParams {
+  TokenView x;
+  TokenView out;
+  const char* weight;
+  const char* bias;
+  Sequences sequences;
+  int rolls;  // drafts are columns of one slot, not slots
+};
+
+}  // namespace lathe::conv

@@ -1,0 +1,43 @@
+// The chunked kernel's barriers. Groups hand each other chunks through mbarriers, at which every
+// thread arrives: racecheck can follow neither bar.arrive nor one lane that arrives for its warp.
+#pragma once
+
+#include "common/panel.cuh"
+#include "delta/prefill/prefill.h"
+
+namespace lathe::delta {
+
+template <PrefillConfig C>
+struct Barriers {
+  u64 free[2];      // by turn; all arrive, and the helpers hand each other their work there
+  u64 ready[2];     // by turn; the helpers arrive
+  u64 first;        // the fetching helper arrives once the first chunk is there
+  u64 loads[4][2];  // by group, for the copy engine
+
+  LATHE_INLINE static Barriers& get() {
+    return *reinterpret_cast<Barriers*>(ptx::shared_memory() + C.barriers_offset());
+  }
+
+  // It ends with the block's barrier.
+  LATHE_INLINE static void init() {
+    static_assert(sizeof(Barriers) == C.kBarriers * sizeof(u64));
+    const u32 i = ptx::thread_index();
+    if (i < 2) {
+      ptx::init_barrier(get().free + i, C.threads());
+      ptx::init_barrier(get().ready + i, C.helpers * kGroupThreads);
+    }
+    if (i == 0) ptx::init_barrier(&get().first, kGroupThreads);
+    if (i < 8) ptx::init_barrier(get().loads[i / 2] + i % 2);
+    ptx::sync_block();
+  }
+};
+
+LATHE_INLINE void sync_group(u32 group) { ptx::sync_on(1 + group, kGroupThreads); }
+
+// The same barrier. Returns whether any thread of the group votes yes.
+LATHE_INLINE bool any_in_group(u32 group, bool vote) {
+  // The ballot shows the compiler that all lanes branch alike, which spares it many registers.
+  return ptx::ballot(ptx::any_on(1 + group, kGroupThreads, vote)) != 0;
+}
+
+}  // namespace lathe::delta

@@ -1,0 +1,125 @@
+// A chunk's gates, two tokens to a lane. One warp works out the decays, and another beta.
+#pragma once
+
+#include "delta/gates.cuh"
+#include "delta/prefill/chunk.cuh"
+
+namespace lathe::delta {
+
+class ChunkGates {
+ public:
+  LATHE_INLINE ChunkGates(const Gates& gates, int warp) : gates_(gates), role_(warp) {}
+
+  LATHE_INLINE void fetch(const Chunk& chunk) {
+    chunk_ = chunk;
+    if (role_ > Gates::kBeta || chunk_.left == 0) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 token = chunk.first + smaller(own_token(i), chunk_.left - 1);
+      values_[i] = GateValue::at(gates_.views[role_], chunk.sequence(), token, chunk.head());
+    }
+  }
+
+  // Tokens past the end neither decay nor write.
+  LATHE_INLINE void finish(ChunkVectors& vectors, int key_dim) const {
+    if (role_ == Gates::kG) finish_decays(vectors);
+    if (role_ != Gates::kBeta) return;
+    Pair given;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const GateValues own{{0, values_[i].value(gates_.views[Gates::kBeta]), 0, 0}};
+      // Outside 0 to 2, writes make errors grow.
+      const float value = own.beta(gates_);
+      given.values[i] = value * (2 - value) >= 0 ? value : not_a_number();
+    }
+    clear_missing(given.values);
+    vectors.beta.pairs[lane_index()] = {
+        {rounded<DType::f16>(given.values[0]), rounded<DType::f16>(given.values[1])}};
+    note_effects(given, key_dim, vectors.effects);
+  }
+
+ private:
+  LATHE_INLINE static int own_token(int i) { return 2 * static_cast<int>(lane_index()) + i; }
+
+  // A write along a random key erases beta (2 - beta) / K of any energy. Beta near 2 turns an error
+  // round rather than erasing it. Counting lanes above rising thresholds sums without shuffles.
+  LATHE_INLINE static void note_effects(const Pair& beta, int key_dim, GateEffects& effects) {
+    constexpr float kOvershooting = 1.5F;
+    const auto [first, second] = beta.values;
+    const float threshold = (static_cast<float>(lane_index()) + 0.5F) * (2.0F / kWarpSize);
+    const float erased = 2 * lanes_with(first * (2 - first) + second * (2 - second) > threshold);
+    const float overshooting = lanes_with(larger(first, second) > kOvershooting);
+    const float own = ptx::max_size(first, second);
+    float largest = ptx::float_from_bits(ptx::largest_in_warp(ptx::bits_of(own)));
+    // fp16 puts a tiny beta up to 2^-25 off. Unlike noise, that may pile up in one direction.
+    if (largest < 0x1p-11F) [[unlikely]] {
+      const bool is_coarse = (first > 0 && first < 0x1p-14F) || (second > 0 && second < 0x1p-14F);
+      if (lanes_with(is_coarse) * 0x1p-16F > largest) largest = not_a_number();
+    }
+    if (lane_index() != 0) return;
+    effects.surviving = ptx::exp(erased * (-1.0F / static_cast<float>(key_dim)));
+    effects.overshoot = overshooting * overshooting * ptx::reciprocal(erased + 4) / 64;
+    effects.largest_beta = largest;
+  }
+
+  LATHE_INLINE static float lanes_with(bool vote) {
+    return static_cast<float>(ptx::count_ones(ptx::ballot(vote)));
+  }
+
+  // By a mask: a condition would become a branch around the work before it.
+  LATHE_INLINE void clear_missing(float (&values)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      values[i] =
+          ptx::float_from_bits(ptx::bits_of(values[i]) & (own_token(i) - chunk_.left) >> 31);
+  }
+
+  LATHE_INLINE static float from_lane(float value, int lane) {
+    return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), lane));
+  }
+
+  LATHE_INLINE void finish_decays(ChunkVectors& vectors) const {
+    // Far enough for alpha to be zero in fp32, and near enough for sums to stay precise.
+    constexpr float kLeastLog2 = -127;
+    // Gamma holds only for gates that do not grow. This much is harmless.
+    constexpr float kMostLog2 = 0x1p-18F;
+    GateValues given{};
+    if (gates_.form == GateForm::raw) {
+#pragma unroll
+      for (int i = Gates::kALog; i <= Gates::kDtBias; ++i) {
+        given.given[i] = GateValue::at(gates_.views[i], 0, 0, chunk_.head()).value(gates_.views[i]);
+      }
+    }
+    float steps[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      given.given[Gates::kG] = values_[i].value(gates_.views[Gates::kG]);
+      const float step = given.log2_alpha(gates_);
+      steps[i] = step <= kMostLog2 ? larger(step, kLeastLog2) : not_a_number();
+    }
+    clear_missing(steps);
+    const int lane = static_cast<int>(lane_index());
+    float sum = steps[0] + steps[1];
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const float before = from_lane(sum, lane - step);
+      sum += lane >= step ? before : 0;
+    }
+    const float first = sum - steps[1];
+    const float total = from_lane(sum, kWarpSize - 1);
+    vectors.log2_decay.pairs[lane] = {{first, sum}};
+    const float gamma = ptx::exp2(first);
+    vectors.from_start.pairs[lane] = {{gamma, ptx::exp2(sum)}};
+    const bool lasts = larger(sum, total - first) > -1 && own_token(1) < chunk_.left;
+    const float memory = ptx::fma(gamma, gamma, 2 * lanes_with(lasts));
+    if (lane == 0) vectors.effects.memory = memory;
+    vectors.to_end.pairs[lane] = {{ptx::exp2(total - first), ptx::exp2(total - sum)}};
+  }
+
+  const Gates& gates_;
+  Chunk chunk_{};
+  u32 role_;
+  GateValue values_[2];
+};
+
+}  // namespace lathe::delta

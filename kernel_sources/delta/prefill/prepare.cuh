@@ -1,0 +1,85 @@
+// Prepares one chunk in each block, for the heads that share its Q and K. This is for prefills
+// whose sequences are too few to fill the chip. The first block makes the schedule instead.
+#pragma once
+
+#include "delta/prefill/convert.cuh"
+#include "delta/prefill/gates.cuh"
+#include "delta/prefill/inverse.cuh"
+#include "delta/prefill/move.cuh"
+#include "delta/prefill/products.cuh"
+#include "delta/prefill/schedule.cuh"
+
+namespace lathe::delta {
+
+// The chunk that has this record. It has no tokens if there is none.
+LATHE_INLINE Chunk chunk_with(const PrefillParams& p, u32 record, u32 head) {
+  const Sequences& all = p.rule.sequences;
+  const auto first_record = [&](int n) {
+    return n * p.sequence_records + static_cast<u32>(start_of(all, n)) / kChunk;
+  };
+  const int n = last_that(0, all.count, [&](int middle) { return first_record(middle) <= record; });
+  const Span span = span_of(all, n);
+  const i64 done = (i64{record} - first_record(n)) * kChunk;
+  if (done < 0 || done >= span.length) return {};
+  return {n * Chunk::kHeads + head, span.first + static_cast<int>(done),
+          span.length - static_cast<int>(done)};
+}
+
+template <PrefillConfig C>
+LATHE_INLINE void prepare(const PrefillParams& p) {
+  if (ptx::block_index() == 0) {
+    if (ptx::thread_index() < kWarpSize) schedule<ScheduleConfig{kShortestSegment}>(p);
+    return;
+  }
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+  constexpr u32 kSets = C.shape.heads() / C.sharing_heads();
+  const u32 number = ptx::block_index() - 1;
+  const u32 head_step = p.rule.cyclic != 0 ? kSets : 1;
+  Chunk chunk =
+      chunk_with(p, number / kSets, number % kSets * (p.rule.cyclic != 0 ? 1 : C.sharing_heads()));
+  if (chunk.left == 0) return;
+
+  const RuleParams& rule = p.rule;
+  const Stage<C> stage;
+  keys_of<C>(p, chunk.head()).template fetch<C.key_panels()>(stage.k(), chunk);
+  queries_of<C>(p, chunk.head()).template fetch<C.key_panels()>(stage.q(), chunk);
+  ptx::commit_copies();
+  const GroupPlace place{0};
+  ChunkGates gates(rule.gates, place.warp);
+  gates.fetch(chunk);
+  gates.finish(stage.vectors(), C.shape.key_dim);
+  ptx::wait_for_copies<0>();
+  convert_keys(stage, rule.l2norm != 0);
+  sync_group(0);
+  Sums keys;
+  Sums queries;
+  multiply_by_keys(keys, stage, stage.k());
+  multiply_by_keys(queries, stage, stage.q());
+  Products<C.wgmma != 0>::template wait<0>(keys, queries);
+
+#pragma unroll 1
+  for (int left = C.sharing_heads(); left > 0; --left) {
+    Word* record = chunk.record<C>(p);
+    chunk.stream += head_step;
+    if (left > 1) gates.fetch(chunk);
+    // Read anew for each head, or addresses would be worked out ahead of the loop and spilt.
+    const GroupPlace here{0};
+    const int warp = here.warp;
+    const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
+    store_lower(stage, keys, gamma, warp);
+    store_scores(stage, queries, gamma, warp);
+    const Tile diagonal =
+        invert_diagonal<C.wgmma != 0>(stage.inverse(), here, stage.vectors().beta);
+    substitute<C.wgmma != 0>(stage.inverse(), here, diagonal);
+    sync_group(0);
+    for_each_recorded(record, stage, [](Word* to, const Word* from, bool recorded) {
+      if (recorded) ptx::store_word(to, *from);
+    });
+    sync_group(0);  // the vectors are read out
+    if (left > 1) gates.finish(stage.vectors(), C.shape.key_dim);
+    sync_group(0);
+  }
+}
+
+}  // namespace lathe::delta

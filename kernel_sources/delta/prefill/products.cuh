@@ -1,0 +1,84 @@
+// A chunk's products that depend on no state: -L = -strict_lower(K K^T * Gamma), and the scores
+// Q K^T * Gamma.
+#pragma once
+
+#include "delta/prefill/pipeline.cuh"
+
+namespace lathe::delta {
+
+// The warp's rows of Gamma. Above the diagonal it is mirrored, and so cannot overflow.
+LATHE_INLINE Sums decay_between(const TokenVector& c, int warp) {
+  const float rows[2] = {c[warp * kTileSide + Sums::row(0)], c[warp * kTileSide + Sums::row(2)]};
+  Sums gamma;
+#pragma unroll
+  for (int i = 0; i < 32; ++i)
+    gamma.values[i] = ptx::exp2(-ptx::size(rows[Sums::half(i)] - c.for_sum(i)));
+  return gamma;
+}
+
+// Starts rows K^T.
+template <PrefillConfig C>
+LATHE_INLINE void multiply_by_keys(Sums& sums, Stage<C> stage, Panel rows) {
+  using Multiplier = Products<C.wgmma != 0>;
+  Multiplier::begin();
+#pragma unroll
+  for (int panel = 0; panel < C.key_panels(); ++panel)
+    Multiplier::start(sums, rows + panel, stage.k() + panel, panel > 0);
+  Multiplier::commit();
+}
+
+LATHE_INLINE Tile decayed_tile(const Sums& sums, const Sums& gamma, int tile, float sign) {
+  float values[8];
+#pragma unroll
+  for (int e = 0; e < 8; ++e)
+    values[e] = ptx::fma(sign * sums.values[8 * tile + e], gamma.values[8 * tile + e], 0.0F);
+  return Tile::round(values);
+}
+
+template <PrefillConfig C>
+LATHE_INLINE void store_lower(Stage<C> stage, const Sums& keys, const Sums& gamma, int warp) {
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    if (tile > warp) continue;
+    stage.inverse().template store<Turn::plain, C.wgmma != 0>(warp, tile,
+                                                              decayed_tile(keys, gamma, tile, -1));
+  }
+}
+
+template <PrefillConfig C>
+LATHE_INLINE void store_scores(Stage<C> stage, const Sums& queries, const Sums& gamma, int warp) {
+  const u32 lane = ptx::hidden(lane_index());
+  const u32 visible =
+      (lane % 4 * 2 <= lane / 4 ? 0xffffU : 0) | (lane % 4 * 2 < lane / 4 ? 0xffff0000U : 0);
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    const Tile all = decayed_tile(queries, gamma, tile, 1);
+    const u32 above = tile < warp ? ~0U : 0;
+    const u32 below = tile <= warp ? ~0U : 0;
+    const u32 along = above | (below & visible);
+    stage.scores().template store<Turn::plain, C.wgmma != 0>(
+        warp, tile,
+        {{all.quarters[0] & along, all.quarters[1] & below, all.quarters[2] & above,
+          all.quarters[3] & along}});
+  }
+}
+
+// It begins with the barrier that publishes Q, K and the gates.
+template <PrefillConfig C>
+LATHE_INLINE void multiply_keys(Stage<C> stage, int warp) {
+  using Multiplier = Products<C.wgmma != 0>;
+  Sums sums;
+  sync_group(C.groups);
+  multiply_by_keys(sums, stage, stage.k());
+  const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
+  Multiplier::template wait<0>(sums);
+  store_lower(stage, sums, gamma, warp);
+  if constexpr (C.summarises == 0) {
+    multiply_by_keys(sums, stage, stage.q());
+    Multiplier::template wait<0>(sums);
+    store_scores(stage, sums, gamma, warp);
+    Multiplier::publish();
+  }
+}
+
+}  // namespace lathe::delta

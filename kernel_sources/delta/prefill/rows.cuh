@@ -1,0 +1,182 @@
+// 64 rows of a matrix with K columns, in a group's registers, as the left operand of products.
+//
+// Each row is kept times a power of two that brings it, and what is added to it, near 16. So fp16
+// operands serve data of any size.
+#pragma once
+
+#include "delta/prefill/pipeline.cuh"
+
+namespace lathe::delta {
+
+// A number for each of a lane's two rows.
+struct RowPair {
+  float rows[2];
+
+  LATHE_INLINE float for_sum(int i) const { return rows[Sums::half(i)]; }
+  LATHE_INLINE float most() const { return ptx::max(rows[0], rows[1]); }
+  LATHE_INLINE RowPair operator*(const RowPair& other) const {
+    return {{rows[0] * other.rows[0], rows[1] * other.rows[1]}};
+  }
+};
+
+// For each of a lane's rows, the sum of the squares of every kStep-th column. With 2, the rows take
+// turns, so that no column is left out.
+template <int kStep, int kCount = 32, class Value>
+LATHE_INLINE RowPair squares_of(const Value& value) {
+  RowPair sums{};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    float& sum = sums.rows[Sums::half(i)];
+    if ((i + Sums::half(i)) % kStep == 0) sum = ptx::fma(value(i), value(i), sum);
+  }
+  return sums;
+}
+
+// The largest size among a lane's elements of some tiles.
+template <DType T>
+class Largest {
+ public:
+  LATHE_INLINE void add(const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs_[i % 2] = ptx::max_size_pairs<T>(pairs_[i % 2], tile.quarters[i]);
+  }
+
+  LATHE_INLINE RowPair sizes() const {
+    return {{ptx::max_size(unpack<T>(pairs_, 0), unpack<T>(pairs_, 1)),
+             ptx::max_size(unpack<T>(pairs_, 2), unpack<T>(pairs_, 3))}};
+  }
+
+ private:
+  u32 pairs_[2] = {};
+};
+
+template <DType T = DType::f16, class Value>
+LATHE_INLINE void round_tiles(Tile (&tiles)[kTiles], const Value& value) {
+#pragma unroll
+  for (int i = 0; i < 32; i += 2)
+    pack_pair<T>(tiles[i / 8].quarters, i % 8, value(i), value(i + 1));
+}
+
+// By rows or by columns.
+template <class Factors>
+LATHE_INLINE void scale_sums(Sums& sums, const Factors& factors) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums.values[i] *= factors.for_sum(i);
+}
+
+template <PrefillConfig C>
+struct ScaledRows {
+  static constexpr int kPanels = C.key_panels();
+  // Wide rows are rounded a panel at a time, for want of registers.
+  static constexpr int kRounded = C.wgmma != 0 && kPanels <= 2 ? kPanels : 1;
+  static constexpr int kWidest = 60;  // exponent
+  using Rounded = Tile[kRounded][kTiles];
+  using Multiplier = Products<C.wgmma != 0>;
+
+  Sums panels[kPanels];
+  int exponents[2] = {};
+
+  LATHE_INLINE RowPair up() const { return {{power(exponents[0]), power(exponents[1])}}; }
+  LATHE_INLINE RowPair down() const { return {{power(-exponents[0]), power(-exponents[1])}}; }
+
+  // In true units, of scaled values. It is estimated from one in kStep, which is 1 or 2.
+  template <int kStep, int kCount = 32, class Value>
+  LATHE_INLINE float energy_of(const Value& value) const {
+    const RowPair squares = squares_of<kStep, kCount>(value);
+    const auto weight = [&](int row) { return power(kStep - 1 - 2 * exponents[row]); };
+    return ptx::fma(squares.rows[0], weight(0), squares.rows[1] * weight(1));
+  }
+
+  // Of the lane's first kCount elements.
+  template <int kCount = 32 * kPanels>
+  LATHE_INLINE float energy() const {
+    return energy_of<1, kCount>([&](int i) { return panels[i / 32].values[i % 32]; });
+  }
+
+  // Of all the lane's elements, judged by its two in the first eight columns.
+  LATHE_INLINE float rough_energy() const {
+    return C.shape.key_dim / 8.0F * energy_of<2, 4>([&](int i) { return panels[0].values[i]; });
+  }
+
+  // In true units, among the lane's own.
+  LATHE_INLINE RowPair largest() const {
+    RowPair sizes{};
+#pragma unroll
+    for (int i = 0; i < 32 * kPanels; ++i) {
+      float& size = sizes.rows[Sums::half(i)];
+      size = ptx::max_size(size, panels[i / 32].values[i % 32]);
+    }
+    return sizes * down();
+  }
+
+  LATHE_INLINE void scale(const RowPair& factors) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) scale_sums(panels[panel], factors);
+  }
+
+  // Whether any lane's scaled sizes call for adapt(). It is cheap, and may err towards yes.
+  LATHE_INLINE bool doubts(const RowPair& sizes) const {
+    // With || and &&, the lanes would part ways, for a tenth of a chunk's time.
+    u32 off = 0;
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      off |= u32{sizes.rows[h] >= 128} | (u32{sizes.rows[h] < 0.25F} & u32{exponents[h] < kWidest});
+    return ptx::ballot(off != 0) != 0;
+  }
+
+  // Rescales the rows to suit their own largest() and other true sizes. Returns the factors.
+  LATHE_INLINE RowPair adapt(const RowPair& own, const RowPair& others = {}) {
+    RowPair change;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      float size = ptx::max_size(own.rows[h], others.rows[h]);
+      size = ptx::max_size(size, ptx::shuffle_xor(size, 1));
+      size = ptx::max_size(size, ptx::shuffle_xor(size, 2));
+      const int wanted =
+          smaller(larger(131 - static_cast<int>(ptx::bits_of(size) >> 23), -kWidest), kWidest);
+      change.rows[h] = power(wanted - exponents[h]);
+      exponents[h] = wanted;
+    }
+    scale(change);
+    return change;
+  }
+
+  // Calls use(first panel) with each batch of panels in `rounded`.
+  template <class Use>
+  LATHE_INLINE void round(Rounded& rounded, const Use& use) const {
+#pragma unroll
+    for (int first = 0; first < kPanels; first += kRounded) {
+      if (first > 0) Multiplier::template wait<0>();
+#pragma unroll
+      for (int i = 0; i < kRounded * kTiles; ++i)
+        rounded[i / kTiles][i % kTiles] = panels[first + i / kTiles].tile(i % kTiles);
+      Multiplier::begin(rounded);
+      use(first);
+    }
+  }
+
+  // Starts the part of rows keys^T that such a batch gives.
+  LATHE_INLINE static void multiply(Sums& sums, Rounded& rounded, Panel keys, int first) {
+#pragma unroll
+    for (int i = 0; i < kRounded; ++i)
+      Multiplier::template start<Turn::plain>(sums, rounded[i], keys + (first + i), first + i > 0);
+    Multiplier::commit();
+  }
+
+  // Starts rows += weights keys.
+  LATHE_INLINE void add(Tile (&weights)[kTiles], Panel keys) {
+    Multiplier::begin(weights, panels);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      Multiplier::template start<Turn::transposed>(panels[panel], weights, keys + panel, true);
+    Multiplier::commit();
+  }
+
+ private:
+  LATHE_INLINE static float power(int exponent) {
+    return ptx::float_from_bits((127 + exponent) << 23);
+  }
+};
+
+}  // namespace lathe::delta

@@ -1,0 +1,181 @@
+// 64 rows of a state in a group's registers, and a chunk's work on them.
+#pragma once
+
+#include "delta/prefill/noise.cuh"
+#include "delta/prefill/transfer.cuh"
+
+namespace lathe::delta {
+
+template <PrefillConfig C>
+class StatePanel {
+  using Rows = ScaledRows<C>;
+  using Multiplier = typename Rows::Multiplier;
+
+ public:
+  // With registers to spare, S Q^T runs while the residual is worked out.
+  static constexpr bool kRoomy = C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 3;
+  // Whether V fits in the registers beside the first two products.
+  static constexpr bool kLoadsEarly =
+      C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 4;
+
+  // Takes `rows` rows of kColumns from `first_row` on. The rest is zero.
+  template <DType T, int kColumns>
+  LATHE_INLINE void load(const char* first_row, int rows, Panel scratch) {
+    StateTransfer<T, kColumns>(scratch).load(first_row, rows, state_.panels);
+    const RowPair largest = state_.largest();
+    state_.adapt(largest);
+    noise().start(largest.most());
+  }
+
+  // Whether the group's outputs so far, or its state, are less accurate than they must be. On
+  // ordinary data each lane alone can tell that they are not, from a few of its elements.
+  LATHE_INLINE bool is_noisy(u32 group) const {
+    if (!any_in_group(group, !noise().template is_small<1>(state_.template energy<16>())))
+        [[likely]]
+      return false;
+    return any_in_group(group, !noise().template is_small<kWarpSize>(state_.energy()));
+  }
+
+  template <DType T, int kColumns>
+  LATHE_INLINE void store(char* first_row, int rows, Panel scratch) const {
+    StateTransfer<T, kColumns>(scratch).store(first_row, rows, [&](int i) {
+      return state_.panels[i / 32].values[i % 32] * state_.down().for_sum(i);
+    });
+  }
+
+  // With rows for columns throughout, so that the state is the operand in registers:
+  //
+  //   U = (V - gamma S K^T) (T B)^T,   O = gamma S Q^T + U scores^T,   S = gamma_C S + (U to_end) K
+  //
+  // `values` holds the chunk's V, and gets its O. `meanwhile` runs during the first product. The
+  // scales follow V. A state that outgrows V past fp16's range gives NaN, and so is run again.
+  template <class Meanwhile>
+  LATHE_INLINE void step(Stage<C> stage, Panel values, float scale, const Meanwhile& meanwhile) {
+    const ChunkVectors& decays = stage.vectors();
+    // Loads that follow a product wait for it.
+    Values v;
+    if constexpr (kLoadsEarly) v = Values::load(values);
+    Sums gamma;
+    if constexpr (kRoomy) gamma = decays.from_start.for_sums();
+    Sums work;
+    Sums out;
+    typename Rows::Rounded rounded;
+    state_.round(rounded, [&](int first) {
+      Rows::multiply(work, rounded, stage.k(), first);
+      Rows::multiply(out, rounded, stage.q(), first);
+    });
+    bool adapts = kLoadsEarly && state_.doubts(v.sizes * state_.up());
+    const float held_before = kRoomy ? state_.rough_energy() : 0;
+    meanwhile();
+
+    Multiplier::template wait<kRoomy ? 1 : 0>(work);
+    if constexpr (!kRoomy) Multiplier::finish(out);
+    if constexpr (!kLoadsEarly) {
+      v = Values::load(values);
+      adapts = state_.doubts(v.sizes * state_.up());
+    }
+    if (adapts) [[unlikely]]
+      adapt(v.sizes, work, out);
+    if constexpr (!kRoomy) gamma = decays.from_start.for_sums();
+    Tile residual[kTiles];
+    round_tiles(residual, [&](int i) {
+      return ptx::fma(-gamma.values[i], work.values[i], v[i] * state_.up().for_sum(i));
+    });
+    const float largest_value = v.sizes.most();
+    Sums to_end;
+    if constexpr (kRoomy) to_end = decays.to_end.for_sums();
+    float kept = kRoomy ? decays.kept() : 0;
+    Multiplier::begin(residual);
+    Multiplier::template start<Turn::plain>(work, residual, stage.inverse(), false);
+    Multiplier::commit();
+    if constexpr (!kRoomy) kept = decays.kept();
+    state_.scale({{kept, kept}});
+    if constexpr (kRoomy) Multiplier::template wait<1>(out);
+    scale_sums(out, gamma);
+
+    Multiplier::template wait<0>(work);
+    Tile u[kTiles];
+    round_tiles(u, [&](int i) { return work.values[i]; });
+    Multiplier::begin(u, out);
+    Multiplier::template start<Turn::plain>(out, u, stage.scores(), true);
+    Multiplier::commit();
+    if constexpr (!kRoomy) to_end = decays.to_end.for_sums();
+    Tile decayed[kTiles];
+    scale_sums(work, to_end);
+    round_tiles(decayed, [&](int i) { return work.values[i]; });
+    RoundingNoise so_far = noise();
+    const GateEffects effects = decays.effects;
+    if constexpr (!kRoomy) kept = decays.kept();  // again, which spares a register meanwhile
+    const float query = sample_query(stage.q());
+    const float held = kRoomy ? held_before * kept * kept : state_.rough_energy();
+    state_.add(decayed, stage.k());
+    const float written = state_.template energy_of<2>([&](int i) { return work.values[i]; });
+    Multiplier::template wait<1>(out);
+    put_output(out, values, scale);
+    const float read = state_.template energy_of<2>([&](int i) { return out.values[i]; });
+    so_far.add_chunk({largest_value, state_.down().most(), held, written, read, query}, effects,
+                     kept);
+    Multiplier::template wait<0>(state_.panels);
+    // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
+    if constexpr (C.moves_boxes()) Multiplier::publish();
+    noise() = so_far;
+  }
+
+  LATHE_INLINE static RoundingNoise& noise() { return RoundingNoise::own<C>(); }
+
+ private:
+  // A chunk's V, as the group's rows.
+  struct Values {
+    Tile tiles[kTiles];
+    RowPair sizes;  // the lane's largest
+
+    LATHE_INLINE static Values load(Panel panel) {
+      Values v;
+      Largest<C.shape.dtype> largest;
+#pragma unroll
+      for (int t = 0; t < kTiles; ++t) {
+        v.tiles[t] = panel.load<Turn::transposed>(t, warp_in_group());
+        largest.add(v.tiles[t]);
+      }
+      v.sizes = largest.sizes();
+      return v;
+    }
+
+    LATHE_INLINE float operator[](int i) const {
+      return unpack<C.shape.dtype>(tiles[i / 8].quarters, i % 8);
+    }
+  };
+
+  // Moves the state, and its two products, to scales that suit these sizes of V.
+  LATHE_INLINE void adapt(const RowPair& sizes, Sums& with_keys, Sums& with_queries) {
+    if constexpr (kRoomy) Multiplier::template wait<0>(with_keys, with_queries);
+    const float unit = state_.down().most();
+    const RowPair change = state_.adapt(state_.largest(), sizes);
+    noise().note_new_scale(unit, state_.down().most(), sizes.most());
+    scale_sums(with_keys, change);
+    scale_sums(with_queries, change);
+  }
+
+  // The lanes spread over the first token's q, two elements to each.
+  LATHE_INLINE static float sample_query(Panel q) {
+    const u32 byte = lane_index() * (C.shape.key_dim / 2) / kWarpSize * 4;
+    const auto* pair =
+        reinterpret_cast<const u32*>((q + byte / kPanelRowBytes).at(0, byte % kPanelRowBytes));
+    const float first = unpack<DType::f16>(pair, 0);
+    const float second = unpack<DType::f16>(pair, 1);
+    return ptx::fma(first, first, ptx::fma(second, second, 128 * kLeastNormal * kLeastNormal));
+  }
+
+  LATHE_INLINE void put_output(const Sums& out, Panel values, float scale) const {
+    const RowPair factors = RowPair{{scale, scale}} * state_.down();
+    Tile tiles[kTiles];
+    round_tiles<C.shape.dtype>(tiles, [&](int i) { return out.values[i] * factors.for_sum(i); });
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t)
+      values.store<Turn::transposed, C.wgmma != 0>(t, warp_in_group(), tiles[t]);
+  }
+
+  Rows state_;
+};
+
+}  // namespace lathe::delta

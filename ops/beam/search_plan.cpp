@@ -1,0 +1,73 @@
+#include "ops/beam/search.h"
+
+namespace lathe::beam {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+}  // namespace
+
+// From sweeps on an H100. The runs set the order of the softmax's sum, and so its last bits.
+SearchConfig Search::choose(const Problem& problem, const ops::Card& /*card*/) {
+  const bool steps = problem.goal == Goal::step;
+  ScanConfig scan = problem.scan;
+  scan.runs = scan.dtype == DType::f32 ? 2 : 4;
+  // A few requests of a small vocabulary leave SMs idle, while the rereading is all latency.
+  const std::int64_t few_requests = scan.vocabulary <= 1 << 16 ? 16 : 8;
+  if (steps && problem.k > 4 && problem.requests <= few_requests && scan.vocabulary <= 1 << 17)
+    scan.runs = 2;
+  // Shorter segments, until those that are read again are a small part of all.
+  const int rows = steps ? problem.k : 1;
+  while (scan.runs > 1 && rows * scan.segments() < 8 * problem.k) scan.runs /= 2;
+  const int threads = steps ? (problem.k <= 8 ? 512 : kMaxThreads) : problem.k <= 32 ? 256 : 512;
+  return {scan, problem.k, threads};
+}
+
+std::vector<SearchConfig> Search::candidates(const Problem& problem) {
+  std::vector<SearchConfig> configs;
+  for (const int runs : {1, 2, 4}) {
+    ScanConfig scan = problem.scan;
+    scan.runs = runs;
+    for (const int threads : {128, 256, 512, kMaxThreads})
+      configs.push_back({scan, problem.k, threads});
+  }
+  return configs;
+}
+
+const char* Search::objection(const Config& config, const jit::Architecture& /*architecture*/) {
+  if (config.scan.runs != 1 && config.scan.runs != 2 && config.scan.runs != 4)
+    return "runs must be 1, 2 or 4";
+  if (config.threads % kWarpSize != 0 || config.threads < 2 * config.k)
+    return "threads must be a multiple of 32, and at least twice k";
+  return nullptr;
+}
+
+ops::Plan Search::plan(const Problem& problem, const Config& config,
+                       const jit::Target& /*target*/) {
+  const std::int64_t segments = problem.requests * problem.rows * config.scan.segments();
+  const int scanning = config.scan.bias == Bias::none ? 8 : 4;  // a bias doubles the registers
+  ops::Plan result;
+  result.add({kScanKernel, config.scan, {.threads = kScanThreads, .resident_blocks = scanning}},
+             ceil_div<std::int64_t>(segments, kScanThreads / kWarpSize));
+  if (problem.goal == Goal::step) {
+    result.add(
+        {Step::kKernel, config, {.threads = config.threads, .shared_bytes = config.step_bytes()}},
+        problem.requests);
+  } else {
+    result.add({TopK::kKernel,
+                config,
+                {.threads = config.threads,
+                 .shared_bytes = config.top_bytes(),
+                 .resident_blocks = kMaxThreads / config.threads}},
+               problem.requests);
+  }
+  result.workspace_bytes = segments * sizeof(Summary);
+  return result;
+}
+
+void Search::bind(ops::Call& call, const Problem& /*problem*/, const Config& /*config*/,
+                  const jit::Target& /*target*/, Params& params) {
+  call.point_into_workspace(params.summaries);
+}
+
+}  // namespace lathe::beam

@@ -1,0 +1,118 @@
+// Checks what the ops on sequences share: token axes, states and indices. lathe/delta.h has the
+// rules.
+#pragma once
+
+#include <initializer_list>
+
+#include "common/sequences.h"
+#include "ops/core/call.h"
+
+namespace lathe::ops {
+
+constexpr std::int64_t kMaxSequences = 1 << 20;
+constexpr std::int64_t kMaxTokens = 1 << 30;
+constexpr std::int64_t kMaxSlots = (std::int64_t{1} << 31) - 1;
+
+// A call gives the token axes, and the tools give a length. settle() works out the other.
+struct BatchProblem {
+  std::int64_t sequences;
+  std::int64_t length;  // the mean
+  std::int64_t rows;    // of the token axes: 1 with cu_seqlens, else the sequences
+  std::int64_t tokens;  // in each row
+  int aligned;          // pointers and strides of what moves in vectors are multiples of 16 bytes
+
+  void settle();
+  std::int64_t all_tokens() const { return rows * tokens; }
+
+  // As with cu_seqlens.
+  BatchProblem packed(std::int64_t sequence_count, std::int64_t token_count) const {
+    return {sequence_count, 0, 1, token_count, aligned};
+  }
+};
+
+enum class Counted { sequences, tokens };
+
+// clang-format off
+template <Counted kCounted, std::int64_t kMostTunedLength>
+inline constexpr auto kBatchFields = LATHE_FIELDS(BatchProblem,
+    fields::size(LATHE_MEMBER(sequences), "sequence count").up_to(kMaxSequences).tuned_up_to(256)
+        .as_count(kCounted == Counted::sequences),
+    fields::size(LATHE_MEMBER(length), "tokens in each sequence").up_to(kMaxTokens)
+        .tuned_up_to(kMostTunedLength),
+    fields::derived(LATHE_MEMBER(rows)),
+    fields::derived(LATHE_MEMBER(tokens)).up_to(kMaxTokens).as_count(kCounted == Counted::tokens),
+    fields::key(LATHE_MEMBER(aligned), kAlignedHelp).flag().by_default(true));
+// clang-format on
+
+// The members of an op's struct that place its sequences and states.
+struct StateTensors {
+  template <class Args>
+  StateTensors(const Call& call, const Args& args)
+      : cu_seqlens(call[args.cu_seqlens]),
+        initial_state(call[args.initial_state]),
+        final_state(call[args.final_state]),
+        pool(call[args.pool]),
+        indices(call[args.indices]),
+        write_indices(call[args.write_indices]),
+        accepted(call[args.accepted]),
+        has_initial_state(call[args.has_initial_state]),
+        first_valid_slot(args.first_valid_slot) {}
+
+  const Tensor& source() const { return pool.present() ? pool : initial_state; }
+  const Tensor& destination() const { return pool.present() ? pool : final_state; }
+  const Tensor& destination_indices() const {
+    return write_indices.present() ? write_indices : indices;
+  }
+
+  Tensor cu_seqlens;
+  Tensor initial_state;
+  Tensor final_state;
+  Tensor pool;
+  Tensor indices;
+  Tensor write_indices;
+  Tensor accepted;
+  Tensor has_initial_state;
+  int first_valid_slot;
+};
+
+// Fails unless it is from 1 to `most`.
+int bounded(std::int64_t size, std::int64_t most, const char* tensor, const char* unit);
+
+// A tensor that is absent leaves its view empty.
+class Batch {
+ public:
+  using Shape = std::initializer_list<std::int64_t>;
+
+  // `first` has the token axes, and then `own_axes` more. `axes` spells them out for a message.
+  Batch(Call& call, const Tensor& first, int own_axes, const char* axes,
+        const StateTensors& states);
+
+  // The size of one of a tensor's own axes. It must have as many axes as the first.
+  std::int64_t own_size(const Tensor& tensor, int axis) const;
+
+  // The tensor has the token axes and then this shape, whose first axis is taken for the heads.
+  void take_tokens(TokenView& view, const Tensor& tensor, Shape own, const char* reason);
+  void take_indices(IndexView& view, const Tensor& tensor);
+  void take_state(StateView& view, const Tensor& tensor);
+
+  // The states have this shape after their first axis. Returns their dtype, or none.
+  DType take_sequences(Sequences& all, Shape shape, const char* reason);
+
+  // It moves in vectors along its last axis.
+  void needs_alignment(const Tensor& tensor);
+
+  const StateTensors& states() const { return states_; }
+  BatchProblem problem() const { return problem_; }
+
+ private:
+  DType check_states(Shape shape, const char* reason) const;
+  void take_per_sequence(IndexView& view, const Tensor& tensor, int most_axes);
+
+  Call& call_;
+  Tensor first_;
+  StateTensors states_;
+  int token_axes_;
+  BatchProblem problem_{};
+};
+
+}  // namespace lathe::ops

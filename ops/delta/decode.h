@@ -1,0 +1,36 @@
+// gated_delta_decode.
+#pragma once
+
+#include "delta/decode.h"
+#include "ops/core/description.h"
+#include "ops/delta/rule.h"
+
+namespace lathe::delta {
+
+struct DecodeProblem {
+  ops::BatchProblem batch;
+  RuleShape shape;
+};
+
+struct Decode {
+  using Args = lathe_gated_delta_args;
+  using Problem = DecodeProblem;
+  using Config = DecodeConfig;
+  using Params = RuleParams;
+
+  static const ops::Tables kTables;
+  static const jit::KernelTemplate kKernel;
+
+  static Problem check(ops::Call& call, const Args& args, Params& params);
+  static constexpr auto shape_output = shape_rule_output;
+  static void settle(Problem& problem);
+  static std::vector<Problem> extremes(const Problem&) { return {}; }
+  static Config choose(const Problem& problem, const ops::Card& card);
+  static std::vector<Config> candidates(const Problem& problem);
+  static const char* objection(const Config& config, const jit::Architecture& architecture);
+  static ops::Plan plan(const Problem& problem, const Config& config, const jit::Target& target);
+  static void bind(ops::Call&, const Problem&, const Config&, const jit::Target&, Params&) {}
+  static constexpr auto launch = ops::launch_in_turn<Params>;
+};
+
+}  // namespace lathe::delta

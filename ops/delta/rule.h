@@ -1,0 +1,44 @@
+// What both forms of the gated delta rule share: their struct, its checks and the model's shape.
+#pragma once
+
+#include "delta/rule.h"
+#include "lathe/delta.h"
+#include "ops/core/batch.h"
+#include "ops/core/output.h"
+
+namespace lathe::delta {
+
+// The variants.
+enum class Form { decode, prefill };
+
+constexpr std::int64_t kMaxHeads = 1024;
+constexpr std::int64_t kMaxKeyDim = 512;
+constexpr std::int64_t kMaxValueDim = 4096;
+
+// clang-format off
+inline constexpr auto kShapeFields = LATHE_FIELDS(RuleShape,
+    fields::key(LATHE_MEMBER(query_heads), "heads of q").up_to(kMaxHeads).same_as("key_heads"),
+    fields::key(LATHE_MEMBER(key_heads), "heads of k").up_to(kMaxHeads),
+    fields::key(LATHE_MEMBER(value_heads), "heads of v").up_to(kMaxHeads),
+    fields::key(LATHE_MEMBER(key_dim), "elements in a head of q and k").up_to(kMaxKeyDim),
+    fields::key(LATHE_MEMBER(value_dim), "elements in a head of v").up_to(kMaxValueDim),
+    fields::key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kFloats),
+    fields::key(LATHE_MEMBER(state), "dtype of the states").named("state_dtype").of(kFloats)
+        .same_as("dtype").by_default(DType::f32));
+// clang-format on
+
+std::span<const ops::Argument> rule_arguments();
+
+void check_heads(const RuleShape& shape);
+
+struct CheckedRule {
+  ops::Batch batch;
+  RuleShape shape;
+};
+
+CheckedRule check_rule(ops::Call& call, const lathe_gated_delta_args& args, RuleParams& params);
+
+ops::Output shape_rule_output(const ops::Tensors& call, const lathe_gated_delta_args& args,
+                              const lathe_tensor& output);
+
+}  // namespace lathe::delta

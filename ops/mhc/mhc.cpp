@@ -1,0 +1,232 @@
+#include "ops/mhc/mhc.h"
+
+#include <cfloat>
+
+namespace lathe::mhc {
+namespace {
+
+using namespace fields;
+using namespace ops::arguments;
+using ops::Tensor;
+
+constexpr int kMaxHidden = 1 << 16;
+constexpr std::int64_t kMaxTokens = 1 << 25;
+constexpr std::array kNames{"mhc_pre", "mhc_post", "mhc_fused", "mhc_head"};
+constexpr Variants kMixing(Kind::post, Kind::fused);
+constexpr Variants kProjecting(Kind::pre, Kind::fused, Kind::head);
+constexpr Variants kGating(Kind::pre, Kind::fused);
+enum InPlace { kResidual = 1, kX, kPost, kComb };
+
+// clang-format off
+constexpr auto kArguments = LATHE_ARGUMENTS(lathe_mhc_args,
+    input(LATHE_MEMBER(residual), kHalves).required().in_place(kResidual),
+    input(LATHE_MEMBER(x), kHalves).only(kMixing).required().in_place(kX),
+    input(LATHE_MEMBER(post), kSingles).only(kMixing).required().in_place(kPost),
+    input(LATHE_MEMBER(comb), kSingles).only(kMixing).required().in_place(kComb),
+    output(LATHE_MEMBER(residual_out), kHalves).only(kMixing).required().in_place(kResidual),
+    input(LATHE_MEMBER(fn), kSingles).only(kProjecting).required(),
+    input(LATHE_MEMBER(base), kSingles).only(kProjecting).required(),
+    input(LATHE_MEMBER(scale), kSingles).only(kProjecting).required(),
+    input(LATHE_MEMBER(weight), kHalves).only(kProjecting),
+    output(LATHE_MEMBER(out), kHalves).only(kProjecting).required().in_place(kX),
+    output(LATHE_MEMBER(post_out), kSingles).only(kGating).required().in_place(kPost),
+    output(LATHE_MEMBER(comb_out), kSingles).only(kGating).required().in_place(kComb),
+    number(LATHE_MEMBER(rms_eps)).only(kProjecting),
+    number(LATHE_MEMBER(pre_eps)).only(kProjecting),
+    number(LATHE_MEMBER(sinkhorn_eps)).only(kGating),
+    number(LATHE_MEMBER(norm_eps)).only(kProjecting),
+    number(LATHE_MEMBER(post_mult)).only(kGating).zero_for_default(),
+    number(LATHE_MEMBER(sinkhorn_iters)).only(kGating).zero_for_default(),
+    flag(LATHE_MEMBER(batch_invariant)).only(kProjecting),
+    config(LATHE_MEMBER(config)).only(kProjecting),
+    workspace(LATHE_MEMBER(workspace)).only(kProjecting),
+    workspace_bytes(LATHE_MEMBER(workspace_bytes)).only(kProjecting));
+
+constexpr auto kShapeFields = LATHE_FIELDS(Shape,
+    variant(LATHE_MEMBER(kind), kNames, "mhc::Kind"),
+    key(LATHE_MEMBER(hidden), "elements in a row, a multiple of 8").up_to(kMaxHidden),
+    key(LATHE_MEMBER(streams), "residual streams: 2 or 4").between(2, 4).by_default(4),
+    key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kHalves));
+
+constexpr auto kProblemFields = LATHE_FIELDS(MhcProblem,
+    size(LATHE_MEMBER(tokens), "token count").up_to(kMaxTokens).as_count(),
+    nested(LATHE_MEMBER(shape), kShapeFields),
+    key(LATHE_MEMBER(batch_invariant), kInvariantHelp).flag());
+
+constexpr auto kProjectFields = LATHE_FIELDS(ProjectConfig,
+    nested(LATHE_MEMBER(shape), kShapeFields),
+    knob(LATHE_MEMBER(splits)),
+    knob(LATHE_MEMBER(single)).flag(),
+    knob(LATHE_MEMBER(fma)).flag(),
+    knob(LATHE_MEMBER(ahead)),
+    derived(LATHE_MEMBER(partial_sets)));
+
+constexpr auto kConfigFields = LATHE_FIELDS(Mhc::Config,
+    nested(LATHE_MEMBER(project), kProjectFields),
+    knob(LATHE_MEMBER(tile)),
+    knob(LATHE_MEMBER(words)));
+
+constexpr auto kFinishFields = LATHE_FIELDS(FinishConfig,
+    nested(LATHE_MEMBER(shape), kShapeFields),
+    knob(LATHE_MEMBER(words)));
+
+constexpr auto kPostFields = LATHE_FIELDS(PostConfig,
+    nested(LATHE_MEMBER(shape), kShapeFields));
+// clang-format on
+
+constexpr jit::KernelTemplate kernel(const char* stage, const char* header, const char* function,
+                                     const char* config_type, std::span<const Field> list) {
+  return {.stage = stage,
+          .header = header,
+          .function = function,
+          .config_type = config_type,
+          .fields = list,
+          .params_type = "mhc::Params",
+          .params_bytes = sizeof(Params)};
+}
+
+void check_sizes(std::int64_t hidden, std::int64_t streams) {
+  if (hidden < kWordColumns || hidden > kMaxHidden || hidden % kWordColumns != 0)
+    reject("the hidden size must be a multiple of 8 from 8 to ", kMaxHidden, ", got ", hidden);
+  if (streams != 2 && streams != 4) reject("there must be 2 or 4 streams, got ", streams);
+}
+
+int count_token_axes(const Tensor& residual) {
+  ops::require_rank(residual, 2, LATHE_MAX_RANK, "[tokens..., streams, hidden]");
+  return residual.rank() - 2;
+}
+
+// Checks each tensor against the residual. One that is absent leaves its place in the params empty.
+class Checker {
+ public:
+  using Sizes = std::initializer_list<std::int64_t>;
+
+  Checker(ops::Call& call, const Tensor& residual)
+      : call_(call), token_axes_(residual.shape().first(count_token_axes(residual))) {
+    const std::int64_t streams = residual.shape()[token_axes_.size()];
+    check_sizes(residual.shape().back(), streams);
+    shape = {static_cast<Kind>(call.variant()), static_cast<int>(residual.shape().back()),
+             static_cast<int>(streams), residual.dtype()};
+    tokens = ops::count_positions(residual, residual.rank() - 2);
+    if (tokens > kMaxTokens) reject("there may be up to ", kMaxTokens, " tokens, got ", tokens);
+  }
+
+  // The last `dense` of a token's own axes must be contiguous.
+  void take_tokens(Tokens& view, const lathe_tensor& member, Sizes own, int dense) const {
+    const Tensor tensor = call_[member];
+    if (!tensor.present()) return;
+    check_dtype(tensor);
+    ops::require_shape(tensor, token_axes_, own, "from residual");
+    if (tokens == 0) return;
+    ops::require_contiguous(tensor, dense);
+    const int element = size_of(tensor.dtype());
+    const std::int64_t stride =
+        ops::merged_stride(tensor, static_cast<int>(token_axes_.size())) * element;
+    if (stride > UINT32_MAX) reject(tensor.name, " must have its tokens less than 4 GiB apart");
+    // A token's post gates are loaded as one vector.
+    const bool is_post = own.size() == 1 && tensor.dtype() == DType::f32;
+    ops::require_aligned(tensor, dense, is_post ? element * shape.streams : kWordBytes);
+    view.stream_stride = std::ssize(own) > dense ? member.strides[token_axes_.size()] * element : 0;
+    view.token_stride = static_cast<u32>(stride);
+    call_.point(view.data, tensor);
+  }
+
+  template <class T>
+  void take_parameter(const T*& slot, const lathe_tensor& member, Sizes sizes,
+                      int alignment) const {
+    const Tensor tensor = call_[member];
+    if (!tensor.present()) return;
+    check_dtype(tensor);
+    ops::require_shape(tensor, sizes, "from residual");
+    ops::require_contiguous(tensor, tensor.rank());
+    ops::require_aligned(tensor, tensor.rank(), alignment);
+    call_.point(slot, tensor);
+  }
+
+  Shape shape{};
+  std::int64_t tokens = 0;
+
+ private:
+  void check_dtype(const Tensor& tensor) const {
+    if (kHalves.holds(tensor.dtype())) ops::require_dtype(tensor, shape.dtype, "that of residual");
+  }
+
+  ops::Call& call_;
+  std::span<const std::int64_t> token_axes_;
+};
+
+float checked_number(const char* name, double value) {
+  if (!(value >= 0 && value <= FLT_MAX))
+    reject(name, " must be a finite number that is not negative, got ", value);
+  return static_cast<float>(value);
+}
+
+void take_options(const lathe_mhc_args& args, Params& params) {
+  constexpr int kDefaultIterations = 20;
+  constexpr int kMaxIterations = 1000;
+  params.rms_eps = checked_number("rms_eps", args.rms_eps);
+  params.pre_eps = checked_number("pre_eps", args.pre_eps);
+  params.sinkhorn_eps = checked_number("sinkhorn_eps", args.sinkhorn_eps);
+  params.norm_eps = checked_number("norm_eps", args.norm_eps);
+  params.post_mult = args.post_mult == 0 ? 2 : checked_number("post_mult", args.post_mult);
+  if (args.sinkhorn_iters < 0 || args.sinkhorn_iters > kMaxIterations)
+    reject("sinkhorn_iters must be from 0 to ", kMaxIterations, ", got ", args.sinkhorn_iters);
+  params.sinkhorn_iters = args.sinkhorn_iters == 0 ? kDefaultIterations : args.sinkhorn_iters;
+}
+
+}  // namespace
+
+const ops::Tables Mhc::kTables{kArguments, kProblemFields, kConfigFields};
+
+const jit::KernelTemplate Mhc::kSingleKernel =
+    kernel("", "mhc/single.cuh", "mhc::single", "mhc::ProjectConfig", kProjectFields);
+const jit::KernelTemplate Mhc::kProjectKernel =
+    kernel("_project", "mhc/project.cuh", "mhc::project", "mhc::ProjectConfig", kProjectFields);
+const jit::KernelTemplate Mhc::kFinishKernel =
+    kernel("_finish", "mhc/finish.cuh", "mhc::finish", "mhc::FinishConfig", kFinishFields);
+const jit::KernelTemplate Mhc::kPostKernel =
+    kernel("", "mhc/post.cuh", "mhc::post", "mhc::PostConfig", kPostFields);
+
+MhcProblem Mhc::check(ops::Call& call, const Args& args, Params& params) {
+  const Checker all(call, call[args.residual]);
+  const Shape& shape = all.shape;
+  const std::int64_t n = shape.streams;
+  const std::int64_t h = shape.hidden;
+  all.take_tokens(params.residual, args.residual, {n, h}, 1);
+  all.take_tokens(params.x, args.x, {h}, 1);
+  all.take_tokens(params.post, args.post, {n}, 1);
+  all.take_tokens(params.comb, args.comb, {n, n}, 2);
+  all.take_parameter(params.fn, args.fn, {shape.rows(), n * h}, kWordBytes);
+  all.take_parameter(params.base, args.base, {shape.rows()}, sizeof(float));
+  all.take_parameter(params.scale, args.scale, {shape.has_gates() ? 3 : 1}, sizeof(float));
+  all.take_parameter(params.weight, args.weight, {h}, kWordBytes);
+  all.take_tokens(params.residual_out, args.residual_out, {n, h}, 1);
+  all.take_tokens(params.out, args.out, {h}, 1);
+  all.take_tokens(params.post_out, args.post_out, {n}, 1);
+  all.take_tokens(params.comb_out, args.comb_out, {n, n}, 2);
+  take_options(args, params);
+  params.tokens = static_cast<u32>(all.tokens);
+  call.skip_if(all.tokens == 0);
+  return {all.tokens, shape, args.batch_invariant != 0};
+}
+
+ops::Output Mhc::shape_output(const ops::Tensors& call, const Args& args,
+                              const lathe_tensor& output) {
+  const Tensor residual = call[args.residual];
+  const int streams = count_token_axes(residual);
+  if (&output == &args.residual_out) return ops::Output::like(residual);
+  if (&output == &args.out) return ops::Output(residual, streams).then_axis(streams + 1);
+  ops::Output gates = ops::Output(residual, streams + 1).of(DType::f32);
+  return &output == &args.comb_out ? gates.then_axis(streams) : gates;
+}
+
+void Mhc::settle(Problem& problem) { check_sizes(problem.shape.hidden, problem.shape.streams); }
+
+// The tokens take several passes where the workspace holds only some of them.
+void Mhc::launch(Params& params, ops::Launches launches, CUstream stream) {
+  for (params.first_token = 0; params.first_token < params.tokens;
+       params.first_token += params.pass_tokens)
+    ops::launch_in_turn(params, launches, stream);
+}
+
+}  // namespace lathe::mhc

@@ -1,0 +1,142 @@
+#include "ops/norm/forward.h"
+
+#include "ops/norm/rows.h"
+
+namespace lathe::norm {
+namespace {
+
+using namespace fields;
+using namespace ops::arguments;
+
+constexpr std::array kNames{"rms_norm", "layer_norm"};
+constexpr std::array kGates{"none", "silu", "sigmoid", "silu_before"};
+constexpr std::array kRoundings{"once", "twice"};
+constexpr int kLikeX = 1;
+
+static_assert(static_cast<int>(Gate::silu) == LATHE_GATE_SILU &&
+              static_cast<int>(Gate::sigmoid) == LATHE_GATE_SIGMOID &&
+              static_cast<int>(Gate::silu_before) == LATHE_GATE_SILU_BEFORE);
+
+// clang-format off
+constexpr auto kArguments = LATHE_ARGUMENTS(lathe_norm_args,
+    input(LATHE_MEMBER(x), kReals).required().in_place(kLikeX),
+    output(LATHE_MEMBER(out), kReals).required().in_place(kLikeX),
+    input(LATHE_MEMBER(weight), kReals),
+    input(LATHE_MEMBER(bias), kReals),
+    input(LATHE_MEMBER(residual), kReals).in_place(kLikeX),
+    output(LATHE_MEMBER(residual_out), kReals).in_place(kLikeX),
+    input(LATHE_MEMBER(gate), kReals).in_place(kLikeX),
+    output(LATHE_MEMBER(rstd), kReals),
+    output(LATHE_MEMBER(mean), kReals),
+    output(LATHE_MEMBER(variance), kReals),
+    number(LATHE_MEMBER(eps)),
+    number(LATHE_MEMBER(axes)).zero_for_default(),
+    flag(LATHE_MEMBER(weight_offset)),
+    choice(LATHE_MEMBER(gate_mode), kGates),
+    choice(LATHE_MEMBER(rounding), kRoundings),
+    flag(LATHE_MEMBER(batch_invariant)),
+    reserved(LATHE_MEMBER(reserved)),
+    config(LATHE_MEMBER(config)));
+// clang-format on
+
+constexpr Field parameter(Member member, const char* help) {
+  return key(member, help).of(kReals).or_none().same_as("dtype");
+}
+
+// clang-format off
+constexpr auto kOptionFields = LATHE_FIELDS(ForwardOptions,
+    variant(LATHE_MEMBER(centred), kNames),
+    parameter(LATHE_MEMBER(weight), "dtype of the weight"),
+    parameter(LATHE_MEMBER(bias), "dtype of the bias").by_default(DType::none).only(Kind::rms),
+    parameter(LATHE_MEMBER(bias), "dtype of the bias").only(Kind::layer),
+    key(LATHE_MEMBER(weight_offset), "scale by 1 + weight").flag().same_speed(),
+    key(LATHE_MEMBER(residual), "fused residual add").flag(),
+    key(LATHE_MEMBER(gate), "the gate's activation").choice(kGates, "norm::Gate")
+        .also_named("gate_mode"),
+    key(LATHE_MEMBER(round_twice), "twice rounds before the weight too").named("rounding")
+        .choice(kRoundings).same_speed());
+
+constexpr auto kProblemFields = LATHE_FIELDS(ForwardProblem,
+    nested(LATHE_MEMBER(rows), kRowFields),
+    nested(LATHE_MEMBER(options), kOptionFields));
+
+constexpr auto kConfigFields = LATHE_FIELDS(ForwardConfig,
+    nested(LATHE_MEMBER(layout), kLayoutFields),
+    nested(LATHE_MEMBER(options), kOptionFields),
+    knob(LATHE_MEMBER(early)));
+// clang-format on
+
+void check_options(Kind kind, const lathe_norm_args& args) {
+  using ops::is_present;
+  check_eps(args.eps);
+  if (is_present(args.gate) != (args.gate_mode != LATHE_GATE_NONE))
+    reject("gate and gate_mode must be given together");
+  if (is_present(args.residual_out) && !is_present(args.residual))
+    reject("residual_out needs residual");
+  if (kind == Kind::rms && (is_present(args.mean) || is_present(args.variance)))
+    reject("mean and variance belong to LayerNorm; RMSNorm saves rstd");
+}
+
+}  // namespace
+
+const ops::Tables Forward::kTables{kArguments, kProblemFields, kConfigFields};
+
+const jit::KernelTemplate Forward::kKernel{.header = "norm/forward.cuh",
+                                           .function = "norm::forward",
+                                           .config_type = "norm::ForwardConfig",
+                                           .fields = kConfigFields,
+                                           .params_type = "norm::ForwardParams",
+                                           .params_bytes = sizeof(ForwardParams),
+                                           .spread = true};
+
+ForwardProblem Forward::check(ops::Call& call, const Args& args, Params& params) {
+  Rows rows(call, call[args.x], args.axes,
+            {call[args.out], call[args.residual], call[args.residual_out], call[args.gate]},
+            {call[args.weight], call[args.bias]});
+  check_options(static_cast<Kind>(call.variant()), args);
+
+  rows.take_like_x(params.x, call[args.x]);
+  rows.take_like_x(params.y, call[args.out]);
+  rows.take_like_x(params.residual, call[args.residual]);
+  rows.take_like_x(params.residual_out, call[args.residual_out]);
+  rows.take_like_x(params.gate, call[args.gate]);
+  rows.take_parameter(params.weight, call[args.weight]);
+  rows.take_parameter(params.bias, call[args.bias]);
+  const auto take_statistic = [&](void*& slot, const ops::Tensor& tensor) {
+    rows.check_statistic(tensor);
+    call.point(slot, tensor);
+  };
+  take_statistic(params.rstd, call[args.rstd]);
+  take_statistic(params.mean, call[args.mean]);
+  take_statistic(params.variance, call[args.variance]);
+
+  const ForwardProblem problem{rows.problem(args.batch_invariant != 0),
+                               {.centred = call.variant(),
+                                .weight = call[args.weight].dtype(),
+                                .bias = call[args.bias].dtype(),
+                                .weight_offset = args.weight_offset != 0,
+                                .residual = ops::is_present(args.residual),
+                                .gate = static_cast<Gate>(args.gate_mode),
+                                .round_twice = args.rounding == LATHE_ROUND_TWICE}};
+  params.eps = args.eps;
+  params.heads = rows.heads();
+  params.rows = static_cast<u32>(problem.rows.count);
+  call.skip_if(problem.rows.count == 0);
+  return problem;
+}
+
+ops::Output Forward::shape_output(const ops::Tensors& call, const Args& args,
+                                  const lathe_tensor& output) {
+  const ops::Tensor x = call[args.x];
+  if (&output == &args.out || &output == &args.residual_out)
+    return ops::Output::like(x).keeping_layout();
+  return ops::Output(x, count_row_axes(x, args.axes)).of(accumulator_of(x.dtype()));
+}
+
+void Forward::settle(Problem& problem) {
+  problem.rows.settle();
+  if (problem.options.weight_offset != 0 && problem.options.weight == DType::none)
+    reject("weight_offset needs a weight");
+}
+
+}  // namespace lathe::norm

@@ -1,0 +1,44 @@
+"""Each op's arguments, as the library lists them, and the gradients that the families add."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lathe import _native
+
+# A call's values by their names in the C API. It may also have "stream".
+Arguments = dict[str, Any]
+
+
+class Argument(NamedTuple):
+    name: str
+    role: str
+    required: bool
+    zero_means_default: bool
+
+
+class Gradient(NamedTuple):
+    """`keeps(op, arguments)` names the tensors that the backward pass needs, outputs among them.
+
+    `compute(op, kept, cotangents, needed)` gives the gradients of the inputs named in `needed`.
+    `kept` has those tensors and the call's options, and a cotangent may be None.
+    """
+
+    keeps: Callable[[str, Arguments], list[str]]
+    compute: Callable[[str, Arguments, Arguments, set[str]], Arguments]
+
+
+def _arguments_of(op: dict[str, Any]) -> tuple[Argument, ...]:
+    return tuple(
+        Argument(*(listed[field] for field in Argument._fields))
+        for listed in op["arguments"]
+        if listed["used"] and listed["role"] not in ("reserved", "workspace_bytes")
+    )
+
+
+ARGUMENTS = {op["name"]: _arguments_of(op) for op in json.loads(_native.list_ops())["ops"]}
+GRADIENTS: dict[str, Gradient] = {}
+
+
+def names(op: str, *roles: str) -> list[str]:
+    return [argument.name for argument in ARGUMENTS[op] if argument.role in roles]

@@ -1,0 +1,25 @@
+// The gated delta rule in plain float64, for the benchmark and the tests.
+#pragma once
+
+#include <vector>
+
+namespace lathe::delta {
+
+using Values = std::vector<double>;
+
+// The relative error that the chunked form may have.
+constexpr double kChunkedTolerance = 0.005;
+
+// One token of one head.
+struct RuleToken {
+  Values q;
+  Values k;
+  Values v;
+  double alpha;
+  double beta;
+};
+
+// Updates the state of V rows and K columns, and returns the output.
+Values reference_step(Values& state, RuleToken token, bool l2norm, double scale);
+
+}  // namespace lathe::delta

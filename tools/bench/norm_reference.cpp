@@ -1,0 +1,75 @@
+#include "tools/bench/norm_reference.h"
+
+#include <cmath>
+
+#include "base/dtype.h"
+
+namespace lathe::norm {
+namespace {
+
+double sigmoid(double z) { return 1 / (1 + std::exp(-z)); }
+
+}  // namespace
+
+ForwardResult reference_forward(const ForwardOptions& options, DType dtype, double eps,
+                                const ForwardRow& row) {
+  const std::size_t n = row.x.size();
+  ForwardResult result{.y = Values(n), .sum = row.x};
+  for (std::size_t i = 0; i < row.residual.size(); ++i) {
+    result.sum[i] = round_to(dtype, row.x[i] + row.residual[i]);
+  }
+  Values input = result.sum;
+  if (options.gate == Gate::silu_before) {
+    for (std::size_t i = 0; i < n; ++i) input[i] *= row.gate[i] * sigmoid(row.gate[i]);
+  }
+
+  // Long sums, so that this is a reference for fp64 kernels too.
+  long double total = 0;
+  for (const double value : input) total += value;
+  const long double mean = options.centred != 0 ? total / n : 0;
+  long double squares = 0;
+  for (const double value : input) squares += (value - mean) * (value - mean);
+  result.mean = static_cast<double>(mean);
+  result.variance = static_cast<double>(squares / n);
+  result.rstd = 1 / std::sqrt(result.variance + eps);
+
+  const auto between = [&](double value) {
+    return options.round_twice != 0 ? round_to(dtype, value) : value;
+  };
+  for (std::size_t i = 0; i < n; ++i) {
+    double y = between(static_cast<double>(input[i] - mean) * result.rstd);
+    if (!row.weight.empty()) y *= row.weight[i] + options.weight_offset;
+    if (!row.bias.empty()) y += row.bias[i];
+    if (options.gate == Gate::silu) y = between(y) * row.gate[i] * sigmoid(row.gate[i]);
+    if (options.gate == Gate::sigmoid) y = between(y) * sigmoid(row.gate[i]);
+    result.y[i] = y;
+  }
+  return result;
+}
+
+Values reference_backward(const BackwardOptions& options, const BackwardRow& row, Values& dweight,
+                          Values& dbias) {
+  const std::size_t n = row.x.size();
+  const auto u = [&](std::size_t i) { return (row.x[i] - row.mean) * row.rstd; };
+  const auto g = [&](std::size_t i) {
+    return row.weight.empty() ? row.dy[i] : row.dy[i] * (row.weight[i] + options.weight_offset);
+  };
+  double mean_g = 0;
+  double mean_gu = 0;
+  for (std::size_t i = 0; i < n; ++i) {
+    mean_g += g(i);
+    mean_gu += g(i) * u(i);
+    dweight[i] += row.dy[i] * u(i);
+    dbias[i] += row.dy[i];
+  }
+  mean_g = options.centred != 0 ? mean_g / static_cast<double>(n) : 0;
+  mean_gu /= static_cast<double>(n);
+  Values dx(n);
+  for (std::size_t i = 0; i < n; ++i) {
+    dx[i] = row.rstd * (g(i) - mean_g - u(i) * mean_gu);
+    if (!row.dresidual.empty()) dx[i] += row.dresidual[i];
+  }
+  return dx;
+}
+
+}  // namespace lathe::norm

@@ -1,0 +1,145 @@
+#include <algorithm>
+
+#include "ops/norm/backward.h"
+#include "ops/norm/forward.h"
+#include "tools/bench/norm_reference.h"
+#include "tools/bench/workload.h"
+
+namespace lathe::tools {
+namespace {
+
+using namespace norm;
+
+constexpr double kEps = 1e-6;
+
+// Rows from all over the batch, the first and the last among them.
+bool is_sampled(std::int64_t row, const RowProblem& problem) {
+  const std::int64_t samples = std::clamp((1 << 20) / problem.bare.hidden, 2, 256);
+  return row % (problem.count / samples | 1) == 0 || row == problem.count - 1;
+}
+
+Buffer like_x(const RowProblem& problem, bool given, bool is_output) {
+  if (!given) return {};
+  return {.dtype = problem.bare.dtype,
+          .count = problem.count * problem.bare.hidden,
+          .is_output = is_output,
+          .misalignment = problem.aligned != 0 ? 0 : size_of(problem.bare.dtype)};
+}
+
+Buffer parameter(const RowProblem& problem, DType dtype, bool is_output) {
+  if (dtype == DType::none) return {};
+  return {dtype, problem.bare.hidden, is_output, 1, 0.25};
+}
+
+// Only the tensors like x count: the rest is small, and stays in cache.
+std::int64_t least_bytes(const RowProblem& problem, int tensors) {
+  return tensors * problem.count * problem.bare.hidden * size_of(problem.bare.dtype);
+}
+
+}  // namespace
+
+template <>
+Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& own) {
+  const RowProblem& problem = own.rows;
+  enum : std::size_t { kX, kY, kResidual, kSum, kGate, kWeight, kBias };
+  const ForwardOptions& options = own.options;
+  const bool added = options.residual != 0;
+  const bool gated = options.gate != Gate::none;
+  Workload workload;
+  workload.buffers = {
+      like_x(problem, true, false),           like_x(problem, true, true),
+      like_x(problem, added, false),          like_x(problem, added, true),
+      like_x(problem, gated, false),          parameter(problem, options.weight, false),
+      parameter(problem, options.bias, false)};
+  workload.least_bytes = least_bytes(problem, 2 + (added ? 2 : 0) + (gated ? 1 : 0));
+
+  workload.call = [=](const Views& views) {
+    lathe_norm_args args{};
+    args.x = views(kX, {problem.bare.hidden});
+    args.out = views(kY, {problem.bare.hidden});
+    args.residual = views(kResidual, {problem.bare.hidden});
+    args.residual_out = views(kSum, {problem.bare.hidden});
+    args.gate = views(kGate, {problem.bare.hidden});
+    args.weight = views(kWeight);
+    args.bias = views(kBias);
+    args.eps = kEps;
+    return Invocation(whole.op(), args).complete(whole, views);
+  };
+
+  workload.expect = [=](const InputReader& read) {
+    const std::int64_t n = problem.bare.hidden;
+    std::vector<Expectation> expected;
+    for (std::int64_t row = 0; row < problem.count; ++row) {
+      if (!is_sampled(row, problem)) continue;
+      ForwardResult result =
+          reference_forward(options, problem.bare.dtype, kEps,
+                            {read(kX, row * n, n), read(kResidual, row * n, n),
+                             read(kGate, row * n, n), read(kWeight, 0, n), read(kBias, 0, n)});
+      expected.push_back({kY, row * n, std::move(result.y), options.round_twice != 0 ? 3 : 1});
+      if (added) expected.push_back({kSum, row * n, std::move(result.sum)});
+    }
+    return expected;
+  };
+  return workload;
+}
+
+template <>
+Workload workload_for<Backward>(const ops::Problem& whole, const BackwardProblem& own) {
+  const RowProblem& problem = own.rows;
+  enum : std::size_t { kX, kDy, kDresidual, kDx, kWeight, kDweight, kDbias, kMean, kRstd };
+  const BackwardOptions& options = own.options;
+  // The formulas hold for any statistics, so these are drawn like the other inputs.
+  const DType statistics = accumulator_of(problem.bare.dtype);
+  Workload workload;
+  workload.buffers = {
+      like_x(problem, true, false),
+      like_x(problem, true, false),
+      like_x(problem, options.residual != 0, false),
+      like_x(problem, options.dx != 0, true),
+      parameter(problem, options.weight, false),
+      parameter(problem, own.dweight, true),
+      parameter(problem, own.dbias, true),
+      options.centred != 0 ? Buffer{statistics, problem.count, false, 0, 0.1} : Buffer{},
+      {statistics, problem.count, false, 1, 0.1}};
+  workload.least_bytes = least_bytes(problem, options.inputs() + options.dx);
+
+  workload.call = [=](const Views& views) {
+    lathe_norm_backward_args args{};
+    args.x = views(kX, {problem.bare.hidden});
+    args.dy = views(kDy, {problem.bare.hidden});
+    args.dresidual = views(kDresidual, {problem.bare.hidden});
+    args.dx = views(kDx, {problem.bare.hidden});
+    args.weight = views(kWeight);
+    args.dweight = views(kDweight);
+    args.dbias = views(kDbias);
+    args.mean = views(kMean);
+    args.rstd = views(kRstd);
+    return Invocation(whole.op(), args).complete(whole, views);
+  };
+
+  workload.expect = [=](const InputReader& read) {
+    const std::int64_t n = problem.bare.hidden;
+    std::vector<Expectation> expected;
+    Values dweight(n);
+    Values dbias(n);
+    BackwardRow input;
+    input.weight = read(kWeight, 0, n);
+    for (std::int64_t row = 0; row < problem.count; ++row) {
+      input.x = read(kX, row * n, n);
+      input.dy = read(kDy, row * n, n);
+      input.dresidual = read(kDresidual, row * n, n);
+      input.mean = options.centred != 0 ? read(kMean, row, 1)[0] : 0;
+      input.rstd = read(kRstd, row, 1)[0];
+      Values dx = reference_backward(options, input, dweight, dbias);
+      if (options.dx != 0 && is_sampled(row, problem)) {
+        expected.push_back({kDx, row * n, std::move(dx)});
+      }
+    }
+    if (options.dweight != 0) expected.push_back({kDweight, 0, std::move(dweight)});
+    if (options.dbias != 0) expected.push_back({kDbias, 0, std::move(dbias)});
+    return expected;
+  };
+  return workload;
+}
+
+}  // namespace lathe::tools

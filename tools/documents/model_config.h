@@ -1,0 +1,37 @@
+// A Hugging Face config.json, as the rules in config/models.json ask it.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+
+#include "tools/documents/json.h"
+
+namespace lathe::tools {
+
+class ModelConfig {
+ public:
+  explicit ModelConfig(const lathe_manifest& file);
+
+  // The outer model's, and then its language model's.
+  const std::vector<std::string>& types() const { return types_; }
+
+  // Null if the config has none.
+  Json find(const std::string& key) const;
+
+  void set(const std::string& key, const Json& value) { values_[key] = value; }
+  void add_defaults(const Json& defaults);
+
+  // Works out each text that begins with "=", in a list too. For a key that is missing, null or 0,
+  // it gives nothing if that is `optional`, and else fails.
+  std::optional<Json> evaluate(const Json& rule, bool optional) const;
+
+ private:
+  std::optional<std::int64_t> number(const std::string& word, bool optional) const;
+
+  std::vector<std::string> types_;
+  std::map<std::string, Json> values_;
+  std::set<std::string> formulas_;  // keys whose default is one; a config's own text never is
+};
+
+}  // namespace lathe::tools

@@ -1,0 +1,138 @@
+#include <chrono>
+#include <set>
+
+#include "base/error.h"
+#include "jit/nvrtc.h"
+#include "ops/core/planning.h"
+#include "tools/documents/manifest.h"
+#include "tools/parallel.h"
+#include "tools/tools.h"
+
+namespace lathe::tools {
+namespace {
+
+constexpr std::int64_t kMaxJobs = 1024;
+
+struct Job {
+  jit::Kernel kernel;
+  const jit::UserTemplate* custom;  // in its place
+  const jit::Architecture* architecture;
+};
+
+// In the order of the table, each once.
+std::set<const jit::Architecture*> choose_targets(const lathe_warmup_args& args) {
+  std::set<const jit::Architecture*> targets;
+  for (const char* name : std::span(args.targets, args.target_count)) {
+    targets.insert(&jit::architecture_named(name == nullptr ? "" : name));
+  }
+  if (!targets.empty()) return targets;
+  try {
+    for (const jit::Device& device : jit::devices()) {
+      if (device.architecture != nullptr) targets.insert(device.architecture);
+    }
+  } catch (const Error& error) {
+    fail(error.status(), "with no GPU, name a target, such as --target sm_90 (", error.what(), ")");
+  }
+  if (targets.empty()) targets.insert(jit::devices().front().target().architecture);
+  return targets;
+}
+
+std::vector<Job> list_jobs(const Manifest& manifest, const ops::Tunings& tunings,
+                           const std::set<const jit::Architecture*>& targets) {
+  std::vector<Job> jobs;
+  for (const jit::Architecture* architecture : targets) {
+    std::set<std::pair<const jit::KernelTemplate*, Box>> seen;
+    for (const ManifestEntry& entry : manifest.entries) {
+      const std::vector<jit::Kernel> kernels = at_place(entry.problem.entry(entry.config), [&] {
+        return ops::kernels_of(entry.problem, *architecture, tunings, entry.forced());
+      });
+      for (const jit::Kernel& kernel : kernels) {
+        if (seen.emplace(kernel.source, kernel.config).second)
+          jobs.push_back({kernel, nullptr, architecture});
+      }
+    }
+    for (const jit::UserTemplate& custom : manifest.templates)
+      jobs.push_back({{}, &custom, architecture});
+  }
+  return jobs;
+}
+
+Json run_job(jit::Binaries& binaries, const Job& job, int driver_major, bool only_checks) {
+  const jit::Source source = job.custom != nullptr ? job.custom->source(*job.architecture)
+                                                   : jit::render(job.kernel, *job.architecture);
+  Json entry{{"op", source.op},
+             {"name", source.name},
+             {"key", source.key().hex()},
+             {"target", job.architecture->name},
+             {"status", "failed"}};
+  if (only_checks) {
+    entry["status"] = binaries.has(source, driver_major) ? "cached" : "missing";
+    return entry;
+  }
+  try {
+    const jit::Binary binary = binaries.bake(source, driver_major);
+    if (binary.store_error.empty()) {
+      entry["status"] = binary.compiled ? "compiled" : "cached";
+    } else {
+      entry["error"] = binary.store_error;
+    }
+    entry["registers"] = binary.entry.resources.registers;
+    entry["spill_bytes"] = binary.entry.resources.spill_bytes;
+    entry["stack_bytes"] = binary.entry.resources.stack_bytes;
+  } catch (const Error& error) {
+    entry["error"] = error.what();
+  }
+  return entry;
+}
+
+}  // namespace
+
+Json warm_up(ops::Context& context, const lathe_warmup_args& args) {
+  jit::Binaries& binaries = context.runtime.binaries();
+  const auto start = std::chrono::steady_clock::now();
+  if (args.targets == nullptr && args.target_count > 0) reject("targets is null");
+  if (args.jobs < 0 || args.jobs > kMaxJobs) {
+    reject("jobs must be from 0 to ", kMaxJobs, ", got ", args.jobs);
+  }
+  const Manifest manifest = read_manifests(args.manifests, args.manifest_count);
+  const std::optional<cache::Store>& store = binaries.settings().store;
+  if (!store && args.check == 0)
+    reject("there is no cache folder to warm: set LATHE_CACHE_DIR or HOME");
+  const std::set<const jit::Architecture*> targets = choose_targets(args);
+  const int driver_major = args.target_count == 0 ? jit::driver().major() : jit::kAnyDriver;
+  const std::vector<Job> jobs = list_jobs(manifest, context.tunings, targets);
+
+  std::vector<Json> entries(jobs.size());
+  std::mutex reporting;
+  std::int64_t done = 0;
+  std::atomic<bool> stopped = false;
+  run_in_parallel(jobs.size(), args.jobs == 0 ? usable_cores() : args.jobs, [&](std::size_t i) {
+    if (stopped) return;
+    entries[i] = run_job(binaries, jobs[i], driver_major, args.check != 0);
+    const std::scoped_lock lock(reporting);
+    if (args.progress == nullptr || stopped) return;
+    stopped = args.progress(args.progress_user, ++done, static_cast<std::int64_t>(jobs.size()),
+                            entries[i]["name"].get_ref<const std::string&>().c_str()) != 0;
+  });
+  std::erase_if(entries, [](const Json& entry) { return entry.is_null(); });
+
+  const auto count = [&](const char* status) {
+    return std::count_if(entries.begin(), entries.end(),
+                         [&](const Json& entry) { return entry["status"] == status; });
+  };
+  Json names = Json::array();
+  for (const jit::Architecture* architecture : targets) names.push_back(architecture->name);
+  return {
+      {"kernels", jobs.size()},
+      {"compiled", count("compiled")},
+      {"cached", count("cached")},
+      {"failed", count("failed")},
+      {"missing", count("missing")},
+      {"skipped", jobs.size() - entries.size()},
+      {"targets", names},
+      {"cache_dir", store ? store->directory().string() : ""},
+      {"seconds", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()},
+      {"entries", entries}};
+}
+
+}  // namespace lathe::tools
