@@ -2,6 +2,7 @@
 # Runs the linters, after scripts/test.sh has set up .venv and build/. With --fix, only formats.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/stage.sh
 
 sources() { git ls-files --cached --others --exclude-standard -- "$@"; }
 mapfile -t cpp < <(sources '*.c' '*.cpp' '*.h' '*.cuh')
@@ -14,12 +15,12 @@ fi
 .venv/bin/clang-format --dry-run --Werror "${cpp[@]}"
 .venv/bin/ruff format --check
 .venv/bin/ruff check
-.venv/bin/mypy
+stage mypy .venv/bin/mypy
 
 tidy() { xargs -P "$(nproc)" -I {} clang-tidy --quiet {} "$@" 2> >(grep -v 'generated\.$' >&2); }
-sources '*.c' '*.cpp' ':!python' | tidy -p build --extra-arg=-Wno-unknown-warning-option
-sources 'python/*.cpp' | tidy -p build/wheel --extra-arg=-Wno-unknown-warning-option
+sources '*.c' '*.cpp' ':!python' | stage "clang-tidy" tidy -p build --extra-arg=-Wno-unknown-warning-option
+sources 'python/*.cpp' | stage "clang-tidy on the extension" tidy -p build/wheel --extra-arg=-Wno-unknown-warning-option
 # Kernels are checked as the emulator compiles them, which leaves out the real ptx.cuh's assembly.
 sources '*.cuh' ':!kernel_sources/common/ptx.cuh' |
-  tidy -- -x c++ -std=c++20 -Wall -Itests/emulator -Ikernel_sources
+  stage "clang-tidy on the kernels" tidy -- -x c++ -std=c++20 -Wall -Itests/emulator -Ikernel_sources
 echo "The linters found nothing."

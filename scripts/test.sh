@@ -3,27 +3,36 @@
 # emulator in any case.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/stage.sh
 root=$PWD
-
-scripts/setup.sh --dev
-# So the wheel does not compile the library a second time.
-export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$root/build/ccache
-cmake -S . -B build -DLATHE_TESTS=ON -DLATHE_WERROR=ON
-cmake --build build --parallel "$(nproc)"
-ctest --test-dir build --parallel "$(nproc)" --output-on-failure
-grep -hE '^(Running on|SKIPPED)' build/Testing/Temporary/LastTest.log | sort -u
-
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-export LATHE_CACHE_DIR=$scratch/cache
+# With the same compiler and headers, the wheel takes the library's objects from this cache.
+export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$root/build/ccache
 
-echo "Building the wheel, and warming a cache with it in a fresh environment"
-.venv/bin/pip wheel -q --no-deps --wheel-dir "$scratch" -Cbuild-dir=build/wheel -Ccmake.define.LATHE_WERROR=ON .
-wheel=$(echo "$scratch"/lathe_kernels-*-cp310-abi3-*.whl)
-python3 -m venv "$scratch/fresh"
-"$scratch/fresh/bin/pip" install -q "${wheel}[cu13]"
-(
+build() {
+  cmake -S . -B build -DLATHE_TESTS=ON -DLATHE_WERROR=ON
+  cmake --build build --parallel "$(nproc)"
+}
+
+test_library() {
+  ctest --test-dir build --parallel "$(nproc)" --output-on-failure
+  grep -hE '^(Running on|SKIPPED)' build/Testing/Temporary/LastTest.log | sort -u
+}
+
+build_wheel() {
+  local headers
+  mapfile -t headers < <(sed -nE 's/^(LATHE_\w+_INCLUDE_DIR):PATH/-Ccmake.define.\1/p' build/CMakeCache.txt)
+  .venv/bin/pip wheel -q --no-deps --wheel-dir "$scratch" -Cbuild-dir=build/wheel \
+    -Ccmake.define.LATHE_WERROR=ON -Ccmake.define.LATHE_dlpack_INCLUDE_DIR=/usr/include "${headers[@]}" .
+  wheel=$(echo "$scratch"/lathe_kernels-*-cp310-abi3-*.whl)
+  .venv/bin/pip install -q --force-reinstall --no-deps "$wheel"
+}
+
+warm_up_in_fresh_environment() (
   cd "$scratch"
+  python3 -m venv fresh
+  fresh/bin/pip install -q "${wheel}[cu13]"
   fresh/bin/lathe warmup "$root/config/example.json" --target sm_90
   fresh/bin/python - "$root/config/example.json" <<'PYTHON'
 import sys
@@ -35,8 +44,17 @@ assert sys.prefix + "/lib" in open("/proc/self/maps").read().split("libnvrtc.so"
 PYTHON
 )
 
-.venv/bin/pip install -q --force-reinstall --no-deps "$wheel"
-.venv/bin/pytest --numprocesses auto --maxprocesses 4 tests/cli tests/python
-for release in old newest; do
-  PYTHONPATH=.venv/others/transformers-$release .venv/bin/pytest tests/python/test_patch_safety.py
-done
+test_other_transformers() {
+  for release in old newest; do
+    PYTHONPATH=.venv/others/transformers-$release .venv/bin/pytest --numprocesses 2 tests/python/test_patch_safety.py
+  done
+}
+
+stage "set-up" scripts/setup.sh --dev
+stage "build" build
+stage "tests of the library" test_library
+export LATHE_CACHE_DIR=$scratch/cache
+stage "wheel" build_wheel
+stage "wheel in a fresh environment" warm_up_in_fresh_environment
+stage "tests of the command and the package" .venv/bin/pytest --numprocesses auto --maxprocesses 4 tests/cli tests/python
+stage "other releases of transformers" test_other_transformers

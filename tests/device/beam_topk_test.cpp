@@ -41,6 +41,7 @@ void check_top(const LogitsCase& given, int k, int rows, const lathe_tensor* lar
                                    0,
                                    given.config.empty() ? nullptr : given.config.c_str(),
                                    nullptr,
+                                   0,
                                    0};
   if (larger != nullptr) {
     args.logits = *larger;

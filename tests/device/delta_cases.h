@@ -178,7 +178,7 @@ RuleCase prefill(const delta::RuleShape& shape, const Sequencing& layout);
 std::vector<std::string> prefill_paths();
 
 struct ConvCase {
-  delta::ConvShape shape{72, 4, DType::bf16, DType::bf16, DType::bf16, DType::bf16, 1};
+  conv::ConvShape shape{72, 4, DType::bf16, DType::bf16, DType::bf16, DType::bf16, 1};
   Sequencing sequencing = {};
   int columns = 0;             // of a slot, if more than width - 1
   bool channels_last = false;  // in the states

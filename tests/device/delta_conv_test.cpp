@@ -4,7 +4,7 @@
 
 using namespace lathe;
 using namespace lathe::test;
-using delta::ConvShape;
+using conv::ConvShape;
 
 TEST_CASE("conv: every way to give states", "[conv]") {
   const bool channels_last = GENERATE(false, true);

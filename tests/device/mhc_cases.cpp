@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "base/dtype.h"
-#include "ops/mhc/mhc.h"
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
 
@@ -189,9 +188,12 @@ void MhcRun::check() {
   CHECK(worst_gate <= 1);
 }
 
+static const char* op_name(mhc::Kind kind) {
+  return std::array{"mhc_pre", "mhc_post", "mhc_fused", "mhc_head"}.at(static_cast<int>(kind));
+}
+
 std::string MhcRun::run_and_check() {
-  CAPTURE(mhc::name_of(given.shape.kind), given.shape.hidden, given.shape.streams, given.tokens,
-          config);
+  CAPTURE(op_name(given.shape.kind), given.shape.hidden, given.shape.streams, given.tokens, config);
   std::array<std::string, 2> bits;
   for (const bool reverse : {true, false}) {
     set_reverse(reverse);
@@ -206,7 +208,7 @@ std::string MhcRun::run_and_check() {
 }
 
 std::vector<std::string> MhcRun::configs() const {
-  return legal_configs({{"op", mhc::name_of(given.shape.kind)},
+  return legal_configs({{"op", op_name(given.shape.kind)},
                         {"hidden", given.shape.hidden},
                         {"streams", given.shape.streams},
                         {"dtype", name_of(given.shape.dtype)},

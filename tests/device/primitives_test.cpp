@@ -324,7 +324,7 @@ TEST_CASE("primitives: load_box and store_box", "[primitives]") {
   const auto address = reinterpret_cast<CUdeviceptr>(tensor.data());
   jit::check(jit::driver().copy_to_device(address, given.data(), given.size() * 4), "upload");
   TensorMap map{};
-  delta::Sequences one{};
+  Sequences one{};
   one.count = 1;
   one.tokens = kRows;
   REQUIRE(delta::map_view(map, {tensor.data(), 0, 128, 0}, one, 1, 64));
