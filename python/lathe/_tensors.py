@@ -58,7 +58,7 @@ def needs_dispatcher(op: str, arguments: Arguments) -> bool:
 
 
 class Exported:
-    """For PyTorch with no exchange table, whose `__dlpack__` refuses tensors that need gradients."""
+    """For PyTorch with no exchange table, whose own export refuses what needs a gradient."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach()

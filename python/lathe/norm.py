@@ -164,7 +164,7 @@ def _activation(gate: Any, mode: str) -> tuple[Any, Any]:
 
 
 def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str]) -> Arguments:
-    x, bias, gate = kept.get("x", kept.get("residual_out")), kept["bias"], kept["gate"]
+    x, bias, gate = kept["x" if "x" in kept else "residual_out"], kept["bias"], kept["gate"]
     shared = {name: kept[name] for name in ("weight", "axes", "weight_offset", "batch_invariant")}
     needs_dx = bool(needed & {"x", "residual", "gate"})
     # Autograd hands over gradients of any layout, such as the expanded one of a sum.

@@ -29,7 +29,7 @@ def test_list_and_stats_describe_the_entries_and_do_not_use_them(cli, entries):
         "sm_90": len(entries)
     }
     assert listed(cli) == entries and entries[0].stat().st_atime == 1000
-    assert "rms_norm_h256_bf16" in cli.run("cache", "list").stdout
+    assert "rms_norm_hidden256_bf16" in cli.run("cache", "list").stdout
     cli.run("cache", "verify")
 
 

@@ -141,7 +141,7 @@ def test_a_bad_config_is_refused_with_its_cause(cli, config, words, message):
 def test_check_compiles_nothing_and_fails_until_all_is_baked(cli):
     (cli.folder / "gpt2.json").write_text('{"model_type": "gpt2"}')
     words = ("warmup", "--model", "gpt2.json", "--target", "sm_90")
-    assert "layer_norm_h768_fp32" in cli.run(*words, "--check", code=1).stdout
+    assert "layer_norm_hidden768_fp32" in cli.run(*words, "--check", code=1).stdout
     assert not (cli.folder / "cache").exists()
     count = cli.report(*words)["compiled"]
     assert cli.report(*words, "--check", LATHE_NVRTC_LIBRARY="none.so")["cached"] == count > 0

@@ -155,7 +155,7 @@ def test_warmup_bakes_tuned_kernels_too(cli):
         {entry["name"] for entry in cli.report(*words, code=1, **tuning)["entries"]}
         for tuning in ({}, {"LATHE_TUNING": "tuning.json"})
     )
-    assert "mhc_fused_bf16_h264_n4_single_mma_s3_a1" in tuned - plain and plain < tuned
+    assert "mhc_fused_hidden264_streams4_bf16_splits3_single_ahead1_partial_sets2" in tuned - plain and plain < tuned
 
 
 def test_a_bad_tuning_file_is_named_and_an_outdated_config_is_passed_over(cli):

@@ -40,7 +40,7 @@ def test_warmup_compiles_once_for_each_target_with_no_gpu(cli):
     assert first["kernels"] == first["compiled"] == len({e["key"] for e in first["entries"]}) >= 4
     assert first["targets"] == ["sm_80", "sm_90"] and first["cached"] == first["failed"] == 0
     assert first["entries"][0]["op"] == "rms_norm"
-    assert first["entries"][0]["name"].startswith("rms_norm_h4096_bf16")
+    assert first["entries"][0]["name"].startswith("rms_norm_hidden4096_bf16")
 
     (cli.folder / "baked").rename(cli.folder / "cache")
     again = cli.run(*words, LATHE_NVRTC_LIBRARY="none")

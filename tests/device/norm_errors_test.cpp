@@ -82,7 +82,7 @@ TEST_CASE("errors: forward's options", "[errors]") {
   refuses("rounding must be", [](auto& a) { a.rounding = 2; });
   refuses("residual_out needs residual", [](auto& a) { a.residual = {}; });
   refuses("belong to LayerNorm", [](auto& a) { a.mean = a.rstd; });
-  refuses("weight_offset needs weight", [](auto& a) { a.weight = {}, a.weight_offset = 1; });
+  refuses("weight_offset needs a weight", [](auto& a) { a.weight = {}, a.weight_offset = 1; });
   refuses("config has 'thread=32'", [](auto& a) { a.config = "thread=32"; });
   refuses("expected a whole number", [](auto& a) { a.config = "threads=32};int x"; });
   refuses("threads must be a power of two or a multiple of 32",

@@ -57,7 +57,7 @@ TEST_CASE("runtime: cold, then from memory, then from disk with no compile", "[r
   const Context cold(cache.path());
   run_and_verify(run, cold);
   CHECK(counts(cold) == "memory 0, disk 0, compiles 1, errors 0");
-  CHECK_CONTAINS(cold.log(), "compiled rms_norm_h4096_bf16");
+  CHECK_CONTAINS(cold.log(), "compiled rms_norm_hidden4096_bf16");
   run_and_verify(run, cold);
   CHECK(counts(cold) == "memory 1, disk 0, compiles 1, errors 0");
 
@@ -73,7 +73,7 @@ TEST_CASE("runtime: with the JIT off, a miss names the kernel and writes nothing
   ForwardRun run({});
   upload(run);
   CHECK(run.call(run.args(), Context(cache.path(), LATHE_JIT_OFF)) == LATHE_ERROR_NOT_CACHED);
-  CHECK_CONTAINS(lathe_last_error(), "rms_norm_h256_bf16");
+  CHECK_CONTAINS(lathe_last_error(), "rms_norm_hidden256_bf16");
   CHECK_CONTAINS(lathe_last_error(), "lathe warmup");
   download(run);
   CHECK(run.y.unchanged());
@@ -190,10 +190,9 @@ TEST_CASE("runtime: one cache serves cards with and without room for clusters of
   CHECK_CONTAINS(lathe_last_error(), "on this manifest");
 
   if (skip_without_emulator("runtime: which card takes clusters of 16")) return;
-  CHECK_CONTAINS(serving.log(), "_c16");
-  CHECK((serving.log().find("_c8") != std::string::npos) == (card.sm_count < 16));
-  // A card that falls back also reads the two kernels that it cannot run.
-  CHECK(serving.counters().disk_hits == (card.sm_count < 16 ? 5 : 3));
+  CHECK_CONTAINS(serving.log(), "_cluster16");
+  // A card that falls back also reads the backward kernel that it cannot run.
+  CHECK(serving.counters().disk_hits == (card.sm_count < 16 ? 4 : 3));
 }
 
 TEST_CASE("runtime: a graph may hold the first call, and outlives the context", "[runtime]") {
@@ -308,7 +307,7 @@ TEST_CASE("driver: each call is planned for the GPU that it runs on", "[driver]"
 
   lathe_norm_args args = second->args();
   on_fresh_thread([&] { require_ok(second->call(args, context)); });
-  args.x.data = nullptr;
+  args.x.data = args.out.data = args.weight.data = args.rstd.data = nullptr;
   std::string refusal;
   on_fresh_thread([&] {
     lathe_rms_norm_prepare(context, &args, 0, nullptr);

@@ -21,6 +21,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     if os.environ.get("LATHE_TEST_DEVICE") == "emulator" or not _has_gpu():
         emulation.start()
+        # Workers inherit the emulator, and would take it for a GPU.
+        os.environ["LATHE_TEST_DEVICE"] = "emulator"
 
 
 def pytest_report_header():

@@ -64,7 +64,7 @@ def test_warmup_then_serve_with_the_jit_off(cache):
     assert lathe.counters() == lathe.Counters(
         memory_hits=1, disk_hits=1, compiles=0, cache_errors=0
     )
-    with pytest.raises(lathe.Error, match="rms_norm_h80_fp32") as caught:
+    with pytest.raises(lathe.Error, match="rms_norm_hidden80_fp32") as caught:
         lathe.rms_norm(put(normal(3, 80)))
     assert caught.value.status == "not_cached"
 
