@@ -154,11 +154,12 @@ std::vector<Verb> verbs_for(Options& options) {
       place = words[0];
     };
   };
-  const auto action = [&](const std::vector<std::string>& words) {
-    options.action = words.size() == 1 ? words[0] : "";
+  const auto action = [&options, one](const std::vector<std::string>& words) {
+    one("an action", options.action)(words);
     if (!std::set<std::string>{"list", "stats", "verify", "prune", "clear"}.contains(
             options.action))
-      reject_call("the action must be one of list, stats, verify, prune and clear");
+      reject_call("the action must be one of list, stats, verify, prune and clear, got " +
+                  options.action);
   };
   const auto none = [](const std::vector<std::string>& words) {
     if (!words.empty()) reject_call("unexpected argument " + words[0]);

@@ -23,7 +23,7 @@ def names(cli, content):
         CLEAN.encode("utf-16-be"),
         CLEAN.upper(),
         CLEAN.replace("64", "64.0").replace("1,", "1.0,"),
-        ENTRY | {"hidden": " 64", "dtype": "torch.bfloat16", "weight": True, "bias": None},
+        ENTRY | {"hidden": " 64", "dtype": "torch.bfloat16", "weight": "Same", "bias": None},
         ENTRY | {"hidden": [64, 64], "residual": "False", "_note": "ignored"},
     ],
     ids=range(9),
@@ -43,9 +43,9 @@ def test_gate_mode_is_another_name_of_gate(cli):
 
 def test_lists_multiply_out(cli):
     lists = {"op": ["rms_norm", "layer_norm"], "hidden": [64, 96], "dtype": ["fp16", "fp32"]}
-    shapes = {name.split("_w_")[0] for name in names(cli, lists)}
+    shapes = {name.split("_threads")[0] for name in names(cli, lists)}
     assert shapes == {
-        f"{op}_h{hidden}_{dtype}"
+        f"{op}_hidden{hidden}_{dtype}"
         for op in lists["op"]
         for hidden in lists["hidden"]
         for dtype in lists["dtype"]
@@ -73,13 +73,14 @@ def test_lists_multiply_out(cli):
         ({"op": "rms_norm", "hidden": 64}, 'rms_norm needs "dtype"'),
         (ENTRY | {"hidden": []}, "empty list"),
         (ENTRY | {"rows": 8}, "has no place in a manifest"),
+        (ENTRY | {"dtype": "half"}, "must be one of fp16"),
         (ENTRY | {"dtype": "int8"}, "must be one of fp16, bf16, fp32, fp64"),
-        (ENTRY | {"weight": False, "weight_offset": True}, "weight_offset needs a weight"),
+        (ENTRY | {"weight": "none", "weight_offset": True}, "weight_offset needs a weight"),
         *[
             (ENTRY | {"hidden": hidden}, '"hidden" must be a whole number from 1 to')
             for hidden in (0, -8, 64.5, 1e30, "nan", "64;int x", True, None, [[64]])
         ],
-        (ENTRY | {"hidden": list(range(1, 6000)), "residual": [0, 1]}, "more than 10000"),
+        (ENTRY | {"hidden": list(range(1, 6000)), "residual": [False, True]}, "more than 10000"),
         ("[" * 100000, "nests deeper than 32"),
         (CLEAN + " " * 2**20, "larger than 1 MiB"),
     ],

@@ -83,7 +83,7 @@ def test_every_known_type_has_rules_that_work(cli):
 
 def test_the_engines_choices(cli):
     entries = manifest_of(
-        cli, QWEN, "--tp", 4, "--dtype", "half", "--state-dtype", "BF16", "--beams", 5
+        cli, QWEN, "--tp", 4, "--dtype", "float16", "--state-dtype", "BF16", "--beams", 5
     )
     by_op = {str(entry["op"]): entry for entry in entries}
     rule = by_op[str(["gated_delta_decode", "gated_delta_prefill"])]

@@ -122,11 +122,11 @@ def tuning_with(**changes):
     return json.dumps({"version": 1, "entries": [entry | changes]}, indent=1)
 
 
-def config_for(cli, tokens, *words, target="sm_90", **options):
+def is_tuned(cli, tokens, *words, target="sm_90", **options):
     problem = ("mhc_fused", "--hidden", 264, "--dtype", "bf16", "--tokens", tokens)
-    return cli.report("explain", *problem, "--target", target, "--plan-only", *words, **options)[
-        "config"
-    ]
+    report = cli.report("explain", *problem, "--target", target, "--plan-only", *words, **options)
+    assert ("splits=3,single=1" in report["config"]) == (report["origin"] == "tuned")
+    return report["origin"] == "tuned"
 
 
 @pytest.mark.parametrize(
@@ -142,10 +142,10 @@ def config_for(cli, tokens, *words, target="sm_90", **options):
 )
 def test_a_tuned_config_serves_its_sizes_and_target_alone(cli, content):
     (cli.folder / "tuning.json").write_bytes(content)
-    tuned = [config_for(cli, tokens, "--tuning", "tuning.json") == TUNED for tokens in (4, 5, 8, 9)]
+    tuned = [is_tuned(cli, tokens, "--tuning", "tuning.json") for tokens in (4, 5, 8, 9)]
     assert tuned == [False, True, True, False]
-    untuned = config_for(cli, 8, target="sm_100")
-    assert config_for(cli, 8, target="sm_100", LATHE_TUNING="tuning.json") == untuned != TUNED
+    assert is_tuned(cli, 8, LATHE_TUNING="tuning.json")
+    assert not is_tuned(cli, 8, target="sm_100", LATHE_TUNING="tuning.json")
 
 
 def test_warmup_bakes_tuned_kernels_too(cli):
@@ -155,7 +155,10 @@ def test_warmup_bakes_tuned_kernels_too(cli):
         {entry["name"] for entry in cli.report(*words, code=1, **tuning)["entries"]}
         for tuning in ({}, {"LATHE_TUNING": "tuning.json"})
     )
-    assert "mhc_fused_hidden264_streams4_bf16_splits3_single_ahead1_partial_sets2" in tuned - plain and plain < tuned
+    assert (
+        "mhc_fused_hidden264_streams4_bf16_splits3_single_ahead1_partial_sets2" in tuned - plain
+        and plain < tuned
+    )
 
 
 def test_a_bad_tuning_file_is_named_and_an_outdated_config_is_passed_over(cli):
@@ -166,7 +169,7 @@ def test_a_bad_tuning_file_is_named_and_an_outdated_config_is_passed_over(cli):
     assert 'tuning.json: entries[0]: unknown key "confg"; did you mean "config"' in doctor(
         tuning_with(confg=1), 2
     )
-    assert "reads version 1" in doctor('{"version": 2}', 2)
+    assert "reads versions 1 to 2" in doctor('{"version": 3}', 2)
     assert "entries[0] is passed over" in doctor(tuning_with(config="gone=1"), 0)
     assert "cannot be tuned" in doctor(tuning_with(problem=MHC | {"batch_invariant": True}), 0)
     assert (

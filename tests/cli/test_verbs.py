@@ -133,7 +133,9 @@ def test_settings_from_the_environment(cli):
     assert cli.report("doctor", LATHE_JIT="OFF")["jit"] is False
     assert "LATHE_JIT must be on or off" in cli.run("doctor", code=2, LATHE_JIT="of").stderr
     assert "LATHE_LOG must be" in cli.run("doctor", code=2, LATHE_LOG="loud").stderr
-    assert "info: compiled" in cli.run("explain", *SMALL, "--target", "90", LATHE_LOG="info").stderr
+    assert (
+        "info: compiled" in cli.run("explain", *SMALL, "--target", "SM_90", LATHE_LOG="info").stderr
+    )
 
 
 def test_the_c_example(cli, pytestconfig):

@@ -78,7 +78,8 @@ TEST_CASE("mhc: sizes, on both sides of each regime's edge", "[mhc]") {
 TEST_CASE("mhc: one cache serves cards with and without room for clusters of 16", "[mhc]") {
   const jit::Device& card = current_device();
   // The first falls back to smaller clusters, and the second to two launches.
-  const auto [hidden, fallback] = GENERATE(std::pair{2048, "_splits8_"}, std::pair{4104, "_finish"});
+  const auto [hidden, fallback] =
+      GENERATE(std::pair{2048, "_splits8_"}, std::pair{4104, "_finish"});
   const Scratch cache;
   const Json ops{{{"op", "mhc_fused"},
                   {"hidden", hidden},

@@ -156,7 +156,7 @@ def test_slots_options_and_the_indirection_table(device):
         (lambda: search.reset(max_new_tokens=6), "from 1 to 5"),
         (lambda: search.reset(length_penalty=[1.0, 2.0]), "one for all 3 slots or for each"),
         (lambda: search.step(logits.view(4, -1)), "4 requests, for 3 slots"),
-        (lambda: lathe.log_softmax_topk(logits, 0), "k must be"),
+        (lambda: lathe.log_softmax_topk(logits, 0), "k must not be 0"),
     ]:
         with pytest.raises(lathe.ArgumentError, match=message):
             call()
@@ -225,7 +225,7 @@ def test_log_softmax_topk_takes_its_outputs(device):
     got = lathe.log_softmax_topk(logits, 5, **given)
     for ours, buffer, theirs in zip(got, given.values(), expected, strict=True):
         assert ours is buffer and (ours == theirs).all()
-    with pytest.raises(lathe.ArgumentError, match="k = 4"):
+    with pytest.raises(lathe.ArgumentError, match=r"log_probs must have the shape \[3, 4\]"):
         lathe.log_softmax_topk(logits, 4, **given)
 
 
