@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -98,3 +99,20 @@ def test_a_bad_manifest_is_refused_with_its_cause(cli, content, message):
 )
 def test_a_file_that_cannot_be_read(cli, path, message):
     assert message in cli.run("warmup", path, "--target", "sm_90", code=2).stderr
+
+
+def test_a_manifest_that_the_first_release_recorded_opens_whole(cli):
+    recorded = (Path(__file__).parents[1] / "host/data/manifest-v1.json").read_bytes()
+    kernels = "\n".join(names(cli, recorded))
+    for entry in json.loads(recorded)["ops"]:
+        assert entry["op"] in kernels
+    for constants in [
+        "rms_norm_hidden64_fp32_threads16_items1",
+        "weight_fp32_gate_silu_rounding_twice",
+        "weight_fp16_weight_offset_residual",
+        "channels64_width3_bf16_weight_bf16_bias_fp32_state_dtype_bf16_silu",
+        "value_dim32_bf16_state_dtype_bf16",
+        "hidden64_streams2",
+        "bias_place_before",
+    ]:
+        assert constants in kernels
