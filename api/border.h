@@ -33,7 +33,7 @@ T& required(T* pointer, const char* name) {
 
 constexpr std::size_t kMaxStructBytes = 16384;
 
-// Of any struct of the API.
+// Reads the size with which every struct of the API begins.
 inline std::size_t struct_size_of(const void* given, const char* name) {
   return required(static_cast<const std::size_t*>(given), name);
 }

@@ -50,6 +50,17 @@ struct Field {
   const Field* inner = nullptr;  // the list of a nested struct
   std::size_t inner_count = 0;
 
+  // Templates come before their first use, or Clang 14 cannot evaluate them at compile time.
+  template <class T>
+  constexpr Field with(T Field::*part, T value) const {
+    Field field = *this;
+    field.*part = value;
+    return field;
+  }
+  template <class Value>
+  constexpr Field by_default(Value value) const {
+    return with(&Field::fallback, static_cast<std::int64_t>(value));
+  }
   constexpr Field between(std::int64_t first, std::int64_t last) const {
     Field field = with(&Field::least, first);
     field.most = field.most_tuned = last;
@@ -67,10 +78,6 @@ struct Field {
   constexpr Field or_none() const { return with(&Field::may_be_none, true); }
   constexpr Field same_as(const char* first, const char* second = nullptr) const {
     return with(&Field::models, std::array{first, second}).by_default(kSame);
-  }
-  template <class Value>
-  constexpr Field by_default(Value value) const {
-    return with(&Field::fallback, static_cast<std::int64_t>(value));
   }
   constexpr Field named(const char* text) const { return with(&Field::name, text); }
   constexpr Field also_named(const char* text) const { return with(&Field::alias, text); }
@@ -91,14 +98,6 @@ struct Field {
 
   // A value as people write it, such as "4096", "true", "silu", "bf16" or "same".
   std::string word_for(std::int64_t value) const;
-
- private:
-  template <class T>
-  constexpr Field with(T Field::*part, T value) const {
-    Field field = *this;
-    field.*part = value;
-    return field;
-  }
 };
 
 // The rows of a field list.

@@ -21,7 +21,7 @@ class Runtime {
   // It is told the manifest entry of each problem, and the list that the entry belongs in.
   using Recorder = void (*)(Runtime& runtime, const char* list, const std::string& entry);
 
-  // It is set before the runtime serves.
+  // Not thread-safe: call it before the runtime serves anything.
   void set_recorder(Recorder recorder) { recorder_ = recorder; }
   Recorder recorder() const { return recorder_; }
 

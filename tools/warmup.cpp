@@ -19,7 +19,7 @@ struct Job {
   const jit::Architecture* architecture;
 };
 
-// In the order of the table, each once.
+// Each target comes once, in the order of the table of architectures.
 std::set<const jit::Architecture*> choose_targets(const lathe_warmup_args& args) {
   std::set<const jit::Architecture*> targets;
   for (const char* name : std::span(args.targets, args.target_count)) {

@@ -61,7 +61,7 @@ struct Row {
   }
 };
 
-// Of the whole words among these bytes.
+// Asks L2 for the aligned words that lie wholly within these bytes.
 LATHE_INLINE void prefetch_within(const char* start, u32 bytes) {
   const u32 skipped = -reinterpret_cast<u64>(start) % kWordBytes;
   if (bytes >= skipped + kWordBytes)

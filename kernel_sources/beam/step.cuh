@@ -120,7 +120,7 @@ class Stepper {
     ptx::sync_block();  // both are written, and the selector is ready
   }
 
-  // Of end id i / k after beam i % k.
+  // The logit of end id i / k in the row of beam i % k.
   LATHE_INLINE float end_value(const Judge& judge, u32 i) const {
     if (i >= C.k * kMaxEnds) return lowest();
     const u32 token = judge.request.excluded[i / C.k];

@@ -253,7 +253,7 @@ LATHE_INLINE void pin(u32 (&a)[4]) {
   asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
 }
 
-// The same value, but the compiler cannot tell, and so works nothing out ahead of a loop from it.
+// Returns its argument, but hides that from the compiler, which then cannot hoist its uses.
 LATHE_INLINE u32 hidden(u32 value) {
   asm volatile("" : "+r"(value));
   return value;

@@ -113,7 +113,7 @@ class StateRows {
     }
   }
 
-  // Over a whole row. Two chains halve the latency.
+  // The dot product over all lanes of a row. Two chains of sums halve the latency.
   LATHE_INLINE static float dot(const float* a, const float* b) {
     float sums[2] = {a[0] * b[0], a[1] * b[1]};
 #pragma unroll

@@ -47,13 +47,13 @@ struct GateValues {
     return gates.form == GateForm::raw ? gates.beta_scale * sigmoid(b) : b;
   }
 
-  // Not by the hardware's logarithm, whose error near 1 would pile up likewise.
+  // It avoids the hardware's logarithm, whose error near 1 would pile up in a slow state.
   LATHE_INLINE float log2_alpha(const Gates& gates) const {
     return 1.442695041F *
            (gates.form == GateForm::linear ? ptx::log(alpha(gates)) : log_alpha(gates));
   }
 
-  // Not for the linear form.
+  // The linear form has no logarithm here, so its callers must not use this.
   LATHE_INLINE float log_alpha(const Gates& gates) const {
     constexpr float kLinearAbove = 20;
     if (gates.form == GateForm::log) return given[Gates::kG];

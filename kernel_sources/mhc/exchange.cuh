@@ -22,12 +22,12 @@ class Exchange {
     }
   }
 
-  // Before the first message.
+  // Call this before the first send, so that the other blocks' barriers exist.
   LATHE_INLINE static void wait_for_peers() {
     if constexpr (C.splits > 1) ptx::cluster_wait();
   }
 
-  // After a barrier that follows the warps' sums.
+  // The block must have passed a barrier since its warps wrote their sums.
   LATHE_INLINE static void send(const Place<C>& place, u32 round) {
     const u32 owner = round % C.splits;
     if constexpr (C.splits > 1) {
@@ -50,7 +50,7 @@ class Exchange {
     }
   }
 
-  // Before a barrier.
+  // Adds up what arrived. The totals may be read after the block's next barrier.
   LATHE_INLINE static void receive(const Place<C>& place, u32 round) {
     const bool owns = round % C.splits == place.split;
     if constexpr (C.splits == 1) ptx::sync_block();  // the inbox is written
@@ -81,7 +81,7 @@ class Exchange {
     return reinterpret_cast<u64*>(shared_words(C.barriers_at())) + round % 2;
   }
 
-  // The first split's word.
+  // Where the first split's word for this item arrives. The other splits' follow at stride().
   LATHE_INLINE static Word* inbox(u32 round, u32 item) {
     const u32 part = item < kUrgent ? round % 2 : 2;
     return shared_words(C.inbox_at()) + part * C.splits * kUrgent + item -

@@ -38,7 +38,7 @@ class Sums {
     rho_ = ptx::rsqrt(ptx::fma(squares, 1.0F / (S.streams * S.hidden), p.rms_eps));
   }
 
-  // Of two streams, for a <= b.
+  // The dot product of streams a and b, for a <= b.
   LATHE_INLINE float product(int a, int b) const {
     return at(2 * (a < 2 ? b : S.streams + b - 2) + a % 2);
   }
@@ -106,7 +106,8 @@ class Collapser {
     return squares;
   }
 
-  // Over the whole token. One that does not cancel keeps its bits, whatever its neighbours do.
+  // Takes the sum of u's squares over the whole token. A token that does not cancel ignores it, so
+  // its bits do not depend on its neighbours.
   LATHE_INLINE void use_own_squares(float squares) {
     if (cancels_) factor_ = factor_for(squares);
   }

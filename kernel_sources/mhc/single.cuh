@@ -24,7 +24,7 @@ LATHE_INLINE void store_owned_gates(const Worker<C>& worker, u32 round, const Af
                        token);
 }
 
-// After a barrier that follows the round's totals.
+// The block must have passed a barrier since the round's totals were written.
 template <ProjectConfig C>
 LATHE_INLINE void finish_round(const Worker<C>& worker, u32 round, const Streams<C.shape>& streams,
                                const Affine& affine, const Word& weight, const Params& p) {

@@ -35,6 +35,12 @@ struct Argument {
   // An input and an output with the same number here, other than 0, may be the very same view.
   int in_place_group = 0;
 
+  template <class T>
+  constexpr Argument with(T Argument::*part, T value) const {
+    Argument argument = *this;
+    argument.*part = value;
+    return argument;
+  }
   constexpr Argument required() const { return with(&Argument::is_required, true); }
   constexpr Argument zero_for_default() const { return with(&Argument::zero_means_default, true); }
   constexpr Argument in_place(int group) const { return with(&Argument::in_place_group, group); }
@@ -49,14 +55,6 @@ struct Argument {
     if (role == Role::real) return member.type == Member::Type::real;
     const bool is_pointer = role == Role::config || role == Role::workspace;
     return member.type == (is_pointer ? Member::Type::pointer : Member::Type::integer);
-  }
-
- private:
-  template <class T>
-  constexpr Argument with(T Argument::*part, T value) const {
-    Argument argument = *this;
-    argument.*part = value;
-    return argument;
   }
 };
 
@@ -85,5 +83,5 @@ constexpr Argument reserved(Member member) { return {member, Role::reserved}; }
 }  // namespace arguments
 }  // namespace lathe::ops
 
-// Of everything after struct_size.
+// A table of all of an argument struct's members after struct_size.
 #define LATHE_ARGUMENTS(Args, ...) LATHE_TABLE(Args, sizeof(size_t), __VA_ARGS__)

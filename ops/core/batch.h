@@ -24,7 +24,7 @@ struct BatchProblem {
   void settle();
   std::int64_t all_tokens() const { return rows * tokens; }
 
-  // As with cu_seqlens.
+  // This batch with its sequences packed, as a call with cu_seqlens has them.
   BatchProblem packed(std::int64_t sequence_count, std::int64_t token_count) const {
     return {sequence_count, 0, 1, token_count, aligned};
   }
@@ -98,7 +98,7 @@ class Batch {
   // The states have this shape after their first axis. Returns their dtype, or none.
   DType take_sequences(Sequences& all, Shape shape, const char* reason);
 
-  // It moves in vectors along its last axis.
+  // Notes a tensor that kernels move in vectors along its last axis.
   void needs_alignment(const Tensor& tensor);
 
   const StateTensors& states() const { return states_; }

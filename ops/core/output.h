@@ -26,7 +26,7 @@ class Output {
     return *this;
   }
 
-  // Of the op's argument with this index.
+  // The dtype and shape that the op's argument with this index must have.
   static lathe_output describe(const Op& op, const void* args, int index);
 
  private:

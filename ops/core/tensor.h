@@ -45,7 +45,7 @@ void require_rank(const Tensor& tensor, int least, int most, const char* axes);
 // The last `axes` axes must be dense and row-major.
 void require_contiguous(const Tensor& tensor, int axes);
 
-// Of the first `axes` axes. It saturates.
+// The product of the first `axes` extents. It saturates instead of overflowing.
 std::int64_t count_positions(const Tensor& tensor, int axes);
 
 // An absent tensor has none.

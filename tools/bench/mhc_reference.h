@@ -29,7 +29,7 @@ struct Boundary {
   Values comb;
 };
 
-// Not rounded.
+// The result is not rounded to the streams' dtype.
 Values reference_post(const Values& x, const Values& residual, const Values& post,
                       const Values& comb);
 

@@ -23,7 +23,7 @@ struct ManifestEntry {
   const char* forced() const { return config.empty() ? nullptr : config.c_str(); }
 };
 
-// With the lists multiplied out.
+// What a manifest asks for, with its lists multiplied out.
 struct Manifest {
   std::vector<ManifestEntry> entries;
   std::vector<jit::UserTemplate> templates;

@@ -9,16 +9,16 @@ namespace lathe::delta {
 
 template <PrefillConfig C>
 struct Barriers {
-  u64 free[2];      // by turn; all arrive, and the helpers hand each other their work there
-  u64 ready[2];     // by turn; the helpers arrive
+  u64 free[2];      // all groups arrive when done with a stage; even and odd chunks alternate
+  u64 ready[2];     // the helpers arrive once they have prepared a stage
   u64 first;        // the fetching helper arrives once the first chunk is there
-  u64 loads[4][2];  // by group, for the copy engine
+  u64 loads[4][2];  // two for each group, on which the copy engine counts its bytes
 
   LATHE_INLINE static Barriers& get() {
     return *reinterpret_cast<Barriers*>(ptx::shared_memory() + C.barriers_offset());
   }
 
-  // It ends with the block's barrier.
+  // The whole block calls this, and waits in it until the barriers can be used.
   LATHE_INLINE static void init() {
     static_assert(sizeof(Barriers) == C.kBarriers * sizeof(u64));
     const u32 i = ptx::thread_index();
@@ -34,7 +34,7 @@ struct Barriers {
 
 LATHE_INLINE void sync_group(u32 group) { ptx::sync_on(1 + group, kGroupThreads); }
 
-// The same barrier. Returns whether any thread of the group votes yes.
+// Waits like sync_group, and returns whether any thread of the group votes yes.
 LATHE_INLINE bool any_in_group(u32 group, bool vote) {
   // The ballot shows the compiler that all lanes branch alike, which spares it many registers.
   return ptx::ballot(ptx::any_on(1 + group, kGroupThreads, vote)) != 0;

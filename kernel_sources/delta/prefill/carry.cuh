@@ -41,7 +41,7 @@ class Carrier {
       outputs_of<C>(p_, work.head, panel_of(work)).store(chunk, [](int /*i*/) { return Word{}; });
   }
 
-  // The barriers count on every group.
+  // A group with no rows in this segment must still arrive at each chunk's barrier.
   LATHE_INLINE void rest(const Work<C>& work) {
 #pragma unroll 1
     for (int left = work.segment.length; left > 0; left -= kChunk) {
@@ -49,7 +49,7 @@ class Carrier {
       stage_.mark_free();
       stage_ = stage_.template after<1>();
     }
-    // The next V may go where the last state passed through.
+    // The next V may be fetched into the panel that the last state was stored from.
     sync_group(group_);
   }
 
@@ -170,13 +170,14 @@ class Carrier {
   // The buffer that had the last chunk's V and O. With only one, it is also the next chunk's.
   LATHE_INLINE Panel spare() const { return stage_.template after<1>().values(group_); }
 
-  // What states pass through. To share a panel with the copy engine would take a fence each time.
+  // The panel through which states are loaded and stored. Beside the copy engine it is one of its
+  // own, since sharing one would take a fence each time.
   LATHE_INLINE Panel passage() const {
     if (!C.moves_boxes()) return spare();
     return {C.passages_offset() + group_ * kPanelBytes / 2};
   }
 
-  // By hand, a thread fetches into the very words that it last stored from.
+  // Without the copy engine this needs no barrier: a thread overwrites only words that it stored.
   LATHE_INLINE void fetch_values(Panel to, const Chunk& chunk, u32 panel) {
     const Columns columns = values_of<C>(p_, chunk.head(), panel);
     if (boxes_.takes(chunk)) {

@@ -81,7 +81,7 @@ class ExactRows {
     });
   }
 
-  // Of both rows.
+  // The products of the lane's two rows with a vector.
   LATHE_INLINE void dot(const typename Token::Four* vector, float (&results)[2]) const {
     float sums[2][2] = {};
 #pragma unroll
@@ -123,7 +123,7 @@ class ExactRows {
 
   const RuleParams& p_;
   DecodeBlock<kLayout> block_;
-  // Hidden, or what is worked out from it would take registers all through the chunks.
+  // Hidden from the compiler, which would keep addresses made from it in registers for every chunk.
   u32 thread_ = ptx::hidden(ptx::thread_index()) % kGroupThreads;
   float state_[2][kPieces][4] = {};
 };

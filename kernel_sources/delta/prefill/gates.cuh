@@ -66,7 +66,7 @@ class ChunkGates {
     return static_cast<float>(ptx::count_ones(ptx::ballot(vote)));
   }
 
-  // By a mask: a condition would become a branch around the work before it.
+  // Zeroes the tokens past the end with a mask. A condition would compile to a slower branch.
   LATHE_INLINE void clear_missing(float (&values)[2]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i)

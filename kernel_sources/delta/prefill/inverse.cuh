@@ -122,7 +122,7 @@ LATHE_INLINE void substitute_rows(Panel lower, const Tile& diagonal, Tile (&left
   }
 }
 
-// The first warps have least to do here.
+// The second step: warp w finds its w tiles left of the diagonal, so the first warps end early.
 template <bool kSm90>
 LATHE_INLINE void substitute(Panel lower, GroupPlace place, const Tile& diagonal) {
   const int warp = place.warp;

@@ -20,7 +20,7 @@ class Loader {
     fetch_gates();
   }
 
-  // Those of the next chunk. A fence would wait for them, so this comes after the last one.
+  // Starts loading the next chunk's gates. Call it after a round's last fence, which would wait.
   LATHE_INLINE void fetch_gates() {
     if (C.prepared == 0) gates_.fetch(newest_);
   }
@@ -52,7 +52,7 @@ class Loader {
       stage.vectors().exists = newest_.left > 0;
   }
 
-  // Whether there was a chunk to fetch, this many times before the last.
+  // Whether a fetch found a chunk: 0 is the latest fetch, 1 the one before, and so on.
   LATHE_INLINE bool fetched(int earlier) const { return (existing_ >> earlier & 1) != 0; }
 
   // Works out its gates, which is all that takes time here, and only for the first two warps.

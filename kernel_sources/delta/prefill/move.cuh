@@ -117,7 +117,7 @@ class BoxMover {
       ptx::load_box((to + i).start(), columns.map, corner(columns, chunk, i), barrier());
   }
 
-  // For the last batch.
+  // Waits for the batch that was started last.
   LATHE_INLINE void wait_for_loads() const {
     if constexpr (C.moves_boxes()) ptx::wait_for_phase(barrier(), batch_ / 2 % 2);
   }

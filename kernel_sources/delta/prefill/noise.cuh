@@ -72,7 +72,8 @@ class alignas(8) RoundingNoise {
       reject();
   }
 
-  // For the outputs so far, and a state of at least this energy: over kLanes lanes together.
+  // Whether the noise is small in the outputs so far, and in a state of at least this energy. The
+  // verdict is over kLanes lanes together.
   template <int kLanes>
   LATHE_INLINE bool is_small(float state_energy) const {
     const float state = sum_over_lanes<kLanes>(kMostCancellation * state_energy - terms_);
@@ -80,7 +81,7 @@ class alignas(8) RoundingNoise {
     return state >= 0 && outputs >= 0 && state + outputs < kMost;
   }
 
-  // For the rest of the segment.
+  // Marks the segment as too noisy, whatever follows.
   LATHE_INLINE void reject() { output_margin_ = not_a_number(); }
 
  private:

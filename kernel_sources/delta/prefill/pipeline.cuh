@@ -27,7 +27,7 @@ struct Work {
     return uniform(ptx::load(segments)) * C.blocks_per_segment();
   }
 
-  // Those of its fields that are needed for each chunk.
+  // Moves the fields that every chunk needs into uniform registers.
   LATHE_INLINE void make_uniform() {
     segment = {uniform(segment.sequence),  uniform(segment.first),  uniform(segment.length),
                uniform(segment.position),  segment.source,          uniform(segment.destination),
@@ -52,7 +52,7 @@ struct TokenVector {
     return reinterpret_cast<const float*>(pairs)[token];
   }
 
-  // For the column of a lane's sum i.
+  // The number of the token in whose column a lane's sum i lies.
   LATHE_INLINE float for_sum(int i) const {
     const Pair pair = pairs[i / 4 * 4 + lane_index() % 4];
     return pair.values[i % 2];
@@ -125,7 +125,7 @@ struct Stage {
     mark_free();
     ptx::wait_for_phase(Barriers<C>::get().free + turn(), round / C.stages);
   }
-  // Returns the first.
+  // Marks every stage as free, and returns the first stage.
   LATHE_INLINE static Stage free_all() {
     Stage().mark_free();
     if (C.stages > 1) Stage().template after<1>().mark_free();

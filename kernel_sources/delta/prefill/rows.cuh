@@ -58,7 +58,7 @@ LATHE_INLINE void round_tiles(Tile (&tiles)[kTiles], const Value& value) {
     pack_pair<T>(tiles[i / 8].quarters, i % 8, value(i), value(i + 1));
 }
 
-// By rows or by columns.
+// The factors may be one for each row or one for each column.
 template <class Factors>
 LATHE_INLINE void scale_sums(Sums& sums, const Factors& factors) {
 #pragma unroll
@@ -80,7 +80,7 @@ struct ScaledRows {
   LATHE_INLINE RowPair up() const { return {{power(exponents[0]), power(exponents[1])}}; }
   LATHE_INLINE RowPair down() const { return {{power(-exponents[0]), power(-exponents[1])}}; }
 
-  // In true units, of scaled values. It is estimated from one in kStep, which is 1 or 2.
+  // The unscaled sum of squares of scaled values, estimated from one in kStep, which is 1 or 2.
   template <int kStep, int kCount = 32, class Value>
   LATHE_INLINE float energy_of(const Value& value) const {
     const RowPair squares = squares_of<kStep, kCount>(value);
@@ -88,18 +88,18 @@ struct ScaledRows {
     return ptx::fma(squares.rows[0], weight(0), squares.rows[1] * weight(1));
   }
 
-  // Of the lane's first kCount elements.
+  // The energy of the lane's first kCount elements.
   template <int kCount = 32 * kPanels>
   LATHE_INLINE float energy() const {
     return energy_of<1, kCount>([&](int i) { return panels[i / 32].values[i % 32]; });
   }
 
-  // Of all the lane's elements, judged by its two in the first eight columns.
+  // Estimates the energy of all the lane's elements from its two in the first eight columns.
   LATHE_INLINE float rough_energy() const {
     return C.shape.key_dim / 8.0F * energy_of<2, 4>([&](int i) { return panels[0].values[i]; });
   }
 
-  // In true units, among the lane's own.
+  // The largest unscaled size in each row, among the lane's own elements.
   LATHE_INLINE RowPair largest() const {
     RowPair sizes{};
 #pragma unroll

@@ -83,7 +83,7 @@ class StateTransfer {
   LATHE_INLINE u32 byte(int round) const {
     return round * kPanelRowBytes + thread_ % 8 * kWordBytes;
   }
-  // In two parts, so that all of a lane's words share one address register.
+  // A word's address is this plus a constant, so all of a lane's words share one register.
   LATHE_INLINE u32 own_offset() const { return row(0) * kRowBytes + byte(0); }
   static constexpr int offset(int round, int i) {
     return 4 * i * kRowBytes + round * kPanelRowBytes;
@@ -106,7 +106,7 @@ class StateTransfer {
   }
 
   Panel scratch_;
-  // Hidden, or what is worked out from it would take registers all through the chunks.
+  // Hidden from the compiler, which would keep addresses made from it in registers for every chunk.
   u32 thread_ = ptx::hidden(ptx::thread_index()) % kGroupThreads;
 };
 
