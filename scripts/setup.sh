@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12, Ubuntu 24.04 or later. System packages need root or sudo;
-# Python packages go into .venv. With --dev, also what the tests and linters need.
+# Python packages go into .venv. With --dev, also what the library's tests need.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/wheels.sh
 
 packages=(g++ make cmake nlohmann-json3-dev libxxhash-dev)
 wheels=()
 if [ "${1:-}" = --dev ]; then
-  packages+=(catch2 ccache libboost-context-dev libdlpack-dev clang-tidy git pkg-config python3-dev)
-  wheels+=(-r tests/requirements.txt)
+  packages+=(catch2 ccache libboost-context-dev libdlpack-dev git pkg-config python3-dev python3-venv)
 fi
 if [ ! -e "${CUDA_HOME:-/usr/local/cuda}/include/nvrtc.h" ]; then
   # NVRTC must not be newer than the driver's CUDA.
@@ -34,21 +34,11 @@ if [ ${#missing[@]} -gt 0 ]; then
 fi
 
 if [ ${#wheels[@]} -gt 0 ]; then
-  [ -x .venv/bin/pip ] || python3 -m venv .venv
-  echo "Installing into .venv: ${wheels[*]}"
-  .venv/bin/pip install -q "${wheels[@]}"
+  install_wheels "${wheels[@]}"
 fi
 
-# Other releases that the tests try, each in a folder of its own.
-install_apart() {
-  [ -d ".venv/others/$1" ] && return
-  echo "Installing $2 apart"
-  .venv/bin/pip install -q --no-compile --no-warn-conflicts --target ".venv/others/$1" "$2"
-}
 if [ "${1:-}" = --dev ]; then
   install_apart nvrtc-12.4 'nvidia-cuda-nvrtc-cu12==12.4.*'
   install_apart nvrtc-12.9 'nvidia-cuda-nvrtc-cu12==12.9.*'
   install_apart nvrtc-13 'nvidia-cuda-nvrtc==13.*'
-  install_apart transformers-old transformers==5.12.1
-  install_apart transformers-newest transformers
 fi

@@ -4,11 +4,18 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/stage.sh
+source scripts/wheels.sh
 root=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 # With the same compiler and headers, the wheel takes the library's objects from this cache.
 export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$root/build/ccache
+
+install_python_tools() {
+  install_wheels -r tests/requirements.txt
+  install_apart transformers-old transformers==5.12.1
+  install_apart transformers-newest transformers
+}
 
 build() {
   cmake -S . -B build -DLATHE_TESTS=ON -DLATHE_WERROR=ON
@@ -51,7 +58,10 @@ test_other_transformers() {
 }
 
 stage "set-up" scripts/setup.sh --dev
+# pip keeps only one core busy.
+stage "Python's packages" install_python_tools &
 stage "build" build
+wait $!
 stage "tests of the library" test_library
 export LATHE_CACHE_DIR=$scratch/cache
 stage "wheel" build_wheel

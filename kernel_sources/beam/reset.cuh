@@ -44,6 +44,7 @@ LATHE_INLINE void reset(const ResetParams& p) {
   if (thread != 0) return;
   const auto number = [&](const Table& table, float absent) {
     const float value = read(table, absent, request);
+    // NOLINTNEXTLINE(misc-redundant-expression): it holds for finite values alone
     return ptx::bits_of(value - value == 0 ? value : absent);
   };
   const i64 most = slot.layout.max_length;

@@ -172,6 +172,9 @@ class RuleRun {
   std::optional<Array> workspace_;
 };
 
+constexpr delta::RuleShape kSmall{1, 1, 2, 32, 48, DType::bf16, DType::f32};
+constexpr delta::RuleShape kUsual{1, 1, 1, 128, 128, DType::bf16, DType::f32};
+
 RuleCase prefill(const delta::RuleShape& shape, const Sequencing& layout);
 
 // The configs for few sequences, for many, and for other cards.

@@ -13,9 +13,6 @@ using delta::RuleShape;
 
 namespace {
 
-constexpr RuleShape kSmall{1, 1, 2, 32, 48, DType::bf16, DType::f32};
-constexpr RuleShape kUsual{1, 1, 1, 128, 128, DType::bf16, DType::f32};
-
 void scale_rows(Array& array, int first, int end, double factor) {
   for (int row = first; row < end; ++row) {
     Values values = array.given(row);

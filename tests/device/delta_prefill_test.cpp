@@ -11,9 +11,6 @@ using delta::RuleShape;
 
 namespace {
 
-constexpr RuleShape kSmall{1, 1, 2, 32, 48, DType::bf16, DType::f32};
-constexpr RuleShape kUsual{1, 1, 1, 128, 128, DType::bf16, DType::f32};
-
 void set_lengths(RuleRun& run, const Values& starts) {
   for (std::size_t i = 0; i < starts.size(); ++i)
     run.sequences.cu_seqlens.array.set_row(static_cast<std::int64_t>(i), {starts[i]});

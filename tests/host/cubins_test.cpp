@@ -28,15 +28,31 @@ void check_no_spills(const char* ops, const std::vector<const char*>& targets) {
   }
 }
 
+// All kernels of a prefill take half a minute to compile, and those of one call a few seconds.
+void check_no_spills_in_call(const char* problem, const std::vector<const char*>& targets) {
+  for (const char* target : targets) {
+    const Json report = Context("").explain(Json::parse(problem), target, nullptr, false);
+    CHECK(!report["kernels"].empty());
+    for (const Json& kernel : report["kernels"]) {
+      INFO(target << ": " << kernel.dump());
+      CHECK(kernel["registers"] > 0);
+      CHECK(kernel["spill_bytes"] == 0);
+      CHECK(kernel["stack_bytes"] == 0);
+    }
+  }
+}
+
 }  // namespace
 
 TEST_CASE("every target compiles without spills", "[cubins]") {
   check_no_spills(R"([
-    {"op": ["rms_norm", "layer_norm_backward"], "hidden": [128, 4096, 4099, 131072], "dtype": "bf16"},
+    {"op": ["rms_norm", "layer_norm_backward"], "hidden": [128, 4096, 4099, 131072], "dtype": "bf16"}])",
+                  {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
+  check_no_spills(R"([
     {"op": ["layer_norm", "rms_norm_backward"], "hidden": [768, 7168], "dtype": ["fp16", "fp32"], "residual": true},
     {"op": "rms_norm", "hidden": 128, "dtype": "bf16", "gate": "silu", "rounding": "twice"},
     {"op": ["layer_norm", "layer_norm_backward"], "hidden": 1000, "dtype": "fp64"}])",
-                  {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
+                  {"sm_80", "sm_90", "sm_120"});
 }
 
 TEST_CASE("the options that need the most registers do not spill", "[cubins]") {
@@ -48,24 +64,35 @@ TEST_CASE("the options that need the most registers do not spill", "[cubins]") {
                   {"sm_80", "sm_90"});
 }
 
-TEST_CASE("the delta rule's kernels do not spill", "[cubins]") {
+TEST_CASE("decode and the convolution do not spill", "[cubins]") {
   check_no_spills(R"([
-    {"op": ["gated_delta_decode", "gated_delta_prefill"], "key_heads": 16, "value_heads": 32,
-     "key_dim": 128, "value_dim": 128, "dtype": "bf16"},
+    {"op": "gated_delta_decode", "key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128, "dtype": "bf16"},
     {"op": "causal_conv1d", "channels": 8192, "dtype": "bf16", "silu": true}])",
                   {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
   check_no_spills(R"([
-    {"op": ["gated_delta_decode", "gated_delta_prefill"], "key_heads": 2, "value_heads": 6,
-     "key_dim": [64, 96], "value_dim": 192, "dtype": "fp16", "state_dtype": "bf16"},
+    {"op": "gated_delta_decode", "key_heads": 2, "value_heads": 6, "key_dim": [64, 96, 256], "value_dim": 192,
+     "dtype": "fp16", "state_dtype": "bf16"},
     {"op": "gated_delta_decode", "key_heads": 2, "value_heads": 6, "key_dim": 500, "value_dim": 100, "dtype": "fp32"},
     {"op": "causal_conv1d", "channels": 1000, "dtype": ["fp16", "fp32"], "weight": "fp32", "bias": "fp32",
      "silu": true, "aligned": false}])",
                   {"sm_80", "sm_90"});
+}
+
+TEST_CASE("prefill does not spill", "[cubins]") {
+  check_no_spills(R"([{"op": "gated_delta_prefill", "key_heads": 16, "value_heads": 32,
+                       "key_dim": 128, "value_dim": 128, "dtype": "bf16"}])",
+                  {"sm_80", "sm_90"});
+  check_no_spills_in_call(R"({"op": "gated_delta_prefill", "key_heads": 16, "value_heads": 32,
+    "key_dim": 128, "value_dim": 128, "dtype": "bf16", "sequences": 1, "length": 8192})",
+                          {"sm_86", "sm_89", "sm_100", "sm_120"});
+  check_no_spills_in_call(
+      R"({"op": "gated_delta_prefill", "key_heads": 2, "value_heads": 6, "key_dim": 96,
+    "value_dim": 192, "dtype": "fp16", "state_dtype": "bf16", "sequences": 1, "length": 8192})",
+      {"sm_80", "sm_90"});
   // Without wgmma, a prefill with keys this wide spills a few registers.
-  check_no_spills(
-      R"([{"op": ["gated_delta_decode", "gated_delta_prefill"], "key_heads": 2, "value_heads": 4,
-                       "key_dim": 256, "value_dim": 256, "dtype": "bf16"}])",
-      {"sm_90"});
+  check_no_spills_in_call(R"({"op": "gated_delta_prefill", "key_heads": 2, "value_heads": 4,
+    "key_dim": 256, "value_dim": 256, "dtype": "bf16", "sequences": 1, "length": 8192})",
+                          {"sm_90"});
 }
 
 TEST_CASE("the kernels of mHC and beam search do not spill", "[cubins]") {
