@@ -121,6 +121,7 @@ int warmup(const Options& options) {
   }
   const std::vector<lathe_manifest>& manifests = given.all;
   std::vector<const char*> targets;
+  targets.reserve(options.targets.size());
   for (const std::string& target : options.targets) targets.push_back(target.c_str());
   const lathe_warmup_args args{sizeof(args),
                                manifests.data(),

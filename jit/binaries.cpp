@@ -50,7 +50,7 @@ Binary Binaries::bake(const Source& source, int driver_major) {
   try {
     installed = nvrtc(driver_major, *source.architecture).version;
   } catch (const Error&) {
-    // On a miss, compile_and_store reports it.
+    installed.reset();  // on a miss, compile_and_store reports it
   }
   const auto suits = [&](cache::CompilerVersion by) {
     return installed ? by == *installed : loads_on(by, driver_major);

@@ -88,9 +88,10 @@ TEST_CASE("emulator: deadlocks and broken protocols are faults", "[emulator]") {
   const std::string meet = "cluster_arrive(); cluster_wait();";
   const Geometry pair{2, 1, 2, 16};
   CHECK_CONTAINS(fault_of(start + send, pair), "before its init");
-  CHECK_CONTAINS(fault_of(start + meet + "if (b == 0) " + send, pair), "finished block");
+  CHECK_CONTAINS(fault_of(concat(start, meet, "if (b == 0) ", send), pair), "finished block");
   CHECK_CONTAINS(
-      fault_of(start + meet + send + "expect_bytes(barrier, 8); wait_for_phase(barrier, 0);", pair),
+      fault_of(concat(start, meet, send, "expect_bytes(barrier, 8); wait_for_phase(barrier, 0);"),
+               pair),
       "deadlock at wait_for_phase");
   const std::string sent = start + meet + send + "expect_bytes(barrier, 4);";
   CHECK_CONTAINS(fault_of(sent + "wait_for_phase(barrier, 0);", pair), "needs wait_for_messages");

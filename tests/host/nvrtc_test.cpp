@@ -147,7 +147,7 @@ TEST_CASE("a thread with a small stack can compile", "[nvrtc]") {
 
 TEST_CASE("a child forked during another thread's compile can compile", "[nvrtc]") {
   std::atomic<bool> done = false;
-  auto busy = std::async(std::launch::async, [&] {
+  [[maybe_unused]] const auto busy = std::async(std::launch::async, [&] {
     while (!done) compile();
   });
   for (int trial = 0; trial < 8; ++trial) {

@@ -84,7 +84,8 @@ TEST_CASE("every shipped entry serves both ends of its range, on sm_90 alone", "
       Json problem = entry["problem"];
       problem["rows"] = rows;
       const ops::Decision decision = decide(tunings, problem);
-      CHECK(ops::config_text(tools::problem_of(problem).op(), decision.config) == entry["config"]);
+      CHECK(ops::config_text(tools::problem_of(problem).op(), decision.config) ==
+            entry["config"].get<std::string>());
       CHECK(!decision.has_fallback());
       CHECK(decide(tunings, problem, "sm_100").origin == ops::Origin::rule);
     }

@@ -40,7 +40,8 @@ bool choose_backend() {
     return false;
   }
   std::cout << "Running on " << (emulated() ? "the CPU: " : "a GPU: ")
-            << jit::devices().front().name << std::endl;
+            << jit::devices().front().name << "\n"
+            << std::flush;
   return true;
 }
 

@@ -71,9 +71,8 @@ BenchData::BenchData(const Workload& workload, std::size_t most_sets)
 }
 
 std::vector<void*> BenchData::buffers(int set) const {
-  std::vector<void*> pointers;
-  for (std::size_t i = 0; i < patterns_.size(); ++i)
-    pointers.push_back(set_memory(set) + offsets_[i]);
+  std::vector<void*> pointers(patterns_.size());
+  for (std::size_t i = 0; i < pointers.size(); ++i) pointers[i] = set_memory(set) + offsets_[i];
   return pointers;
 }
 
