@@ -84,7 +84,7 @@ TEST_CASE("the application's handlers are in place for most of the first compile
     if (now.sa_handler != mine) last_without = so_far;
   }
   compiling.get();
-  CHECK(2 * (last_without - at_start) < used() - at_start);
+  CHECK(4 * (last_without - at_start) < used() - at_start);
 }
 
 TEST_CASE("a template cannot include a file from the disk", "[nvrtc]") {
