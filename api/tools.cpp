@@ -37,6 +37,11 @@ lathe_status lathe_warmup(lathe_context* context, const lathe_warmup_args* args,
                    [&] { return tools::warm_up(context_of(context), checked(args, "args")); });
 }
 
+lathe_status lathe_prepare(lathe_context* context, const lathe_prepare_args* args, char** report) {
+  return report_of("prepare", report,
+                   [&] { return tools::prepare(context_of(context), checked(args, "args")); });
+}
+
 lathe_status lathe_explain(lathe_context* context, const lathe_explain_args* args, char** report) {
   return report_of("explain", report,
                    [&] { return tools::explain(context_of(context), checked(args, "args")); });

@@ -71,8 +71,11 @@ class Manifests {
                                 text_or_null(options.state_dtype),
                                 options.tensor_parallel,
                                 options.beams,
-                                options.training};
+                                options.training,
+                                {text_or_null(options.rules), nullptr}};
     derived = call([&](char** text) { return lathe_model_manifest(&args, text); });
+    if (derived.contains("comment"))
+      std::fprintf(stderr, "%s\n", derived["comment"].get<std::string>().c_str());
     text_ = derived.dump();
     all.push_back({options.model->c_str(), text_.c_str()});
   }

@@ -25,6 +25,7 @@ struct Options {
   std::string action;
   std::vector<std::string> manifests;
   std::optional<std::string> model;
+  std::optional<std::string> rules;
   std::optional<std::string> dtype;
   std::optional<std::string> state_dtype;
   int tensor_parallel = 1;

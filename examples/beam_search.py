@@ -1,50 +1,28 @@
 """Decodes with a transformers model and lathe's beam search.
 
-python examples/beam_search.py distilbert/distilgpt2 "The history of the lathe"
+python examples/beam_search.py HuggingFaceTB/SmolLM2-135M-Instruct "The history of the lathe"
 """
 
 import sys
 from typing import Any
 
-import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import lathe
-
-
-@torch.no_grad()
-def generate(
-    model: Any, prompts: torch.Tensor, beams: int, length: int, **options: Any
-) -> lathe.Hypotheses:
-    """`prompts` is [requests, tokens], and `options` are those of `BeamSearch.reset`."""
-    requests = len(prompts)
-    search = lathe.BeamSearch(requests, beams, length, device=prompts.device, **options)
-    # The prompt runs once for each request, not for each beam.
-    output = model(prompts, use_cache=True)
-    step = search.step(output.logits[:, -1])
-    cache = output.past_key_values
-    cache.batch_repeat_interleave(beams)
-    first_rows = torch.arange(requests, device=prompts.device)[:, None] * beams
-    for position in range(1, length):
-        # Looking waits for the GPU, and steps after the end change nothing.
-        if position % 8 == 0 and step.done.all():
-            break
-        cache.reorder_cache((first_rows + step.parents).flatten())
-        logits = model(step.tokens.view(-1, 1), past_key_values=cache, use_cache=True).logits
-        step = search.step(logits.view(requests, beams, -1))
-    return search.finalize(results=beams)
+import lathe.transformers
 
 
-def main(name: str, prompt: str) -> None:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
+def main(name: str, prompt: str, device: str = "cuda") -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     model: Any = AutoModelForCausalLM.from_pretrained(name)
-    prompts = tokenizer(prompt, return_tensors="pt").input_ids.cuda()
-    found = generate(model.cuda(), prompts, 4, 32, end_ids=tokenizer.eos_token_id)
-    for tokens, length, score in zip(
-        found.tokens[0], found.lengths[0], found.scores[0], strict=True
-    ):
-        print(f"{score:.3f} {prompt + tokenizer.decode(tokens[:length])!r}")
+    found = model.to(device).generate(
+        **tokenizer(prompt, return_tensors="pt").to(device),
+        num_beams=4,
+        num_return_sequences=4,
+        max_new_tokens=16,
+        custom_generate=lathe.transformers.beam_search,
+    )
+    for text in tokenizer.batch_decode(found, skip_special_tokens=True):
+        print(repr(text))
 
 
 if __name__ == "__main__":

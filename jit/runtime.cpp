@@ -52,11 +52,14 @@ ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
                      std::max<unsigned>(kernel.shared_bytes, spreading), launch.params_offset);
 }
 
-unsigned Runtime::resident_clusters(const Kernel& kernel, const DeviceScope& scope) {
+Runtime::Slot& Runtime::slot_of(const Kernel& kernel, const DeviceScope& scope) {
   std::atomic<Slot*>& bucket = bucket_of(kernel);
   Slot* slot = find(bucket, kernel, scope);
-  return resident_clusters(*(slot != nullptr ? slot : load_missing(bucket, kernel, scope)),
-                           scope.device());
+  return *(slot != nullptr ? slot : load_missing(bucket, kernel, scope));
+}
+
+unsigned Runtime::resident_clusters(const Kernel& kernel, const DeviceScope& scope) {
+  return resident_clusters(slot_of(kernel, scope), scope.device());
 }
 
 unsigned Runtime::resident_clusters(Slot& slot, const Device& device) {

@@ -37,6 +37,9 @@ class Runtime {
   // An op readies all its launches before the first, so that a miss leaves its outputs alone.
   ReadyLaunch ready(const Launch& launch, const DeviceScope& scope);
 
+  // So that `ready` finds it in the table.
+  void load(const Kernel& kernel, const DeviceScope& scope) { slot_of(kernel, scope); }
+
   // How many of its clusters the GPU can run at once. Only the driver knows how the SMs are
   // grouped.
   unsigned resident_clusters(const Kernel& kernel, const DeviceScope& scope);
@@ -80,6 +83,7 @@ class Runtime {
                     const DeviceScope& scope);
   static unsigned resident_clusters(Slot& slot, const Device& device);
   std::atomic<Slot*>& bucket_of(const Kernel& kernel);
+  Slot& slot_of(const Kernel& kernel, const DeviceScope& scope);
   Slot* load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel, const DeviceScope& scope);
 
   std::uint64_t id_;

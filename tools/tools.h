@@ -9,6 +9,7 @@ namespace lathe::tools {
 
 Json list_ops();
 Json warm_up(ops::Context& context, const lathe_warmup_args& args);
+Json prepare(ops::Context& context, const lathe_prepare_args& args);
 Json explain(ops::Context& context, const lathe_explain_args& args);
 Json bench(ops::Context& context, const lathe_bench_args& args);
 Json tune(ops::Context& context, const lathe_tune_args& args);

@@ -1,3 +1,4 @@
+// Brings the kernels of manifests into the disk cache, or onto a GPU.
 #include <chrono>
 #include <set>
 
@@ -17,6 +18,10 @@ struct Job {
   jit::Kernel kernel;
   const jit::UserTemplate* custom;  // in its place
   const jit::Architecture* architecture;
+
+  jit::Source source() const {
+    return custom != nullptr ? custom->source(*architecture) : jit::render(kernel, *architecture);
+  }
 };
 
 // Each target comes once, in the order of the table of architectures.
@@ -57,9 +62,8 @@ std::vector<Job> list_jobs(const Manifest& manifest, const ops::Tunings& tunings
   return jobs;
 }
 
-Json run_job(jit::Binaries& binaries, const Job& job, int driver_major, bool only_checks) {
-  const jit::Source source = job.custom != nullptr ? job.custom->source(*job.architecture)
-                                                   : jit::render(job.kernel, *job.architecture);
+Json bake(jit::Binaries& binaries, const Job& job, int driver_major, bool only_checks) {
+  const jit::Source source = job.source();
   Json entry{{"op", source.op},
              {"name", source.name},
              {"key", source.key().hex()},
@@ -85,15 +89,57 @@ Json run_job(jit::Binaries& binaries, const Job& job, int driver_major, bool onl
   return entry;
 }
 
+std::size_t thread_count(std::int64_t jobs) {
+  if (jobs < 0 || jobs > kMaxJobs) reject("jobs must be from 0 to ", kMaxJobs, ", got ", jobs);
+  return jobs == 0 ? usable_cores() : jobs;
+}
+
+// The entries that run(job) gives, of those jobs that ran before the callback stopped the rest.
+template <class Args, class Run>
+std::vector<Json> run_jobs(const std::vector<Job>& jobs, const Args& args, const Run& run) {
+  std::vector<Json> entries(jobs.size());
+  std::mutex reporting;
+  std::int64_t done = 0;
+  std::atomic<bool> stopped = false;
+  run_in_parallel(jobs.size(), thread_count(args.jobs), [&](std::size_t i) {
+    if (stopped) return;
+    entries[i] = run(jobs[i]);
+    const std::scoped_lock lock(reporting);
+    if (args.progress == nullptr || stopped) return;
+    stopped = args.progress(args.progress_user, ++done, static_cast<std::int64_t>(jobs.size()),
+                            entries[i]["name"].get_ref<const std::string&>().c_str()) != 0;
+  });
+  std::erase_if(entries, [](const Json& entry) { return entry.is_null(); });
+  return entries;
+}
+
 }  // namespace
+
+Json prepare(ops::Context& context, const lathe_prepare_args& args) {
+  const Manifest manifest = read_manifests(args.manifests, args.manifest_count);
+  const jit::Device& device = jit::device_at(static_cast<int>(std::clamp<std::int64_t>(args.device, -1, INT32_MAX)));
+  const jit::Architecture& architecture = *device.target().architecture;
+  const std::vector<Job> jobs = list_jobs(manifest, context.tunings, {&architecture});
+  const std::vector<Json> entries = run_jobs(jobs, args, [&](const Job& job) {
+    const jit::DeviceScope scope(device);
+    const jit::Source source = job.source();
+    if (job.custom != nullptr) {
+      context.runtime.load(source, device, 0, 0);
+    } else {
+      context.runtime.load(job.kernel, scope);
+    }
+    return Json{{"op", source.op}, {"name", source.name}};
+  });
+  return {{"kernels", jobs.size()},
+          {"skipped", jobs.size() - entries.size()},
+          {"target", architecture.name},
+          {"entries", entries}};
+}
 
 Json warm_up(ops::Context& context, const lathe_warmup_args& args) {
   jit::Binaries& binaries = context.runtime.binaries();
   const auto start = std::chrono::steady_clock::now();
   if (args.targets == nullptr && args.target_count > 0) reject("targets is null");
-  if (args.jobs < 0 || args.jobs > kMaxJobs) {
-    reject("jobs must be from 0 to ", kMaxJobs, ", got ", args.jobs);
-  }
   const Manifest manifest = read_manifests(args.manifests, args.manifest_count);
   const std::optional<cache::Store>& store = binaries.settings().store;
   if (!store && args.check == 0)
@@ -102,19 +148,9 @@ Json warm_up(ops::Context& context, const lathe_warmup_args& args) {
   const int driver_major = args.target_count == 0 ? jit::driver().major() : jit::kAnyDriver;
   const std::vector<Job> jobs = list_jobs(manifest, context.tunings, targets);
 
-  std::vector<Json> entries(jobs.size());
-  std::mutex reporting;
-  std::int64_t done = 0;
-  std::atomic<bool> stopped = false;
-  run_in_parallel(jobs.size(), args.jobs == 0 ? usable_cores() : args.jobs, [&](std::size_t i) {
-    if (stopped) return;
-    entries[i] = run_job(binaries, jobs[i], driver_major, args.check != 0);
-    const std::scoped_lock lock(reporting);
-    if (args.progress == nullptr || stopped) return;
-    stopped = args.progress(args.progress_user, ++done, static_cast<std::int64_t>(jobs.size()),
-                            entries[i]["name"].get_ref<const std::string&>().c_str()) != 0;
+  const std::vector<Json> entries = run_jobs(jobs, args, [&](const Job& job) {
+    return bake(binaries, job, driver_major, args.check != 0);
   });
-  std::erase_if(entries, [](const Json& entry) { return entry.is_null(); });
 
   const auto count = [&](const char* status) {
     return std::count_if(entries.begin(), entries.end(),

@@ -40,17 +40,33 @@ typedef struct lathe_warmup_args {
 LATHE_API lathe_status lathe_warmup(lathe_context* context, const lathe_warmup_args* args,
                                     char** report);
 
+typedef struct lathe_prepare_args {
+  size_t struct_size;
+  const lathe_manifest* manifests;
+  size_t manifest_count;
+  int64_t device; /* the GPU's ordinal */
+  int64_t jobs;   /* parallel compiles; 0 means one for each core */
+  lathe_progress_callback progress;
+  void* progress_user;
+} lathe_prepare_args;
+
+/* Loads on a GPU every kernel that the manifests need at any token count, from the cache or the
+ * compiler. No later call then loads one, which would wait for whatever the GPU is running. */
+LATHE_API lathe_status lathe_prepare(lathe_context* context, const lathe_prepare_args* args,
+                                     char** report);
+
 typedef struct lathe_model_args {
   size_t struct_size;
   lathe_manifest config;   /* a Hugging Face config.json; a path may also be its folder */
-  const char* dtype;       /* such as "bf16"; NULL: the config's, else fp32 */
-  const char* state_dtype; /* of the delta rule; NULL: the config's, else fp32 */
+  const char* dtype;       /* such as "bf16"; NULL: the one that transformers would load */
+  const char* state_dtype; /* of the delta rule; NULL: fp32, and the config's */
   int32_t tensor_parallel; /* 0 means 1 */
   int32_t beams;           /* 0: no beam search */
   int64_t training;        /* nonzero: the norms' gradients too */
+  lathe_manifest rules;    /* optional: your own, which come before those that ship */
 } lathe_model_args;
 
-/* The manifest of everything that the model needs. */
+/* The manifest of everything that the model needs. Its "comment" says so if that was inferred. */
 LATHE_API lathe_status lathe_model_manifest(const lathe_model_args* args, char** manifest);
 
 typedef struct lathe_explain_args {

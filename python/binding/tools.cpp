@@ -42,28 +42,49 @@ int32_t check_for_interrupt(void* /*user*/, int64_t /*done*/, int64_t /*total*/,
   return interrupted;
 }
 
-PyObject* warmup(PyObject* const* values, Py_ssize_t count) {
-  require_count(count, 5);
+// From a tuple of paths and one of texts.
+std::vector<lathe_manifest> manifests_of(PyObject* const* values) {
   const std::vector<const char*> paths = texts_of(values[0]);
   const std::vector<const char*> texts = texts_of(values[1]);
-  const std::vector<const char*> targets = texts_of(values[2]);
   require_count(static_cast<Py_ssize_t>(texts.size()), paths.size());
   std::vector<lathe_manifest> manifests(paths.size());
   for (std::size_t i = 0; i < paths.size(); ++i) manifests[i] = {paths[i], texts[i]};
-  const lathe_warmup_args args{sizeof(args),        manifests.data(), manifests.size(),
-                               targets.data(),      targets.size(),   number_of(values[3]),
-                               check_for_interrupt, nullptr,          number_of(values[4])};
-  Reference report = own(
-      report_of([&](lathe_context* held, char** text) { return lathe_warmup(held, &args, text); }));
+  return manifests;
+}
+
+// Ctrl-C stops a tool by its callback, and leaves its exception behind.
+template <class Tool>
+PyObject* report_unless_interrupted(const Tool& tool) {
+  Reference report = own(report_of(tool));
   return PyErr_Occurred() == nullptr ? report.release() : nullptr;
 }
 
+PyObject* warmup(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 5);
+  const std::vector<lathe_manifest> manifests = manifests_of(values);
+  const std::vector<const char*> targets = texts_of(values[2]);
+  const lathe_warmup_args args{sizeof(args),        manifests.data(), manifests.size(),
+                               targets.data(),      targets.size(),   number_of(values[3]),
+                               check_for_interrupt, nullptr,          number_of(values[4])};
+  return report_unless_interrupted(
+      [&](lathe_context* held, char** text) { return lathe_warmup(held, &args, text); });
+}
+
+PyObject* prepare(PyObject* const* values, Py_ssize_t count) {
+  require_count(count, 4);
+  const std::vector<lathe_manifest> manifests = manifests_of(values);
+  const lathe_prepare_args args{sizeof(args), manifests.data(), manifests.size(),
+                                number_of(values[2]), number_of(values[3]), check_for_interrupt, nullptr};
+  return report_unless_interrupted(
+      [&](lathe_context* held, char** text) { return lathe_prepare(held, &args, text); });
+}
+
 PyObject* model_manifest(PyObject* const* values, Py_ssize_t count) {
-  require_count(count, 7);
+  require_count(count, 9);
   const lathe_model_args args{sizeof(args),         {text_of(values[0]), text_of(values[1])},
                               text_of(values[2]),   text_of(values[3]),
                               number_of(values[4]), number_of(values[5]),
-                              number_of(values[6])};
+                              number_of(values[6]), {text_of(values[7]), text_of(values[8])}};
   return report_of(
       [&](lathe_context* /*held*/, char** text) { return lathe_model_manifest(&args, text); });
 }
@@ -108,6 +129,7 @@ PyObject* command_line(PyObject* const* values, Py_ssize_t count) {
 
 PyMethodDef* tool_methods() {
   static std::array methods{method<warmup>("warmup"),
+ method<prepare>("prepare"),
                             method<model_manifest>("model_manifest"),
                             method<explain>("explain"),
                             method<bench>("bench"),

@@ -19,6 +19,7 @@ from lathe.tools import (
     doctor,
     explain,
     model_manifest,
+    prepare,
     warmup,
 )
 
@@ -46,6 +47,7 @@ __all__ = [
     "mhc_post",
     "mhc_pre",
     "model_manifest",
+    "prepare",
     "rms_norm",
     "rms_norm_backward",
     "warmup",

@@ -22,6 +22,9 @@ def warmup(
     check: bool,
     /,
 ) -> str: ...
+def prepare(
+    paths: tuple[bytes | None, ...], texts: tuple[str | None, ...], device: int, jobs: int, /
+) -> str: ...
 def model_manifest(
     path: bytes | None,
     text: str | None,
@@ -30,6 +33,8 @@ def model_manifest(
     tp: int,
     beams: int,
     training: bool,
+    rules_path: bytes | None,
+    rules_text: str | None,
     /,
 ) -> str: ...
 def explain(

@@ -22,10 +22,13 @@ class Gradient(NamedTuple):
 
     `compute(op, kept, cotangents, needed)` gives the gradients of the inputs named in `needed`.
     `kept` has those tensors and the call's options, and a cotangent may be None.
+
+    `compute_plainly` does the same with PyTorch's ops alone, which can be differentiated again.
     """
 
     keeps: Callable[[str, Arguments], list[str]]
     compute: Callable[[str, Arguments, Arguments, set[str]], Arguments]
+    compute_plainly: Callable[[str, Arguments, Arguments, set[str]], Arguments]
 
 
 def _arguments_of(op: dict[str, Any]) -> tuple[Argument, ...]:

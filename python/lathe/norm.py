@@ -196,4 +196,19 @@ def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str])
     return {"x": dx, "residual": dx, "weight": dweight, "bias": dbias, "gate": dgate}
 
 
-GRADIENTS["rms_norm"] = GRADIENTS["layer_norm"] = Gradient(_keeps, _gradient)
+def _plain_gradient(op: str, kept: Arguments, cotangents: Arguments, _: set[str]) -> Arguments:
+    import torch
+
+    from lathe._plain_norm import plain_norm
+
+    tensors = {name: kept[name] for name in ("weight", "bias", "gate") if kept[name] is not None}
+    tensors["x"] = x = kept["x" if "x" in kept else "residual_out"]
+    options = {name: kept[name] for name in ("eps", "axes", "weight_offset", "gate_mode")}
+    pull_back = torch.func.vjp(lambda given: plain_norm(op, **given, **options), tensors)[1]
+    dy, dtotal = cotangents["out"], cotangents["residual_out"]
+    gradients: Arguments = pull_back(torch.zeros_like(x) if dy is None else dy)[0]
+    dx = gradients["x"] if dtotal is None else gradients["x"] + dtotal
+    return gradients | {"x": dx, "residual": dx}
+
+
+GRADIENTS["rms_norm"] = GRADIENTS["layer_norm"] = Gradient(_keeps, _gradient, _plain_gradient)

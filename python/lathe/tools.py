@@ -10,6 +10,7 @@ from lathe.errors import ArgumentError, from_status
 
 Path = str | os.PathLike[str]
 Report = dict[str, Any]
+Manifest = Path | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 LogLevel = Literal["off", "error", "warning", "info", "debug"]
 
 _LOG_LEVELS = (None, "off", "error", "warning", "info", "debug")
@@ -71,8 +72,23 @@ def _manifest_text(manifest: Mapping[str, Any] | Sequence[Mapping[str, Any]]) ->
     return _manifest_text([manifest]) if "op" in manifest else _to_json(manifest)
 
 
+def _paths_and_texts(
+    manifests: Sequence[Manifest],
+) -> tuple[tuple[bytes | None, ...], tuple[str | None, ...]]:
+    return (
+        tuple(os.fsencode(m) if isinstance(m, str | os.PathLike) else None for m in manifests),
+        tuple(None if isinstance(m, str | os.PathLike) else _manifest_text(m) for m in manifests),
+    )
+
+
+def _path_and_text(document: Any) -> tuple[bytes | None, str | None]:
+    if isinstance(document, str | os.PathLike):
+        return os.fsencode(document), None
+    return None, _to_json(document.to_dict() if hasattr(document, "to_dict") else document)
+
+
 def warmup(
-    *manifests: Path | Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    *manifests: Manifest,
     targets: str | Iterable[str] = (),
     jobs: int = 0,
     check: bool = False,
@@ -83,12 +99,8 @@ def warmup(
     no GPU is needed. Raises if a kernel could not be compiled or stored. With `check`, it compiles
     nothing, and raises if a kernel is missing.
     """
-    paths = tuple(os.fsencode(m) if isinstance(m, str | os.PathLike) else None for m in manifests)
-    texts = tuple(
-        None if isinstance(m, str | os.PathLike) else _manifest_text(m) for m in manifests
-    )
     names = (targets,) if isinstance(targets, str) else tuple(targets)
-    report: Report = json.loads(_native.warmup(paths, texts, names, jobs, check))
+    report: Report = json.loads(_native.warmup(*_paths_and_texts(manifests), names, jobs, check))
     for entry in report["entries"]:
         if entry["status"] == "missing":
             count = f"{report['missing']} of {report['kernels']} kernels are missing"
@@ -99,6 +111,11 @@ def warmup(
     return report
 
 
+def prepare(*manifests: Manifest, device: int = 0, jobs: int = 0) -> Report:
+    """Loads on a GPU the kernels that `warmup` would compile, so that no later call loads one."""
+    return dict(json.loads(_native.prepare(*_paths_and_texts(manifests), device, jobs)))
+
+
 def model_manifest(
     config: Any,
     *,
@@ -107,15 +124,19 @@ def model_manifest(
     state_dtype: object = None,
     beams: int = 0,
     training: bool = False,
+    rules: Path | Mapping[str, Any] | None = None,
 ) -> Report:
-    """The manifest for a Hugging Face config: its path, a dict, or transformers' object."""
+    """The manifest for a Hugging Face config: its path, a dict, or transformers' object.
+
+    It has a "comment" if no rule names the model, and its ops were inferred.
+    """
     if tp == 0:
         raise ArgumentError("tp must not be 0")
-    is_path = isinstance(config, str | os.PathLike)
-    text = None if is_path else _to_json(config.to_dict() if hasattr(config, "to_dict") else config)
     first, second = (None if kind is None else _spell(kind) for kind in (dtype, state_dtype))
-    path = os.fsencode(config) if is_path else None
-    manifest = _native.model_manifest(path, text, first, second, tp, beams, training)
+    own_rules = (None, None) if rules is None else _path_and_text(rules)
+    manifest = _native.model_manifest(
+        *_path_and_text(config), first, second, tp, beams, training, *own_rules
+    )
     return dict(json.loads(manifest))
 
 

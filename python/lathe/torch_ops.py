@@ -130,29 +130,20 @@ def _save(op: str, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.save_for_backward(*((arguments | results)[key] for key in ctx.kept))
 
 
-class _LastDerivative(torch.autograd.Function):
-    """Ties a gradient to what it came from, so that a second derivative raises, and is not zero."""
-
-    @staticmethod
-    def forward(_ctx: Any, gradient: Tensor, *_sources: Any) -> Tensor:
-        return gradient.detach()
-
-    @staticmethod
-    def backward(*_: Any) -> None:
-        raise NotImplementedError("lathe's ops have no second derivative")
+def _is_batched(cotangent: Tensor | None) -> bool:
+    functorch = torch._C._functorch
+    checks = (functorch.is_legacy_batchedtensor, functorch.is_functorch_wrapped_tensor)
+    return cotangent is not None and any(check(cotangent) for check in checks)
 
 
 def _differentiate(op: str, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
     inputs = [argument.name for argument in _read_only(op)] + ["wanted"]
     needed = {name for name, needs in zip(inputs, ctx.needs_input_grad, strict=True) if needs}
-    kept = ctx.options | dict(zip(ctx.kept, saved, strict=True))
-    with torch.no_grad():
-        given = dict(zip(names(op, "output"), cotangents, strict=True))
-        gradients = GRADIENTS[op].compute(op, kept, given, needed)
-    if torch.is_grad_enabled():
-        tie = _LastDerivative.apply
-        gradients = {name: tie(gradients[name], *saved, *cotangents) for name in needed}  # type: ignore[no-untyped-call]
+    kept = ctx.options | dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+    # Autograd is on during a backward pass if that is to be differentiated too.
+    is_transformed = torch.is_grad_enabled() or any(map(_is_batched, cotangents))
+    compute = GRADIENTS[op].compute_plainly if is_transformed else GRADIENTS[op].compute
+    gradients = compute(op, kept, dict(zip(names(op, "output"), cotangents, strict=True)), needed)
     return tuple(gradients[name] if name in needed else None for name in inputs)
 
 

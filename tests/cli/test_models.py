@@ -1,6 +1,8 @@
 """`lathe warmup --model`."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -72,13 +74,106 @@ def test_each_kind_of_model_gets_its_norms(cli, config, expected):
     assert widths(manifest_of(cli, config)) == set(expected.split())
 
 
-def test_every_known_type_has_rules_that_work(cli):
-    message = manifest_of(cli, {"model_type": "mamba"}, code=2)
-    assert '{"version": 1, "ops"' in message and "config.json" in message
-    known = message.split("Known: ")[1].split(". ")[0].split(", ")
+def test_every_shipped_rule_works(cli):
+    text = (Path(__file__).parents[2] / "config/models.json").read_text()
+    known = set(json.loads(re.sub("//.*", "", text))["models"]) - {"any"}
     assert len(known) > 15
     for model_type in known:
         assert manifest_of(cli, {"model_type": model_type}, "--dtype", "fp16", "--training")
+
+
+@pytest.mark.parametrize(
+    ("config", "expected", "is_inferred"),
+    [
+        ({"model_type": "chat", "llm_config": {"model_type": "qwen3"}}, "4096 128", False),
+        ({"model_type": "k2", "architectures": ["DeepseekV3ForCausalLM"]}, "7168 1536 512", False),
+        ({"model_type": "new", "d_model": 640}, "640 640O 640L", True),
+        (
+            {
+                "model_type": "new_vl",
+                "text_config": {"hidden_size": 512, "num_attention_heads": 8, "rms_norm_eps": 1e-6},
+                "vision_config": {"hidden_size": 96},
+            },
+            "512 512O 64 64O 96 96L",
+            True,
+        ),
+        (
+            QWEN | {"model_type": "new", "linear_value_head_dim": 64, "rms_norm_eps": 1e-6},
+            "2048 2048O 256 256O 64G",
+            True,
+        ),
+        # mHC has no kernel for so many streams, and this head_dim is no single size.
+        ({"model_type": "new", "n_embd": 64, "hc_mult": 9, "head_dim": [8]}, "64 64O 64L", True),
+    ],
+    ids=range(6),
+)
+def test_other_models_are_known_by_their_parts_or_keys(cli, config, expected, is_inferred):
+    assert widths(manifest_of(cli, config)) == set(expected.split())
+    result = cli.run("warmup", "--model", cli.folder, "--print-manifest")
+    assert ("inferred" in result.stderr) == ("comment" in json.loads(result.stdout)) == is_inferred
+
+
+def test_a_sigmoid_gate_is_baked(cli):
+    entries = manifest_of(cli, QWEN | {"output_gate_type": "sigmoid"})
+    assert [entry["gate"] for entry in entries if "gate" in entry] == [["silu", "sigmoid"]]
+
+
+def test_the_dtype_is_the_one_that_transformers_would_load(cli):
+    def dtype_of(code=0, **keys):
+        entries = manifest_of(cli, {"model_type": "llama", **keys}, code=code)
+        return entries if code else entries[0]["dtype"]
+
+    assert dtype_of(dtype="auto") == "fp32"
+    assert dtype_of(dtype="float16", text_config={"dtype": "bfloat16"}) == "fp16"
+    assert dtype_of(quantization_config={}) == "bf16"
+    header = json.dumps({"a": {"dtype": "F8_E4M3"}, "b": {"dtype": "F16"}}).encode()
+    weights = cli.folder / "model-00001-of-00002.safetensors"
+    weights.write_bytes(len(header).to_bytes(8, "little") + header)
+    assert (dtype_of(torch_dtype="auto"), dtype_of(dtype="bfloat16")) == ("fp16", "bf16")
+    weights.write_text("version https://git-lfs.github.com/spec/v1")
+    assert "no whole safetensors file" in dtype_of(code=2)
+
+
+RULES = {
+    "version": 1,
+    "parts": {"wide": [{"op": "layer_norm", "hidden": "=inner | 4 * width"}]},
+    "models": {"mine": {"parts": ["rms", "wide"], "defaults": {"hidden_size": "=width"}}},
+}
+
+
+def with_rules(cli, rules, code=0):
+    (cli.folder / "rules.json").write_text(json.dumps(rules))
+    config = {"model_type": "mine", "width": 96}
+    return manifest_of(cli, config, "--rules", "rules.json", code=code)
+
+
+def test_a_users_rules_come_first_and_may_use_shipped_parts(cli):
+    assert widths(with_rules(cli, RULES)) == {"96", "384L"}
+    assert widths(with_rules(cli, RULES | {"parts": {"rms": [], **RULES["parts"]}})) == {"384L"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "version"),
+        ({"parts": []}, '"parts" must be an object'),
+        ({"parts": {"wide": [3]}}, "parts.wide: it must be a list of entries"),
+        ({"parts": {"wid": []}}, '"wid"'),
+        ({"parts": {"wide": [{"op": "rms_norm", "hidden": "=width - 1"}]}}, "is no formula"),
+        ({"parts": {"wide": [{"op": "rms_norm", "hidden": "="}]}}, "is no formula"),
+        ({"parts": {"wide": [{"op": "rms_norm", "hidden": "=width / 0"}]}}, "from 1 to"),
+        ({"parts": {"wide": [{"op": "rms_norm", "hiden": "=width"}]}}, '"hidden"'),
+        ({"models": {"mine": []}}, 'must be an object with "parts"'),
+        ({"models": {"mine": {"parts": []}}}, "give it no op"),
+        (
+            {"models": {"mine": {"parts": ["rms"], "defaults": {"hidden_size": "=hidden_size"}}}},
+            "depends on itself",
+        ),
+    ],
+    ids=range(11),
+)
+def test_bad_rules_are_refused_with_their_cause(cli, change, message):
+    assert message in with_rules(cli, RULES | change, code=2)
 
 
 def test_the_engines_choices(cli):
@@ -88,7 +183,7 @@ def test_the_engines_choices(cli):
     by_op = {str(entry["op"]): entry for entry in entries}
     rule = by_op[str(["gated_delta_decode", "gated_delta_prefill"])]
     assert (rule["key_heads"], rule["value_heads"], rule["state_dtype"], rule["dtype"]) == (
-        4,
+        [4, 8],
         8,
         "bf16",
         "fp16",
@@ -129,10 +224,11 @@ def test_a_config_as_people_save_it_gives_the_clean_result(cli, content):
         (QWEN | {"torch_dtype": "float8_e4m3fn"}, [], '"dtype" must be one of'),
         ({"model_type": "bert"}, ["--beams", 2], "does not decode"),
         ({"version": 1, "ops": []}, [], 'no "model_type"'),
+        ({"model_type": "new"}, [], "no key for its width"),
         (b"[" * 100000, [], "nests deeper than 32"),
         (b" " * (9 << 20), [], "larger than 8 MiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_config_is_refused_with_its_cause(cli, config, words, message):
     assert message in manifest_of(cli, config, *words, code=2)

@@ -10,8 +10,6 @@ import lathe
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from examples.beam_search import generate  # noqa: E402
-
 VOCABULARY = 97
 
 
@@ -129,16 +127,6 @@ def test_a_pretrained_models_logits(device):
     except OSError as error:
         pytest.skip(f"distilgpt2 is not at hand: {error}")
     replay(theirs, device)
-
-
-def test_the_example_decodes_as_transformers_does(device, small_model):
-    prompts = torch.randint(VOCABULARY, (2, 5))
-    theirs = record(small_model, prompts, 4, 18, [3, 5])
-    try:
-        found = generate(small_model.to(device), prompts.to(device), 4, 18, end_ids=[3, 5])
-    finally:
-        small_model.cpu()
-    assert_same(found, theirs)
 
 
 def test_slots_options_and_the_indirection_table(device):

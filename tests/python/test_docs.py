@@ -81,6 +81,13 @@ def test_a_python_example_runs(example, device, on_a_build_host, capsys):
         exec(example, {"model": build("llama", "cpu", small=True)})
         assert "rms_norm" in capsys.readouterr().out
         return
+    if "custom_generate" in example:
+        from bench.models import build
+
+        names = {"model": build("llama", device, small=True), "prompts": torch.ones(1, 3).long()}
+        exec(f"import lathe.transformers\nprompts = prompts.to(model.device)\n{example}", names)
+        assert names["tokens"].shape[1] > 3
+        return
     names = delta_inputs(device) if "delta" in example else draw(3, 136, torch.bfloat16, device)
     if "rms_norm" in example:
         names |= {"residual": names["x"].clone(), "bias": names["weight"].clone()}

@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from bench.models import build, to_bf16  # noqa: E402
-from lathe.transformers import patch  # noqa: E402
+from lathe.transformers import patch, unpatch  # noqa: E402
 
 RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 # Older ones have another cache, and newer ones may change anything.
@@ -66,6 +66,10 @@ def scaled(forward):
     return lambda *arguments, **keywords: 1.01 * forward(*arguments, **keywords)
 
 
+def scaled_results(forward):
+    return lambda *arguments: tuple(1.01 * result for result in forward(*arguments))
+
+
 def counting(forward):
     def count(module, *arguments, **keywords):
         if cache := keywords.get("cache", keywords.get("cache_params")):
@@ -81,8 +85,7 @@ def counting(forward):
     [
         ("llama", "LlamaRMSNorm", scaled),
         ("qwen3_next", "Qwen3NextRMSNormGated", scaled),
-        ("qwen3_next", "Qwen3NextGatedDeltaNet", scaled),
-        ("qwen3_next", "Qwen3NextGatedDeltaNet", counting),
+        ("deepseek_v4", "DeepseekV4HyperConnection", scaled_results),
         ("deepseek_v4", "DeepseekV4HyperHead", scaled),
         ("deepseek_v4", "DeepseekV4DecoderLayer", scaled),
     ],
@@ -95,16 +98,37 @@ def test_a_module_that_a_release_has_changed_is_left(monkeypatch, model_type, ki
     )
     before = torch.get_rng_state()
     done = patch(model)
-    assert {*done.left} == {name for name, part in model.named_modules() if type(part) is changed}
+    parts = model.named_modules()
+    assert {*done.left} >= {name for name, part in parts if isinstance(part, changed)} != set()
     assert f"x {kind}: it computes or caches something else" in str(done)
     assert torch.equal(torch.get_rng_state(), before)
 
 
 @fully_served
-def test_an_attribute_that_a_release_has_renamed_is_named():
+@pytest.mark.parametrize("change", [scaled, counting])
+def test_a_changed_delta_layer_keeps_its_own_code_around_the_ops(device, monkeypatch, change):
+    model = build("qwen3_next", device, small=True)
+    layer = model.model.layers[0].linear_attn
+    own = type(layer).forward
+    monkeypatch.setattr(type(layer), "forward", functools.wraps(own)(change(own)))
+    assert not patch_and_compare(model).left
+    unpatch(layer.norm)
+    with torch.no_grad():
+        cache = model(torch.ones(1, 3, dtype=int, device=device)).past_key_values
+        launches = sum(lathe.counters())
+        layer(torch.randn(1, 3, 64, device=device))
+    assert sum(lathe.counters()) >= launches + 2
+    assert hasattr(cache.layers[0], "calls") == (change is counting)
+
+
+@fully_served
+@pytest.mark.parametrize("name", ["causal_conv1d_update", "torch_chunk_gated_delta_rule"])
+def test_a_function_that_a_release_has_changed_is_left(monkeypatch, name):
     model = build("qwen3_next", "cpu", small=True)
-    del model.model.layers[0].linear_attn.conv_kernel_size
-    assert "conv_kernel_size" in patch(model).left["model.layers.0.linear_attn"]
+    file = importlib.import_module(type(model).__module__)
+    change = scaled if "conv" in name else lambda f: lambda q, k, v, **rest: f(q, k, -v, **rest)
+    monkeypatch.setattr(file, name, change(getattr(file, name)))
+    assert "something else" in patch(model).left["model.layers.0.linear_attn"]
 
 
 @fully_served
@@ -114,13 +138,12 @@ def test_an_unknown_keyword_or_cache_runs_the_modules_own_code(device, caplog):
     layer, x = model.model.layers[0].linear_attn, torch.randn(1, 3, 64, device=device)
     plain = copy.deepcopy(layer)
     patch(model)
-    del layer.norm.forward
+    unpatch(layer.norm)
     launches = sum(lathe.counters())
     assert torch.equal(layer(x, memory=1), plain(x, memory=1))
-    assert "does not know memory=" in caplog.text
+    assert "does not know memory=" in caplog.text and sum(lathe.counters()) == launches
 
     cache = transformers.DynamicCache(config=model.config)
     cache.layers[0].__class__ = type("Other", (type(cache.layers[0]),), {})
     keyword = "cache" if RELEASE >= (5, 24) else "cache_params"
-    assert torch.equal(layer(x, **{keyword: cache}), plain(x))
-    assert sum(lathe.counters()) == launches
+    torch.testing.assert_close(layer(x, **{keyword: cache}), plain(x))

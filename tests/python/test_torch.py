@@ -83,11 +83,23 @@ def test_only_the_gradients_asked_for(device):
     assert torch.equal(weight.grad, torch.zeros_like(weight))
 
 
-def test_no_second_derivative(device):
-    (x,) = leaves(device, torch.float32, (2, 128))
-    (dx,) = torch.autograd.grad(lathe.rms_norm(x).square().sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        dx.sum().backward()
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
+@pytest.mark.parametrize("gate_mode", ["sigmoid", "silu_before"])
+def test_second_derivatives_and_batched_gradients(device, op, gate_mode):
+    inputs = leaves(device, torch.float64, (2, 6), 6, 6, (2, 6), (2, 6))
+
+    def norm(x, weight, bias, residual, gate):
+        options = {"gate": gate, "gate_mode": gate_mode, "weight_offset": True}
+        return getattr(lathe, op)(x, weight, bias=bias, residual=residual, **options)
+
+    outputs = norm(*inputs)
+    cotangents = [torch.randn_like(output) for output in outputs]
+    by_kernel = torch.autograd.grad(outputs, inputs, cotangents, retain_graph=True)
+    torch.testing.assert_close(
+        torch.autograd.grad(outputs, inputs, cotangents, create_graph=True), by_kernel
+    )
+    assert torch.autograd.gradcheck(norm, inputs, fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(norm, inputs, fast_mode=True)
 
 
 def test_rounding_twice_is_hugging_faces_order(device):

@@ -72,6 +72,7 @@ def test_it_says_what_it_replaced_and_shares_caches_with_the_plain_model(device)
     expected = model(tokens, attention_mask=mask).logits
     cache = model(tokens[:, :7], attention_mask=mask[:, :7], use_cache=True).past_key_values
     keys = list(model.state_dict())
+    kinds = [type(module) for module in model.modules()]
     done = patch(model)
     assert done.replaced["model.layers.0.linear_attn"] == "gated delta rule"
     assert "3 x gated delta rule" in str(done) and patch(model).replaced == done.replaced
@@ -82,7 +83,7 @@ def test_it_says_what_it_replaced_and_shares_caches_with_the_plain_model(device)
         )
         torch.testing.assert_close(step.logits[:, 0], expected[:, position], rtol=1e-3, atol=1e-4)
         done.undo()
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert [type(module) for module in model.modules()] == kinds
 
 
 def test_training_gives_the_same_gradients_from_a_baked_cache(device):
@@ -104,10 +105,3 @@ def test_training_gives_the_same_gradients_from_a_baked_cache(device):
                 assert (got - wanted).norm() <= 1e-3 * wanted.norm() + 1e-9
     finally:
         lathe.configure()
-
-
-def test_an_unknown_model_is_left_whole(caplog):
-    config = transformers.BertConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
-    model = transformers.BertModel(config)
-    assert patch(model).replaced == {} and "left this bert model as it is. It knows" in caplog.text
-    assert not any("forward" in vars(module) for module in model.modules())

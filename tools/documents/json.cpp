@@ -152,12 +152,15 @@ nlohmann::json parse_foreign_document(std::string_view bytes) {
   return parse<nlohmann::json>(bytes, [](int /*depth*/, const std::string* /*key*/) {});
 }
 
-// JSON has no comments, so people write keys such as "_note".
+bool is_comment(const std::string& key) {
+  return key.starts_with('_') || key == "comment" || key == "$schema";
+}
+
 void check_keys(const Json& object, const std::vector<std::string_view>& known) {
   if (!object.is_object()) reject("expected an object, got ", excerpt(object));
   for (auto item = object.begin(); item != object.end(); ++item) {
     const std::string& key = item.key();
-    if (key.starts_with('_') || key == "comment" || key == "$schema") continue;
+    if (is_comment(key)) continue;
     if (std::find(known.begin(), known.end(), key) == known.end())
       reject_unknown("key", key, known);
   }

@@ -41,6 +41,9 @@ void for_each_at(const Json& object, const char* key, const Visit& visit) {
     at_place(concat(key, "[", i, "]"), [&] { visit(object[key][i]); });
 }
 
+// JSON has no comments, so people write keys such as "_note".
+bool is_comment(const std::string& key);
+
 void check_keys(const Json& object, const std::vector<std::string_view>& known);
 
 // It comes before the keys, since a later version may have others.

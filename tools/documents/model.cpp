@@ -2,55 +2,70 @@
 #include <filesystem>
 
 #include "base/dtype.h"
+#include "base/text.h"
+#include "tools/documents/checkpoint.h"
 #include "tools/documents/fields.h"
 #include "tools/documents/manifest.h"
-#include "tools/documents/model_config.h"
+#include "tools/documents/model_rules.h"
 #include "tools/tools.h"
 
 namespace lathe::tools {
 
-// config/models.json, embedded at build time.
-std::span<const jit::Header> embedded_model_rules();
-
 namespace {
 
-const Json& rules() {
-  static const Json& parsed = *new Json(parse_document(embedded_model_rules().front().text));
-  return parsed;
-}
-
-// The language model of gemma3 calls itself gemma3_text.
-const Json& model_of(const ModelConfig& config) {
-  const Json& models = rules()["models"];
-  for (std::string type : config.types()) {
-    if (type.ends_with("_text")) type.resize(type.rfind('_'));
-    if (models.contains(type)) return models[type];
-  }
-  std::string known;
-  for (auto model = models.begin(); model != models.end(); ++model) append_item(known, model.key());
-  reject("there are no rules for the model_type ", excerpt(config.types().front()),
-         ". Known: ", known, ". For another, list its ops in a manifest such as ", kManifestExample,
-         ", or run it once with LATHE_RECORD=FILE");
-}
-
-void set_dtype(ModelConfig& config, const char* name, const char* given,
-               std::initializer_list<const char*> keys) {
-  Json value = given == nullptr ? Json() : Json(given);
-  for (const char* key : keys) value = value.is_null() ? config.find(key) : value;
+Json dtype_word(const char* name, const Json& value) {
   const Field field = fields::key(Member::of<DType>(name, 0), "").of(kReals);
-  config.set(name, field.word_for(parse_value(field, value.is_null() ? Json("fp32") : value)));
+  return field.word_for(parse_value(field, value));
 }
 
-void add_entry(const Json& rule, const ModelConfig& config, Json& entries) {
+// The one that transformers would load the model in. The folder may be empty.
+Json loaded_dtype(const ModelConfig& config, const std::filesystem::path& folder) {
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    const Json value = config.find(key);
+    if (!value.is_null() && value != "auto") return value;
+  }
+  if (const std::optional<std::string> stored = checkpoint_dtype(folder)) return *stored;
+  // What is not quantised in such a model is nearly always in bf16.
+  return config.find("quantization_config").is_null() ? "fp32" : "bf16";
+}
+
+void set_choices(ModelConfig& config, const lathe_model_args& args,
+                 const std::filesystem::path& folder) {
+  config.set("tp", larger(args.tensor_parallel, 1));
+  config.set("dtype", dtype_word("dtype", args.dtype == nullptr ? loaded_dtype(config, folder)
+                                                                : Json(args.dtype)));
+  const Json named = args.state_dtype == nullptr ? config.find("mamba_ssm_dtype") : Json(args.state_dtype);
+  const Json state = dtype_word("state_dtype", named.is_null() ? Json("fp32") : named);
+  // The engines follow the config, and transformers keeps its states in fp32.
+  const bool needs_both = args.state_dtype == nullptr && state != "fp32";
+  config.set("state_dtype", needs_both ? Json::array({state, "fp32"}) : state);
+  const Json gate = config.find("output_gate_type");
+  config.set("output_gate_type", gate == "sigmoid" ? gate : Json("silu"));
+}
+
+std::optional<Json> entry_of(const Json& rule, const ModelConfig& config) {
+  if (rule.contains("unless") && !config.find(folded(text_at(rule, "unless"))).is_null())
+    return std::nullopt;
+  const bool is_optional = rule.contains("optional") && rule["optional"] != false;
   Json entry;
   for (auto item = rule.begin(); item != rule.end(); ++item) {
-    if (item.key() == "optional") continue;
-    const std::optional<Json> value = config.evaluate(*item, rule.contains("optional"));
-    if (!value) return;
+    if (item.key() == "optional" || item.key() == "unless" || is_comment(item.key())) continue;
+    const std::optional<Json> value = config.evaluate(*item, is_optional);
+    if (!value) return std::nullopt;
     entry[item.key()] = *value;
   }
   entry.emplace("dtype", config.find("dtype"));
-  entries.push_back(entry);
+  return entry;
+}
+
+// A guess may be past an op's limits. A patched model then runs its own code there.
+bool is_servable(const Json& entry) {
+  try {
+    check_manifest(Json{{"version", kManifestVersion}, {"ops", Json::array({entry})}}.dump(), {});
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 // What autograd calls for a norm, with its parameters trained or frozen.
@@ -71,19 +86,35 @@ void add_gradients(Json entry, Json& entries) {
   entries.push_back(entry);
 }
 
-Json derive(const lathe_manifest& file, const lathe_model_args& args) {
-  ModelConfig config(file);
-  const Json& model = model_of(config);
-  config.add_defaults(model["defaults"]);
-  config.set("tp", larger(args.tensor_parallel, 1));
-  set_dtype(config, "dtype", args.dtype, {"dtype", "torch_dtype"});
-  set_dtype(config, "state_dtype", args.state_dtype, {"mamba_ssm_dtype"});
+Json with(Json object, const Json& members) {
+  object.update(members);
+  return object;
+}
 
+Json derive(const lathe_manifest& file, const ModelRules& rules, const lathe_model_args& args) {
+  ModelConfig config(file);
+  const ModelRules::Match match = rules.match(config);
+  const Json& model = match.model;
+  config.add_defaults(model.value("defaults", Json::object()));
+  const bool is_file = file.text == nullptr;
+  set_choices(config, args, is_file ? std::filesystem::absolute(file.path).parent_path() : "");
+
+  Json parts = model["parts"];
+  if (match.is_nested) parts.push_back("any_tower");
   Json entries = Json::array();
-  for (const Json& part : model["parts"]) {
-    for (const Json& rule : rules()["parts"][part.get<std::string>()])
-      add_entry(rule, config, entries);
+  for (const Json& part : parts) {
+    const std::string name = folded(part.get<std::string>());
+    for (const Json& rule : rules.entries_of(name)) {
+      const std::optional<Json> entry = entry_of(rule, config);
+      if (entry && (!match.is_inferred || is_servable(*entry))) entries.push_back(*entry);
+    }
   }
+  if (match.is_inferred && entries.empty()) {
+    reject("no rule names this model, and it has no key for its width, such as hidden_size. Give "
+           "rules of your own, list its ops in a manifest such as ", kManifestExample,
+           ", or run it once with LATHE_RECORD=FILE");
+  }
+  if (entries.empty()) reject("the rules for this model give it no op");
   for (std::size_t i = 0, count = entries.size(); args.training != 0 && i < count; ++i)
     add_gradients(entries[i], entries);
   if (args.beams > 0) {
@@ -92,13 +123,18 @@ Json derive(const lathe_manifest& file, const lathe_model_args& args) {
     // Many engines widen the logits first.
     const Json dtypes =
         config.find("dtype") == "fp32" ? Json("fp32") : Json::array({"=dtype", "fp32"});
-    add_entry({{"op", "beam_step"},
-               {"vocabulary", "=vocab_size"},
-               {"beams", args.beams},
-               {"dtype", dtypes}},
-              config, entries);
+    const Json rule{{"op", "beam_step"}, {"vocabulary", "=vocab_size"}, {"beams", args.beams}};
+    // In generate(), logits processors reach the step as a bias.
+    entries.push_back(*entry_of(with(rule, {{"dtype", "fp32"}, {"bias_place", "after"}}), config));
+    entries.push_back(*entry_of(with(rule, {{"dtype", dtypes}}), config));
   }
-  Json manifest{{"version", kManifestVersion}, {"ops", entries}};
+  Json manifest{{"version", kManifestVersion}};
+  if (match.is_inferred) {
+    manifest["comment"] =
+        "No rule names this model, so its ops are inferred from its config's keys. They may be too "
+        "few or too many.";
+  }
+  manifest["ops"] = entries;
   const std::string text = manifest.dump();
   const lathe_manifest derived{"its manifest", text.c_str()};
   read_manifests(&derived, 1);
@@ -114,12 +150,9 @@ Json model_manifest(const lathe_model_args& args) {
   std::error_code unused;
   if (args.config.text == nullptr && std::filesystem::is_directory(path, unused))
     path /= "config.json";
-  Json manifest;
-  at_place(path, [&] {
-    manifest =
-        derive({args.config.path == nullptr ? nullptr : path.c_str(), args.config.text}, args);
-  });
-  return manifest;
+  const ModelRules rules(args.rules);
+  const lathe_manifest file{args.config.path == nullptr ? nullptr : path.c_str(), args.config.text};
+  return at_place(path, [&] { return derive(file, rules, args); });
 }
 
 }  // namespace lathe::tools

@@ -11,31 +11,53 @@ namespace {
 // Quantised models list their layers one by one.
 constexpr std::size_t kMaxConfigBytes = std::size_t{8} << 20;
 constexpr std::int64_t kMaxNumber = std::int64_t{1} << 30;
+constexpr int kMaxDepth = 16;
+constexpr const char* kStructured = "a list or an object";
 
 bool is_formula(const Json& rule) {
   return rule.is_string() && rule.get_ref<const std::string&>().starts_with('=');
 }
 
+bool holds_language_model(const std::string& key) {
+  static constexpr std::array kKeys{"text_config",           "llm_config",     "language_config",
+                                    "language_model_config", "thinker_config", "decoder"};
+  return std::ranges::find(kKeys, key) != kKeys.end();
+}
+
 }  // namespace
 
 ModelConfig::ModelConfig(const lathe_manifest& file) {
-  const nlohmann::json document = parse_foreign_document(read_document(file, kMaxConfigBytes));
-  const auto take = [&](const nlohmann::json& object, const std::string& prefix) {
-    for (auto item = object.begin(); object.is_object() && item != object.end(); ++item) {
-      const std::string key = prefix + folded(item.key());
-      if (key == "model_type" && item->is_string())
-        types_.push_back(folded(item->get<std::string>()));
-      // No rule looks into a list or an object, which may be large.
-      const Json value = item->is_structured() ? Json("a list or an object") : Json(*item);
-      if (!value.is_null() || !values_.contains(key)) values_[key] = value;
-    }
-  };
-  take(document, "");
-  for (auto item = document.begin(); document.is_object() && item != document.end(); ++item) {
-    if (folded(item.key()) == "text_config") take(*item, "");
-    if (folded(item.key()) == "vision_config") take(*item, "vision.");
+  take(parse_foreign_document(read_document(file, kMaxConfigBytes)), "");
+  if (types_.empty() && architectures_.empty())
+    reject("it has no \"model_type\", so it is no Hugging Face config");
+}
+
+void ModelConfig::take(const nlohmann::json& object, const std::string& prefix) {
+  if (!object.is_object()) return;
+  for (auto item = object.begin(); item != object.end(); ++item) {
+    std::string key = prefix + folded(item.key());
+    if (key == "model_type" && item->is_string()) types_.push_back(folded(item->get<std::string>()));
+    if (key == "architectures" && item->is_array() && !item->empty() && item->front().is_string())
+      architectures_.push_back(folded(item->front().get<std::string>()));
+    // No rule looks into a list or an object, which may be large.
+    const Json value = item->is_structured() ? Json(kStructured) : Json(*item);
+    // transformers loads all parts of a model in the outer dtype.
+    const bool is_dtype = key == "dtype" || key == "torch_dtype";
+    if (is_dtype && !(find("dtype").is_null() && find("torch_dtype").is_null())) continue;
+    if (!value.is_null() || !values_.contains(key)) values_[key] = value;
   }
-  if (types_.empty()) reject("it has no \"model_type\", so it is no Hugging Face config");
+  for (auto item = object.begin(); prefix.empty() && item != object.end(); ++item)
+    take_nested(folded(item.key()), *item);
+}
+
+void ModelConfig::take_nested(const std::string& key, const nlohmann::json& object) {
+  if (holds_language_model(key)) {
+    take(object, "");
+  } else if (key == "per_layer_config" && object.is_object()) {
+    for (const nlohmann::json& layer : object) take(layer, "layer.");
+  } else if (key.ends_with("_config")) {
+    take(object, key.substr(0, key.rfind('_')) + ".");
+  }
 }
 
 Json ModelConfig::find(const std::string& key) const {
@@ -52,12 +74,51 @@ void ModelConfig::add_defaults(const Json& defaults) {
   }
 }
 
-std::optional<std::int64_t> ModelConfig::number(const std::string& word, bool optional) const {
-  if (word.front() >= '0' && word.front() <= '9') return std::stoll(word);
-  const Json value =
-      formulas_.contains(word) ? evaluate(find(word), optional).value_or(Json()) : find(word);
-  if (optional && (value.is_null() || value == 0)) return std::nullopt;
+std::optional<std::int64_t> ModelConfig::number(const std::string& word, bool optional,
+                                                int depth) const {
+  if (word.front() >= '0' && word.front() <= '9')
+    return parse_integer("a formula's number", 1, kMaxNumber, word);
+  if (formulas_.contains(word)) {
+    if (depth == kMaxDepth) reject("the default of ", word, " depends on itself");
+    if (!worked_out_.contains(word) || (!optional && !worked_out_[word]))
+      worked_out_[word] = first_of(find(word).get<std::string>().substr(1), optional, depth + 1);
+    return worked_out_[word];
+  }
+  const Json value = find(word);
+  // A model may use one of these keys for something else, such as a list with a size for each layer.
+  const bool is_size = value.is_string() ? value != kStructured : value.is_number() && value > 0;
+  if (optional && !is_size) return std::nullopt;
   return parse_integer(word.c_str(), 1, kMaxNumber, value);
+}
+
+std::optional<std::int64_t> ModelConfig::sum(const std::string& terms, bool optional,
+                                             int depth) const {
+  std::istringstream words("+ " + terms);
+  std::int64_t total = 0;
+  std::int64_t term = 0;
+  for (std::string sign, word; words >> sign;) {
+    if (!(words >> word) || (sign != "+" && sign != "*" && sign != "/"))
+      reject(excerpt(terms), " is no formula: put + * or / between keys and numbers, with spaces");
+    const std::optional<std::int64_t> value = number(word, optional, depth);
+    if (!value) return std::nullopt;
+    if (sign == "/" && term % *value != 0) {
+      if (optional && word != "tp") return std::nullopt;
+      reject(terms, " is no whole number, with ", word, " = ", *value);
+    }
+    if (sign == "+") total += term;
+    term = sign == "+" ? *value : sign == "*" ? term * *value : term / *value;
+    if (total + term > kMaxNumber) reject(terms, " is above ", kMaxNumber);
+  }
+  return total + term;
+}
+
+std::optional<std::int64_t> ModelConfig::first_of(const std::string& formula, bool optional,
+                                                  int depth) const {
+  std::size_t start = 0;
+  for (std::size_t bar = 0; (bar = formula.find('|', start)) != std::string::npos; start = bar + 1) {
+    if (const auto value = sum(formula.substr(start, bar - start), true, depth)) return value;
+  }
+  return sum(formula.substr(start), optional, depth);
 }
 
 std::optional<Json> ModelConfig::evaluate(const Json& rule, bool optional) const {
@@ -65,28 +126,16 @@ std::optional<Json> ModelConfig::evaluate(const Json& rule, bool optional) const
     Json values = Json::array();
     for (const Json& item : rule) {
       const std::optional<Json> value = evaluate(item, optional);
-      if (!value) return std::nullopt;
-      values.push_back(*value);
+      if (value && std::find(values.begin(), values.end(), *value) == values.end())
+        values.push_back(*value);
     }
-    return values;
+    return values.empty() ? std::nullopt : std::optional(values);
   }
   if (!is_formula(rule)) return rule;
-  const std::string formula = rule.get<std::string>().substr(1);
-  if (formula.ends_with("dtype")) return find(formula);
-
-  std::istringstream words("+ " + formula);
-  std::int64_t sum = 0;
-  std::int64_t term = 0;
-  for (std::string sign, word; words >> sign >> word;) {
-    const std::optional<std::int64_t> value = number(word, optional);
-    if (!value) return std::nullopt;
-    if (sign == "/" && term % *value != 0)
-      reject(formula, " is no whole number, with ", word, " = ", *value);
-    if (sign == "+") sum += term;
-    term = sign == "+" ? *value : sign == "*" ? term * *value : term / *value;
-    if (term > kMaxNumber) reject(formula, " is above ", kMaxNumber);
-  }
-  return sum + term;
+  const std::string formula = folded(rule.get<std::string>().substr(1));
+  if (formula.ends_with("type")) return find(formula);
+  const std::optional<std::int64_t> value = first_of(formula, optional, 0);
+  return value ? std::optional<Json>(*value) : std::nullopt;
 }
 
 }  // namespace lathe::tools

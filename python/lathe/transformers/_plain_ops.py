@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lathe._plain_norm import plain_norm
+
 
 def _normalised(x: Tensor, eps: float) -> Tensor:
-    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return plain_norm("rms_norm", x, eps=eps)
 
 
 def _collapsed(streams: Tensor, logits: Tensor, eps: float) -> Tensor:
@@ -16,19 +18,9 @@ def _collapsed(streams: Tensor, logits: Tensor, eps: float) -> Tensor:
 
 
 class PlainOps:
-    """They stand in for the kernels in a probe, which then needs no GPU and compiles nothing."""
+    """They stand in for the kernels in a trial, which then needs no GPU and compiles nothing."""
 
-    layer_norm = staticmethod(
-        lambda x, weight, bias, eps: functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
-    )
-    serves = serves_streams = staticmethod(lambda _: True)
-
-    @staticmethod
-    def rms_norm(
-        x: Tensor, weight: Any, eps: float, weight_offset: bool = False, gate: Any = None
-    ) -> Tensor:
-        y = _normalised(x, eps) * (1 if weight is None else weight + weight_offset)
-        return y if gate is None else y * functional.silu(gate)
+    serves = serves_streams = staticmethod(lambda *_: True)
 
     @staticmethod
     def causal_conv1d(
@@ -36,24 +28,27 @@ class PlainOps:
     ) -> Tensor:
         zeros = x.new_zeros(len(x), len(weight), weight.shape[-1] - 1)
         inputs = torch.cat([zeros if initial_state is None else initial_state, x.mT], -1)
-        out = functional.conv1d(inputs, weight, bias, groups=len(weight)).mT
+        filters = weight.view(len(weight), 1, -1)
+        out = functional.conv1d(inputs, filters, bias, groups=len(weight)).mT
         return functional.silu(out) if silu else out
 
     @staticmethod
     def gated_delta_decode(
         q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
     ) -> Tensor:
-        """With raw gates and the L2 norm."""
         size, heads = q.shape[-1], v.shape[-2]
         q, k = (x.repeat_interleave(heads // x.shape[-2], -2) for x in (q, k))
-        q, k = (_normalised(x, 1e-6 / size) / size**0.5 for x in (q, k))
-        alpha = (-options["A_log"].exp() * functional.softplus(g + options["dt_bias"])).exp()
+        if options["l2norm"]:
+            q, k = (_normalised(x, 1e-6 / size) / size**0.5 for x in (q, k))
+        if options.get("gate_form") == "raw":
+            g = -options["A_log"].exp() * functional.softplus(g + options["dt_bias"])
+            beta = beta.sigmoid()
         state, outs = options["initial_state"], []
         if state is None:
             state = v.new_zeros(len(v), *v.shape[2:], size)
         for t in range(v.shape[1]):
-            state = state * alpha[:, t, :, None, None]
-            u = beta[:, t, :, None].sigmoid() * (v[:, t] - (state * k[:, t, :, None]).sum(-1))
+            state = state * g[:, t, :, None, None].exp()
+            u = beta[:, t, :, None] * (v[:, t] - (state * k[:, t, :, None]).sum(-1))
             state = state + u[..., None] * k[:, t, :, None]
             outs.append((state * q[:, t, :, None]).sum(-1) / size**0.5)
         if options["final_state"] is not None:
@@ -72,7 +67,9 @@ class PlainOps:
         for axis in [-2, *[-1, -2] * (site["sinkhorn_iters"] - 1)]:
             comb = comb / (comb.sum(axis, keepdim=True) + eps)
         u = _collapsed(streams, pre, site["pre_eps"])
-        return 2 * post.sigmoid(), comb, _normalised(u, site["norm_eps"]) * site["weight"]
+        if "weight" in site:
+            u = _normalised(u, site["norm_eps"]) * site["weight"]
+        return 2 * post.sigmoid(), comb, u
 
     @staticmethod
     def mhc_post(streams: Tensor, x: Tensor, post: Tensor, comb: Tensor, **_: Any) -> Tensor:
