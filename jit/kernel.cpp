@@ -23,13 +23,14 @@ std::string initializer_of(std::span<const Field> fields, const char* owner) {
   return "{" + members + "}";
 }
 
+bool is_main_dtype(const Field& field) { return field.name == std::string_view("dtype"); }
+
 // Such as "_hidden4096", "_weight_bf16" or "_residual". Zero, false and none leave no trace.
 std::string name_part(const Field& field, std::int64_t value) {
   if (value == 0 || field.role == Field::Role::variant) return "";
   if (field.kind == Field::Kind::flag) return concat("_", field.name);
   if (field.kind == Field::Kind::integer) return concat("_", field.name, value);
-  const bool is_main_dtype = field.name == std::string_view("dtype");
-  return concat(is_main_dtype ? "" : concat("_", field.name), "_", field.word_for(value));
+  return concat(is_main_dtype(field) ? "" : concat("_", field.name), "_", field.word_for(value));
 }
 
 }  // namespace
@@ -39,9 +40,14 @@ Source render(const Kernel& kernel, const Architecture& architecture) {
   const auto* config = static_cast<const char*>(kernel.config.data());
   const char* op = from.op;
   std::string parts = from.stage;
+  std::int64_t main_dtype = 0;
   for (const Field& field : flattened(from.fields, 0)) {
-    if (field.role == Field::Role::variant) op = field.words[field.member.get(config)];
-    parts += name_part(field, field.member.get(config));
+    const std::int64_t value = field.member.get(config);
+    if (field.role == Field::Role::variant) op = field.words[value];
+    if (is_main_dtype(field)) main_dtype = value;
+    const std::int64_t usual = field.fallback == Field::kSame ? main_dtype : field.fallback;
+    // A tensor that is always there is named only for an unusual dtype.
+    if (field.kind != Field::Kind::dtype || field.may_be_none || value != usual) parts += name_part(field, value);
   }
   const std::string name = op + parts;
   const std::string bounds = concat(kernel.threads, ", ", kernel.resident_blocks);

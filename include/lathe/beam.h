@@ -22,7 +22,7 @@ typedef struct lathe_log_softmax_topk_args {
   size_t struct_size;
   lathe_tensor logits;      /* [rows..., vocabulary]; one stride must step through the rows */
   lathe_tensor bias;        /* optional, [vocabulary] or like logits */
-  lathe_tensor log_probs;   /* output, [rows..., k], the best first; k is 1 to 256 */
+  lathe_tensor log_probs;   /* output, [rows..., k], the best first; k is 1 to 1024 */
   lathe_tensor tokens;      /* output, likewise; -1 where a row has too few */
   lathe_tensor log_sum_exp; /* optional output, [rows...] */
   int32_t bias_place;       /* a lathe_bias_place */
@@ -31,10 +31,11 @@ typedef struct lathe_log_softmax_topk_args {
   void* workspace;          /* device memory, 16-byte aligned */
   size_t workspace_bytes;
   int64_t k; /* 0, or the last size of the outputs; lathe_op_output needs it */
+  int64_t batch_invariant; /* nonzero: a row's bits do not depend on the other rows */
 } lathe_log_softmax_topk_args;
 
 /* The state is an int32 tensor [slots, bytes / 4], with rows at multiples of 16 bytes. What it
- * holds is for this release alone. `beams` is 1 to 256, and `max_length` 1 to 2^20 new tokens. */
+ * holds is for this release alone. `beams` is 1 to 1024, and `max_length` 1 to 2^20 new tokens. */
 LATHE_API lathe_status lathe_beam_slot_size(int32_t beams, int32_t max_length, size_t* bytes);
 
 /* The next three structs begin alike. Request i has slot slots[i], or slot i without `slots`. One

@@ -17,12 +17,12 @@ typedef struct lathe_mhc_args {
 
   /* For post and fused. */
   lathe_tensor x;            /* [tokens..., H], the output of the sub-layer that has just run */
-  lathe_tensor post;         /* fp32 [tokens..., n] */
+  lathe_tensor post;         /* fp32 [tokens..., n], or [tokens..., n, 1] */
   lathe_tensor comb;         /* fp32 [tokens..., n, n]: source, then destination */
   lathe_tensor residual_out; /* output, like residual */
 
   /* For pre, fused and head. fn has n (n + 2) rows, or n for head. All four are contiguous. */
-  lathe_tensor fn;     /* fp32 [rows, n H] */
+  lathe_tensor fn;     /* fp32, fp16 or bf16 [rows, n H] */
   lathe_tensor base;   /* fp32 [rows] */
   lathe_tensor scale;  /* fp32 [3], or [1] for head */
   lathe_tensor weight; /* optional [H], with the residual's dtype: out goes through an RMSNorm */

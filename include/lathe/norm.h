@@ -1,7 +1,7 @@
 /* RMSNorm and LayerNorm over the trailing axes of x. docs/norm.md has the formulas.
  *
  * x and the tensors "like x" have one shape and dtype. Their normalised axes are contiguous. Their
- * other axes, the rows, may have any strides that merge into two, [tokens, heads].
+ * other axes, the rows, may have any strides that merge into three, [batch, tokens, heads].
  * Parameters have the normalised shape, or [heads, normalised...] where heads is the axis of x just
  * before, and a dtype of their own. Statistics are contiguous, one value a row, in fp32, or in fp64
  * for fp64 data. An output like x may be the very same view as an input like x. */
@@ -25,11 +25,11 @@ typedef enum lathe_rounding {
 typedef struct lathe_norm_args {
   size_t struct_size;
   lathe_tensor x;
-  lathe_tensor out;          /* output, like x */
+  lathe_tensor out;          /* output, like x, but in any dtype; fp64 only goes with fp64 */
   lathe_tensor weight;       /* optional parameter */
   lathe_tensor bias;         /* optional parameter */
-  lathe_tensor residual;     /* optional, like x: the rounded x + residual is normalised */
-  lathe_tensor residual_out; /* optional output, like x: that sum */
+  lathe_tensor residual;     /* optional, like x or in fp32: the rounded sum is normalised */
+  lathe_tensor residual_out; /* optional output, like residual: that sum */
   lathe_tensor gate;         /* like x, if gate_mode is set */
   lathe_tensor rstd;         /* optional output statistic */
   lathe_tensor mean;         /* optional output statistic, LayerNorm only */
@@ -42,6 +42,7 @@ typedef struct lathe_norm_args {
   int32_t batch_invariant; /* nonzero: a row's bits do not depend on the other rows */
   int32_t reserved;        /* zero */
   const char* config;      /* NULL, or one of the configs that lathe_explain lists, to force it */
+  int64_t out_dtype;       /* 0, or the lathe_dtype of out; lathe_op_output needs it */
 } lathe_norm_args;
 
 typedef struct lathe_norm_backward_args {

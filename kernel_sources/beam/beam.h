@@ -9,14 +9,25 @@
 
 namespace lathe::beam {
 
-constexpr int kMaxBeams = 256;
+constexpr int kMaxBeams = 1024;
 constexpr int kMaxEnds = 16;
-constexpr int kTokenBits = 24;
-constexpr int kMaxVocabulary = 1 << kTokenBits;
-constexpr u32 kTokenMask = kMaxVocabulary - 1;
+constexpr int kMaxVocabulary = 1 << 24;
+constexpr int kFewBeams = 256;  // their numbers fit in a byte
 constexpr int kRun = 8;  // neighbouring tokens that one thread loads
 constexpr int kScanThreads = 128;
 constexpr int kSlotThreads = 128;  // of a block that resets or finalizes
+
+// A token and the beam that it follows share 32 bits.
+struct Packing {
+  int token_bits;
+
+  static constexpr Packing for_beams(int beams) { return {beams <= kFewBeams ? 24 : 22}; }
+
+  constexpr u32 token_mask() const { return (1U << token_bits) - 1; }
+  constexpr u32 pack(u32 parent, u32 token) const { return parent << token_bits | token; }
+  constexpr u32 parent(u32 packed) const { return packed >> token_bits; }
+  constexpr u32 token(u32 packed) const { return packed & token_mask(); }
+};
 
 enum class Bias : int { none, before, after };  // the softmax
 enum class Stopping : int { heuristic, early, never };
@@ -96,12 +107,14 @@ struct SlotLayout {
 struct SearchConfig {
   ScanConfig scan;
   int k;
+  int beams;  // k for a step, and else 1
   int threads;
 
   static constexpr int kKeyBytes = 16;
 
-  // Candidates that can be ranked at once.
-  constexpr int capacity() const { return larger(4 * k, 128); }
+  constexpr Packing packing() const { return Packing::for_beams(beams); }
+  // Candidates that can be ranked at once. Many beams need the shared memory themselves.
+  constexpr int capacity() const { return beams <= kFewBeams ? larger(4 * k, 128) : 2 * k; }
   constexpr int selector_bytes() const { return (1 + capacity() + 2 * k) * kKeyBytes; }
   constexpr int top_bytes() const { return selector_bytes() + kWordBytes; }
   constexpr int step_bytes() const {

@@ -29,13 +29,14 @@ LATHE_INLINE void finalize(const FinalizeParams& p) {
   write_index(p.lengths, found.length, request, result);
   write(p.scores, found.score, request, result);
   write(p.cum_log_probs, found.cum, request, result);
+  const Packing packing = Packing::for_beams(slot.layout.beams);
   Link link = found.last;
   for (u32 position = smaller<u32>(found.steps, slot.layout.max_length); position-- > 0;) {
     if (position < length) {
-      write_index(p.tokens, link.parent_and_token & kTokenMask, request, result, position);
+      write_index(p.tokens, packing.token(link.parent_and_token), request, result, position);
       write(p.log_probs, link.log_prob, request, result, position);
     }
-    const u32 parent = smaller(link.parent_and_token >> kTokenBits, beams - 1);
+    const u32 parent = smaller(packing.parent(link.parent_and_token), beams - 1);
     if (position > 0) link = ptx::load(slot.links(position - 1) + parent);
   }
 }

@@ -33,15 +33,16 @@ struct Judge {
   LATHE_INLINE bool excludes(u32 token) const { return is_among(request.excluded, token); }
 
   // Where a candidate leads.
-  LATHE_INLINE Hypothesis extend(const Key& key) const {
+  template <Packing P>
+  LATHE_INLINE Hypothesis extend(const RankedKey<P>& key) const {
     const u32 parent = key.parent();
     const Beam from = beams[parent];
     const u32 steps = request.steps + 1;
     if (from.length != 0)
-      return {from.score, from.cum, from.length, steps, link_of(parent, from.token, 0), 0};
+      return {from.score, from.cum, from.length, steps, {P.pack(parent, from.token), 0}, 0};
     const float log_prob = normalisers[parent].log_prob(key.value());
     const float cum = log_prob + from.cum;
-    return {cum * penalty, cum, steps, steps, link_of(parent, key.token(), log_prob), 0};
+    return {cum * penalty, cum, steps, steps, {P.pack(parent, key.token()), log_prob}, 0};
   }
 
  private:

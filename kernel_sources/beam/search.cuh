@@ -43,7 +43,7 @@ LATHE_INLINE Normaliser normaliser_of(const Summary* row) {
 }
 
 // Offers the tokens of a run that may reach the floor. Returns false once `visit` has.
-template <class Scorer, class Judge, class Visit>
+template <class Scorer, class Judge, class Key, class Visit>
 LATHE_INLINE bool visit_run(const float (&values)[kRun], u32 beam, u32 first, const Scorer& score,
                             const Judge& judge, const Key& floor, const Visit& visit) {
   float most = values[0];
@@ -74,6 +74,7 @@ LATHE_INLINE bool visit_run(const float (&values)[kRun], u32 beam, u32 first, co
 template <SearchConfig C, class Judge, class OnFloor>
 LATHE_INLINE u32 search(KeySelector<C>& selector, const StepParams& p, u32 request, u32 beams,
                         const Judge& judge, const OnFloor& on_floor) {
+  using Key = KeyOf<C>;
   constexpr ScanConfig kScan = C.scan;
   const u32 thread = ptx::thread_index();
   const auto row_of = [&](u32 beam) { return p.rows == 1 ? 0 : beam; };

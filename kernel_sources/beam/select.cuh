@@ -20,17 +20,23 @@ LATHE_INLINE float unordered(u32 bits) {
 }
 
 // The higher score is better, then the lower parent, the higher logit and the lower token.
-struct alignas(kWordBytes) Key {
+template <Packing P>
+struct alignas(kWordBytes) RankedKey {
+  using Key = RankedKey;
+  static constexpr int kTokenBits = P.token_bits;
+  static constexpr u32 kTokenMask = P.token_mask();
+  static constexpr int kParentShift = 32 + kTokenBits;
+
   u64 rest = 0;
   u32 score = 0;  // 0 for none
   u32 unused = 0;
 
   LATHE_INLINE static Key of(float score, u32 parent, float value, u32 token) {
-    return {u64{~parent} << 56 | u64{ordered(value)} << kTokenBits | (~token & kTokenMask),
+    return {u64{~parent} << kParentShift | u64{ordered(value)} << kTokenBits | (~token & kTokenMask),
             ordered(score)};
   }
 
-  LATHE_INLINE u32 parent() const { return ~rest >> 56; }
+  LATHE_INLINE u32 parent() const { return ~rest >> kParentShift; }
   LATHE_INLINE float value() const { return unordered(static_cast<u32>(rest >> kTokenBits)); }
   LATHE_INLINE u32 token() const { return ~rest & kTokenMask; }
 
@@ -48,11 +54,15 @@ struct alignas(kWordBytes) Key {
   }
 };
 
+template <SearchConfig C>
+using KeyOf = RankedKey<C.packing()>;
+
 // `items(floor, visit)` calls visit(key) for the thread's keys until that returns false, and may
 // pass over those below `floor`. Every thread of the block makes each call, which ends with a
 // barrier.
 template <SearchConfig C>
 class KeySelector {
+  using Key = KeyOf<C>;
   static_assert(sizeof(Key) == C.kKeyBytes);
 
  public:

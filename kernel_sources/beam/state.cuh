@@ -35,10 +35,6 @@ LATHE_INLINE void write(const Table& table, T value, u64 i, u64 j = 0, u64 k = 0
   if (table.data != nullptr) ptx::store(reinterpret_cast<T*>(table.at(i, j, k)), value);
 }
 
-LATHE_INLINE Link link_of(u32 parent, u32 token, float log_prob) {
-  return {parent << kTokenBits | token, log_prob};
-}
-
 // In global memory, or a copy of its head in shared memory.
 struct Slot {
   char* data;  // null if the request's slot is out of range

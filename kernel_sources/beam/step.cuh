@@ -11,6 +11,8 @@ namespace lathe::beam {
 
 template <SearchConfig C>
 class Stepper {
+  using Key = KeyOf<C>;
+
  public:
   LATHE_INLINE explicit Stepper(const StepParams& params) : p_(params) {}
 
@@ -51,9 +53,9 @@ class Stepper {
     Hypothesis next = dead();
     if (thread_ < C.k) {
       if (thread_ < live) next = judge.extend(selector_.list(pooled ? 1 : 0)[thread_]);
-      const u32 token = next.last.parent_and_token & kTokenMask;
+      const u32 token = C.packing().token(next.last.parent_and_token);
       const bool finished = !pooled && thread_ < live && judge.ends(token);
-      parents()[thread_] = next.last.parent_and_token >> kTokenBits;
+      parents()[thread_] = C.packing().parent(next.last.parent_and_token);
       open_sums()[thread_] = finished ? lowest() : next.cum;
       ptx::store(slot.beams() + thread_, {next.cum, finished ? next.length : 0, token, next.score});
     }
@@ -91,7 +93,7 @@ class Stepper {
 
   // Its token is one that an engine can embed.
   LATHE_INLINE Hypothesis dead() const {
-    return {0, lowest(), 0, 0, link_of(thread_, 0, lowest()), 0};
+    return {0, lowest(), 0, 0, {C.packing().pack(thread_, 0), lowest()}, 0};
   }
 
   // The first warps normalise the rows, while later ones copy the slot and work out the penalties.
@@ -194,8 +196,8 @@ class Stepper {
   }
 
   LATHE_INLINE void report(const Hypothesis& next) const {
-    write_index(p_.tokens, next.last.parent_and_token & kTokenMask, request_, thread_);
-    write_index(p_.parents, next.last.parent_and_token >> kTokenBits, request_, thread_);
+    write_index(p_.tokens, C.packing().token(next.last.parent_and_token), request_, thread_);
+    write_index(p_.parents, C.packing().parent(next.last.parent_and_token), request_, thread_);
     write(p_.log_probs, next.last.log_prob, request_, thread_);
     write(p_.cum_log_probs, next.cum, request_, thread_);
   }

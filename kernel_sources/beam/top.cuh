@@ -14,6 +14,7 @@ struct ByLogit {
 
 template <SearchConfig C>
 LATHE_INLINE void top(const StepParams& p) {
+  using Key = KeyOf<C>;
   const u32 thread = ptx::thread_index();
   const u32 row = ptx::block_index();
   auto& normaliser = *reinterpret_cast<Normaliser*>(ptx::shared_memory() + C.selector_bytes());

@@ -23,6 +23,7 @@ enum class Cut : int {
 struct RowLayout {
   int hidden;   // elements in a row
   DType dtype;  // of the rows
+  int batched;  // the rows have a third axis, outside the tokens
   Cut cut;
   int threads;  // a power of two below 32, or a multiple of 32
   int items;
@@ -54,11 +55,17 @@ struct RowLayout {
   }
 };
 
-// Rows in memory as [tokens, heads], with strides in bytes.
+// Rows in memory as [batch, tokens, heads], with strides in bytes.
 struct RowView {
   char* data;
   i64 token_stride;
   i64 head_stride;
+  i64 batch_stride;
+};
+
+struct RowAxes {
+  u32 heads;
+  u32 tokens;  // only a batched layout needs them
 };
 
 }  // namespace lathe

@@ -9,15 +9,21 @@ namespace lathe {
 struct RowIndex {
   u32 token;
   u32 head;
+  u32 batch = 0;
 };
 
-LATHE_INLINE RowIndex split_row(u32 row, u32 heads) {
+template <RowLayout L>
+LATHE_INLINE RowIndex split_row(u32 row, RowAxes axes) {
+  const u32 heads = axes.heads;
+  if constexpr (L.batched != 0)
+    return {row / heads % axes.tokens, row % heads, row / heads / axes.tokens};
   if (heads == 1) return {row, 0};
   return {row / heads, row % heads};
 }
 
 LATHE_INLINE char* row_address(const RowView& view, RowIndex index) {
-  return view.data + index.token * view.token_stride + index.head * view.head_stride;
+  return view.data + index.token * view.token_stride + index.head * view.head_stride +
+         index.batch * view.batch_stride;
 }
 
 template <RowLayout L>

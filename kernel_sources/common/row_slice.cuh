@@ -7,7 +7,7 @@
 
 namespace lathe {
 
-// T is L's dtype for the rows themselves. A weight or bias has its own.
+// T is L's dtype for x. Other tensors may have their own, and then move in other pieces than words.
 template <RowLayout L, DType T = L.dtype, bool kParameter = false>
 struct RowSlice {
   using At = Place<L>;
@@ -23,7 +23,10 @@ struct RowSlice {
     return static_cast<Real<L.dtype>>(unpack<T>(part[item], element));
   }
 
-  LATHE_INLINE void set(int item, const Real<T>* values) { put(item, pack<T>(values)); }
+  LATHE_INLINE void set(int item, const Real<T>* values) {
+#pragma unroll
+    for (int e = 0; e < At::kVector; e += 2) pack_pair<T>(part[item], e, values[e], values[e + 1]);
+  }
 
   LATHE_INLINE void load(const char* row, const At& at) {
     load_vectors(row, at);
@@ -73,7 +76,7 @@ struct RowSlice {
 #pragma unroll
     for (int i = 0; i < At::kSlots; ++i) {
       if (i < L.items && aligned && at.holds_whole(i)) {
-        ptx::store_word(row + at.column(i) * kSize, word(i));
+        store_pieces(row + at.column(i) * kSize, i);
       } else if constexpr (L.cut != Cut::aligned) {
         store_elements(row, at, i);
       }
@@ -85,8 +88,20 @@ struct RowSlice {
     u32 part[kPieceParts];
   };
 
-  LATHE_INLINE Word word(int item) const {
-    return {{part[item][0], part[item][1], part[item][2], part[item][3]}};
+  LATHE_INLINE Word word(int item, int first = 0) const {
+    const u32* parts = part[item] + first;
+    return {{parts[0], parts[1], parts[2], parts[3]}};
+  }
+
+  LATHE_INLINE void store_pieces(char* address, int item) const {
+    if constexpr (kPieceBytes == kWordBytes) {
+#pragma unroll
+      for (int first = 0; first < kParts; first += kPieceParts)
+        ptx::store_word(address + 4 * first, word(item, first));
+    } else {
+      static_assert(kParts == 2);
+      store_element<DType::f64>(part[item], 0, address);
+    }
   }
 
   LATHE_INLINE void put(int item, const Word& value) {

@@ -13,6 +13,7 @@ struct ConvShape {
   DType bias;
   DType state;
   int silu;
+  int channels_first;  // the channels of x or out are not neighbours
 
   constexpr int window() const { return width - 1; }
 };
@@ -28,6 +29,13 @@ struct ConvConfig {
 
   constexpr int blocks_per_start() const { return ceil_div(shape.channels, threads * items); }
   constexpr int blocks_per_tile() const { return ceil_div(shape.channels, threads * vector); }
+
+  // With channels first, a thread takes a run of this many tokens in each of its channels.
+  static constexpr int kRun = 8;
+
+  // Runs begin where the address is aligned, which may be before the first token.
+  static constexpr u32 runs(int tokens) { return ceil_div<u32>(tokens + kRun - 1, kRun); }
+  constexpr u32 channel_groups() const { return ceil_div(shape.channels, vector); }
 };
 
 struct ConvParams {

@@ -74,12 +74,12 @@ class StateRows {
 
   LATHE_INLINE void store_output(const TokenView& view, u32 token,
                                  const float (&out)[C.rows]) const {
-    constexpr int kSize = size_of(kShape.dtype);
+    constexpr int kSize = size_of(kShape.out);
     char* first =
         view.at(block_.sequence, token, block_.head) + (block_.first_row + row(0)) * kSize;
 #pragma unroll
     for (int r = 0; r < C.rows; ++r) {
-      Packed<kShape.dtype, 1>::round(out + r).store(first + r * kWarpRows * kSize,
+      Packed<kShape.out, 1>::round(out + r).store(first + r * kWarpRows * kSize,
                                                     lane_ == 0 && block_.has_row(row(r)));
     }
   }

@@ -60,7 +60,7 @@ class TokenFetch {
   static constexpr RuleShape kShape = C.shape;
   static constexpr int kPieces = C.staged_columns() / (4 * kWarpSize);
   static constexpr int kValues = C.staged_rows() / kWarpSize;
-  using Piece = Packed<kShape.dtype, 4, C.aligned != 0>;
+  using Piece = Packed<kShape.keys, 4, C.aligned != 0>;
   using Value = Packed<kShape.dtype, 1>;
 
  public:
@@ -68,14 +68,15 @@ class TokenFetch {
 
   // `number` counts from the sequence's start.
   LATHE_INLINE void start(const RuleParams& p, const DecodeBlock<C>& block, Span span, int number) {
-    constexpr int kSize = size_of(kShape.dtype);
+    constexpr int kSize = size_of(kShape.keys);
+    constexpr int kValueSize = size_of(kShape.dtype);
     const u32 token = span.first + number;
     const auto head_of = [&](const TokenView& view, int heads) {
       return view.at(block.sequence, token, p.head_in(heads, block.head, kShape.heads()));
     };
     const char* k = head_of(p.k, kShape.key_heads) + 4 * lane() * kSize;
     const char* q = head_of(p.q, kShape.query_heads) + 4 * lane() * kSize;
-    const char* v = head_of(p.v, kShape.value_heads) + (block.first_row + lane()) * kSize;
+    const char* v = head_of(p.v, kShape.value_heads) + (block.first_row + lane()) * kValueSize;
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       const int left = kShape.key_dim - 4 * (i * kWarpSize + lane());
@@ -85,7 +86,7 @@ class TokenFetch {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       const int row = i * kWarpSize + lane();
-      v_[i] = Value::load(v + i * kWarpSize * kSize, row < C.block_rows() && block.has_row(row));
+      v_[i] = Value::load(v + i * kWarpSize * kValueSize, row < C.block_rows() && block.has_row(row));
     }
     gate_ = GateValue::at(own_gate(p.gates), block.sequence, token, block.head);
     const Sequences& all = p.sequences;

@@ -15,8 +15,10 @@ struct RuleShape {
   int value_heads;
   int key_dim;
   int value_dim;
-  DType dtype;
+  DType dtype;  // of v
   DType state;
+  DType keys;  // of q and k
+  DType out;
 
   constexpr int heads() const { return larger(query_heads, value_heads); }
   constexpr int state_row_bytes() const { return key_dim * size_of(state); }

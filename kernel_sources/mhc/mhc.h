@@ -25,6 +25,7 @@ struct Shape {
   int hidden;
   int streams;
   DType dtype;
+  DType fn;  // none where there is no projection
 
   constexpr bool mixes() const { return kind == Kind::post || kind == Kind::fused; }
   constexpr bool has_gates() const { return kind == Kind::pre || kind == Kind::fused; }
@@ -125,7 +126,7 @@ struct Params {
   Tokens post_out;
   Tokens comb_out;
   Tokens out;
-  const float* fn;
+  const char* fn;
   const float* base;
   const float* scale;
   const char* weight;  // may be null

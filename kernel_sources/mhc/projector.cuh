@@ -7,6 +7,7 @@
 // unpacking.
 #pragma once
 
+#include "common/packed.cuh"
 #include "mhc/mix.cuh"
 
 namespace lathe::mhc {
@@ -41,16 +42,20 @@ class Projector {
 
  public:
   // What goes to shared memory is left in copies that the caller commits.
-  LATHE_INLINE void load(const float* fn, const Place<C>& place) {
+  LATHE_INLINE void load(const char* fn, const Place<C>& place) {
     const auto start = [&](int group, int stream) {
-      return fn + ((group * kGroupRows + place.g) * kN + stream) * kShape.hidden;
+      return reinterpret_cast<const Select<kShape.fn == DType::f32, float, u16>*>(fn) +
+             ((group * kGroupRows + place.g) * kN + stream) * kShape.hidden;
     };
 #pragma unroll
     for (int group = kGroups - 1; group >= 0; --group) {
       const bool has_row = kShape.rows() % kGroupRows == 0 || place.g < kShape.rows();
 #pragma unroll
       for (int i = 0; i < 2 * kN; ++i) {
-        if (group < kHeld) {
+        if constexpr (kShape.fn != DType::f32) {
+          (group < kHeld ? held_[group][i] : stored(group, i)[place.thread]) = widened(
+              start(group, i / 2) + place.column + i % 2 * 4, has_row && place.exists(place.column));
+        } else if (group < kHeld) {
           held_[group][i] = {};
           if (has_row && place.exists(place.column))
             held_[group][i] = ptx::load_word(start(group, i / 2) + place.column + i % 2 * 4);
@@ -96,6 +101,15 @@ class Projector {
  private:
   LATHE_INLINE static Word* stored(int group, u32 word) {
     return shared_words(C.weights_at()) + ((group - kHeld) * 2 * kN + word) * C.threads();
+  }
+
+  // Four weights of 16 bits, as fp32.
+  LATHE_INLINE static Word widened(const u16* first, bool exists) {
+    const auto four = Packed<kShape.fn, 4>::load(reinterpret_cast<const char*>(first), exists ? 4 : 0);
+    Word word;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) word.part[i] = ptx::bits_of(four[i]);
+    return word;
   }
 
   LATHE_INLINE Word weights(int group, int word, const Place<C>& place) const {

@@ -25,7 +25,7 @@ class Worker {
 
     for (u32 row = team + teams * place.thread; row < kShape.rows() * kShape.streams;
          row += teams * C.threads()) {
-      prefetch(p_.fn + row * kShape.hidden, 4);
+      prefetch(p_.fn + u64{row * kShape.hidden} * size_of(kShape.fn), size_of(kShape.fn));
     }
     for (u32 tile = place.warp; tile < C.ahead; tile += C.warps())
       prefetch_tile(first + tile * kTile);

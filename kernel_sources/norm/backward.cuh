@@ -65,7 +65,7 @@ struct Backward {
     const u32 number = ordinal * p.weight_heads + weight_head;
     At at = place;
     at.live = ordinal < p.rows_per_weight;
-    return {number, split_row(number, p.heads), at};
+    return {number, split_row<L>(number, p.axes), at};
   }
 
   LATHE_INLINE Row row_at(u32 step) const { return row_at(step, place.row_in_block); }

@@ -58,9 +58,9 @@ struct BackwardParams {
   double eps;
   u32 spread_is_variance;
   u32 rows_per_weight;
-  u32 heads;
-  u32 weight_heads;  // 1 or `heads`
+  u32 weight_heads;  // 1, or all heads
   u32 parts;
+  RowAxes axes;
 };
 
 }  // namespace lathe::norm

@@ -27,7 +27,7 @@ struct Forward {
 
   const ForwardParams& p;
   RowIndex index;
-  RowSlice<L> row;
+  RowSlice<L, O.sum> row;
   RowSlice<L> gate;
   ParameterSlice<L, O.weight> weight;
   ParameterSlice<L, O.bias> bias;
@@ -36,7 +36,7 @@ struct Forward {
 
   LATHE_INLINE void prefetch(const At& at, RowIndex wanted) const {
     at.prefetch(row_address(p.x, wanted));
-    if constexpr (O.residual) at.prefetch(row_address(p.residual, wanted));
+    if constexpr (O.residual) at.template prefetch<O.sum>(row_address(p.residual, wanted));
     if constexpr (kGated) at.prefetch(row_address(p.gate, wanted));
   }
 
@@ -44,13 +44,15 @@ struct Forward {
   // Later ones find that another block has asked for theirs, so that a load waits for L2 alone.
   LATHE_INLINE void prefetch_ahead(const At& at, u32 number) const {
     if (!at.live || !at.leads()) return;
-    if (index.token < p.tokens_ahead) prefetch(at, index);
-    if (index.token == 0) {
+    if (index.batch == 0 && index.token < p.tokens_ahead) prefetch(at, index);
+    if (index.batch == 0 && index.token == 0) {
       if constexpr (kWeighted) at.template prefetch<O.weight>(address(p.weight));
       if constexpr (kBiased) at.template prefetch<O.bias>(address(p.bias));
     }
-    if (p.tokens_ahead * p.heads < p.rows - number) {
-      prefetch(at, {index.token + p.tokens_ahead, index.head});
+    const u32 rows_ahead = p.tokens_ahead * p.axes.heads;
+    if (rows_ahead < p.rows - number) {
+      prefetch(at, L.batched ? split_row<L>(number + rows_ahead, p.axes)
+                             : RowIndex{index.token + p.tokens_ahead, index.head});
     }
   }
 
@@ -61,9 +63,14 @@ struct Forward {
 
   // The sum goes out only with the last read, since it may overwrite the residual.
   LATHE_INLINE void read(const At& at, bool last) {
-    RowSlice<L> residual;
-    row.load(address(p.x), at);
-    if constexpr (O.residual) residual.load(address(p.residual), at);
+    RowSlice<L> x;
+    RowSlice<L, O.sum> residual;
+    if constexpr (O.residual) {
+      x.load(address(p.x), at);
+      residual.load(address(p.residual), at);
+    } else {
+      row.load(address(p.x), at);
+    }
     if constexpr (kGated) gate.load(address(p.gate), at);
     if (C.early && last) {
       if constexpr (kWeighted) weight.load(address(p.weight), at);
@@ -74,7 +81,7 @@ struct Forward {
       for (int i = 0; i < At::kSlots; ++i) {
         T sum[kVector] = {};
 #pragma unroll
-        for (int e = 0; e < At::width(i); ++e) sum[e] = row.get(i, e) + residual.get(i, e);
+        for (int e = 0; e < At::width(i); ++e) sum[e] = x.get(i, e) + residual.get(i, e);
         row.set(i, sum);
       }
       if (last && p.residual_out.data != nullptr) row.store(address(p.residual_out), at);
@@ -141,6 +148,7 @@ struct Forward {
 #pragma unroll 1
     for (int tile = 0; tile < kTiles; ++tile) {
       const At at = enter(place, tile, true);
+      RowSlice<L, O.out> out;
 #pragma unroll
       for (int i = 0; i < At::kSlots; ++i) {
         if constexpr (!C.early) load_parameters(at, i);
@@ -150,9 +158,9 @@ struct Forward {
           const T x = input(i, e);
           y[e] = output(O.centred ? ptx::fma(x - pivot, rstd, offset) : x * rstd, i, e);
         }
-        row.set(i, y);
+        out.set(i, y);
       }
-      row.store(address(p.y), at);
+      out.store(address(p.y), at);
     }
   }
 };
@@ -171,8 +179,8 @@ LATHE_INLINE void forward(const ForwardParams& p) {
   Place<L> at = Place<L>::of_this_thread();
   const u32 row = ptx::block_index() / L.cluster * L.rows + at.row_in_block;
   at.live = L.rows == 1 || row < p.rows;
-  Forward<C> state{p, split_row(row, p.heads), {}, {}, {}, {}};
-  at.peel_for(state.address(p.y));
+  Forward<C> state{p, split_row<L>(row, p.axes), {}, {}, {}, {}};
+  at.peel_for(state.address(size_of(C.options.out) == size_of(L.dtype) ? p.y : p.x));
   RowReducer<L> reducer;
   const T eps = static_cast<T>(p.eps);
 

@@ -16,6 +16,8 @@ struct ForwardOptions {
   int residual;
   Gate gate;
   int round_twice;
+  DType sum;  // of the residual and of x + residual
+  DType out;
 };
 
 struct ForwardConfig {
@@ -37,8 +39,8 @@ struct ForwardParams {
   void* variance;
   double eps;
   u32 rows;
-  u32 heads;
   u32 tokens_ahead;  // how far ahead a row prefetches for another
+  RowAxes axes;
 };
 
 }  // namespace lathe::norm

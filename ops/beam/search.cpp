@@ -26,7 +26,8 @@ constexpr auto kTopArguments = LATHE_ARGUMENTS(lathe_log_softmax_topk_args,
     config(LATHE_MEMBER(config)),
     workspace(LATHE_MEMBER(workspace)),
     workspace_bytes(LATHE_MEMBER(workspace_bytes)),
-    number(LATHE_MEMBER(k)).zero_for_default());
+    number(LATHE_MEMBER(k)).zero_for_default(),
+    flag(LATHE_MEMBER(batch_invariant)));
 
 constexpr auto kStepArguments = LATHE_ARGUMENTS(lathe_beam_step_args,
     updated(LATHE_MEMBER(state), kInts).required(),
@@ -69,11 +70,13 @@ constexpr auto kProblemFields = LATHE_FIELDS(SearchProblem,
     key(LATHE_MEMBER(k), "results for each row").up_to(kMaxBeams).only(Goal::top),
     key(LATHE_MEMBER(k), "beams of each request").named("beams").up_to(kMaxBeams).only(Goal::step),
     derived(LATHE_MEMBER(rows)),
+    key(LATHE_MEMBER(batch_invariant), kInvariantHelp).flag().only(Goal::top),
     size(LATHE_MEMBER(logits), "what a benchmark's rows hold").choice(kLogits, "beam::Logits"));
 
 constexpr auto kConfigFields = LATHE_FIELDS(SearchConfig,
     nested(LATHE_MEMBER(scan), kScanFields),
     derived(LATHE_MEMBER(k)),
+    derived(LATHE_MEMBER(beams)),
     knob(LATHE_MEMBER(threads)));
 // clang-format on
 
@@ -155,6 +158,7 @@ SearchProblem TopK::check(ops::Call& call, const Args& args, Params& params) {
   problem.goal = Goal::top;
   problem.requests = ops::count_positions(logits, merged);
   problem.rows = 1;
+  problem.batch_invariant = args.batch_invariant != 0;
   problem.k =
       checked_size("k", args.k != 0 ? args.k : call[args.log_probs].shape().back(), kMaxBeams);
   take_logits(call, args, merged, problem, params);
@@ -213,8 +217,13 @@ ops::Output Step::shape_output(const ops::Tensors& call, const Args& args,
       .of(has_indices ? DType::i64 : DType::f32);
 }
 
-// Only a call can have one row for all beams.
 void Search::settle(Problem& problem) {
+  const Packing packing = Packing::for_beams(problem.goal == Goal::step ? problem.k : 1);
+  if (problem.scan.vocabulary > 1 << packing.token_bits) {
+    reject("with over ", kFewBeams, " beams, the vocabulary's size may be up to ",
+           1 << packing.token_bits, ", got ", problem.scan.vocabulary);
+  }
+  // Only a call can have one row for all beams.
   if (problem.rows == 0) problem.rows = problem.goal == Goal::step ? problem.k : 1;
 }
 

@@ -19,6 +19,7 @@ struct SearchProblem {
   ScanConfig scan;  // but for its knob
   int k;
   int rows;  // of logits, for each request
+  int batch_invariant;
   Logits logits;
 };
 

@@ -8,6 +8,7 @@ constexpr int kMaxThreads = 1024;
 }  // namespace
 
 // From sweeps on an H100. The runs set the order of the softmax's sum, and so its last bits.
+// For log_softmax_topk they must not depend on the rows, which batch_invariant relies on.
 SearchConfig Search::choose(const Problem& problem, const ops::Card& /*card*/) {
   const bool steps = problem.goal == Goal::step;
   ScanConfig scan = problem.scan;
@@ -19,8 +20,9 @@ SearchConfig Search::choose(const Problem& problem, const ops::Card& /*card*/) {
   // Shorter segments, until those that are read again are a small part of all.
   const int rows = steps ? problem.k : 1;
   while (scan.runs > 1 && rows * scan.segments() < 8 * problem.k) scan.runs /= 2;
-  const int threads = steps ? (problem.k <= 8 ? 512 : kMaxThreads) : problem.k <= 32 ? 256 : 512;
-  return {scan, problem.k, threads};
+  const int usual = steps ? (problem.k <= 8 ? 512 : kMaxThreads) : problem.k <= 32 ? 256 : 512;
+  const int threads = problem.k <= kFewBeams ? usual : kMaxThreads;
+  return {scan, problem.k, rows, threads};
 }
 
 std::vector<SearchConfig> Search::candidates(const Problem& problem) {
@@ -29,7 +31,7 @@ std::vector<SearchConfig> Search::candidates(const Problem& problem) {
     ScanConfig scan = problem.scan;
     scan.runs = runs;
     for (const int threads : {128, 256, 512, kMaxThreads})
-      configs.push_back({scan, problem.k, threads});
+      configs.push_back({scan, problem.k, problem.goal == Goal::step ? problem.k : 1, threads});
   }
   return configs;
 }
@@ -37,19 +39,25 @@ std::vector<SearchConfig> Search::candidates(const Problem& problem) {
 const char* Search::objection(const Config& config, const jit::Architecture& /*architecture*/) {
   if (config.scan.runs != 1 && config.scan.runs != 2 && config.scan.runs != 4)
     return "runs must be 1, 2 or 4";
-  if (config.threads % kWarpSize != 0 || config.threads < 2 * config.k)
-    return "threads must be a multiple of 32, and at least twice k";
+  if (config.threads % kWarpSize != 0 || config.threads < smaller(2 * config.k, kMaxThreads))
+    return "threads must be a multiple of 32, and 1024 or at least twice k";
   return nullptr;
 }
 
 ops::Plan Search::plan(const Problem& problem, const Config& config,
-                       const jit::Target& /*target*/) {
+                       const jit::Target& target) {
   const std::int64_t segments = problem.requests * problem.rows * config.scan.segments();
   const int scanning = config.scan.bias == Bias::none ? 8 : 4;  // a bias doubles the registers
   ops::Plan result;
   result.add({kScanKernel, config.scan, {.threads = kScanThreads, .resident_blocks = scanning}},
              ceil_div<std::int64_t>(segments, kScanThreads / kWarpSize));
   if (problem.goal == Goal::step) {
+    const jit::Architecture& architecture = *target.architecture;
+    if (config.step_bytes() > architecture.max_shared_bytes) {
+      fail(LATHE_ERROR_UNSUPPORTED, config.beams, " beams need ", config.step_bytes(),
+           " bytes of shared memory, and ", architecture.name, " has ",
+           architecture.max_shared_bytes, ", which is enough for 512");
+    }
     result.add(
         {Step::kKernel, config, {.threads = config.threads, .shared_bytes = config.step_bytes()}},
         problem.requests);

@@ -7,7 +7,8 @@ using namespace fields;
 using namespace ops::arguments;
 
 constexpr std::int64_t kMaxChannels = 1 << 20;
-constexpr std::int64_t kMaxWidth = 4;
+constexpr std::int64_t kMaxWidth = 8;
+constexpr std::int64_t kUsualWidth = 4;
 enum InPlace { kTokens = 1, kStates };
 
 // clang-format off
@@ -31,14 +32,15 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_causal_conv1d_args,
 constexpr auto kShapeFields = LATHE_FIELDS(ConvShape,
     key(LATHE_MEMBER(channels), "elements in a token").up_to(kMaxChannels),
     key(LATHE_MEMBER(width), "tokens that a filter sees").between(2, kMaxWidth)
-        .by_default(kMaxWidth),
+        .by_default(kUsualWidth),
     key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kFloats),
     key(LATHE_MEMBER(weight), "dtype of the weight").of(kFloats).same_as("dtype"),
     key(LATHE_MEMBER(bias), "dtype of the bias").of(kFloats).or_none().same_as("dtype")
         .by_default(DType::none),
     key(LATHE_MEMBER(state), "dtype of the states").named("state_dtype").of(kFloats)
         .same_as("dtype"),
-    key(LATHE_MEMBER(silu), "apply SiLU").flag());
+    key(LATHE_MEMBER(silu), "apply SiLU").flag(),
+    key(LATHE_MEMBER(channels_first), "the channels of x or out are not neighbours").flag());
 
 constexpr auto kProblemFields = LATHE_FIELDS(ConvProblem,
     nested(LATHE_MEMBER(batch), ops::kBatchFields<ops::Counted::sequences, ops::kMaxTokens>),
@@ -118,7 +120,8 @@ ConvProblem Conv::check(ops::Call& call, const Args& args, Params& params) {
                   .weight = weight.dtype(),
                   .bias = bias.dtype(),
                   .state = x.dtype(),
-                  .silu = args.silu != 0};
+                  .silu = args.silu != 0,
+                  .channels_first = 0};
   call.point(params.weight, weight);
   call.point(params.bias, bias);
 
@@ -126,7 +129,8 @@ ConvProblem Conv::check(ops::Call& call, const Args& args, Params& params) {
   batch.take_tokens(params.out, out, {channels}, "that of x");
   ops::require_dtype(out, x.dtype(), "that of x");
   for (const ops::Tensor& rows : {x, out}) {
-    ops::require_contiguous(rows, 1);
+    if (channels > 1 && batch.problem().all_tokens() > 0 && rows.view.strides[rows.rank() - 1] != 1)
+      shape.channels_first = 1;
     batch.needs_alignment(rows);
   }
   if (call.has_data() && batch.problem().tokens > 1 && ops::is_same_view(args.x, args.out))
@@ -141,9 +145,13 @@ ConvProblem Conv::check(ops::Call& call, const Args& args, Params& params) {
 ops::Output Conv::shape_output(const ops::Tensors& call, const Args& args,
                                const lathe_tensor& output) {
   if (&output != &args.out) ops::refuse_to_shape(call[output]);
-  return ops::Output::like(call[args.x]);
+  return ops::Output::like(call[args.x]).keeping_layout();
 }
 
-void Conv::settle(Problem& problem) { problem.batch.settle(); }
+void Conv::settle(Problem& problem) {
+  problem.batch.settle();
+  // One kernel serves any alignment of these.
+  if (problem.shape.channels_first != 0) problem.batch.aligned = 1;
+}
 
 }  // namespace lathe::conv

@@ -11,16 +11,21 @@ constexpr int kMaxVector = 8;
 // An upper estimate, which the tests hold against ptxas's reports. Left alone, it takes twice this.
 int registers_needed(const ConvConfig& config) {
   const ConvShape& shape = config.shape;
+  const int for_starts = 44 + (2 * larger(shape.width, 4) + 3) * config.items;
+  if (shape.channels_first != 0) {
+    const int for_channel = ConvConfig::kRun * size_of(shape.dtype) / 2 + shape.width + 3;
+    return larger(56 + config.vector * for_channel, for_starts + 4 * config.items);
+  }
   const int inputs =
       (config.tile + shape.window()) * ceil_div(config.vector * size_of(shape.dtype), 4);
   const int for_bias = config.vector * config.tile < 64 ? 4 : 16;
   return larger(
       40 + (shape.bias == DType::none ? 0 : for_bias) + inputs + config.vector * (shape.width + 1),
-      44 + 11 * config.items);
+      for_starts);
 }
 
 ConvConfig bare_config(const ConvProblem& problem) {
-  const bool aligned = problem.batch.aligned != 0 && problem.shape.channels % kMaxVector == 0;
+  const bool aligned = problem.batch.aligned != 0 && problem.shape.channels_first == 0 && problem.shape.channels % kMaxVector == 0;
   return {.shape = problem.shape,
           .aligned = aligned,
           .threads = 128,
@@ -28,6 +33,15 @@ ConvConfig bare_config(const ConvProblem& problem) {
           .vector = aligned ? 2 : 1,
           .tile = 8,
           .prefetch = 2};
+}
+
+std::int64_t blocks_past_starts(const ConvProblem& problem, const ConvConfig& config) {
+  const ops::BatchProblem& batch = problem.batch;
+  if (!problem.tiled()) return 0;
+  if (problem.shape.channels_first == 0)
+    return batch.rows * ceil_div<std::int64_t>(batch.tokens, config.tile) * config.blocks_per_tile();
+  const std::int64_t runs = batch.rows * ConvConfig::runs(static_cast<int>(batch.tokens));
+  return ceil_div<std::int64_t>(runs * config.channel_groups(), config.threads);
 }
 
 // In elements of x. Up to here, the blocks of tiles fit on an H100 in about one wave.
@@ -43,6 +57,10 @@ ConvConfig Conv::choose(const Problem& problem, const ops::Card& /*card*/) {
   const std::int64_t tokens = problem.batch.all_tokens();
   ConvConfig config = bare_config(problem);
   if (problem.per_token != 0 || tokens <= problem.batch.sequences * shape.window()) return config;
+  if (shape.channels_first != 0) {
+    config.vector = kLongTileBytes / size_of(shape.dtype);
+    return config;
+  }
   config.threads = 64;
   if (tokens * shape.channels > kOneWave) {
     config.items = 4;
@@ -86,7 +104,12 @@ const char* Conv::objection(const Config& config, const jit::Architecture& /*arc
   if (!std::has_single_bit<unsigned>(config.vector) || config.vector > kMaxVector) {
     return "vector must be 1, 2, 4 or 8";
   }
-  if (config.aligned == 0 && config.vector > 1) return "misaligned rows need vector=1";
+  if (config.shape.channels_first != 0) {
+    if (config.tile != ConvConfig::kRun || config.vector > kMaxVector / 2)
+      return "with channels first, tile must be 8, and vector up to 4";
+  } else if (config.aligned == 0 && config.vector > 1) {
+    return "misaligned rows need vector=1";
+  }
   if (config.tile < 1 || config.tile > 32) return "tile must be from 1 to 32";
   if (config.prefetch > 16) return "prefetch may be up to 16";
   if (config.tile * config.vector * size_of(config.shape.dtype) > kMaxTileBytes) {
@@ -98,12 +121,10 @@ const char* Conv::objection(const Config& config, const jit::Architecture& /*arc
 ops::Plan Conv::plan(const Problem& problem, const Config& config, const jit::Target& /*target*/) {
   constexpr int kRegistersPerSm = 1 << 16;
   const ops::BatchProblem& batch = problem.batch;
-  const std::int64_t tiles =
-      problem.tiled() ? batch.rows * ceil_div<std::int64_t>(batch.tokens, config.tile) : 0;
   const int resident = kRegistersPerSm / (config.threads * round_up(registers_needed(config), 8));
   ops::Plan result;
   result.add({kKernel, config, {.threads = config.threads, .resident_blocks = resident}},
-             batch.sequences * config.blocks_per_start() + tiles * config.blocks_per_tile());
+             batch.sequences * config.blocks_per_start() + blocks_past_starts(problem, config));
   return result;
 }
 

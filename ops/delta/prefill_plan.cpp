@@ -12,7 +12,7 @@ constexpr int kMaxChunkedKeyDim = 256;
 bool can_be_chunked(const PrefillProblem& problem) {
   constexpr int kWordElements = kWordBytes / 2;
   const RuleShape& shape = problem.shape;
-  return problem.batch.aligned != 0 && size_of(shape.dtype) == 2 &&
+  return problem.batch.aligned != 0 && kHalves.holds(shape.dtype) && kHalves.holds(shape.keys) && kHalves.holds(shape.out) &&
          shape.key_dim <= kMaxChunkedKeyDim && shape.key_dim % kWordElements == 0 &&
          shape.value_dim % kWordElements == 0;
 }

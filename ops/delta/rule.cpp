@@ -77,13 +77,15 @@ RuleShape take_tokens(const ops::Call& call, const Args& args, ops::Batch& batch
       .value_heads = ops::bounded(batch.own_size(v, 0), kMaxHeads, "v", "heads"),
       .key_dim = ops::bounded(batch.own_size(q, 1), kMaxKeyDim, "q", "elements in a head"),
       .value_dim = ops::bounded(batch.own_size(v, 1), kMaxValueDim, "v", "elements in a head"),
-      .dtype = q.dtype(),
-      .state = DType::f32};
+      .dtype = v.dtype(),
+      .state = DType::f32,
+      .keys = q.dtype(),
+      .out = call[args.out].dtype()};
+  ops::require_dtype(k, q.dtype(), "that of q");
   check_heads(shape);
   const auto take = [&](TokenView& view, const Tensor& tensor, int heads, int size,
                         const char* reason) {
     batch.take_tokens(view, tensor, {heads, size}, reason);
-    ops::require_dtype(tensor, shape.dtype, "that of q");
     ops::require_contiguous(tensor, 1);
   };
   take(params.q, q, shape.query_heads, shape.key_dim, "its own");
@@ -223,8 +225,8 @@ ops::Output shape_rule_output(const ops::Tensors& call, const Args& args,
   const int heads = v.rank() - 2;
   // With the wrong axes, any shape will do: the launch names the fault.
   if (heads < 0 || q.rank() != v.rank() || q.view.shape[heads] <= v.view.shape[heads])
-    return ops::Output::like(v).of(q.dtype());
-  return ops::Output(q, heads + 1).then_size(v.shape().back());
+    return ops::Output::like(v);
+  return ops::Output(q, heads + 1).then_size(v.shape().back()).of(v.dtype());
 }
 
 }  // namespace lathe::delta

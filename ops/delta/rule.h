@@ -24,7 +24,11 @@ inline constexpr auto kShapeFields = LATHE_FIELDS(RuleShape,
     fields::key(LATHE_MEMBER(value_dim), "elements in a head of v").up_to(kMaxValueDim),
     fields::key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kFloats),
     fields::key(LATHE_MEMBER(state), "dtype of the states").named("state_dtype").of(kFloats)
-        .same_as("dtype").by_default(DType::f32));
+        .same_as("dtype").by_default(DType::f32),
+    fields::key(LATHE_MEMBER(keys), "dtype of q and k").named("key_dtype").of(kFloats)
+        .same_as("dtype"),
+    fields::key(LATHE_MEMBER(out), "dtype of the output").named("out_dtype").of(kFloats)
+        .same_as("dtype"));
 // clang-format on
 
 std::span<const ops::Argument> rule_arguments();

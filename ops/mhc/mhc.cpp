@@ -24,7 +24,7 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_mhc_args,
     input(LATHE_MEMBER(post), kSingles).only(kMixing).required().in_place(kPost),
     input(LATHE_MEMBER(comb), kSingles).only(kMixing).required().in_place(kComb),
     output(LATHE_MEMBER(residual_out), kHalves).only(kMixing).required().in_place(kResidual),
-    input(LATHE_MEMBER(fn), kSingles).only(kProjecting).required(),
+    input(LATHE_MEMBER(fn), kFloats).only(kProjecting).required(),
     input(LATHE_MEMBER(base), kSingles).only(kProjecting).required(),
     input(LATHE_MEMBER(scale), kSingles).only(kProjecting).required(),
     input(LATHE_MEMBER(weight), kHalves).only(kProjecting),
@@ -46,7 +46,9 @@ constexpr auto kShapeFields = LATHE_FIELDS(Shape,
     variant(LATHE_MEMBER(kind), kNames, "mhc::Kind"),
     key(LATHE_MEMBER(hidden), "elements in a row, a multiple of 8").up_to(kMaxHidden),
     key(LATHE_MEMBER(streams), "residual streams: 2 or 4").between(2, 4).by_default(4),
-    key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kHalves));
+    key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kHalves),
+    key(LATHE_MEMBER(fn), "dtype of fn").named("fn_dtype").of(kFloats).by_default(DType::f32)
+        .only(Kind::pre, Kind::fused, Kind::head));
 
 constexpr auto kProblemFields = LATHE_FIELDS(MhcProblem,
     size(LATHE_MEMBER(tokens), "token count").up_to(kMaxTokens).as_count(),
@@ -96,17 +98,21 @@ int count_token_axes(const Tensor& residual) {
   return residual.rank() - 2;
 }
 
+bool has_column_axis(const lathe_tensor& post, std::int64_t token_axes) {
+  return post.rank == token_axes + 2;
+}
+
 // Checks each tensor against the residual. One that is absent leaves its place in the params empty.
 class Checker {
  public:
   using Sizes = std::initializer_list<std::int64_t>;
 
-  Checker(ops::Call& call, const Tensor& residual)
+  Checker(ops::Call& call, const Tensor& residual, DType fn)
       : call_(call), token_axes_(residual.shape().first(count_token_axes(residual))) {
     const std::int64_t streams = residual.shape()[token_axes_.size()];
     check_sizes(residual.shape().back(), streams);
     shape = {static_cast<Kind>(call.variant()), static_cast<int>(residual.shape().back()),
-             static_cast<int>(streams), residual.dtype()};
+             static_cast<int>(streams), residual.dtype(), fn};
     tokens = ops::count_positions(residual, residual.rank() - 2);
     if (tokens > kMaxTokens) reject("there may be up to ", kMaxTokens, " tokens, got ", tokens);
   }
@@ -124,11 +130,20 @@ class Checker {
         ops::merged_stride(tensor, static_cast<int>(token_axes_.size())) * element;
     if (stride > UINT32_MAX) reject(tensor.name, " must have its tokens less than 4 GiB apart");
     // A token's post gates are loaded as one vector.
-    const bool is_post = own.size() == 1 && tensor.dtype() == DType::f32;
+    const bool is_post = tensor.dtype() == DType::f32 && (own.size() == 1 || own.end()[-1] == 1);
     ops::require_aligned(tensor, dense, is_post ? element * shape.streams : kWordBytes);
     view.stream_stride = std::ssize(own) > dense ? member.strides[token_axes_.size()] * element : 0;
     view.token_stride = static_cast<u32>(stride);
     call_.point(view.data, tensor);
+  }
+
+  // vLLM gives them a last axis of one element.
+  void take_post_gates(Tokens& view, const lathe_tensor& member) const {
+    if (has_column_axis(member, std::ssize(token_axes_))) {
+      take_tokens(view, member, {shape.streams, 1}, 2);
+    } else {
+      take_tokens(view, member, {shape.streams}, 1);
+    }
   }
 
   template <class T>
@@ -148,7 +163,8 @@ class Checker {
 
  private:
   void check_dtype(const Tensor& tensor) const {
-    if (kHalves.holds(tensor.dtype())) ops::require_dtype(tensor, shape.dtype, "that of residual");
+    if (!call_.argument_of(tensor.view).dtypes.holds(DType::f32))
+      ops::require_dtype(tensor, shape.dtype, "that of residual");
   }
 
   ops::Call& call_;
@@ -188,13 +204,13 @@ const jit::KernelTemplate Mhc::kPostKernel =
     kernel("", "mhc/post.cuh", "mhc::post", "mhc::PostConfig", kPostFields);
 
 MhcProblem Mhc::check(ops::Call& call, const Args& args, Params& params) {
-  const Checker all(call, call[args.residual]);
+  const Checker all(call, call[args.residual], call[args.fn].dtype());
   const Shape& shape = all.shape;
   const std::int64_t n = shape.streams;
   const std::int64_t h = shape.hidden;
   all.take_tokens(params.residual, args.residual, {n, h}, 1);
   all.take_tokens(params.x, args.x, {h}, 1);
-  all.take_tokens(params.post, args.post, {n}, 1);
+  all.take_post_gates(params.post, args.post);
   all.take_tokens(params.comb, args.comb, {n, n}, 2);
   all.take_parameter(params.fn, args.fn, {shape.rows(), n * h}, kWordBytes);
   all.take_parameter(params.base, args.base, {shape.rows()}, sizeof(float));
@@ -202,7 +218,7 @@ MhcProblem Mhc::check(ops::Call& call, const Args& args, Params& params) {
   all.take_parameter(params.weight, args.weight, {h}, kWordBytes);
   all.take_tokens(params.residual_out, args.residual_out, {n, h}, 1);
   all.take_tokens(params.out, args.out, {h}, 1);
-  all.take_tokens(params.post_out, args.post_out, {n}, 1);
+  all.take_post_gates(params.post_out, args.post_out);
   all.take_tokens(params.comb_out, args.comb_out, {n, n}, 2);
   take_options(args, params);
   params.tokens = static_cast<u32>(all.tokens);
@@ -217,7 +233,8 @@ ops::Output Mhc::shape_output(const ops::Tensors& call, const Args& args,
   if (&output == &args.residual_out) return ops::Output::like(residual);
   if (&output == &args.out) return ops::Output(residual, streams).then_axis(streams + 1);
   ops::Output gates = ops::Output(residual, streams + 1).of(DType::f32);
-  return &output == &args.comb_out ? gates.then_axis(streams) : gates;
+  if (&output == &args.comb_out) return gates.then_axis(streams);
+  return has_column_axis(args.post, streams) ? gates.then_size(1) : gates;
 }
 
 void Mhc::settle(Problem& problem) { check_sizes(problem.shape.hidden, problem.shape.streams); }

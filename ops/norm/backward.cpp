@@ -154,7 +154,7 @@ BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& all) 
   problem.options.dx = ops::is_present(args.dx);
   params.eps = args.eps;
   params.rows_per_weight = static_cast<u32>(problem.rows.count / problem.weight_heads);
-  params.heads = rows.heads();
+  params.axes = rows.axes();
   params.weight_heads = problem.weight_heads;
   // With no rows, the parameters' gradients are still set to zero.
   call.skip_if(ops::count_elements(call[args.dx]) == 0 && ops::count_elements(dweight) == 0 &&

@@ -14,7 +14,7 @@ int registers_needed(const BackwardConfig& config) {
       2 + options.parameter_gradients() + (options.weight == DType::none ? 0 : 1);
   const int fixed =
       24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.cut == Cut::aligned ? 0 : 16);
-  return fixed + 8 * layout.ends() +
+  return fixed + 8 * (layout.ends() + layout.batched) +
          layout.items * (unpacked * vectors_held + 4 * options.residual);
 }
 

@@ -11,6 +11,8 @@ using namespace ops::arguments;
 constexpr std::array kNames{"rms_norm", "layer_norm"};
 constexpr std::array kGates{"none", "silu", "sigmoid", "silu_before"};
 constexpr std::array kRoundings{"once", "twice"};
+// At the places of their lathe_dtype.
+constexpr std::array kOutDTypes{"none", "float16", "bfloat16", "float32", "float64"};
 constexpr int kLikeX = 1;
 
 static_assert(static_cast<int>(Gate::silu) == LATHE_GATE_SILU &&
@@ -36,7 +38,8 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_norm_args,
     choice(LATHE_MEMBER(rounding), kRoundings),
     flag(LATHE_MEMBER(batch_invariant)),
     reserved(LATHE_MEMBER(reserved)),
-    config(LATHE_MEMBER(config)));
+    config(LATHE_MEMBER(config)),
+    choice(LATHE_MEMBER(out_dtype), kOutDTypes));
 // clang-format on
 
 constexpr Field parameter(Member member, const char* help) {
@@ -54,7 +57,10 @@ constexpr auto kOptionFields = LATHE_FIELDS(ForwardOptions,
     key(LATHE_MEMBER(gate), "the gate's activation").choice(kGates, "norm::Gate")
         .also_named("gate_mode"),
     key(LATHE_MEMBER(round_twice), "twice rounds before the weight too").named("rounding")
-        .choice(kRoundings).same_speed());
+        .choice(kRoundings).same_speed(),
+    key(LATHE_MEMBER(sum), "dtype of the residual").named("residual_dtype").of(kReals)
+        .same_as("dtype"),
+    key(LATHE_MEMBER(out), "dtype of the output").named("out_dtype").of(kReals).same_as("dtype"));
 
 constexpr auto kProblemFields = LATHE_FIELDS(ForwardProblem,
     nested(LATHE_MEMBER(rows), kRowFields),
@@ -77,6 +83,10 @@ void check_options(Kind kind, const lathe_norm_args& args) {
     reject("mean and variance belong to LayerNorm; RMSNorm saves rstd");
 }
 
+DType sum_dtype(const ops::Tensors& call, const lathe_norm_args& args) {
+  return call[ops::is_present(args.residual) ? args.residual : args.x].dtype();
+}
+
 }  // namespace
 
 const ops::Tables Forward::kTables{kArguments, kProblemFields, kConfigFields};
@@ -94,11 +104,16 @@ ForwardProblem Forward::check(ops::Call& call, const Args& args, Params& params)
             {call[args.out], call[args.residual], call[args.residual_out], call[args.gate]},
             {call[args.weight], call[args.bias]});
   check_options(static_cast<Kind>(call.variant()), args);
+  const DType sum = sum_dtype(call, args);
+  if (ops::is_present(args.residual_out))
+    ops::require_dtype(call[args.residual_out], sum, "that of residual");
+  if (args.out_dtype != 0)
+    ops::require_dtype(call[args.out], static_cast<DType>(args.out_dtype), "out_dtype");
 
   rows.take_like_x(params.x, call[args.x]);
-  rows.take_like_x(params.y, call[args.out]);
-  rows.take_like_x(params.residual, call[args.residual]);
-  rows.take_like_x(params.residual_out, call[args.residual_out]);
+  rows.take_in_any_dtype(params.y, call[args.out]);
+  rows.take_in_any_dtype(params.residual, call[args.residual]);
+  rows.take_in_any_dtype(params.residual_out, call[args.residual_out]);
   rows.take_like_x(params.gate, call[args.gate]);
   rows.take_parameter(params.weight, call[args.weight]);
   rows.take_parameter(params.bias, call[args.bias]);
@@ -117,9 +132,11 @@ ForwardProblem Forward::check(ops::Call& call, const Args& args, Params& params)
                                 .weight_offset = args.weight_offset != 0,
                                 .residual = ops::is_present(args.residual),
                                 .gate = static_cast<Gate>(args.gate_mode),
-                                .round_twice = args.rounding == LATHE_ROUND_TWICE}};
+                                .round_twice = args.rounding == LATHE_ROUND_TWICE,
+                                .sum = sum,
+                                .out = call[args.out].dtype()}};
   params.eps = args.eps;
-  params.heads = rows.heads();
+  params.axes = rows.axes();
   params.rows = static_cast<u32>(problem.rows.count);
   call.skip_if(problem.rows.count == 0);
   return problem;
@@ -128,8 +145,10 @@ ForwardProblem Forward::check(ops::Call& call, const Args& args, Params& params)
 ops::Output Forward::shape_output(const ops::Tensors& call, const Args& args,
                                   const lathe_tensor& output) {
   const ops::Tensor x = call[args.x];
-  if (&output == &args.out || &output == &args.residual_out)
-    return ops::Output::like(x).keeping_layout();
+  ops::Output rows = ops::Output::like(x).keeping_layout();
+  if (&output == &args.residual_out) return rows.of(sum_dtype(call, args));
+  if (&output == &args.out)
+    return args.out_dtype == 0 ? rows : rows.of(static_cast<DType>(args.out_dtype));
   return ops::Output(x, count_row_axes(x, args.axes)).of(accumulator_of(x.dtype()));
 }
 
@@ -137,6 +156,17 @@ void Forward::settle(Problem& problem) {
   problem.rows.settle();
   if (problem.options.weight_offset != 0 && problem.options.weight == DType::none)
     reject("weight_offset needs a weight");
+  const ForwardOptions& options = problem.options;
+  const DType dtype = problem.rows.bare.dtype;
+  if (options.sum != dtype && options.residual == 0) reject("residual_dtype needs residual");
+  if (options.sum != dtype && (options.sum != DType::f32 || !kHalves.holds(dtype))) {
+    reject("residual must have the dtype ", name_of(dtype), " (that of x)",
+           kHalves.holds(dtype) ? " or fp32" : "", ", got ", name_of(options.sum));
+  }
+  if ((options.out == DType::f64) != (dtype == DType::f64)) {
+    reject("out must be in fp64 if x is, and only then, got ", name_of(options.out), " beside ",
+           name_of(dtype));
+  }
 }
 
 }  // namespace lathe::norm

@@ -16,7 +16,8 @@ int registers_needed(const ForwardConfig& config) {
       parameter_registers(layout, options.weight) + parameter_registers(layout, options.bias);
   const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) +
                     (layout.cut == Cut::aligned ? 0 : 8) + (options.gate == Gate::none ? 0 : 24);
-  return fixed + 4 * rows_held(options) * layout.slots() + 4 * layout.items +
+  const bool widens = larger(size_of(options.sum), size_of(options.out)) > size_of(layout.dtype);
+  return fixed + 4 * layout.batched + (4 * rows_held(options) + (widens ? 8 : 0)) * layout.slots() + 4 * layout.items +
          parameters * (early != 0 ? layout.items : 1);
 }
 
@@ -89,7 +90,7 @@ void Forward::bind(ops::Call& /*call*/, const Problem& problem, const Config& co
   const std::int64_t row_bytes = std::int64_t{rows_held(problem.options)} * config.layout.hidden *
                                  size_of(config.layout.dtype);
   const auto rows_ahead = static_cast<u32>(ceil_div<std::int64_t>(kPrefetchBytes, row_bytes));
-  params.tokens_ahead = ceil_div(rows_ahead, params.heads);
+  params.tokens_ahead = ceil_div(rows_ahead, params.axes.heads);
 }
 
 }  // namespace lathe::norm

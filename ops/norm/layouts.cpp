@@ -39,7 +39,8 @@ RowLayout RowProblem::costliest(RowLayout layout) const {
 }
 
 RowLayout tiled_layout(const RowProblem& problem, int threads, int items, int cluster) {
-  return {problem.bare.hidden, problem.bare.dtype, problem.bare.cut, threads, items, cluster, 1};
+  const RowLayout& bare = problem.bare;
+  return {bare.hidden, bare.dtype, bare.batched, bare.cut, threads, items, cluster, 1};
 }
 
 int fit_cluster(const RowProblem& problem, int block_vectors, int most) {

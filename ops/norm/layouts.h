@@ -39,6 +39,8 @@ inline constexpr std::array kCuts{"aligned", "peeled", "fixed"};
 inline constexpr auto kLayoutFields = LATHE_FIELDS(RowLayout,
     fields::key(LATHE_MEMBER(hidden), "elements in a row").up_to(kMaxHidden),
     fields::key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kReals),
+    fields::key(LATHE_MEMBER(batched), "rows whose axes merge into three strides, and no fewer")
+        .named("three_strides").flag(),
     fields::derived(LATHE_MEMBER(cut)).choice(kCuts, "Cut"),
     fields::knob(LATHE_MEMBER(threads)),
     fields::knob(LATHE_MEMBER(items)),

@@ -25,7 +25,6 @@ Rows::Rows(ops::Call& call, const ops::Tensor& x, int axes,
   unsigned breaks = check_like_x(x);
   for (const ops::Tensor& tensor : like_x) {
     if (!tensor.present()) continue;
-    ops::require_dtype(tensor, x.dtype(), "that of x");
     ops::require_shape(tensor, x.shape(), "that of x");
     breaks |= check_like_x(tensor);
   }
@@ -45,9 +44,9 @@ unsigned Rows::check_like_x(const ops::Tensor& tensor) const {
     if (merging >= 0 && view.strides[axis] != merging) breaks |= 1U << axis;
     merging = view.strides[axis] * view.shape[axis];
   }
-  if ((breaks & (breaks - 1)) != 0) {
+  if (std::popcount(breaks) >= kMergedAxes) {
     reject(tensor.name, " has the strides ", ops::shape_text({view.strides, tensor.shape().size()}),
-           ", but its rows may have two strides at most; make it contiguous");
+           ", but its rows may have three strides at most; make it contiguous");
   }
   return breaks;
 }
@@ -68,37 +67,43 @@ void Rows::check_parameter(const ops::Tensor& tensor) {
 }
 
 void Rows::choose_axes(unsigned breaks) {
-  const auto next_axis = [&](int axis) {
-    while (--axis >= 0 && x_.view.shape[axis] == 1) continue;
-    return axis;
-  };
-  const int innermost = next_axis(row_axes_);
-  if (breaks == 0 && weight_heads_ == 1) {
-    token_axis_ = innermost;
-    return;
+  // Rows with one stride are tokens, which spares the kernel a division.
+  int part = breaks == 0 && weight_heads_ == 1 ? kTokens : kHeads;
+  for (int axis = row_axes_ - 1; axis >= 0 && rows_ > 0; --axis) {
+    if (x_.view.shape[axis] == 1) continue;
+    // The weights' heads are one axis of x, which merges with no other.
+    const bool ends_heads = part == kHeads && weight_heads_ > 1 && merged_[kHeads].innermost >= 0;
+    if ((ends_heads || (breaks >> axis & 1) != 0) && ++part == kMergedAxes) {
+      reject(
+          "the rows of x and the tensors like it must merge into the same three strides, "
+          "[batch, tokens, heads]; make them contiguous");
+    }
+    Merged& merged = merged_.at(part);
+    if (merged.innermost < 0) merged.innermost = axis;
+    merged.size *= static_cast<u32>(x_.view.shape[axis]);
   }
-  head_axis_ = innermost;
-  token_axis_ = weight_heads_ > 1 ? next_axis(innermost) : std::countr_zero(breaks);
-  if (breaks != 0 && breaks != 1U << token_axis_) {
-    reject(
-        "the rows of x and the tensors like it must merge into the same two strides, "
-        "[tokens, heads]; make them contiguous");
-  }
-  for (int axis = token_axis_ + 1; axis < row_axes_; ++axis) heads_ *= x_.view.shape[axis];
 }
 
 void Rows::take_like_x(RowView& view, const ops::Tensor& tensor) {
+  if (tensor.present()) ops::require_dtype(tensor, x_.dtype(), "that of x");
+  take_in_any_dtype(view, tensor);
+}
+
+void Rows::take_in_any_dtype(RowView& view, const ops::Tensor& tensor) {
   if (!tensor.present()) return;
-  const int size = size_of(x_.dtype());
-  const auto stride = [&](int axis) {
-    return axis < 0 || rows_ == 0 ? 0 : tensor.view.strides[axis] * size;
+  const int size = size_of(tensor.dtype());
+  const auto stride = [&](int part) {
+    const int axis = merged_.at(part).innermost;
+    return axis < 0 ? 0 : tensor.view.strides[axis] * size;
   };
-  view = {nullptr, stride(token_axis_), stride(head_axis_)};
+  view = {nullptr, stride(kTokens), stride(kHeads), stride(kBatch)};
   call_.point(view.data, tensor);
-  address_bits_ |= tensor.address() | view.token_stride | view.head_stride;
+  std::uintptr_t bits = tensor.address() | view.token_stride | view.head_stride | view.batch_stride;
   // With more rows, the stride of an axis that now has a single position will count too.
   for (int axis = 0; !call_.has_data() && axis < row_axes_; ++axis)
-    address_bits_ |= static_cast<std::uintptr_t>(tensor.view.strides[axis]) * size;
+    bits |= static_cast<std::uintptr_t>(tensor.view.strides[axis]) * size;
+  // A narrower dtype moves in half words.
+  address_bits_ |= size < size_of(x_.dtype()) ? 2 * bits : bits;
 }
 
 void Rows::take_parameter(RowView& view, const ops::Tensor& tensor) {
@@ -123,6 +128,7 @@ RowProblem Rows::problem(bool batch_invariant) const {
   RowProblem problem{rows_, {}, address_bits_ % kWordBytes == 0, batch_invariant};
   problem.bare.hidden = static_cast<int>(hidden_);
   problem.bare.dtype = x_.dtype();
+  problem.bare.batched = merged_[kBatch].innermost >= 0;
   return problem;
 }
 

@@ -1,6 +1,7 @@
-// Checks a norm's tensors against x, and reduces their axes to [tokens, heads, hidden].
+// Checks a norm's tensors against x, and reduces their axes to [batch, tokens, heads, hidden].
 #pragma once
 
+#include <array>
 #include <initializer_list>
 
 #include "ops/core/call.h"
@@ -16,16 +17,25 @@ class Rows {
        std::initializer_list<ops::Tensor> parameters);
 
   void take_like_x(RowView& view, const ops::Tensor& tensor);
+  void take_in_any_dtype(RowView& view, const ops::Tensor& tensor);
   void take_parameter(RowView& view, const ops::Tensor& tensor);
   void check_statistic(const ops::Tensor& tensor) const;
 
   // Complete once every view has been taken.
   RowProblem problem(bool batch_invariant) const;
 
-  std::uint32_t heads() const { return static_cast<std::uint32_t>(heads_); }
+  RowAxes axes() const { return {merged_[kHeads].size, merged_[kTokens].size}; }
   std::int64_t weight_heads() const { return weight_heads_; }
 
  private:
+  enum { kHeads, kTokens, kBatch, kMergedAxes };
+
+  // Neighbouring axes of x that one stride steps through.
+  struct Merged {
+    int innermost = -1;
+    u32 size = 1;
+  };
+
   unsigned check_like_x(const ops::Tensor& tensor) const;
   void check_parameter(const ops::Tensor& tensor);
   void choose_axes(unsigned breaks);
@@ -36,10 +46,8 @@ class Rows {
   int axes_;
   std::int64_t hidden_ = 1;
   std::int64_t rows_ = 1;
-  std::int64_t heads_ = 1;
   std::int64_t weight_heads_ = 1;
-  int token_axis_ = -1;  // the innermost axis of those merged into the tokens
-  int head_axis_ = -1;
+  std::array<Merged, kMergedAxes> merged_;
   std::uintptr_t address_bits_ = 0;  // the OR of all addresses and strides
 };
 

@@ -66,11 +66,12 @@ const Eager* Eager::for_call(PyObject* x, std::span<PyObject* const> tensors) {
   return differentiated ? nullptr : eager;
 }
 
-Reference Eager::empty_like(PyObject* x, const lathe_tensor& view, int device) const {
+Reference Eager::empty_like(PyObject* x, const lathe_tensor& view, int code, int device) const {
   const lathe_tensor dense = lathe_contiguous(nullptr, LATHE_FP32, view.rank, view.shape);
   if (std::equal(view.strides, view.strides + view.rank, dense.strides))
-    return empty(x, view.dtype, {view.shape, view.shape + view.rank}, device);
-  return own(PyObject_CallFunctionObjArgs(empty_like_.get(), x, nullptr));
+    return empty(x, code, {view.shape, view.shape + view.rank}, device);
+  return own(PyObject_Call(empty_like_.get(), own(PyTuple_Pack(1, x)).get(),
+                           own(Py_BuildValue("{sO}", "dtype", dtypes_.at(code).get())).get()));
 }
 
 Reference Eager::empty(PyObject* x, int code, std::span<const std::int64_t> shape,

@@ -16,7 +16,7 @@ class Eager {
   static const Eager* for_call(PyObject* x, std::span<PyObject* const> tensors);
 
   // `view` is that of x, which is on this device.
-  Reference empty_like(PyObject* x, const lathe_tensor& view, int device) const;
+  Reference empty_like(PyObject* x, const lathe_tensor& view, int code, int device) const;
 
   // Contiguous, on the device of x. `code` is a lathe_dtype.
   Reference empty(PyObject* x, int code, std::span<const std::int64_t> shape, int device) const;

@@ -31,9 +31,17 @@ class Launch {
     const std::size_t place = op_.place_of(name);
     if (call_.value(place) != nullptr) return;
     const lathe_output shape = call_.shape_of(place);
-    const Reference made = allocate_output(name, op_.place_of(shape.like), shape);
-    if (PyDict_SetItem(dict_, name, made.get()) != 0) throw Raised{};
-    view(place, made.get());
+    made_[place] = allocate_output(name, op_.place_of(shape.like), shape);
+    view(place, made_[place].get());
+  }
+
+  // Only after the launch, so that a refused call can be tried again as it was.
+  void hand_over_outputs() const {
+    for (std::size_t place = 0; place < op_.arguments.size(); ++place) {
+      if (made_[place] &&
+          PyDict_SetItem(dict_, op_.arguments[place].key.get(), made_[place].get()) != 0)
+        throw Raised{};
+    }
   }
 
   void run() {
@@ -73,7 +81,7 @@ class Launch {
     const lathe_tensor& model = call_.tensor(like);
     if (eager_ != nullptr) {
       if (shape.keeps_layout != 0)
-        return eager_->empty_like(call_.value(like), model, arrays_.device());
+        return eager_->empty_like(call_.value(like), model, shape.dtype, arrays_.device());
       return eager_->empty(call_.value(0), shape.dtype, {shape.shape, shape.shape + shape.rank},
                            arrays_.device());
     }
@@ -99,6 +107,7 @@ class Launch {
   PyObject* dict_;
   PyObject* allocate_;
   const Eager* eager_;
+  std::array<Reference, Op::kMaxArguments> made_;
   Arrays arrays_;
 };
 
@@ -133,6 +142,7 @@ PyObject* launch(PyObject* const* values, Py_ssize_t count) {
   if (outputs < 0) throw Raised{};
   for (Py_ssize_t i = 0; i < outputs; ++i) launching.add_output(PyTuple_GetItem(values[2], i));
   launching.run();
+  launching.hand_over_outputs();
   for (std::size_t place = 0; eager != nullptr && place < call.op.arguments.size(); ++place) {
     if (call.op.arguments[place].is_written() && call.value(place) != nullptr)
       eager->mark_written(call.value(place));

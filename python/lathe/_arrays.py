@@ -29,6 +29,10 @@ class ArrayLauncher:
         self.allocated[id(array)] = _Unshared(array)
         return array
 
+    def dense(self, array: Any) -> Any:
+        """No copy could be ordered before the launch, which then names the array's fault."""
+        return array
+
     def export(self, value: Any) -> Any:
         return self.allocated.get(id(value), value)
 
@@ -45,13 +49,21 @@ class CupyLauncher:
         self.stream = self.current.ptr if stream is None else stream
 
     def empty(self, like: Any, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
+        with like.device, self._on_stream():
+            if shape is None:
+                return self.cupy.empty_like(like, dtype)
+            return self.cupy.empty(shape, dtype or like.dtype)
+
+    def dense(self, array: Any) -> Any:
+        if not isinstance(array, self.cupy.ndarray):
+            return array
+        with array.device, self._on_stream():
+            return self.cupy.ascontiguousarray(array)
+
+    def _on_stream(self) -> Any:
         """CuPy reuses freed memory in the order of the stream that it was allocated on."""
         is_current = self.stream == self.current.ptr
-        with (
-            like.device,
-            self.current if is_current else self.cupy.cuda.ExternalStream(self.stream),
-        ):
-            return self.cupy.empty(like.shape if shape is None else shape, dtype or like.dtype)
+        return self.current if is_current else self.cupy.cuda.ExternalStream(self.stream)
 
     def export(self, value: Any) -> Any:
         return value

@@ -4,7 +4,7 @@ import sys
 from typing import Any, Protocol
 
 from lathe import _arrays, _native
-from lathe._ops import ARGUMENTS, Arguments, names
+from lathe._ops import ARGUMENTS, Arguments, awkward_inputs, names
 from lathe.errors import ArgumentError
 
 
@@ -16,6 +16,9 @@ class Launcher(Protocol):
 
     def empty(self, like: Any, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
         """On the device of `like`. None means its shape and layout, or its dtype."""
+
+    def dense(self, array: Any) -> Any:
+        """A contiguous copy."""
 
     def export(self, value: Any) -> Any:
         """What the extension is given in place of an argument's value."""
@@ -45,6 +48,8 @@ def _launcher_for(op: str, arguments: Arguments) -> Launcher:
 
 def launch_directly(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
     launcher = _launcher_for(op, arguments)
+    for name in awkward_inputs(op, arguments):
+        arguments[name] = launcher.dense(arguments[name])
 
     def allocate(name: str, like: str, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
         arguments[name] = launcher.empty(arguments[like], shape, dtype)

@@ -41,6 +41,12 @@ def _arguments_of(op: dict[str, Any]) -> tuple[Argument, ...]:
 
 ARGUMENTS = {op["name"]: _arguments_of(op) for op in json.loads(_native.list_ops())["ops"]}
 GRADIENTS: dict[str, Gradient] = {}
+# For ops that take any strides: names the inputs of a call that the kernels need dense copies of.
+AWKWARD_INPUTS: dict[str, Callable[[Arguments], list[str]]] = {}
+
+
+def awkward_inputs(op: str, arguments: Arguments) -> list[str]:
+    return AWKWARD_INPUTS[op](arguments) if op in AWKWARD_INPUTS else []
 
 
 def names(op: str, *roles: str) -> list[str]:

@@ -1,7 +1,6 @@
 """The launcher for PyTorch's tensors, and what autograd and tracers must not miss."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -81,12 +80,21 @@ class TensorLauncher:
 
     def empty(self, like: Tensor, shape: tuple[int, ...] | None, dtype: str | None) -> Tensor:
         kind = None if dtype is None else getattr(torch, dtype)
-        # PyTorch reuses freed memory in the order of the stream that it was allocated on.
-        stream = _stream_of(self.stream or 0, like.device) if self.is_foreign_stream else None
-        with nullcontext() if stream is None else torch.cuda.stream(stream):
-            tensor = torch.empty_like(like) if shape is None else like.new_empty(shape, dtype=kind)
-        if stream is not None:
-            tensor.record_stream(torch.cuda.current_stream(like.device))
+        if shape is None:
+            return self._made_on_stream(like.device, lambda: torch.empty_like(like, dtype=kind))
+        return self._made_on_stream(like.device, lambda: like.new_empty(shape, dtype=kind))
+
+    def dense(self, array: Any) -> Any:
+        is_ours = isinstance(array, Tensor)
+        return self._made_on_stream(array.device, array.contiguous) if is_ours else array
+
+    def _made_on_stream(self, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
+        """PyTorch reuses freed memory in the order of the stream that it was allocated on."""
+        if not self.is_foreign_stream or device.type != "cuda":
+            return make()
+        with torch.cuda.stream(_stream_of(self.stream or 0, device)):
+            tensor = make()
+        tensor.record_stream(torch.cuda.current_stream(device))
         return tensor
 
     def export(self, value: Any) -> Any:

@@ -22,6 +22,7 @@ EarlyStopping = bool | Literal["never"]
 
 class TopOptions(LaunchOptions, total=False):
     bias_place: BiasPlace  # "before" by default
+    batch_invariant: bool
     log_probs: Any
     tokens: Any
     log_sum_exp: Any  # filled if given

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from lathe._launch import launch
-from lathe._ops import GRADIENTS, Arguments, Gradient
+from lathe._ops import AWKWARD_INPUTS, GRADIENTS, Arguments, Gradient
 from lathe._options import LaunchOptions
+from lathe._row_layouts import awkward_rows
 from lathe.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class Options(LaunchOptions, total=False):
     gate_mode: Literal["silu", "sigmoid", "silu_before"]  # "silu" by default
     rounding: Literal["once", "twice"]  # twice: also before the weight, as Hugging Face's Llama
     batch_invariant: bool
+    out_dtype: Any  # such as torch.float32; that of x by default
     out: Any
     residual_out: Any
     rstd: Any  # these three are filled if given: fp32 (fp64 for fp64), one value a row
@@ -46,12 +48,20 @@ class BackwardOptions(LaunchOptions, total=False):
     workspace: Any  # an array of one axis; allocated by default
 
 
+def _name_of(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
 def _forward(op: str, arguments: Arguments) -> Any:
     if arguments.get("gate_mode") is None:
         if arguments.get("gate") is not None:
             arguments["gate_mode"] = "silu"
     elif arguments.get("gate") is None:
         raise ArgumentError("gate_mode needs a gate")
+    if "out_dtype" in arguments:
+        arguments["out_dtype"] = _name_of(arguments["out_dtype"])
     if arguments.get("residual") is None:
         launch(op, arguments, ("out",))
         return arguments["out"]
@@ -170,6 +180,9 @@ def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str])
     # Autograd hands over gradients of any layout, such as the expanded one of a sum.
     dy, dtotal = cotangents["out"], cotangents["residual_out"] if needs_dx else None
     dy = x.new_zeros(x.shape) if dy is None else dy.contiguous()
+    if dy.dtype != x.dtype:
+        # The backward kernel has one dtype. Autograd rounds each gradient to that of its input.
+        x, dy, dtotal = (None if t is None else t.float() for t in (x, dy, dtotal))
 
     def run(dy: Any, x: Any, dresidual: Any = None) -> tuple[Any, Any, Any]:
         tensors = {"x": x, "dy": dy, "dresidual": dresidual, "mean": kept.get("mean")}
@@ -206,9 +219,11 @@ def _plain_gradient(op: str, kept: Arguments, cotangents: Arguments, _: set[str]
     options = {name: kept[name] for name in ("eps", "axes", "weight_offset", "gate_mode")}
     pull_back = torch.func.vjp(lambda given: plain_norm(op, **given, **options), tensors)[1]
     dy, dtotal = cotangents["out"], cotangents["residual_out"]
-    gradients: Arguments = pull_back(torch.zeros_like(x) if dy is None else dy)[0]
+    gradients: Arguments = pull_back(torch.zeros_like(x) if dy is None else dy.to(x.dtype))[0]
     dx = gradients["x"] if dtotal is None else gradients["x"] + dtotal
     return gradients | {"x": dx, "residual": dx}
 
 
 GRADIENTS["rms_norm"] = GRADIENTS["layer_norm"] = Gradient(_keeps, _gradient, _plain_gradient)
+for _op in ("rms_norm", "layer_norm", "rms_norm_backward", "layer_norm_backward"):
+    AWKWARD_INPUTS[_op] = awkward_rows

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lathe import _launchers, _native, _tensors
-from lathe._ops import ARGUMENTS, GRADIENTS, Argument, Arguments, names
+from lathe._ops import ARGUMENTS, GRADIENTS, Argument, Arguments, awkward_inputs, names
 
 _WRITTEN = ("output", "updated", "workspace")
 _OPTION_TYPES = {"flag": "bool", "integer": "int", "real": "float"}
@@ -57,6 +57,8 @@ def dispatch(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
     for name in arguments:
         if name != "stream" and name not in known:
             raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
+    for name in awkward_inputs(op, arguments):
+        arguments[name] = arguments[name].contiguous()
     if op in GRADIENTS and all(arguments.get(name) is None for name in names(op, *_WRITTEN)):
         _tensors.refuse_tangents(op, arguments.values())
         values = _in_order(_read_only(op), arguments)
@@ -67,9 +69,10 @@ def dispatch(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
     _tensors.refuse_derivatives(op, arguments)
     tensors = [arguments.get(name) for name in names(op, "input", "updated")]
     integers = [arguments.get(name) or 0 for name in names(op, "integer")]
+    choices = " ".join(arguments.get(name) or "-" for name in names(op, "choice"))
     for name in outputs:
         if arguments.get(name) is None:
-            arguments[name] = torch.ops.lathe.empty_output(op, name, tensors, integers)
+            arguments[name] = torch.ops.lathe.empty_output(op, name, tensors, integers, choices)
     getattr(torch.ops.lathe, _writing_name(op))(*_in_order(ARGUMENTS[op], arguments))
 
 
@@ -80,6 +83,7 @@ def _example(size: Any) -> int:
 
 def _allocate(op: str, name: str, arguments: Arguments) -> Tensor:
     described = {key: int(arguments[key]) for key in names(op, "integer") if arguments.get(key)}
+    described |= {key: arguments[key] for key in names(op, "choice") if arguments.get(key)}
     shapes = {
         key: (str(value.dtype).removeprefix("torch."), tuple(map(_example, value.shape)))
         for key, value in arguments.items()
@@ -88,14 +92,15 @@ def _allocate(op: str, name: str, arguments: Arguments) -> Tensor:
     like, axes, sizes, dtype, keeps_layout = _native.describe_output(op, described | shapes, name)
     model: Tensor = arguments[like]
     if keeps_layout:
-        return torch.empty_like(model)
+        return torch.empty_like(model, dtype=getattr(torch, dtype))
     shape = [size if i < 0 else model.shape[i] for i, size in zip(axes, sizes, strict=True)]
     return model.new_empty(shape, dtype=getattr(torch, dtype))
 
 
-def _empty_output(op: str, name: str, tensors: list[Any], integers: list[int]) -> Tensor:
-    keys = names(op, "input", "updated") + names(op, "integer")
-    return _allocate(op, name, dict(zip(keys, [*tensors, *integers], strict=True)))
+def _empty_output(op: str, name: str, tensors: list[Any], integers: list[int], choices: str) -> Tensor:
+    keys = names(op, "input", "updated") + names(op, "integer") + names(op, "choice")
+    words = [word.strip("-") for word in choices.split()]
+    return _allocate(op, name, dict(zip(keys, [*tensors, *integers, *words], strict=True)))
 
 
 def _run(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
@@ -170,7 +175,7 @@ def _register_op(op: str) -> None:
 
 
 # Tracers cannot follow a call of the extension. They expand this op into a plain allocation.
-_library.define("empty_output(str op, str name, Tensor?[] tensors, SymInt[] integers) -> Tensor")  # type: ignore[no-untyped-call]
+_library.define("empty_output(str op, str name, Tensor?[] tensors, SymInt[] integers, str choices) -> Tensor")  # type: ignore[no-untyped-call]
 _library.impl("empty_output", _empty_output, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
 for _op in ARGUMENTS:
     _register_op(_op)

@@ -17,12 +17,12 @@ using Role = Array::Role;
 DType only_if(bool given, DType dtype) { return given ? dtype : DType::none; }
 
 // In place, an input is also written, and gets an output's guards.
-Array input(const NormCase& c, bool given) {
-  return {only_if(given, c.dtype), c.shape, c.in_place ? Role::output : Role::input, c.in};
+Array input(const NormCase& c, bool given, DType dtype = DType::none) {
+  return {only_if(given, dtype == DType::none ? c.dtype : dtype), c.shape, c.in_place ? Role::output : Role::input, c.in};
 }
 
-Array output(const NormCase& c, bool given) {
-  return {only_if(given && !c.in_place, c.dtype), c.shape, Role::output, c.out};
+Array output(const NormCase& c, bool given, DType dtype) {
+  return {only_if(given && !c.in_place, dtype), c.shape, Role::output, c.out};
 }
 
 Array parameter(const NormCase& c, DType dtype, Role role) {
@@ -71,7 +71,9 @@ Json NormCase::problem(bool backward) const {
     fields.update({{"dx", dx}, {"dweight", name_of(dweight)}});
   } else {
     fields.update({{"gate", std::array{"none", "silu", "sigmoid", "silu_before"}.at(gate)},
-                   {"rounding", rounding == LATHE_ROUND_ONCE ? "once" : "twice"}});
+                   {"rounding", rounding == LATHE_ROUND_ONCE ? "once" : "twice"},
+                   {"residual_dtype", name_of(sum)},
+                   {"out_dtype", name_of(out_dtype)}});
   }
   return fields;
 }
@@ -89,11 +91,11 @@ std::string NormCase::text() const {
 ForwardRun::ForwardRun(const NormCase& given)
     : c(given),
       x(input(c, true)),
-      y(test::output(c, true)),
+      y(test::output(c, true, c.out_dtype)),
       weight(parameter(c, c.weight, Role::input)),
       bias(parameter(c, c.bias, Role::input)),
-      residual(input(c, c.residual)),
-      sum(test::output(c, c.residual)),
+      residual(input(c, c.residual, c.sum)),
+      sum(test::output(c, c.residual, c.sum)),
       gate(input(c, c.gate != LATHE_GATE_NONE)),
       rstd(statistic(c, c.statistics, Role::output)),
       mean(statistic(c, c.statistics && c.kind == Kind::layer, Role::output)),
@@ -127,7 +129,8 @@ lathe_norm_args ForwardRun::args() const {
           .rounding = c.rounding,
           .batch_invariant = c.batch_invariant,
           .reserved = 0,
-          .config = config_of(c)};
+          .config = config_of(c),
+          .out_dtype = 0};
 }
 
 lathe_status ForwardRun::call(const lathe_norm_args& with, lathe_context* context,
@@ -138,8 +141,8 @@ lathe_status ForwardRun::call(const lathe_norm_args& with, lathe_context* contex
 void ForwardRun::verify() {
   const norm::ForwardOptions options{
       c.kind == Kind::layer,           c.weight,  c.bias, c.weight_offset, c.residual,
-      static_cast<norm::Gate>(c.gate), c.rounding};
-  Comparison outputs("y", c.dtype, c.dtype, c.rounding == LATHE_ROUND_TWICE ? 3 : 1);
+      static_cast<norm::Gate>(c.gate), c.rounding, c.sum, c.out_dtype};
+  Comparison outputs("y", c.out_dtype, c.dtype, c.rounding == LATHE_ROUND_TWICE ? 3 : 1);
   Comparison statistics("statistics", accumulator_of(c.dtype), c.dtype);
   bool sums_exact = true;
   for (std::int64_t row = 0; row < c.shape.rows(); ++row) {
@@ -168,7 +171,7 @@ BackwardRun::BackwardRun(const NormCase& given)
       weight(parameter(c, c.weight, Role::input)),
       mean(statistic(c, c.kind == Kind::layer, Role::input)),
       spread(statistic(c, true, Role::input)),
-      dx(test::output(c, c.dx)),
+      dx(test::output(c, c.dx, c.dtype)),
       dweight(parameter(c, c.dweight, Role::output)),
       dbias(parameter(c, c.bias, Role::output)),
       workspace(DType::none, {}, Role::output) {

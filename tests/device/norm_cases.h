@@ -22,6 +22,8 @@ struct NormCase {
   bool per_head = false;
   bool weight_offset = false;
   bool residual = false;
+  DType sum = dtype;
+  DType out_dtype = dtype;
   lathe_gate gate = LATHE_GATE_NONE;
   lathe_rounding rounding = LATHE_ROUND_ONCE;
   bool statistics = true;

@@ -44,8 +44,12 @@ TEST_CASE("errors: forward's shapes, dtypes, strides and pointers", "[errors]") 
   refuses("weight has a null data pointer", [](auto& a) { a.weight.data = nullptr; });
   refuses("out must have the shape [4, 2, 256] (that of x), got [4, 2, 128]",
           [](auto& a) { a.out.shape[2] = 128; });
-  refuses("residual must have the dtype bf16 (that of x), got fp16",
-          [](auto& a) { a.residual.dtype = LATHE_FP16; });
+  refuses("residual must have the dtype bf16 (that of x) or fp32, got fp16",
+          [](auto& a) { a.residual.dtype = a.residual_out.dtype = LATHE_FP16; });
+  refuses("residual_out must have the dtype bf16 (that of residual), got fp16",
+          [](auto& a) { a.residual_out.dtype = LATHE_FP16; });
+  refuses("out must have the dtype fp32 (out_dtype), got bf16",
+          [](auto& a) { a.out_dtype = LATHE_FP32; });
   refuses("x must have the dtype fp16, bf16, fp32 or fp64, got the value 77",
           [](auto& a) { a.x.dtype = 77; });
   refuses("weight must have the dtype", [](auto& a) { a.weight.dtype = LATHE_DTYPE_NONE; });
@@ -65,8 +69,8 @@ TEST_CASE("errors: forward's shapes, dtypes, strides and pointers", "[errors]") 
   refuses("rstd must have the dtype fp32", [](auto& a) { a.rstd.dtype = LATHE_BF16; });
   refuses("rstd must have one element for each of the 8 rows",
           [](auto& a) { a.rstd.shape[0] = 3; });
-  refuses("two strides at most", [](auto& a) {
-    a.x = {a.x.data, LATHE_BF16, 4, {2, 2, 2, 8}, {900, 100, 10, 1}};
+  refuses("three strides at most", [](auto& a) {
+    a.x = {a.x.data, LATHE_BF16, 5, {2, 2, 2, 2, 8}, {900, 300, 100, 10, 1}};
   });
 }
 

@@ -145,6 +145,20 @@ TEST_CASE("forward: the residual add, at widths that broke others", "[forward]")
   }
 }
 
+TEST_CASE("forward: the residual and the output have dtypes of their own", "[forward]") {
+  const Shape shape{5, 1, GENERATE(2056, 300)};
+  check_forward({.shape = shape, .residual = true, .sum = DType::f32});
+  check_forward({.dtype = DType::f32, .shape = shape, .out_dtype = DType::bf16});
+  check_forward({.kind = Kind::layer,
+                 .dtype = DType::f16,
+                 .shape = shape,
+                 .residual = true,
+                 .sum = DType::f32,
+                 .out_dtype = DType::f32,
+                 .batch_invariant = shape.hidden == 300,
+                 .out = {shape.hidden == 300 ? 3 : 0}});
+}
+
 TEST_CASE("forward: gates, with both rounding orders", "[forward]") {
   const lathe_gate gate = GENERATE(LATHE_GATE_SILU, LATHE_GATE_SIGMOID, LATHE_GATE_SILU_BEFORE);
   check_forward(

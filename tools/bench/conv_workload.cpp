@@ -9,6 +9,7 @@ using namespace conv;
 template <>
 Workload workload_for<Conv>(const ops::Problem& whole, const ConvProblem& problem) {
   enum : std::size_t { kX = kOwnBuffers, kWeight, kBias };
+  constexpr std::int64_t kSampled = 8;  // neighbouring tokens, and no fewer than a window has
   const Lengths batch(problem.batch);
   const ConvShape shape = problem.shape;
   const std::int64_t channels = shape.channels;
@@ -27,6 +28,11 @@ Workload workload_for<Conv>(const ops::Problem& whole, const ConvProblem& proble
     auto args = shared_args<lathe_causal_conv1d_args>(views);
     args.x = views(kX, {channels});
     args.out = views(kOut, {channels});
+    for (lathe_tensor* tensor : {&args.x, &args.out}) {
+      if (shape.channels_first == 0) break;
+      tensor->strides[0] = 1;
+      tensor->strides[1] = batch.tokens();
+    }
     args.weight = views(kWeight, {shape.width});
     args.bias = views(kBias);
     args.pool = views(kPool, {channels, shape.window()});
@@ -36,6 +42,13 @@ Workload workload_for<Conv>(const ops::Problem& whole, const ConvProblem& proble
   workload.expect = [=](const InputReader& read) {
     const Values weight = read(kWeight, 0, channels * shape.width);
     const Values bias = read(kBias, 0, channels);
+    const Values all = shape.channels_first != 0 ? read(kX, 0, batch.tokens() * channels) : Values();
+    const auto read_token = [&](std::int64_t token) {
+      if (all.empty()) return read(kX, token * channels, channels);
+      Values values(channels);
+      for (std::int64_t c = 0; c < channels; ++c) values[c] = all[c * batch.tokens() + token];
+      return values;
+    };
     std::vector<Expectation> expected;
     for (std::int64_t n = 0; n < batch.sequences; ++n) {
       if (!batch.is_sampled(n)) continue;
@@ -43,12 +56,13 @@ Workload workload_for<Conv>(const ops::Problem& whole, const ConvProblem& proble
       for (std::int64_t t = 0; t < batch.length; ++t) {
         // The window fills up again within the tokens that are not passed over.
         const std::int64_t run = t % 509;
-        if (run >= 8 && t + 8 < batch.length) continue;
-        const std::int64_t first = (n * batch.length + t) * channels;
-        Values out =
-            reference_convolution(window, read(kX, first, channels), weight, bias, shape.silu != 0);
-        if (t < 8 || (run >= 4 && run < 8) || t + 4 >= batch.length)
-          expected.push_back({kOut, first, std::move(out)});
+        if (run >= 2 * kSampled && t + 2 * kSampled < batch.length) continue;
+        const std::int64_t token = n * batch.length + t;
+        const Values out = reference_convolution(window, read_token(token), weight, bias, shape.silu != 0);
+        if (t >= kSampled && (run < kSampled || run >= 2 * kSampled) && t + kSampled < batch.length) continue;
+        if (shape.channels_first == 0) expected.push_back({kOut, token * channels, out});
+        for (std::int64_t c = 0; shape.channels_first != 0 && c < channels; c += channels / 16 + 1)
+          expected.push_back({kOut, c * batch.tokens() + token, {out[c]}});
       }
       expected.push_back({kPool, batch.write_slot(n) * state_size, std::move(window)});
     }

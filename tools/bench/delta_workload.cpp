@@ -39,19 +39,19 @@ Workload rule_workload(const ops::Problem& whole, const ops::BatchProblem& probl
   const Lengths batch(problem, prefill);
   const std::int64_t heads = shape.heads();
   const std::int64_t state_size = heads * shape.value_dim * shape.key_dim;
-  const auto input = [&](std::int64_t count, int width, double deviation = 1) {
-    return Buffer{.dtype = shape.dtype,
+  const auto input = [&](DType dtype, std::int64_t count, int width, double deviation = 1) {
+    return Buffer{.dtype = dtype,
                   .count = batch.tokens() * count * width,
                   .deviation = deviation,
-                  .misalignment = problem.aligned != 0 ? 0 : size_of(shape.dtype)};
+                  .misalignment = problem.aligned != 0 ? 0 : size_of(dtype)};
   };
   Workload workload;
   workload.buffers =
-      shared_buffers(batch, shape.state, state_size, shape.dtype, heads * shape.value_dim);
+      shared_buffers(batch, shape.state, state_size, shape.out, heads * shape.value_dim);
   workload.buffers.insert(workload.buffers.end(),
-                          {input(shape.query_heads, shape.key_dim),
-                           input(shape.key_heads, shape.key_dim, 1 / std::sqrt(shape.key_dim)),
-                           input(shape.value_heads, shape.value_dim),
+                          {input(shape.keys, shape.query_heads, shape.key_dim),
+                           input(shape.keys, shape.key_heads, shape.key_dim, 1 / std::sqrt(shape.key_dim)),
+                           input(shape.dtype, shape.value_heads, shape.value_dim),
                            {DType::f32, batch.tokens() * heads, false, -0.02, 0.004},
                            {DType::f32, batch.tokens() * heads, false, 0.5, 0.1}});
   // Beside a state, one token is not worth counting.

@@ -34,7 +34,7 @@ std::vector<Buffer> buffers_of(const Shape& shape, std::int64_t tokens) {
           only(shape.mixes(), {DType::f32, tokens * n, false, 1, 0.3}),
           only(shape.mixes(), {DType::f32, tokens * n * n, false, 0.25, 0.1}),
           only(shape.mixes(), {shape.dtype, tokens * n * h, true}),
-          only(projects, {DType::f32, shape.rows() * n * h, false, 0, 0.05}),
+          only(projects, {shape.fn, shape.rows() * n * h, false, 0, 0.05}),
           only(projects, {DType::f32, shape.rows(), false, 0, 2}),
           only(projects, {DType::f32, shape.has_gates() ? 3 : 1, false, 0, 0, 0, {0.1, 0.1, 0.3}}),
           only(projects, {shape.dtype, h, false, 1, 0.2}),

@@ -16,7 +16,7 @@ ForwardResult reference_forward(const ForwardOptions& options, DType dtype, doub
   const std::size_t n = row.x.size();
   ForwardResult result{.y = Values(n), .sum = row.x};
   for (std::size_t i = 0; i < row.residual.size(); ++i) {
-    result.sum[i] = round_to(dtype, row.x[i] + row.residual[i]);
+    result.sum[i] = round_to(options.sum, row.x[i] + row.residual[i]);
   }
   Values input = result.sum;
   if (options.gate == Gate::silu_before) {

@@ -18,12 +18,13 @@ bool is_sampled(std::int64_t row, const RowProblem& problem) {
   return row % (problem.count / samples | 1) == 0 || row == problem.count - 1;
 }
 
-Buffer like_x(const RowProblem& problem, bool given, bool is_output) {
+Buffer like_x(const RowProblem& problem, bool given, bool is_output, DType own = DType::none) {
   if (!given) return {};
-  return {.dtype = problem.bare.dtype,
+  const DType dtype = own == DType::none ? problem.bare.dtype : own;
+  return {.dtype = dtype,
           .count = problem.count * problem.bare.hidden,
           .is_output = is_output,
-          .misalignment = problem.aligned != 0 ? 0 : size_of(problem.bare.dtype)};
+          .misalignment = problem.aligned != 0 ? 0 : size_of(dtype)};
 }
 
 Buffer parameter(const RowProblem& problem, DType dtype, bool is_output) {
@@ -32,8 +33,12 @@ Buffer parameter(const RowProblem& problem, DType dtype, bool is_output) {
 }
 
 // Only the tensors like x count: the rest is small, and stays in cache.
-std::int64_t least_bytes(const RowProblem& problem, int tensors) {
-  return tensors * problem.count * problem.bare.hidden * size_of(problem.bare.dtype);
+std::int64_t least_bytes(const RowProblem& problem, std::span<const Buffer> like_x) {
+  if (problem.bare.batched != 0)
+    reject("the benchmark makes only dense rows, so it cannot take three_strides");
+  std::int64_t bytes = 0;
+  for (const Buffer& buffer : like_x) bytes += buffer.count * size_of(buffer.dtype);
+  return bytes;
 }
 
 }  // namespace
@@ -47,11 +52,11 @@ Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& 
   const bool gated = options.gate != Gate::none;
   Workload workload;
   workload.buffers = {
-      like_x(problem, true, false),           like_x(problem, true, true),
-      like_x(problem, added, false),          like_x(problem, added, true),
+      like_x(problem, true, false),           like_x(problem, true, true, options.out),
+      like_x(problem, added, false, options.sum),          like_x(problem, added, true, options.sum),
       like_x(problem, gated, false),          parameter(problem, options.weight, false),
       parameter(problem, options.bias, false)};
-  workload.least_bytes = least_bytes(problem, 2 + (added ? 2 : 0) + (gated ? 1 : 0));
+  workload.least_bytes = least_bytes(problem, std::span(workload.buffers).first(kWeight));
 
   workload.call = [=](const Views& views) {
     lathe_norm_args args{};
@@ -101,7 +106,7 @@ Workload workload_for<Backward>(const ops::Problem& whole, const BackwardProblem
       parameter(problem, own.dbias, true),
       options.centred != 0 ? Buffer{statistics, problem.count, false, 0, 0.1} : Buffer{},
       {statistics, problem.count, false, 1, 0.1}};
-  workload.least_bytes = least_bytes(problem, options.inputs() + options.dx);
+  workload.least_bytes = least_bytes(problem, std::span(workload.buffers).first(kWeight));
 
   workload.call = [=](const Views& views) {
     lathe_norm_backward_args args{};

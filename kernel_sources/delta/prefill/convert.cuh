@@ -15,7 +15,7 @@ LATHE_INLINE void convert_rows(Panel keys, int first) {
     words[i / kPanels][i % kPanels] = *PanelWords::in(keys, first + i / kPanels, i % kPanels);
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    const auto value = [&](int e) { return unpack<C.shape.dtype>(words[row][e / 8].part, e % 8); };
+    const auto value = [&](int e) { return unpack<C.shape.keys>(words[row][e / 8].part, e % 8); };
     float norm = 1;
     if constexpr (kNormalises) {
       float squares = 0;
@@ -42,7 +42,7 @@ LATHE_INLINE void convert(Panel keys, bool normalises) {
 #pragma unroll
     for (int first = 0; first < PanelWords::kCount; first += 2)
       convert_rows<C, 2, true>(keys, first);
-  } else if (C.shape.dtype != DType::f16) {
+  } else if (C.shape.keys != DType::f16) {
 #pragma unroll
     for (int first = 0; first < PanelWords::kCount; first += kRows)
       convert_rows<C, kRows, false>(keys, first);

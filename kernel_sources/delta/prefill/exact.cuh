@@ -116,7 +116,7 @@ class ExactRows {
     char* first = p_.out.at(block_.sequence, number, block_.head) + 2 * block_.first_row;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      Packed<C.shape.dtype, 1>::round(out + r).store(first + 2 * row(r),
+      Packed<C.shape.out, 1>::round(out + r).store(first + 2 * row(r),
                                                      thread_ % 4 == 0 && block_.has_row(row(r)));
     }
   }

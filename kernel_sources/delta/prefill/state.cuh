@@ -169,7 +169,7 @@ class StatePanel {
   LATHE_INLINE void put_output(const Sums& out, Panel values, float scale) const {
     const RowPair factors = RowPair{{scale, scale}} * state_.down();
     Tile tiles[kTiles];
-    round_tiles<C.shape.dtype>(tiles, [&](int i) { return out.values[i] * factors.for_sum(i); });
+    round_tiles<C.shape.out>(tiles, [&](int i) { return out.values[i] * factors.for_sum(i); });
 #pragma unroll
     for (int t = 0; t < kTiles; ++t)
       values.store<Turn::transposed, C.wgmma != 0>(t, warp_in_group(), tiles[t]);

@@ -10,7 +10,7 @@ from torch import Tensor
 from lathe import nn
 from lathe.beam import BeamSearch, BeamStep, Hypotheses
 
-_MOST_BEAMS = 256
+_MOST_BEAMS = 512  # with more, some cards lack the shared memory
 _MOST_END_IDS = 16
 _MOST_TOKENS = 1 << 20
 

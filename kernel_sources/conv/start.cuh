@@ -1,0 +1,121 @@
+// The start of each sequence: the tokens that reach into the old window, and all work on states. A
+// thread reads its channels' window before it writes it, so nothing races.
+#pragma once
+
+#include "common/sequences.cuh"
+#include "conv/filters.cuh"
+
+namespace lathe::conv {
+
+// One channel at a sequence's start.
+template <ConvConfig C>
+class Channel {
+  static constexpr ConvShape kShape = C.shape;
+  static constexpr int kWindow = kShape.window();
+  using Element = Packed<kShape.dtype, 1>;
+  using Stored = Packed<kShape.state, 1>;
+
+ public:
+  LATHE_INLINE void start(const ConvParams& p, int channel) {
+    channel_ = channel;
+    filter_.load(p, channel);
+  }
+
+  LATHE_INLINE void load_window(const StateView& states, int slot, int column) {
+#pragma unroll
+    for (int j = 0; j < kWindow; ++j) {
+      inputs_[j] = Stored::load(place(states, slot, column + j), slot == kNoSlot ? 0 : count())[0];
+    }
+  }
+
+  LATHE_INLINE void store_window(const StateView& states, int slot, int column) const {
+#pragma unroll
+    for (int j = 0; j < kWindow; ++j) {
+      Stored::round(inputs_ + j).store(place(states, slot, column + j), count());
+    }
+  }
+
+  LATHE_INLINE void load_input(const TokenView& x, u32 sequence, u32 token) {
+    newest_ = Element::load(x.at(sequence, token) + channel_offset<C>(x, channel_), count());
+  }
+
+  LATHE_INLINE void store_output(const TokenView& out, u32 sequence, u32 token, bool padding) const {
+    const float value = filter_.apply(0, [&](int j) { return input(j); });
+    const float result = padding ? 0 : value;
+    Element::round(&result).store(out.at(sequence, token) + channel_offset<C>(out, channel_), count());
+  }
+
+  LATHE_INLINE void advance() {
+#pragma unroll
+    for (int j = 0; j < kWindow; ++j) inputs_[j] = input(j + 1);
+  }
+
+ private:
+  LATHE_INLINE int count() const {
+    return kShape.channels % (C.threads * C.items) == 0 ? 1 : kShape.channels - channel_;
+  }
+  LATHE_INLINE float input(int j) const { return j < kWindow ? inputs_[j] : newest_[0]; }
+  LATHE_INLINE char* place(const StateView& states, int slot, int column) const {
+    return states.data + slot * states.slot_stride + column * states.column_stride +
+           channel_ * states.channel_stride;
+  }
+
+  int channel_;
+  Filters<C, 1> filter_;
+  float inputs_[kWindow];
+  Element newest_;
+};
+
+template <ConvConfig C>
+LATHE_INLINE void convolve_start(const ConvParams& p, u32 block) {
+  constexpr int kWindow = C.shape.window();
+  const Sequences& all = p.sequences;
+  const int n = static_cast<int>(block / C.blocks_per_start());
+  Channel<C> channels[C.items];
+  const auto each = [&](const auto& work) {
+#pragma unroll
+    for (int i = 0; i < C.items; ++i) work(channels[i]);
+  };
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+
+  // A warp's channels are neighbours, so that any layout of the windows coalesces.
+#pragma unroll
+  for (int i = 0; i < C.items; ++i) {
+    const u32 run = block % C.blocks_per_start() * C.items + i;
+    channels[i].start(p, static_cast<int>(run * C.threads + ptx::thread_index()));
+  }
+  const SlotIndices indices(all, n);
+  const Span sequence = span_of(all, n);
+  const auto load_inputs = [&](int t) {
+    each([&](Channel<C>& c) { c.load_input(p.x, n, sequence.first + t); });
+  };
+  if (sequence.length > 0) load_inputs(0);
+  const Slots slots = indices.resolve(all);
+  each([&](Channel<C>& c) { c.load_window(all.source, slots.source, p.rolls * slots.draft); });
+
+  const int own = all.per_token != 0 ? sequence.length : smaller(sequence.length, kWindow);
+#pragma unroll 1
+  for (int t = 0; t < own; ++t) {
+    if (t > 0) load_inputs(t);
+    each([&](Channel<C>& c) {
+      c.store_output(p.out, n, sequence.first + t, slots.padding);
+      c.advance();
+    });
+    const int slot = all.per_token != 0 && !slots.padding ? slot_after(all, n, t) : kNoSlot;
+    if (slot != kNoSlot) {
+      each([&](Channel<C>& c) { c.store_window(all.destination, slot, p.rolls * t); });
+    }
+  }
+  if (slots.destination == kNoSlot) return;
+  if (sequence.length > own) {
+#pragma unroll
+    for (int j = 0; j < kWindow; ++j) {
+      load_inputs(sequence.length - kWindow + j);
+      each([&](Channel<C>& c) { c.advance(); });
+    }
+  }
+  each([&](Channel<C>& c) { c.store_window(all.destination, slots.destination, 0); });
+}
+
+}  // namespace lathe::conv
