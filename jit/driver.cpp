@@ -53,6 +53,7 @@ Driver load() {
     fail(LATHE_ERROR_NO_DRIVER, "the CUDA driver ", api.path,
          " did not start: ", describe(api, result), ". Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
   }
+  if (api.version >= 12040) find(api.parameter_info, "cuFuncGetParamInfo", 12040);
   return api;
 }
 

@@ -64,6 +64,7 @@ struct Driver {
 #define LATHE_DECLARE(field, name, version) PFN_##name##_v##version field = nullptr;
   LATHE_DRIVER_FUNCTIONS(LATHE_DECLARE)
 #undef LATHE_DECLARE
+  PFN_cuFuncGetParamInfo_v12040 parameter_info = nullptr;  // null before CUDA 12.4
 
   std::string path;
   int version = 0;  // 1000 * major + 10 * minor

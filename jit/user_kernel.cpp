@@ -31,6 +31,21 @@ CUfunction UserKernel::function_for(const DeviceScope& scope, unsigned cluster,
   return (loaded = wanted).function;
 }
 
+std::vector<std::size_t> UserKernel::parameter_sizes(CUstream stream) {
+  if (driver().parameter_info == nullptr)
+    fail(LATHE_ERROR_UNSUPPORTED, "only a driver for CUDA 12.4 or later tells a kernel's parameters");
+  const DeviceScope scope(stream, nullptr);
+  CUfunction function = function_for(scope, 0, 0);
+  for (std::vector<std::size_t> sizes;;) {
+    std::size_t offset = 0;
+    std::size_t bytes = 0;
+    const CUresult result = driver().parameter_info(function, sizes.size(), &offset, &bytes);
+    if (result == CUDA_ERROR_INVALID_VALUE) return sizes;  // it is past the last
+    check(result, "ask for the kernel's parameters");
+    sizes.push_back(bytes);
+  }
+}
+
 void UserKernel::launch(const lathe_launch_args& args, CUstream stream) {
   constexpr unsigned kMaxThreads = 1024;
   constexpr unsigned kMaxRows = 65535;

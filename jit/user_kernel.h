@@ -14,6 +14,7 @@ class UserKernel {
   UserKernel(Runtime& runtime, const lathe_template& source, CUstream stream);
 
   void launch(const lathe_launch_args& args, CUstream stream);
+  std::vector<std::size_t> parameter_sizes(CUstream stream);
 
  private:
   struct Loaded {

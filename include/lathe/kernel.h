@@ -41,6 +41,11 @@ LATHE_API lathe_status lathe_kernel_create(lathe_context* context, const lathe_t
 /* Its code stays loaded, for captured graphs and running work. NULL is allowed. */
 LATHE_API void lathe_kernel_destroy(lathe_kernel* kernel);
 
+/* Gives the number of its parameters, and the bytes of each of the first `capacity`. It needs a
+ * driver for CUDA 12.4 or later. The stream only names the device. */
+LATHE_API lathe_status lathe_kernel_parameters(lathe_kernel* kernel, lathe_stream stream,
+                                               size_t* sizes, size_t capacity, size_t* count);
+
 typedef struct lathe_launch_args {
   size_t struct_size;
   void** arguments;      /* a pointer to each, as for cuLaunchKernel */

@@ -136,6 +136,11 @@ void Arrays::view(const char* name, PyObject* array, lathe_tensor& tensor, Use u
   if (const char* reason = lathe_tensor_from_dlpack(&source, &tensor)) refuse(name, reason);
 }
 
+void* Arrays::address(const char* name, PyObject* array) {
+  const DLTensor source = describe(name, array, Use::read);
+  return static_cast<char*>(source.data) + source.byte_offset;
+}
+
 void Arrays::view_bytes(const char* name, PyObject* array, void*& data, std::size_t& bytes) {
   const DLTensor source = describe(name, array, Use::write);
   if (source.ndim != 1 ||

@@ -17,6 +17,8 @@ class Arrays {
   // The view is good while this object lives. All arrays must be on one GPU.
   void view(const char* name, PyObject* array, lathe_tensor& tensor, Use use);
   void view_bytes(const char* name, PyObject* array, void*& data, std::size_t& bytes);
+  // Of its first element, whatever its dtype and strides.
+  void* address(const char* name, PyObject* array);
 
   int device() const { return device_; }
   // Whether it is known to be the framework's, for which that allocates memory.

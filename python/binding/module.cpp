@@ -102,6 +102,7 @@ PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier): Pyth
                                 nullptr};
   Reference module(PyModule_Create(&definition));
   if (!module || PyModule_AddFunctions(module.get(), op_methods()) != 0 ||
+      PyModule_AddFunctions(module.get(), kernel_methods()) != 0 ||
       PyModule_AddFunctions(module.get(), tool_methods()) != 0 ||
       PyModule_AddStringConstant(module.get(), "version", lathe_version()) != 0) {
     return nullptr;

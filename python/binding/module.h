@@ -71,6 +71,7 @@ PyMethodDef method(const char* name) {
 void require_count(Py_ssize_t count, std::size_t expected);
 
 // Each list ends with an empty entry.
+PyMethodDef* kernel_methods();
 PyMethodDef* op_methods();
 PyMethodDef* tool_methods();
 

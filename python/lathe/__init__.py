@@ -9,6 +9,7 @@ from lathe.beam import BeamSearch, BeamStep, Hypotheses, log_softmax_topk
 from lathe.conv import causal_conv1d
 from lathe.delta import gated_delta_decode, gated_delta_prefill
 from lathe.errors import ArgumentError, Error
+from lathe.kernel import Kernel
 from lathe.mhc import mhc_fused, mhc_head, mhc_post, mhc_pre
 from lathe.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from lathe.tools import (
@@ -31,6 +32,7 @@ __all__ = [
     "Counters",
     "Error",
     "Hypotheses",
+    "Kernel",
     "bench",
     "causal_conv1d",
     "configure",

@@ -27,9 +27,9 @@ class Launcher(Protocol):
         """After the launch."""
 
 
-def _launcher_for(op: str, arguments: Arguments) -> Launcher:
-    name, stream = ARGUMENTS[op][0].name, arguments.get("stream")
-    first = arguments[name]
+def launcher_for(op: str, arguments: Arguments, name: str) -> Launcher:
+    """`name` is that of the first array."""
+    first, stream = arguments[name], arguments.get("stream")
     if stream is not None and not isinstance(stream, int):
         raise ArgumentError(f"{op}: stream must be a CUDA stream's handle, as an int")
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
@@ -47,7 +47,7 @@ def _launcher_for(op: str, arguments: Arguments) -> Launcher:
 
 
 def launch_directly(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
-    launcher = _launcher_for(op, arguments)
+    launcher = launcher_for(op, arguments, ARGUMENTS[op][0].name)
     for name in awkward_inputs(op, arguments):
         arguments[name] = launcher.dense(arguments[name])
 

@@ -46,6 +46,26 @@ def beam_slot_size(beams: int, max_length: int, /) -> int: ...
 def wait_for_call(stream: int | None, first: object, /) -> None:
     """For the stream that a call with this stream and first array has run on."""
 
+def create_kernel(
+    source: str,
+    entry: str,
+    headers: tuple[tuple[str, str], ...],
+    constants: tuple[tuple[str, int, int, float], ...],
+    device: int,
+    /,
+) -> tuple[object, tuple[int, ...]]:
+    """A kernel, and the bytes of its parameters. The tuples are the structs of lathe/kernel.h."""
+
+def launch_kernel(
+    kernel: object,
+    entry: str,
+    arguments: tuple[object, ...],
+    sizes: tuple[int, ...],
+    stream: int | None,
+    /,
+) -> None:
+    """An argument is its bytes, or an array. `sizes` are those of lathe_launch_args, in order."""
+
 def command_line(*words: bytes) -> int: ...
 def list_ops() -> str: ...
 def launch(

@@ -39,7 +39,9 @@ def _arguments_of(op: dict[str, Any]) -> tuple[Argument, ...]:
     )
 
 
-ARGUMENTS = {op["name"]: _arguments_of(op) for op in json.loads(_native.list_ops())["ops"]}
+_LISTING = json.loads(_native.list_ops())
+ARGUMENTS = {op["name"]: _arguments_of(op) for op in _LISTING["ops"]}
+DTYPES: list[str] = _LISTING["dtypes"]  # NumPy's names, at the places of their lathe_dtype
 GRADIENTS: dict[str, Gradient] = {}
 # For ops that take any strides: names the inputs of a call that the kernels need dense copies of.
 AWKWARD_INPUTS: dict[str, Callable[[Arguments], list[str]]] = {}

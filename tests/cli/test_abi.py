@@ -54,7 +54,7 @@ def test_each_table_of_arguments_is_its_headers_struct(cli, tmp_path):
     kinds = {
         "lathe_tensor": {"input", "output", "updated"},
         "int32_t": {"flag", "choice", "integer", "reserved"},
-        "int64_t": {"integer"},
+        "int64_t": {"flag", "choice", "integer"},
         "double": {"real"},
         "const char*": {"config"},
         "void*": {"workspace"},

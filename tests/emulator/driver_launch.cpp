@@ -108,6 +108,17 @@ CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
   return runs_on(*kernel, *current_context()) ? CUDA_SUCCESS : CUDA_ERROR_NO_BINARY_FOR_GPU;
 }
 
+// The emulator keeps each argument by itself.
+CUresult cuFuncGetParamInfo(CUfunction function, std::size_t index, std::size_t* offset,
+                            std::size_t* bytes) {
+  LATHE_ENTER();
+  const Entry& entry = *reinterpret_cast<CUkernel>(function)->entry;
+  if (index >= entry.parameter_count) return CUDA_ERROR_INVALID_VALUE;
+  *offset = 0;
+  *bytes = entry.parameter_bytes[index];
+  return CUDA_SUCCESS;
+}
+
 // Emulated kernels have no static shared memory.
 CUresult cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel /*kernel*/,
                               CUdevice /*device*/) {
@@ -154,8 +165,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   state().last_shared_bytes = grid.shared_bytes;
   if (state().dry) return CUDA_SUCCESS;
 
-  const auto* bytes = static_cast<const char*>(params[0]);
-  grid.params.assign(bytes, bytes + kernel.entry->params_bytes);
+  for (lathe::u32 i = 0; i < kernel.entry->parameter_count; ++i) {
+    const auto* bytes = static_cast<const char*>(params[i]);
+    grid.arguments.emplace_back(bytes, bytes + kernel.entry->parameter_bytes[i]);
+  }
   if (is_default(config->hStream) || config->hStream->capture == nullptr) return execute(grid);
   config->hStream->capture->grids.push_back(std::move(grid));
   return CUDA_SUCCESS;

@@ -98,7 +98,9 @@ class Cluster final : public Machine {
     meeting_ = {};
     for (const GuardedBuffer& buffer : shared_) buffer.poison();
     const Scheduler::Fault fault = scheduler_.run(count, reverse, [this] {
-      grid_.entry->run(this, grid_.params.data());
+      std::array<const void*, Entry::kMaxParameters> arguments{};
+      for (std::size_t i = 0; i < grid_.arguments.size(); ++i) arguments.at(i) = grid_.arguments[i].data();
+      grid_.entry->run(this, arguments.data());
       finish_thread();
     });
     for (Thread& sender : threads_) land_words(sender);

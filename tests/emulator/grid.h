@@ -11,7 +11,7 @@ namespace lathe::emulator {
 
 struct Grid {
   const Entry* entry;
-  std::vector<char> params;
+  std::vector<std::vector<char>> arguments;
   int device;
   u32 blocks;
   u32 threads;

@@ -52,8 +52,11 @@ class Machine {
 
 // What the emulated compiler adds to each kernel, under the name kEntryName.
 struct Entry {
-  void (*run)(Machine* machine, const void* params);
-  u32 params_bytes;
+  static constexpr u32 kMaxParameters = 16;
+
+  void (*run)(Machine* machine, const void* const* arguments);
+  u32 parameter_count;
+  u32 parameter_bytes[kMaxParameters];
   const char* name;
 };
 

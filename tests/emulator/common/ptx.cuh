@@ -15,17 +15,32 @@ namespace lathe::emulator {
 
 inline Machine* machine = nullptr;
 
-template <class Params>
-Params params_of(void (*kernel)(Params));
+template <u32... kNumbers>
+struct Numbers {};
+
+template <u32 kCount, u32... kNumbers>
+constexpr auto numbers_below() {
+  if constexpr (kCount == 0) {
+    return Numbers<kNumbers...>{};
+  } else {
+    return numbers_below<kCount - 1, kCount - 1, kNumbers...>();
+  }
+}
+
+template <auto kKernel, class... Parameters>
+constexpr Entry entry_with(const char* name, void (* /*kernel*/)(Parameters...)) {
+  const auto run = [](Machine* running, const void* const* arguments) {
+    machine = running;
+    [&]<u32... kNumbers>(Numbers<kNumbers...>) {
+      kKernel(*static_cast<const Parameters*>(arguments[kNumbers])...);
+    }(numbers_below<sizeof...(Parameters)>());
+  };
+  return {run, sizeof...(Parameters), {sizeof(Parameters)...}, name};
+}
 
 template <auto kKernel>
 constexpr Entry entry_of(const char* name) {
-  using Params = decltype(params_of(kKernel));
-  return {[](Machine* running, const void* params) {
-            machine = running;
-            kKernel(*static_cast<const Params*>(params));
-          },
-          sizeof(Params), name};
+  return entry_with<kKernel>(name, kKernel);
 }
 
 template <class To, class From>
