@@ -47,7 +47,8 @@ Source render(const Kernel& kernel, const Architecture& architecture) {
     if (is_main_dtype(field)) main_dtype = value;
     const std::int64_t usual = field.fallback == Field::kSame ? main_dtype : field.fallback;
     // A tensor that is always there is named only for an unusual dtype.
-    if (field.kind != Field::Kind::dtype || field.may_be_none || value != usual) parts += name_part(field, value);
+    if (field.kind != Field::Kind::dtype || field.may_be_none || value != usual)
+      parts += name_part(field, value);
   }
   const std::string name = op + parts;
   const std::string bounds = concat(kernel.threads, ", ", kernel.resident_blocks);

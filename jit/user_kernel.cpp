@@ -33,7 +33,8 @@ CUfunction UserKernel::function_for(const DeviceScope& scope, unsigned cluster,
 
 std::vector<std::size_t> UserKernel::parameter_sizes(CUstream stream) {
   if (driver().parameter_info == nullptr)
-    fail(LATHE_ERROR_UNSUPPORTED, "only a driver for CUDA 12.4 or later tells a kernel's parameters");
+    fail(LATHE_ERROR_UNSUPPORTED,
+         "only a driver for CUDA 12.4 or later tells a kernel's parameters");
   const DeviceScope scope(stream, nullptr);
   CUfunction function = function_for(scope, 0, 0);
   for (std::vector<std::size_t> sizes;;) {

@@ -15,7 +15,8 @@ fi
 .venv/bin/clang-format --dry-run --Werror "${cpp[@]}"
 .venv/bin/ruff format --check
 .venv/bin/ruff check
-stage mypy .venv/bin/mypy
+stage mypy .venv/bin/mypy &
+mypy=$!
 
 tidy() { xargs -P "$(nproc)" -I {} .venv/bin/clang-tidy --quiet {} "$@" 2> >(grep -v 'generated\.$' >&2); }
 # The tests are checked as they are compiled, several files as one.
@@ -26,4 +27,5 @@ sources 'python/*.cpp' | stage "clang-tidy on the extension" tidy -p build/wheel
 sources '*.cuh' ':!kernel_sources/common/ptx.cuh' |
   stage "clang-tidy on the kernels" tidy -- -x c++ -std=c++20 -Wall -Wno-unused-const-variable \
     -Itests/emulator -Ikernel_sources
+wait $mypy
 echo "The linters found nothing."

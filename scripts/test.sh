@@ -51,10 +51,14 @@ assert sys.prefix + "/lib" in open("/proc/self/maps").read().split("libnvrtc.so"
 PYTHON
 )
 
+test_with_transformers() {
+  PYTHONPATH=.venv/others/transformers-$1 .venv/bin/pytest -q -p no:cacheprovider tests/python/test_patch_safety.py
+}
+
 test_other_transformers() {
-  for release in old newest; do
-    PYTHONPATH=.venv/others/transformers-$release .venv/bin/pytest --numprocesses 2 tests/python/test_patch_safety.py
-  done
+  test_with_transformers old &
+  test_with_transformers newest
+  wait $!
 }
 
 stage "set-up" scripts/setup.sh --dev

@@ -117,7 +117,8 @@ std::vector<Json> run_jobs(const std::vector<Job>& jobs, const Args& args, const
 
 Json prepare(ops::Context& context, const lathe_prepare_args& args) {
   const Manifest manifest = read_manifests(args.manifests, args.manifest_count);
-  const jit::Device& device = jit::device_at(static_cast<int>(std::clamp<std::int64_t>(args.device, -1, INT32_MAX)));
+  const jit::Device& device =
+      jit::device_at(static_cast<int>(std::clamp<std::int64_t>(args.device, -1, INT32_MAX)));
   const jit::Architecture& architecture = *device.target().architecture;
   const std::vector<Job> jobs = list_jobs(manifest, context.tunings, {&architecture});
   const std::vector<Json> entries = run_jobs(jobs, args, [&](const Job& job) {

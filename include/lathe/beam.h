@@ -30,7 +30,7 @@ typedef struct lathe_log_softmax_topk_args {
   const char* config;       /* NULL, or one of the configs that lathe_explain lists, to force it */
   void* workspace;          /* device memory, 16-byte aligned */
   size_t workspace_bytes;
-  int64_t k; /* 0, or the last size of the outputs; lathe_op_output needs it */
+  int64_t k;               /* 0, or the last size of the outputs; lathe_op_output needs it */
   int64_t batch_invariant; /* nonzero: a row's bits do not depend on the other rows */
 } lathe_log_softmax_topk_args;
 

@@ -13,7 +13,7 @@ constexpr int kMaxBeams = 1024;
 constexpr int kMaxEnds = 16;
 constexpr int kMaxVocabulary = 1 << 24;
 constexpr int kFewBeams = 256;  // their numbers fit in a byte
-constexpr int kRun = 8;  // neighbouring tokens that one thread loads
+constexpr int kRun = 8;         // neighbouring tokens that one thread loads
 constexpr int kScanThreads = 128;
 constexpr int kSlotThreads = 128;  // of a block that resets or finalizes
 

@@ -32,8 +32,9 @@ struct alignas(kWordBytes) RankedKey {
   u32 unused = 0;
 
   LATHE_INLINE static Key of(float score, u32 parent, float value, u32 token) {
-    return {u64{~parent} << kParentShift | u64{ordered(value)} << kTokenBits | (~token & kTokenMask),
-            ordered(score)};
+    return {
+        u64{~parent} << kParentShift | u64{ordered(value)} << kTokenBits | (~token & kTokenMask),
+        ordered(score)};
   }
 
   LATHE_INLINE u32 parent() const { return ~rest >> kParentShift; }

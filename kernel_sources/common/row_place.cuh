@@ -14,11 +14,10 @@ struct RowIndex {
 
 template <RowLayout L>
 LATHE_INLINE RowIndex split_row(u32 row, RowAxes axes) {
-  const u32 heads = axes.heads;
-  if constexpr (L.batched != 0)
-    return {row / heads % axes.tokens, row % heads, row / heads / axes.tokens};
-  if (heads == 1) return {row, 0};
-  return {row / heads, row % heads};
+  const u32 token = axes.heads == 1 ? row : row / axes.heads;
+  const u32 head = row - token * axes.heads;
+  if constexpr (L.batched != 0) return {token % axes.tokens, head, token / axes.tokens};
+  return {token, head};
 }
 
 LATHE_INLINE char* row_address(const RowView& view, RowIndex index) {

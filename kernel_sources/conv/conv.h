@@ -13,7 +13,7 @@ struct ConvShape {
   DType bias;
   DType state;
   int silu;
-  int channels_first;  // the channels of x or out are not neighbours
+  int channels_first = 0;  // the channels of x or out are not neighbours
 
   constexpr int window() const { return width - 1; }
 };

@@ -23,7 +23,8 @@ struct Run {
   }
 
   // Only the tokens from `needed` on must be there. Those outside the row are zero.
-  static LATHE_INLINE Elements load(const char* row, i64 stride, int first, int needed, int tokens) {
+  static LATHE_INLINE Elements load(const char* row, i64 stride, int first, int needed,
+                                    int tokens) {
     const char* address = row + first * stride;
     if (first >= 0 && first + C.kRun <= tokens && is_whole(address, stride))
       return Elements::load(address);

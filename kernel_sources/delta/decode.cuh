@@ -80,7 +80,7 @@ class StateRows {
 #pragma unroll
     for (int r = 0; r < C.rows; ++r) {
       Packed<kShape.out, 1>::round(out + r).store(first + r * kWarpRows * kSize,
-                                                    lane_ == 0 && block_.has_row(row(r)));
+                                                  lane_ == 0 && block_.has_row(row(r)));
     }
   }
 

@@ -86,7 +86,8 @@ class TokenFetch {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       const int row = i * kWarpSize + lane();
-      v_[i] = Value::load(v + i * kWarpSize * kValueSize, row < C.block_rows() && block.has_row(row));
+      v_[i] =
+          Value::load(v + i * kWarpSize * kValueSize, row < C.block_rows() && block.has_row(row));
     }
     gate_ = GateValue::at(own_gate(p.gates), block.sequence, token, block.head);
     const Sequences& all = p.sequences;

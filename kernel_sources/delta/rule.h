@@ -17,8 +17,8 @@ struct RuleShape {
   int value_dim;
   DType dtype;  // of v
   DType state;
-  DType keys;  // of q and k
-  DType out;
+  DType keys = dtype;  // of q and k
+  DType out = dtype;
 
   constexpr int heads() const { return larger(query_heads, value_heads); }
   constexpr int state_row_bytes() const { return key_dim * size_of(state); }

@@ -25,7 +25,7 @@ struct Shape {
   int hidden;
   int streams;
   DType dtype;
-  DType fn;  // none where there is no projection
+  DType fn = DType::f32;
 
   constexpr bool mixes() const { return kind == Kind::post || kind == Kind::fused; }
   constexpr bool has_gates() const { return kind == Kind::pre || kind == Kind::fused; }

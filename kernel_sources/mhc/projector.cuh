@@ -53,8 +53,9 @@ class Projector {
 #pragma unroll
       for (int i = 0; i < 2 * kN; ++i) {
         if constexpr (kShape.fn != DType::f32) {
-          (group < kHeld ? held_[group][i] : stored(group, i)[place.thread]) = widened(
-              start(group, i / 2) + place.column + i % 2 * 4, has_row && place.exists(place.column));
+          (group < kHeld ? held_[group][i] : stored(group, i)[place.thread]) =
+              widened(start(group, i / 2) + place.column + i % 2 * 4,
+                      has_row && place.exists(place.column));
         } else if (group < kHeld) {
           held_[group][i] = {};
           if (has_row && place.exists(place.column))
@@ -105,7 +106,8 @@ class Projector {
 
   // Four weights of 16 bits, as fp32.
   LATHE_INLINE static Word widened(const u16* first, bool exists) {
-    const auto four = Packed<kShape.fn, 4>::load(reinterpret_cast<const char*>(first), exists ? 4 : 0);
+    const auto four =
+        Packed<kShape.fn, 4>::load(reinterpret_cast<const char*>(first), exists ? 4 : 0);
     Word word;
 #pragma unroll
     for (int i = 0; i < 4; ++i) word.part[i] = ptx::bits_of(four[i]);

@@ -44,8 +44,7 @@ const char* Search::objection(const Config& config, const jit::Architecture& /*a
   return nullptr;
 }
 
-ops::Plan Search::plan(const Problem& problem, const Config& config,
-                       const jit::Target& target) {
+ops::Plan Search::plan(const Problem& problem, const Config& config, const jit::Target& target) {
   const std::int64_t segments = problem.requests * problem.rows * config.scan.segments();
   const int scanning = config.scan.bias == Bias::none ? 8 : 4;  // a bias doubles the registers
   ops::Plan result;

@@ -57,6 +57,10 @@ constexpr auto kConfigFields = LATHE_FIELDS(ConvConfig,
     knob(LATHE_MEMBER(prefetch)));
 // clang-format on
 
+bool has_channels_first(const ops::Tensor& rows) {
+  return rows.rank() > 0 && rows.shape().back() > 1 && rows.view.strides[rows.rank() - 1] != 1;
+}
+
 // Returns the width.
 int check_filters(const ops::Tensor& weight, const ops::Tensor& bias, std::int64_t channels) {
   ops::require_rank(weight, 2, 3, "[channels, width] or [channels, 1, width]");
@@ -120,8 +124,7 @@ ConvProblem Conv::check(ops::Call& call, const Args& args, Params& params) {
                   .weight = weight.dtype(),
                   .bias = bias.dtype(),
                   .state = x.dtype(),
-                  .silu = args.silu != 0,
-                  .channels_first = 0};
+                  .silu = args.silu != 0};
   call.point(params.weight, weight);
   call.point(params.bias, bias);
 
@@ -129,8 +132,7 @@ ConvProblem Conv::check(ops::Call& call, const Args& args, Params& params) {
   batch.take_tokens(params.out, out, {channels}, "that of x");
   ops::require_dtype(out, x.dtype(), "that of x");
   for (const ops::Tensor& rows : {x, out}) {
-    if (channels > 1 && batch.problem().all_tokens() > 0 && rows.view.strides[rows.rank() - 1] != 1)
-      shape.channels_first = 1;
+    if (batch.problem().all_tokens() > 0 && has_channels_first(rows)) shape.channels_first = 1;
     batch.needs_alignment(rows);
   }
   if (call.has_data() && batch.problem().tokens > 1 && ops::is_same_view(args.x, args.out))
@@ -145,7 +147,9 @@ ConvProblem Conv::check(ops::Call& call, const Args& args, Params& params) {
 ops::Output Conv::shape_output(const ops::Tensors& call, const Args& args,
                                const lathe_tensor& output) {
   if (&output != &args.out) ops::refuse_to_shape(call[output]);
-  return ops::Output::like(call[args.x]).keeping_layout();
+  const ops::Tensor x = call[args.x];
+  ops::Output like_x = ops::Output::like(x);
+  return has_channels_first(x) ? like_x.keeping_layout() : like_x;
 }
 
 void Conv::settle(Problem& problem) {

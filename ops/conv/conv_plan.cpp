@@ -25,7 +25,8 @@ int registers_needed(const ConvConfig& config) {
 }
 
 ConvConfig bare_config(const ConvProblem& problem) {
-  const bool aligned = problem.batch.aligned != 0 && problem.shape.channels_first == 0 && problem.shape.channels % kMaxVector == 0;
+  const bool aligned = problem.batch.aligned != 0 && problem.shape.channels_first == 0 &&
+                       problem.shape.channels % kMaxVector == 0;
   return {.shape = problem.shape,
           .aligned = aligned,
           .threads = 128,
@@ -39,7 +40,8 @@ std::int64_t blocks_past_starts(const ConvProblem& problem, const ConvConfig& co
   const ops::BatchProblem& batch = problem.batch;
   if (!problem.tiled()) return 0;
   if (problem.shape.channels_first == 0)
-    return batch.rows * ceil_div<std::int64_t>(batch.tokens, config.tile) * config.blocks_per_tile();
+    return batch.rows * ceil_div<std::int64_t>(batch.tokens, config.tile) *
+           config.blocks_per_tile();
   const std::int64_t runs = batch.rows * ConvConfig::runs(static_cast<int>(batch.tokens));
   return ceil_div<std::int64_t>(runs * config.channel_groups(), config.threads);
 }

@@ -47,8 +47,7 @@ constexpr auto kShapeFields = LATHE_FIELDS(Shape,
     key(LATHE_MEMBER(hidden), "elements in a row, a multiple of 8").up_to(kMaxHidden),
     key(LATHE_MEMBER(streams), "residual streams: 2 or 4").between(2, 4).by_default(4),
     key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kHalves),
-    key(LATHE_MEMBER(fn), "dtype of fn").named("fn_dtype").of(kFloats).by_default(DType::f32)
-        .only(Kind::pre, Kind::fused, Kind::head));
+    key(LATHE_MEMBER(fn), "dtype of fn, for the ops that take it").named("fn_dtype").of(kFloats).by_default(DType::f32));
 
 constexpr auto kProblemFields = LATHE_FIELDS(MhcProblem,
     size(LATHE_MEMBER(tokens), "token count").up_to(kMaxTokens).as_count(),
@@ -237,7 +236,11 @@ ops::Output Mhc::shape_output(const ops::Tensors& call, const Args& args,
   return has_column_axis(args.post, streams) ? gates.then_size(1) : gates;
 }
 
-void Mhc::settle(Problem& problem) { check_sizes(problem.shape.hidden, problem.shape.streams); }
+void Mhc::settle(Problem& problem) {
+  Shape& shape = problem.shape;
+  check_sizes(shape.hidden, shape.streams);
+  if (shape.kind == Kind::post) shape.fn = DType::f32;  // it has none, and one kernel serves
+}
 
 // The tokens take several passes where the workspace holds only some of them.
 void Mhc::launch(Params& params, ops::Launches launches, CUstream stream) {

@@ -17,8 +17,8 @@ int registers_needed(const ForwardConfig& config) {
   const int fixed = 24 + (layout.dtype == DType::f64 ? 16 : 0) +
                     (layout.cut == Cut::aligned ? 0 : 8) + (options.gate == Gate::none ? 0 : 24);
   const bool widens = larger(size_of(options.sum), size_of(options.out)) > size_of(layout.dtype);
-  return fixed + 4 * layout.batched + (4 * rows_held(options) + (widens ? 8 : 0)) * layout.slots() + 4 * layout.items +
-         parameters * (early != 0 ? layout.items : 1);
+  return fixed + 4 * layout.batched + (4 * rows_held(options) + (widens ? 8 : 0)) * layout.slots() +
+         4 * layout.items + parameters * (early != 0 ? layout.items : 1);
 }
 
 }  // namespace

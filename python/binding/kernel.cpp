@@ -47,11 +47,12 @@ PyObject* create_kernel(PyObject* const* values, Py_ssize_t count) {
   const auto headers = rows_of<lathe_header>(values[2], [](PyObject* item, lathe_header& row) {
     return PyArg_ParseTuple(item, "ss", &row.name, &row.text);
   });
-  const auto constants = rows_of<lathe_constant>(values[3], [](PyObject* item, lathe_constant& row) {
-    return PyArg_ParseTuple(item, "slld", &row.name, &row.type, &row.integer, &row.real);
-  });
-  const lathe_template source{sizeof(source), text_of(values[0]), text_of(values[1]),
-                              headers.data(), headers.size(),     constants.data(),
+  const auto constants =
+      rows_of<lathe_constant>(values[3], [](PyObject* item, lathe_constant& row) {
+        return PyArg_ParseTuple(item, "slld", &row.name, &row.type, &row.integer, &row.real);
+      });
+  const lathe_template source{sizeof(source),  text_of(values[0]), text_of(values[1]),
+                              headers.data(),  headers.size(),     constants.data(),
                               constants.size()};
   int device = 0;
   if (PyArg_Parse(values[4], "i", &device) == 0) throw Raised{};
@@ -86,8 +87,10 @@ PyObject* launch_kernel(PyObject* const* values, Py_ssize_t count) {
   std::deque<void*> addresses;
   std::vector<void*> arguments = rows_of<void*>(values[2], [&](PyObject* item, void*& argument) {
     const std::string& name = names.emplace_back("argument " + std::to_string(names.size()));
-    argument = PyBytes_Check(item) ? static_cast<void*>(PyBytes_AsString(item))
-                                   : static_cast<void*>(&addresses.emplace_back(arrays.address(name.c_str(), item)));
+    argument =
+        PyBytes_Check(item)
+            ? static_cast<void*>(PyBytes_AsString(item))
+            : static_cast<void*>(&addresses.emplace_back(arrays.address(name.c_str(), item)));
     return 1;
   });
   args.arguments = arguments.data();

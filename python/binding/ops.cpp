@@ -150,23 +150,33 @@ PyObject* launch(PyObject* const* values, Py_ssize_t count) {
   Py_RETURN_TRUE;
 }
 
-// From a pair of a dtype's name and a shape.
+// From a dtype's name, a shape and strides.
 lathe_tensor tensor_without_data(const Op& op, const Argument& argument, PyObject* described) {
   const char* dtype = nullptr;
   PyObject* sizes = nullptr;
-  if (PyArg_ParseTuple(described, "sO!", &dtype, &PyTuple_Type, &sizes) == 0) throw Raised{};
+  PyObject* strides = nullptr;
+  if (PyArg_ParseTuple(described, "sO!O!", &dtype, &PyTuple_Type, &sizes, &PyTuple_Type,
+                       &strides) == 0)
+    throw Raised{};
   const std::vector<std::string>& dtypes = op_table().dtypes;
   const auto known = std::ranges::find(dtypes, std::string(dtype));
   if (known == dtypes.end()) {
     raise(LATHE_ERROR_INVALID_ARGUMENT, op.name + ": " + argument.name + " has the dtype " + dtype +
                                             ", which lathe does not support");
   }
-  std::vector<std::int64_t> shape(PyTuple_Size(sizes));
-  for (Py_ssize_t axis = 0; axis < std::ssize(shape); ++axis)
-    shape[axis] =
-        integer_of(op.name.c_str(), "a size", PyTuple_GetItem(sizes, axis), sizeof(std::int64_t));
-  return lathe_contiguous(nullptr, static_cast<lathe_dtype>(known - dtypes.begin()),
-                          static_cast<int32_t>(shape.size()), shape.data());
+  const auto numbers = [&](PyObject* tuple) {
+    std::vector<std::int64_t> all(PyTuple_Size(tuple));
+    for (Py_ssize_t axis = 0; axis < std::ssize(all); ++axis)
+      all[axis] =
+          integer_of(op.name.c_str(), "a size", PyTuple_GetItem(tuple, axis), sizeof(std::int64_t));
+    return all;
+  };
+  const std::vector<std::int64_t> shape = numbers(sizes);
+  lathe_tensor tensor = lathe_contiguous(nullptr, static_cast<lathe_dtype>(known - dtypes.begin()),
+                                         static_cast<int32_t>(shape.size()), shape.data());
+  const std::vector<std::int64_t> steps = numbers(strides);
+  std::copy_n(steps.begin(), std::min<std::size_t>(steps.size(), LATHE_MAX_RANK), tensor.strides);
+  return tensor;
 }
 
 PyObject* describe_output(PyObject* const* values, Py_ssize_t count) {

@@ -73,8 +73,9 @@ PyObject* warmup(PyObject* const* values, Py_ssize_t count) {
 PyObject* prepare(PyObject* const* values, Py_ssize_t count) {
   require_count(count, 4);
   const std::vector<lathe_manifest> manifests = manifests_of(values);
-  const lathe_prepare_args args{sizeof(args), manifests.data(), manifests.size(),
-                                number_of(values[2]), number_of(values[3]), check_for_interrupt, nullptr};
+  const lathe_prepare_args args{
+      sizeof(args),         manifests.data(),    manifests.size(), number_of(values[2]),
+      number_of(values[3]), check_for_interrupt, nullptr};
   return report_unless_interrupted(
       [&](lathe_context* held, char** text) { return lathe_prepare(held, &args, text); });
 }
@@ -129,7 +130,7 @@ PyObject* command_line(PyObject* const* values, Py_ssize_t count) {
 
 PyMethodDef* tool_methods() {
   static std::array methods{method<warmup>("warmup"),
- method<prepare>("prepare"),
+                            method<prepare>("prepare"),
                             method<model_manifest>("model_manifest"),
                             method<explain>("explain"),
                             method<bench>("bench"),

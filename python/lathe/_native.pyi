@@ -84,4 +84,7 @@ def launch(
 def describe_output(
     op: str, arguments: dict[str, Any], name: str, /
 ) -> tuple[str, tuple[int, ...], tuple[int, ...], str, bool]:
-    """A lathe_output's like, axes, shape, dtype and keeps_layout. A tensor is (dtype, shape)."""
+    """A lathe_output's like, axes, shape, dtype and keeps_layout.
+
+    A tensor is given as (dtype, shape, strides).
+    """

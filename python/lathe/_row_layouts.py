@@ -9,10 +9,10 @@ _MOST_ROW_AXES = 3
 
 
 def _strides_of(array: Any) -> tuple[int, ...] | None:
-    """In elements, for PyTorch and CuPy."""
+    """In elements, for PyTorch's and CuPy's arrays that are not contiguous."""
     if hasattr(array, "is_contiguous"):
         return None if array.is_contiguous() else tuple(array.stride())
-    if hasattr(array, "flags") and not array.flags.c_contiguous:
+    if not getattr(getattr(array, "flags", None), "c_contiguous", True):
         return tuple(stride // array.itemsize for stride in array.strides)
     return None
 
@@ -26,7 +26,7 @@ def _is_awkward(array: Any, axes: int) -> bool:
         if size > 1 and stride != dense:
             return True
         dense *= size
-    return min(strides) < 0 or sum(size > 1 for size in array.shape[:-axes]) > _MOST_ROW_AXES
+    return min(strides, default=0) < 0 or sum(n > 1 for n in array.shape[:-axes]) > _MOST_ROW_AXES
 
 
 def awkward_rows(arguments: Arguments) -> list[str]:

@@ -46,7 +46,9 @@ def _bytes_of(value: Any, size: int) -> bytes:
 
 def _sizes(name: str, given: int | Sequence[int], count: int) -> list[int]:
     sizes = [*given] if isinstance(given, Sequence) else [given]
-    if not 1 <= len(sizes) <= count or not all(isinstance(n, int) and 0 <= n < 2**32 for n in sizes):
+    if not 1 <= len(sizes) <= count or not all(
+        isinstance(n, int) and 0 <= n < 2**32 for n in sizes
+    ):
         many = f", or up to {count} of them" if count > 1 else ""
         raise ArgumentError(f"{name} must be an int from 0 to 2^32 - 1{many}, got {given!r}")
     return sizes + [1] * (count - len(sizes))

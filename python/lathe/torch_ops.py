@@ -81,14 +81,15 @@ def _example(size: Any) -> int:
     return int((size.node.hint or 1) if isinstance(size, torch.SymInt) else size)
 
 
+def _outline(tensor: Tensor) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+    shape, strides = (tuple(map(_example, sizes)) for sizes in (tensor.shape, tensor.stride()))
+    return str(tensor.dtype).removeprefix("torch."), shape, strides
+
+
 def _allocate(op: str, name: str, arguments: Arguments) -> Tensor:
     described = {key: int(arguments[key]) for key in names(op, "integer") if arguments.get(key)}
     described |= {key: arguments[key] for key in names(op, "choice") if arguments.get(key)}
-    shapes = {
-        key: (str(value.dtype).removeprefix("torch."), tuple(map(_example, value.shape)))
-        for key, value in arguments.items()
-        if isinstance(value, Tensor)
-    }
+    shapes = {key: _outline(value) for key, value in arguments.items() if isinstance(value, Tensor)}
     like, axes, sizes, dtype, keeps_layout = _native.describe_output(op, described | shapes, name)
     model: Tensor = arguments[like]
     if keeps_layout:
@@ -97,7 +98,9 @@ def _allocate(op: str, name: str, arguments: Arguments) -> Tensor:
     return model.new_empty(shape, dtype=getattr(torch, dtype))
 
 
-def _empty_output(op: str, name: str, tensors: list[Any], integers: list[int], choices: str) -> Tensor:
+def _empty_output(
+    op: str, name: str, tensors: list[Any], integers: list[int], choices: str
+) -> Tensor:
     keys = names(op, "input", "updated") + names(op, "integer") + names(op, "choice")
     words = [word.strip("-") for word in choices.split()]
     return _allocate(op, name, dict(zip(keys, [*tensors, *integers, *words], strict=True)))
@@ -175,7 +178,9 @@ def _register_op(op: str) -> None:
 
 
 # Tracers cannot follow a call of the extension. They expand this op into a plain allocation.
-_library.define("empty_output(str op, str name, Tensor?[] tensors, SymInt[] integers, str choices) -> Tensor")  # type: ignore[no-untyped-call]
+_library.define(
+    "empty_output(str op, str name, Tensor?[] tensors, SymInt[] integers, str choices) -> Tensor"
+)  # type: ignore[no-untyped-call]
 _library.impl("empty_output", _empty_output, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
 for _op in ARGUMENTS:
     _register_op(_op)

@@ -110,7 +110,7 @@ def test_a_manifest_that_the_first_release_recorded_opens_whole(cli):
         "rms_norm_hidden64_fp32_threads16_items1",
         "weight_fp32_gate_silu_rounding_twice",
         "weight_fp16_weight_offset_residual",
-        "channels64_width3_bf16_weight_bf16_bias_fp32_state_dtype_bf16_silu",
+        "channels64_width3_bf16_bias_fp32_silu",
         "value_dim32_bf16_state_dtype_bf16",
         "hidden64_streams2",
         "bias_place_before",

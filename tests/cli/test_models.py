@@ -29,8 +29,7 @@ def widths(entries):
                 + "O" * ("weight_offset" in entry)
                 + "G" * ("gate" in entry)
             )
-            sizes = entry["hidden"] if isinstance(entry["hidden"], list) else [entry["hidden"]]
-            found |= {f"{size}{mark}" for size in sizes}
+            found.add(f"{entry['hidden']}{mark}")
     return found
 
 
@@ -160,6 +159,7 @@ def test_a_users_rules_come_first_and_may_use_shipped_parts(cli):
         ({"parts": {"wide": [3]}}, "parts.wide: it must be a list of entries"),
         ({"parts": {"wid": []}}, '"wid"'),
         ({"parts": {"wide": [{"op": "rms_norm", "hidden": "=width - 1"}]}}, "is no formula"),
+        ({"parts": {"wide": [{"hidden": "=width*4", "optional": True}]}}, "is no formula"),
         ({"parts": {"wide": [{"op": "rms_norm", "hidden": "="}]}}, "is no formula"),
         ({"parts": {"wide": [{"op": "rms_norm", "hidden": "=width / 0"}]}}, "from 1 to"),
         ({"parts": {"wide": [{"op": "rms_norm", "hiden": "=width"}]}}, '"hidden"'),
@@ -170,7 +170,7 @@ def test_a_users_rules_come_first_and_may_use_shipped_parts(cli):
             "depends on itself",
         ),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_rules_are_refused_with_their_cause(cli, change, message):
     assert message in with_rules(cli, RULES | change, code=2)

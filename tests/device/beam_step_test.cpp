@@ -53,7 +53,9 @@ TEST_CASE("beam: widths, dtypes, biases and rows of any alignment", "[beam]") {
       GENERATE(table<int, int, DType, Bias>({{1, 1501, DType::f16, Bias::before},
                                              {9, 9001, DType::bf16, Bias::after},
                                              {33, 1500, DType::f32, Bias::none},
-                                             {256, 1503, DType::f32, Bias::after}}));
+                                             {256, 1503, DType::f32, Bias::after},
+                                             {257, 1503, DType::bf16, Bias::none},
+                                             {1024, 1503, DType::f32, Bias::none}}));
   const BeamCase given{.logits = {vocabulary, dtype, bias, {3, 2, 5}, "", favour_ends},
                        .beams = beams,
                        .max_length = 3,
@@ -177,7 +179,7 @@ TEST_CASE("beam: bad arguments are named, and nothing is written", "[beam]") {
     CHECK(lathe_beam_step(shared_context(), &args, nullptr) == LATHE_ERROR_INVALID_ARGUMENT);
     CHECK_CONTAINS(lathe_last_error(), message);
   };
-  refuses("beams must be from 1 to 256, got 257", [](auto& a) { a.beams = 257; });
+  refuses("beams must be from 1 to 1024, got 1025", [](auto& a) { a.beams = 1025; });
   refuses("max_length must be from 1 to 1048576, got 0", [](auto& a) { a.max_length = 0; });
   refuses("state must have 784 bytes in each slot", [](auto& a) { a.max_length = 13; });
   refuses("state is required", [](auto& a) { a.state = {}; });

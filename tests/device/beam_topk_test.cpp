@@ -42,6 +42,7 @@ void check_top(const LogitsCase& given, int k, int rows, const lathe_tensor* lar
                                    given.config.empty() ? nullptr : given.config.c_str(),
                                    nullptr,
                                    0,
+                                   0,
                                    0};
   if (larger != nullptr) {
     args.logits = *larger;
@@ -106,7 +107,8 @@ TEST_CASE("top k: sizes, dtypes and biases, with rows at every alignment", "[bea
                                              {4099, 5, DType::f32, Bias::after},
                                              {9001, 50, DType::bf16, Bias::none},
                                              {50257, 4, DType::f16, Bias::none},
-                                             {70001, 256, DType::f16, Bias::none}}));
+                                             {70001, 256, DType::f16, Bias::none},
+                                             {9001, 1024, DType::bf16, Bias::none}}));
   check_top({vocabulary, dtype, bias, {}, "", hard_rows}, k, 9);
   check_top({vocabulary, dtype, bias, {1, 2, 0}}, k, 8);
 }

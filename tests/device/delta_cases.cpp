@@ -28,6 +28,16 @@ void fill_with(Array& array, std::int64_t rows, std::int64_t width, const Draw& 
   }
 }
 
+void transpose(const Array& from, Values (Array::*read)(std::int64_t) const, Array& to) {
+  const std::int64_t rows = from.view().shape[0];
+  Table columns(to.view().shape[0], Values(rows));
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const Values values = (from.*read)(row);
+    for (std::size_t i = 0; i < values.size(); ++i) columns[i][row] = values[i];
+  }
+  for (std::int64_t i = 0; i < std::ssize(columns); ++i) to.set_row(i, columns[i]);
+}
+
 std::int64_t state_size(const delta::RuleShape& shape) {
   return std::int64_t{shape.heads()} * shape.value_dim * shape.key_dim;
 }
@@ -38,13 +48,13 @@ RuleRun::RuleRun(const RuleCase& wanted)
     : given(wanted),
       sequences(given.sequencing, given.shape.state, state_size(given.shape), random_,
                 given.size / 4),
-      q(given.shape.dtype, {sequences.total(), given.shape.query_heads, given.shape.key_dim},
+      q(given.shape.keys, {sequences.total(), given.shape.query_heads, given.shape.key_dim},
         Role::input, given.spacing),
-      k(given.shape.dtype, {sequences.total(), given.shape.key_heads, given.shape.key_dim},
+      k(given.shape.keys, {sequences.total(), given.shape.key_heads, given.shape.key_dim},
         Role::input, given.spacing),
       v(given.shape.dtype, {sequences.total(), given.shape.value_heads, given.shape.value_dim},
         Role::input, given.spacing),
-      out(given.shape.dtype, {sequences.total(), given.shape.heads(), given.shape.value_dim},
+      out(given.shape.out, {sequences.total(), given.shape.heads(), given.shape.value_dim},
           Role::output, given.spacing),
       g(given.g, {sequences.total(), 1, given.shape.heads()}, Role::input, {1, 0, 3}),
       beta(given.beta, {sequences.total(), 1, given.shape.heads()}, Role::input, {1, 0, 1}),
@@ -148,8 +158,10 @@ int RuleRun::listed_segments() const {
 }
 
 double RuleRun::tolerance(DType stored) const {
-  return given.prefill && given.shape.dtype != DType::f32 ? delta::kChunkedTolerance
-                                                          : rounding_tolerance(stored);
+  const delta::RuleShape& shape = given.shape;
+  const bool is_chunked = given.prefill && kHalves.holds(shape.dtype) &&
+                          kHalves.holds(shape.keys) && kHalves.holds(shape.out);
+  return is_chunked ? delta::kChunkedTolerance : rounding_tolerance(stored);
 }
 
 void RuleRun::run_reference(int n, Values& outputs, std::map<int, Values>& states,
@@ -203,7 +215,7 @@ void RuleRun::check() {
   for (int n = 0; n < sequences.count(); ++n) {
     if (!sequences.is_padding(n)) run_reference(n, outputs[n], states, points);
   }
-  sequences.check_outputs(out, given.shape.heads(), outputs, tolerance(given.shape.dtype));
+  sequences.check_outputs(out, given.shape.heads(), outputs, tolerance(given.shape.out));
   sequences.check_states(states, tolerance(given.shape.state));
   checkpoints.download();
   for (int row = 0; row < checkpoints.view().shape[0]; ++row) {
@@ -254,7 +266,9 @@ ConvRun::ConvRun(const ConvCase& wanted)
       out(given.shape.dtype, {sequences.total(), 1, given.shape.channels}, Role::output,
           given.spacing),
       weight(given.shape.weight, {1, given.shape.channels, given.shape.width}, Role::input),
-      bias(given.shape.bias, {1, 1, given.shape.channels}, Role::input) {
+      bias(given.shape.bias, {1, 1, given.shape.channels}, Role::input),
+      x_by_channel_(by_channel(Role::input, given.spacing)),
+      out_by_channel_(by_channel(Role::output, given.out_spacing)) {
   weight.fill(random_, 0, 0.5);
   bias.fill(random_);
   // All other tokens stay NaN.
@@ -266,6 +280,21 @@ ConvRun::ConvRun(const ConvCase& wanted)
       x.set_row(sequences.first(n) + t, values);
     }
   }
+  if (given.shape.channels_first != 0) transpose(x, &Array::given, x_by_channel_);
+}
+
+Array ConvRun::by_channel(Array::Role role, Spacing spacing) const {
+  const DType dtype = given.shape.channels_first != 0 ? given.shape.dtype : DType::none;
+  return {dtype, {given.shape.channels, 1, sequences.total()}, role, spacing};
+}
+
+lathe_tensor ConvRun::view_of(const Array& by_token, const Array& by_channel) const {
+  lathe_tensor view = sequences.tokens(by_token, 1);
+  if (given.shape.channels_first == 0) return view;
+  for (int axis = 0; axis + 1 < view.rank; ++axis) view.strides[axis] /= by_token.view().strides[0];
+  view.strides[view.rank - 1] = by_channel.view().strides[0];
+  view.data = by_channel.view().data;
+  return view;
 }
 
 lathe_causal_conv1d_args ConvRun::args() const {
@@ -276,8 +305,8 @@ lathe_causal_conv1d_args ConvRun::args() const {
     state->strides[1] = 1;
     state->strides[2] = given.shape.channels;
   }
-  args.x = sequences.tokens(x, 1);
-  args.out = sequences.tokens(out, 1);
+  args.x = view_of(x, x_by_channel_);
+  args.out = view_of(out, out_by_channel_);
   args.weight = weight.view(2);
   args.bias = bias.view(1);
   args.silu = given.shape.silu;
@@ -287,10 +316,16 @@ lathe_causal_conv1d_args ConvRun::args() const {
 
 void ConvRun::upload() const {
   sequences.upload();
-  for (const Array* array : {&x, &out, &weight, &bias}) array->upload();
+  for (const Array* array : {&x, &out, &weight, &bias, &x_by_channel_, &out_by_channel_})
+    array->upload();
 }
 
 void ConvRun::check() {
+  if (given.shape.channels_first != 0) {
+    out_by_channel_.download();
+    transpose(out_by_channel_, &Array::result, out);
+    out.upload();
+  }
   const int channels = given.shape.channels;
   const int kept = given.shape.window();
   const bool rolls = !given.sequencing.accepted.empty() && !sequences.per_token();

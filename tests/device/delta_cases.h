@@ -186,6 +186,7 @@ struct ConvCase {
   int columns = 0;             // of a slot, if more than width - 1
   bool channels_last = false;  // in the states
   Spacing spacing = {};
+  Spacing out_spacing = spacing;  // with channels first
   std::string config = {};
 };
 
@@ -207,6 +208,14 @@ class ConvRun {
  public:
   SequenceData sequences;
   Array x, out, weight, bias;
+
+ private:
+  Array by_channel(Array::Role role, Spacing spacing) const;
+  lathe_tensor view_of(const Array& by_token, const Array& by_channel) const;
+
+  // With channels first, the call gets these two in place of x and out.
+  Array x_by_channel_;
+  Array out_by_channel_;
 };
 
 Json problem_of(const char* op, const delta::RuleShape& shape);

@@ -28,12 +28,33 @@ TEST_CASE("conv: widths, dtypes and alignments", "[conv]") {
       GENERATE(ConvShape{1032, 2, DType::f16, DType::f32, DType::none, DType::f32, 1},
                ConvShape{64, 3, DType::bf16, DType::bf16, DType::f32, DType::bf16, 0},
                ConvShape{520, 4, DType::f32, DType::f16, DType::f16, DType::bf16, 1},
-               ConvShape{131, 3, DType::bf16, DType::bf16, DType::bf16, DType::f16, 1});
+               ConvShape{131, 3, DType::bf16, DType::bf16, DType::bf16, DType::f16, 1},
+               ConvShape{136, 5, DType::bf16, DType::bf16, DType::none, DType::bf16, 1},
+               ConvShape{72, 8, DType::f32, DType::f16, DType::f32, DType::f32, 0});
   for (const Spacing spacing : {Spacing{0, 0, 24}, Spacing{1, 0, 0}}) {
     ConvRun({.shape = shape,
              .sequencing = {{35, 1, 2}, Axes::packed, States::in_place},
              .spacing = spacing})
         .run_and_check();
+  }
+}
+
+TEST_CASE("conv: channels first, at any length and alignment", "[conv]") {
+  const ConvShape shape =
+      GENERATE(ConvShape{13, 4, DType::bf16, DType::bf16, DType::f32, DType::bf16, 1, 1},
+               ConvShape{8, 8, DType::f32, DType::f32, DType::none, DType::f32, 0, 1});
+  for (const Sequencing& layout : state_layouts({37, 2, 200, 0, 1}))
+    ConvRun({.shape = shape, .sequencing = layout}).run_and_check();
+  for (const Sequencing& layout : draft_layouts())
+    ConvRun({.shape = shape, .sequencing = layout}).run_and_check();
+  for (const int length : {2, 8, 9, 64, 301}) {
+    for (const Spacing out : {Spacing{3, 0, 0}, Spacing{0, 0, 5}}) {
+      ConvRun({.shape = shape,
+               .sequencing = {{length, length, length}, Axes::batch},
+               .spacing = {3, 0, 0},
+               .out_spacing = out})
+          .run_and_check();
+    }
   }
 }
 

@@ -131,3 +131,11 @@ TEST_CASE("decode: checkpoints", "[decode]") {
   RuleRun({.sequencing = {{130, 64}}, .checkpoint_interval = 64, .checkpoint_starts = {0, 2, 3}})
       .run_and_check();
 }
+
+TEST_CASE("decode: q and k, v and the output each have a dtype", "[decode]") {
+  using enum DType;
+  for (const auto& [v, keys, out] :
+       {std::array{bf16, f32, bf16}, {f16, f16, f32}, {f32, bf16, f16}})
+    RuleRun({.shape = {2, 2, 4, 32, 48, v, f32, keys, out}, .sequencing = {{3, 1, 7}}})
+        .run_and_check();
+}

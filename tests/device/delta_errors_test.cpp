@@ -83,10 +83,9 @@ TEST_CASE("conv: bad arguments are named, and nothing is written", "[delta]") {
   ConvRun run({.sequencing = kPooled});
   run.upload();
   const auto refuses = refuser(run.args(), lathe_causal_conv1d);
-  refuses("weight must have a width of 2 to 4", [](auto& a) { a.weight.shape[1] = 5; });
+  refuses("weight must have a width of 2 to 8", [](auto& a) { a.weight.shape[1] = 9; });
   refuses("weight must have the shape [72, 4]", [](auto& a) { a.weight.shape[0] = 64; });
   refuses("bias must have the shape [72]", [](auto& a) { a.bias.shape[0] = 64; });
-  refuses("x must have the stride 1", [](auto& a) { a.x.strides[1] = 73; });
   refuses("out must have the dtype bf16", [](auto& a) { a.out.dtype = LATHE_FP16; });
   refuses("each sequence has one token", [](auto& a) { a.x = a.out; });
   refuses("pool must have the shape [4, 72, 3]", [](auto& a) { a.pool.shape[2] = 4; });

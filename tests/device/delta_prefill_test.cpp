@@ -263,3 +263,13 @@ TEST_CASE("prefill: with batch_invariant, neighbours do not change a sequence's 
   const bool same = first_sequence() == among_others;
   CHECK(same);
 }
+
+TEST_CASE("prefill: q and k, v and the output each have a dtype", "[prefill]") {
+  using enum DType;
+  for (const auto& [v, keys, out] :
+       {std::array{bf16, f16, f16}, {f16, bf16, bf16}, {bf16, f32, bf16}, {bf16, bf16, f32}}) {
+    RuleCase given = prefill({1, 1, 2, 32, 48, v, f32, keys, out}, {{70, 3}});
+    given.l2norm = v == bf16;
+    RuleRun(given).run_and_check();
+  }
+}

@@ -321,7 +321,7 @@ TEST_CASE("mhc: bad arguments are named, and nothing is written", "[mhc]") {
   refuses("x must have strides that are multiples of 16", [](auto& a) { a.x.strides[0] = 68; });
   refuses("x must be aligned to 16", [](auto& a) { a.x.data = static_cast<char*>(a.x.data) + 2; });
   refuses("comb must have the stride 1", [](auto& a) { a.comb.strides[2] = 4; });
-  refuses("fn must have the dtype fp32", [](auto& a) { a.fn.dtype = LATHE_BF16; });
+  refuses("base must have the dtype fp32", [](auto& a) { a.base.dtype = LATHE_BF16; });
   refuses("fn must have the shape [24, 288]", [](auto& a) { a.fn.shape[0] = 4; });
   refuses("scale must have the shape [3]", [](auto& a) { a.scale.shape[0] = 1; });
   refuses("comb_out is required", [](auto& a) { a.comb_out = {}; });

@@ -18,7 +18,8 @@ DType only_if(bool given, DType dtype) { return given ? dtype : DType::none; }
 
 // In place, an input is also written, and gets an output's guards.
 Array input(const NormCase& c, bool given, DType dtype = DType::none) {
-  return {only_if(given, dtype == DType::none ? c.dtype : dtype), c.shape, c.in_place ? Role::output : Role::input, c.in};
+  return {only_if(given, dtype == DType::none ? c.dtype : dtype), c.shape,
+          c.in_place ? Role::output : Role::input, c.in};
 }
 
 Array output(const NormCase& c, bool given, DType dtype) {
@@ -140,8 +141,8 @@ lathe_status ForwardRun::call(const lathe_norm_args& with, lathe_context* contex
 
 void ForwardRun::verify() {
   const norm::ForwardOptions options{
-      c.kind == Kind::layer,           c.weight,  c.bias, c.weight_offset, c.residual,
-      static_cast<norm::Gate>(c.gate), c.rounding, c.sum, c.out_dtype};
+      c.kind == Kind::layer,           c.weight,   c.bias, c.weight_offset, c.residual,
+      static_cast<norm::Gate>(c.gate), c.rounding, c.sum,  c.out_dtype};
   Comparison outputs("y", c.out_dtype, c.dtype, c.rounding == LATHE_ROUND_TWICE ? 3 : 1);
   Comparison statistics("statistics", accumulator_of(c.dtype), c.dtype);
   bool sums_exact = true;

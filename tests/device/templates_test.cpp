@@ -12,15 +12,9 @@ using namespace lathe::test;
 
 namespace {
 
-// The emulator knows only lathe's own words for CUDA's.
 constexpr const char* kSource = R"(#include "my/scale.h"
-#ifdef __CUDACC__
-#define THREAD threadIdx.x
-#else
-#define THREAD lathe::ptx::thread_index()
-#endif
 extern "C" __global__ void fill(float* out) {
-  out[THREAD] = NEGATES ? -1 : scaled(THREAD + N) + (WIDE >> 40) + (TOP > 1e300);
+  out[threadIdx.x] = NEGATES ? -1 : scaled(threadIdx.x + N) + (WIDE >> 40) + (TOP > 1e300);
 })";
 
 struct Example {

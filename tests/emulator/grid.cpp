@@ -99,7 +99,8 @@ class Cluster final : public Machine {
     for (const GuardedBuffer& buffer : shared_) buffer.poison();
     const Scheduler::Fault fault = scheduler_.run(count, reverse, [this] {
       std::array<const void*, Entry::kMaxParameters> arguments{};
-      for (std::size_t i = 0; i < grid_.arguments.size(); ++i) arguments.at(i) = grid_.arguments[i].data();
+      for (std::size_t i = 0; i < grid_.arguments.size(); ++i)
+        arguments.at(i) = grid_.arguments[i].data();
       grid_.entry->run(this, arguments.data());
       finish_thread();
     });

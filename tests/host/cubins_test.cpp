@@ -107,6 +107,18 @@ TEST_CASE("the kernels of mHC and beam search do not spill", "[cubins]") {
       {"sm_90"});
 }
 
+TEST_CASE("the kernels for other layouts and dtypes do not spill", "[cubins]") {
+  check_no_spills(R"([
+    {"op": ["rms_norm", "layer_norm_backward"], "hidden": [128, 4099], "dtype": "bf16", "three_strides": true},
+    {"op": "layer_norm", "hidden": [4099, 7168, 131072], "dtype": "bf16", "residual": true,
+     "residual_dtype": "fp32", "out_dtype": "fp32"},
+    {"op": "causal_conv1d", "channels": 8192, "dtype": ["bf16", "fp32"], "width": [4, 8], "bias": "fp32",
+     "silu": true, "channels_first": [false, true]},
+    {"op": "mhc_fused", "hidden": 4096, "dtype": "bf16", "fn_dtype": "bf16"},
+    {"op": "beam_step", "vocabulary": 8192, "beams": 1024, "dtype": "bf16"}])",
+                  {"sm_90"});
+}
+
 TEST_CASE("a spill is reported", "[cubins]") {
   const jit::Source source = jit::make_source("test", "crowded", R"(
     extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* data) {

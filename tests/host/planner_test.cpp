@@ -88,9 +88,13 @@ TEST_CASE("the planner's choice is legal, and batch_invariant fixes the order of
   Draw draw;
   for (int trial = 0; trial < 30000; ++trial) {
     const jit::Architecture& architecture = jit::architectures()[draw.below(6)];
-    check_choice<Forward>(ForwardProblem{draw.rows(),
+    const RowProblem rows = draw.rows();
+    const int residual = draw.below(2);
+    const DType wide = draw.below(2) == 0 ? rows.bare.dtype : accumulator_of(rows.bare.dtype);
+    check_choice<Forward>(ForwardProblem{rows,
                                          {draw.below(2), draw.parameter(), draw.parameter(), 0,
-                                          draw.below(2), static_cast<Gate>(draw.below(4)), 0}},
+                                          residual, static_cast<Gate>(draw.below(4)), 0,
+                                          residual != 0 ? wide : rows.bare.dtype, wide}},
                           architecture);
     check_choice<Backward>(
         BackwardProblem{draw.rows(),

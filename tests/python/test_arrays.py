@@ -70,7 +70,10 @@ def test_backward_from_saved_statistics():
         (lambda: {"weight": 1e-6}, "weight must be a tensor or another DLPack array"),
         (lambda: {"weight": put(np.ones(96, np.int32))}, "weight must have the dtype .* got int32"),
         (lambda: {"weight": put(normal(95))}, r"weight must have the shape \[96\]"),
-        (lambda: {"out": put(np.ones((4, 96)))}, "out must have the dtype fp32 .* got fp64"),
+        (
+            lambda: {"out": put(np.ones((4, 96)))},
+            "out must be in fp64 if x is.* got fp64 beside fp32",
+        ),
         (lambda: {"x": put(normal(*[1] * 9))}, "x has more than 8 axes"),
         (lambda: {"eps": -1}, "eps must be finite"),
         (lambda: {"eps": None}, "eps must be a float"),

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad  # noqa: E402
 
 import lathe.torch_ops  # noqa: E402
 
-SETTINGS = (1e-5, None, False, None, None, False, None)
+SETTINGS = (1e-5, None, False, None, None, False, None, None)
 
 
 def ones(x, *shape):

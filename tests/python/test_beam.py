@@ -139,7 +139,7 @@ def test_slots_options_and_the_indirection_table(device):
     assert step.done.tolist() == [True] and search.finalize().counts.tolist() == [1, 0, 1]
     assert search.indirection[2, :, 3].tolist() == [0, 1] and not search.indirection[1].any()
     for call, message in [
-        (lambda: lathe.BeamSearch(1, 257, 5, device=device), "beams must be from 1 to 256"),
+        (lambda: lathe.BeamSearch(1, 1025, 5, device=device), "beams must be from 1 to 1024"),
         (lambda: search.reset(early_stopping="soon"), "early_stopping must be"),
         (lambda: search.reset(max_new_tokens=6), "from 1 to 5"),
         (lambda: search.reset(length_penalty=[1.0, 2.0]), "one for all 3 slots or for each"),

@@ -88,6 +88,11 @@ def test_a_python_example_runs(example, device, on_a_build_host, capsys):
         exec(f"import lathe.transformers\nprompts = prompts.to(model.device)\n{example}", names)
         assert names["tokens"].shape[1] > 3
         return
+    if "lathe.Kernel" in example:
+        y = torch.zeros(2048, device=device)
+        exec(example, {"lathe": lathe, "y": y})
+        assert (y == 1.5).all()
+        return
     names = delta_inputs(device) if "delta" in example else draw(3, 136, torch.bfloat16, device)
     if "rms_norm" in example:
         names |= {"residual": names["x"].clone(), "bias": names["weight"].clone()}

@@ -21,6 +21,12 @@ from lathe.transformers import manifest, patch  # noqa: E402
 from tests.python import small_models  # noqa: E402
 
 
+def is_norm(module):
+    """By its name, unless that is of a norm inside it."""
+    named = "Norm" in type(module).__name__.removeprefix("RobertaPreLayerNorm")
+    return named and not any(map(is_norm, module.children()))
+
+
 @torch.no_grad()
 def test_patched_models_give_their_own_logits(device):
     types = small_models.TYPES
@@ -37,7 +43,7 @@ def test_patched_models_give_their_own_logits(device):
         built.append(model_type)
         if not (got - wanted).norm() <= 1e-4 * wanted.norm():
             wrong.append(model_type)
-        norms = {name for name, m in model.named_modules() if "Norm" in type(m).__name__}
+        norms = {name for name, m in model.named_modules() if is_norm(m)}
         if norms:
             with_norms.append(model_type)
         if norms and norms <= done.replaced.keys() and sum(lathe.counters()) > launches:

@@ -40,7 +40,9 @@ def ending_often(model_type, device):
     """Its requests end at different steps."""
     model = build(model_type, device, small=True)
     model.lm_head.weight.data *= 10
-    favoured = torch.zeros(1000, device=device).index_fill(0, torch.tensor([2, 5], device=device), 4)
+    favoured = torch.zeros(1000, device=device).index_fill(
+        0, torch.tensor([2, 5], device=device), 4
+    )
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + favoured)
     model.generation_config.pad_token_id = 0
     return model

@@ -9,23 +9,16 @@ import lathe
 
 torch = pytest.importorskip("torch")
 
-# The emulator knows only lathe's own words for CUDA's.
 SOURCE = """#include "where.h"
 struct Pair { int first; float second; };
 extern "C" __global__ void mix(float* y, const unsigned char* x, const float* absent, int count,
                                long long wide, float factor, double small, Pair pair) {
-  const int i = BLOCK * WIDTH + THREAD;
+  const int i = place();
   if (i >= count || absent != nullptr) return;
-  y[i] = x[i] * factor + (wide >> 40) + small * 1e60 + pair.first * pair.second + (SHIFTS ? SHIFT : 0);
+  y[i] = x[i] * factor + (wide >> 40) + small * 1e60 + pair.first * pair.second;
+  if (SHIFTS) y[i] += SHIFT;
 }"""
-WHERE = """#ifdef __CUDACC__
-#define BLOCK blockIdx.x
-#define THREAD threadIdx.x
-#else
-#define BLOCK lathe::ptx::block_index()
-#define THREAD lathe::ptx::thread_index()
-#endif
-"""
+WHERE = "inline int place() { return blockIdx.x * WIDTH + threadIdx.x; }"
 CONSTANTS = {"WIDTH": 32, "SHIFTS": True, "SHIFT": 0.25}
 
 
@@ -94,7 +87,9 @@ def test_a_fault_in_the_template_is_named(device):
 def test_a_manifest_bakes_it(device, tmp_path):
     types = {"WIDTH": "int32", "SHIFTS": "bool", "SHIFT": "fp32"}
     template = {"entry": "mix", "text": SOURCE, "headers": [{"name": "where.h", "text": WHERE}]}
-    template["constants"] = [{"name": n, "type": types[n], "value": v} for n, v in CONSTANTS.items()]
+    template["constants"] = [
+        {"name": n, "type": types[n], "value": v} for n, v in CONSTANTS.items()
+    ]
     (tmp_path / "manifest.json").write_text(json.dumps({"version": 1, "templates": [template]}))
     try:
         lathe.configure(cache_dir=tmp_path / "cache", jit=False)

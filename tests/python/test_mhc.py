@@ -82,7 +82,7 @@ def test_no_tokens_and_bad_arguments(device):
     ]  # fmt: skip
     inputs = draw(3, 136, torch.bfloat16, device)
     for change, message in [
-        ({"fn": inputs["fn"].bfloat16()}, "fn must have the dtype fp32"),
+        ({"base": inputs["base"].bfloat16()}, "base must have the dtype fp32"),
         ({"residual": inputs["x"][0]}, "residual must have the axes"),
         ({"sinkhorn_iters": 0}, "must not be 0"),
         ({"fn": inputs["fn"].clone().requires_grad_()}, "has no gradient"),

@@ -87,7 +87,9 @@ def test_any_layout(device, name):
     with torch.no_grad():
         negated = torch._neg_view(x[..., :64].contiguous())
         torch.testing.assert_close(ours(negated), theirs(negated))
-        nested = torch.nested.nested_tensor([x[0, 0, :, :64], x[0, 0, :2, :64]], layout=torch.jagged)
+        nested = torch.nested.nested_tensor(
+            [x[0, 0, :, :64], x[0, 0, :2, :64]], layout=torch.jagged
+        )
         torch.testing.assert_close(ours(nested).values(), theirs(nested).values())
 
 

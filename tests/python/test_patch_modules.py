@@ -39,7 +39,10 @@ def module_of(formula, name="Mine", **attributes):
         (lambda m, x: (m.a * unit(x, 1e-5)).to(x.dtype), {"rounding": "once"}),
         (lambda m, x: ((1 + m.a.float()) * unit(x)).to(x.dtype), {"weight_offset": True}),
         (lambda m, x: torch.layer_norm(x, [64], m.a, None, m.tiny), {"op": "layer_norm"}),
-        (lambda m, x, g: (m.a * unit(x) * g.float().sigmoid()).to(x.dtype), {"gate_mode": "sigmoid"}),
+        (
+            lambda m, x, g: (m.a * unit(x) * g.float().sigmoid()).to(x.dtype),
+            {"gate_mode": "sigmoid"},
+        ),
     ],
     ids=range(5),
 )
@@ -101,7 +104,9 @@ def test_copies_use_their_own_weights(device):
     wanted = model(tokens).logits
     patch(model)
     before = launches()
-    torch.testing.assert_close(pickle.loads(pickle.dumps(model.model))(tokens)[0], model.model(tokens)[0])
+    torch.testing.assert_close(
+        pickle.loads(pickle.dumps(model.model))(tokens)[0], model.model(tokens)[0]
+    )
     torch.testing.assert_close(copy.deepcopy(model)(tokens).logits, wanted)
     assert launches() > before + 3 * 17
 
@@ -173,7 +178,10 @@ def test_lora(device):
 @pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_5_text"])
 @torch.no_grad()
 def test_a_patched_model_compiles_whole(device, model_type):
-    model, tokens = build(model_type, device, small=True), torch.randint(1000, (2, 5), device=device)
+    model, tokens = (
+        build(model_type, device, small=True),
+        torch.randint(1000, (2, 5), device=device),
+    )
     wanted = model(tokens, use_cache=False).logits
     patch(model)
     fast = torch.compile(model, fullgraph=True, backend="eager")

@@ -56,19 +56,21 @@ def test_an_unknown_keyword_is_refused(device):
         (
             "rms_norm",
             "rstd",
-            {"x": ("float64", (2, 3, 4)), "axes": 2},
+            {"x": ("float64", (2, 3, 4), (12, 4, 1)), "axes": 2},
             ("x", (0,), (2,), "float64"),
         ),
         (
             "mhc_pre",
             "comb_out",
-            dict.fromkeys(["residual", "fn", "base", "scale"], ("float16", (5, 4, 64))),
+            dict.fromkeys(
+                ["residual", "fn", "base", "scale"], ("float16", (5, 4, 64), (256, 64, 1))
+            ),
             ("residual", (0, 1, 1), (5, 4, 4), "float32"),
         ),
         (
             "log_softmax_topk",
             "tokens",
-            {"logits": ("float16", (7, 100)), "k": 3},
+            {"logits": ("float16", (7, 100), (100, 1)), "k": 3},
             ("logits", (0, -1), (7, 3), "int64"),
         ),
     ],

@@ -147,8 +147,8 @@ def test_autograd_notices_an_output_that_it_had_saved(device):
 
 def test_a_wrong_layout_or_dtype_names_the_argument(device):
     x = torch.randn(128, 128, device=device)
-    with pytest.raises(lathe.ArgumentError, match="x must have the stride 1 on axis 1"):
-        lathe.rms_norm(x.T)
+    with pytest.raises(lathe.ArgumentError, match="out must have the stride 1 on axis 1"):
+        lathe.rms_norm(x, out=x.T.clone())
     with pytest.raises(lathe.ArgumentError, match=r"x must have the dtype .* got int64"):
         lathe.rms_norm(x.long())
     with pytest.raises(lathe.ArgumentError, match="residual must have the dtype fp32"):
@@ -166,7 +166,7 @@ def test_a_cpu_tensor_is_named(requires_grad):
 def test_opcheck(device, op, fused):
     x, weight, bias, residual = leaves(device, torch.float32, (3, 128), 128, 128, (3, 128))
     inputs = (x, weight, bias, residual, None) if fused else (x, None, None, None, None)
-    settings = (1e-5, None, False, None, None, False, None)
+    settings = (1e-5, None, False, None, None, False, None, None)
     wanted = "out residual_out" if fused else "out"
     torch.library.opcheck(getattr(torch.ops.lathe, op), (*inputs, *settings, wanted))
 

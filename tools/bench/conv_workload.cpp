@@ -42,7 +42,8 @@ Workload workload_for<Conv>(const ops::Problem& whole, const ConvProblem& proble
   workload.expect = [=](const InputReader& read) {
     const Values weight = read(kWeight, 0, channels * shape.width);
     const Values bias = read(kBias, 0, channels);
-    const Values all = shape.channels_first != 0 ? read(kX, 0, batch.tokens() * channels) : Values();
+    const Values all =
+        shape.channels_first != 0 ? read(kX, 0, batch.tokens() * channels) : Values();
     const auto read_token = [&](std::int64_t token) {
       if (all.empty()) return read(kX, token * channels, channels);
       Values values(channels);
@@ -58,8 +59,10 @@ Workload workload_for<Conv>(const ops::Problem& whole, const ConvProblem& proble
         const std::int64_t run = t % 509;
         if (run >= 2 * kSampled && t + 2 * kSampled < batch.length) continue;
         const std::int64_t token = n * batch.length + t;
-        const Values out = reference_convolution(window, read_token(token), weight, bias, shape.silu != 0);
-        if (t >= kSampled && (run < kSampled || run >= 2 * kSampled) && t + kSampled < batch.length) continue;
+        const Values out =
+            reference_convolution(window, read_token(token), weight, bias, shape.silu != 0);
+        if (t >= kSampled && (run < kSampled || run >= 2 * kSampled) && t + kSampled < batch.length)
+          continue;
         if (shape.channels_first == 0) expected.push_back({kOut, token * channels, out});
         for (std::int64_t c = 0; shape.channels_first != 0 && c < channels; c += channels / 16 + 1)
           expected.push_back({kOut, c * batch.tokens() + token, {out[c]}});

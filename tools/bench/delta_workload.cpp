@@ -48,12 +48,13 @@ Workload rule_workload(const ops::Problem& whole, const ops::BatchProblem& probl
   Workload workload;
   workload.buffers =
       shared_buffers(batch, shape.state, state_size, shape.out, heads * shape.value_dim);
-  workload.buffers.insert(workload.buffers.end(),
-                          {input(shape.keys, shape.query_heads, shape.key_dim),
-                           input(shape.keys, shape.key_heads, shape.key_dim, 1 / std::sqrt(shape.key_dim)),
-                           input(shape.dtype, shape.value_heads, shape.value_dim),
-                           {DType::f32, batch.tokens() * heads, false, -0.02, 0.004},
-                           {DType::f32, batch.tokens() * heads, false, 0.5, 0.1}});
+  workload.buffers.insert(
+      workload.buffers.end(),
+      {input(shape.keys, shape.query_heads, shape.key_dim),
+       input(shape.keys, shape.key_heads, shape.key_dim, 1 / std::sqrt(shape.key_dim)),
+       input(shape.dtype, shape.value_heads, shape.value_dim),
+       {DType::f32, batch.tokens() * heads, false, -0.02, 0.004},
+       {DType::f32, batch.tokens() * heads, false, 0.5, 0.1}});
   // Beside a state, one token is not worth counting.
   for (const std::size_t buffer :
        std::initializer_list<std::size_t>{kPool, kQ, kK, kV, kOut, kG, kBeta}) {

@@ -51,11 +51,13 @@ Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& 
   const bool added = options.residual != 0;
   const bool gated = options.gate != Gate::none;
   Workload workload;
-  workload.buffers = {
-      like_x(problem, true, false),           like_x(problem, true, true, options.out),
-      like_x(problem, added, false, options.sum),          like_x(problem, added, true, options.sum),
-      like_x(problem, gated, false),          parameter(problem, options.weight, false),
-      parameter(problem, options.bias, false)};
+  workload.buffers = {like_x(problem, true, false),
+                      like_x(problem, true, true, options.out),
+                      like_x(problem, added, false, options.sum),
+                      like_x(problem, added, true, options.sum),
+                      like_x(problem, gated, false),
+                      parameter(problem, options.weight, false),
+                      parameter(problem, options.bias, false)};
   workload.least_bytes = least_bytes(problem, std::span(workload.buffers).first(kWeight));
 
   workload.call = [=](const Views& views) {

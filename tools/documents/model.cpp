@@ -1,4 +1,5 @@
 // From a model's config to its manifest, by the rules in config/models.json.
+#include <algorithm>
 #include <filesystem>
 
 #include "base/dtype.h"
@@ -34,7 +35,8 @@ void set_choices(ModelConfig& config, const lathe_model_args& args,
   config.set("tp", larger(args.tensor_parallel, 1));
   config.set("dtype", dtype_word("dtype", args.dtype == nullptr ? loaded_dtype(config, folder)
                                                                 : Json(args.dtype)));
-  const Json named = args.state_dtype == nullptr ? config.find("mamba_ssm_dtype") : Json(args.state_dtype);
+  const Json named =
+      args.state_dtype == nullptr ? config.find("mamba_ssm_dtype") : Json(args.state_dtype);
   const Json state = dtype_word("state_dtype", named.is_null() ? Json("fp32") : named);
   // The engines follow the config, and transformers keeps its states in fp32.
   const bool needs_both = args.state_dtype == nullptr && state != "fp32";
@@ -91,6 +93,15 @@ Json with(Json object, const Json& members) {
   return object;
 }
 
+// An entry for each width, so that a wrong guess at one costs no other.
+std::vector<Json> by_width(const Json& entry) {
+  const Json widths = entry.value("hidden", Json());
+  if (!widths.is_array()) return {entry};
+  std::vector<Json> entries;
+  for (const Json& width : widths) entries.push_back(with(entry, {{"hidden", width}}));
+  return entries;
+}
+
 Json derive(const lathe_manifest& file, const ModelRules& rules, const lathe_model_args& args) {
   ModelConfig config(file);
   const ModelRules::Match match = rules.match(config);
@@ -106,13 +117,17 @@ Json derive(const lathe_manifest& file, const ModelRules& rules, const lathe_mod
     const std::string name = folded(part.get<std::string>());
     for (const Json& rule : rules.entries_of(name)) {
       const std::optional<Json> entry = entry_of(rule, config);
-      if (entry && (!match.is_inferred || is_servable(*entry))) entries.push_back(*entry);
+      for (const Json& one : entry ? by_width(*entry) : std::vector<Json>()) {
+        const bool is_new = std::find(entries.begin(), entries.end(), one) == entries.end();
+        if (is_new && (!match.is_inferred || is_servable(one))) entries.push_back(one);
+      }
     }
   }
   if (match.is_inferred && entries.empty()) {
-    reject("no rule names this model, and it has no key for its width, such as hidden_size. Give "
-           "rules of your own, list its ops in a manifest such as ", kManifestExample,
-           ", or run it once with LATHE_RECORD=FILE");
+    reject(
+        "no rule names this model, and it has no key for its width, such as hidden_size. Give "
+        "rules of your own, list its ops in a manifest such as ",
+        kManifestExample, ", or run it once with LATHE_RECORD=FILE");
   }
   if (entries.empty()) reject("the rules for this model give it no op");
   for (std::size_t i = 0, count = entries.size(); args.training != 0 && i < count; ++i)

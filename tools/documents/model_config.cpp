@@ -36,7 +36,8 @@ void ModelConfig::take(const nlohmann::json& object, const std::string& prefix) 
   if (!object.is_object()) return;
   for (auto item = object.begin(); item != object.end(); ++item) {
     std::string key = prefix + folded(item.key());
-    if (key == "model_type" && item->is_string()) types_.push_back(folded(item->get<std::string>()));
+    if (key == "model_type" && item->is_string())
+      types_.push_back(folded(item->get<std::string>()));
     if (key == "architectures" && item->is_array() && !item->empty() && item->front().is_string())
       architectures_.push_back(folded(item->front().get<std::string>()));
     // No rule looks into a list or an object, which may be large.
@@ -81,11 +82,13 @@ std::optional<std::int64_t> ModelConfig::number(const std::string& word, bool op
   if (formulas_.contains(word)) {
     if (depth == kMaxDepth) reject("the default of ", word, " depends on itself");
     if (!worked_out_.contains(word) || (!optional && !worked_out_[word]))
-      worked_out_[word] = first_of(find(word).get<std::string>().substr(1), optional, depth + 1);
+      worked_out_[word] =
+          first_of(folded(find(word).get<std::string>().substr(1)), optional, depth + 1);
     return worked_out_[word];
   }
   const Json value = find(word);
-  // A model may use one of these keys for something else, such as a list with a size for each layer.
+  // A model may use one of these keys for something else, such as a list with a size for each
+  // layer.
   const bool is_size = value.is_string() ? value != kStructured : value.is_number() && value > 0;
   if (optional && !is_size) return std::nullopt;
   return parse_integer(word.c_str(), 1, kMaxNumber, value);
@@ -93,11 +96,14 @@ std::optional<std::int64_t> ModelConfig::number(const std::string& word, bool op
 
 std::optional<std::int64_t> ModelConfig::sum(const std::string& terms, bool optional,
                                              int depth) const {
+  constexpr const char* kWordLetters = "abcdefghijklmnopqrstuvwxyz0123456789_.";
   std::istringstream words("+ " + terms);
   std::int64_t total = 0;
   std::int64_t term = 0;
   for (std::string sign, word; words >> sign;) {
-    if (!(words >> word) || (sign != "+" && sign != "*" && sign != "/"))
+    // An optional entry would take a mistyped formula for a missing key.
+    if (!(words >> word) || word.find_first_not_of(kWordLetters) != std::string::npos ||
+        (sign != "+" && sign != "*" && sign != "/"))
       reject(excerpt(terms), " is no formula: put + * or / between keys and numbers, with spaces");
     const std::optional<std::int64_t> value = number(word, optional, depth);
     if (!value) return std::nullopt;
@@ -115,7 +121,8 @@ std::optional<std::int64_t> ModelConfig::sum(const std::string& terms, bool opti
 std::optional<std::int64_t> ModelConfig::first_of(const std::string& formula, bool optional,
                                                   int depth) const {
   std::size_t start = 0;
-  for (std::size_t bar = 0; (bar = formula.find('|', start)) != std::string::npos; start = bar + 1) {
+  for (std::size_t bar = 0; (bar = formula.find('|', start)) != std::string::npos;
+       start = bar + 1) {
     if (const auto value = sum(formula.substr(start, bar - start), true, depth)) return value;
   }
   return sum(formula.substr(start), optional, depth);

@@ -20,7 +20,8 @@ void for_each_member(const Json& document, const char* key, const Visit& visit) 
   if (!document.contains(key)) return;
   if (!document[key].is_object()) reject("\"", key, "\" must be an object");
   for (auto item = document[key].begin(); item != document[key].end(); ++item) {
-    if (!is_comment(item.key())) at_place(concat(key, ".", item.key()), [&] { visit(item.key(), *item); });
+    if (!is_comment(item.key()))
+      at_place(concat(key, ".", item.key()), [&] { visit(item.key(), *item); });
   }
 }
 
@@ -37,7 +38,8 @@ std::string family_of(std::string name) {
 ModelRules::ModelRules(const lathe_manifest& own) {
   add(parse_document(embedded_model_rules().front().text));
   if (own.path == nullptr && own.text == nullptr) return;
-  at_place(own.path == nullptr ? "rules" : own.path, [&] { add(parse_document(read_document(own))); });
+  at_place(own.path == nullptr ? "rules" : own.path,
+           [&] { add(parse_document(read_document(own))); });
 }
 
 void ModelRules::add(const Json& document) {

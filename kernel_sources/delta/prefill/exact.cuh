@@ -117,7 +117,7 @@ class ExactRows {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       Packed<C.shape.out, 1>::round(out + r).store(first + 2 * row(r),
-                                                     thread_ % 4 == 0 && block_.has_row(row(r)));
+                                                   thread_ % 4 == 0 && block_.has_row(row(r)));
     }
   }
 

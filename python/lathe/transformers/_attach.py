@@ -28,7 +28,7 @@ class StandIn(Protocol):
         """For a manifest, given the dtype of the model's activations."""
 
 
-def _blank(own: type[torch.nn.Module]) -> torch.nn.Module:
+def _blank(own: Any) -> torch.nn.Module:
     return object.__new__(_subclass_of(own))
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lathe.transformers._attach import Entries, moves_weights, own_class
-from lathe.transformers._functions import Functions, plain_forward
+from lathe.transformers._functions import WIDEST_FILTER, Functions, plain_forward
 from lathe.transformers._kernels import Kernels, keywords_of, knows, require_kernels
 from lathe.transformers._plain_ops import PlainOps
 from lathe.transformers._twins import Draws, require_agreement, twin_of
@@ -125,6 +125,6 @@ def whole_layer(module: Any, config: Any, functions: Functions) -> DeltaLayer:
     trials = partial(_trials, module, config)
     require_agreement(trials, replace(layer, ops=PlainOps), plain_forward(kind))
     require_kernels(layer.entries(module, None, torch.bfloat16))
-    if not 2 <= module.conv_kernel_size <= 4:
+    if not 2 <= module.conv_kernel_size <= WIDEST_FILTER:
         raise ValueError("the convolution is too wide")
     return layer

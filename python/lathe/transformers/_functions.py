@@ -1,4 +1,4 @@
-"""Stands in for the functions that transformers' layers call for the convolution and the delta rule.
+"""Stands in for transformers' functions for the convolution and the delta rule.
 
 The layer's own code still runs, with its caches and masks. It is a copy of its `forward` that finds
 these under the functions' names, so other models of the same class are not affected.
@@ -17,9 +17,10 @@ from lathe.errors import ArgumentError
 from lathe.transformers._attach import Entries, own_class
 from lathe.transformers._kernels import Kernels, knows
 from lathe.transformers._plain_ops import PlainOps
-from lathe.transformers._twins import Draws, require_agreement
+from lathe.transformers._twins import Draws, Objection, require_agreement
 
 Function = Callable[..., Any]
+WIDEST_FILTER = 8
 _ACTIVATIONS = {None: False, "silu": True, "swish": True}
 
 
@@ -30,14 +31,16 @@ def _convolved(
     if activation not in _ACTIVATIONS or not ops.serves(x, weight, bias, window):
         return None
     silu = _ACTIVATIONS[activation]
+    # The rule reads the result token by token, and only a cache's inputs lie in the other way.
     return ops.causal_conv1d(x.mT.contiguous(), weight, bias, silu=silu, initial_state=window).mT
 
 
 def _conv(
     ops: Any, hidden_states: Tensor, weight: Tensor, bias: Any = None, activation: Any = None,
-    **keywords: Any,
+    dilation: int = 1, **keywords: Any,
 ) -> Any:  # fmt: skip
-    return _convolved(ops, hidden_states, weight, bias, activation) if knows(keywords) else None
+    is_known = dilation == 1 and knows(keywords)
+    return _convolved(ops, hidden_states, weight, bias, activation) if is_known else None
 
 
 def _conv_update(
@@ -104,7 +107,9 @@ _CANDIDATES: dict[str, tuple[Function, Callable[[Function], Iterator[Any]]]] = {
 
 
 def _or_own(ours: Function, own: Function) -> Function:
-    places = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in inspect.signature(ours).parameters.values())
+    places = sum(
+        p.kind is p.POSITIONAL_OR_KEYWORD for p in inspect.signature(ours).parameters.values()
+    )
 
     def function(*arguments: Any, **keywords: Any) -> Any:
         try:
@@ -116,17 +121,31 @@ def _or_own(ours: Function, own: Function) -> Function:
     return function
 
 
+def _function_in(value: Any) -> Any:
+    """Where the package `kernels` is installed, it wraps transformers' functions in modules."""
+    if not isinstance(value, torch.nn.Module):
+        return value
+    cells = type(value).forward.__closure__ or ()
+    held = [cell.cell_contents for cell in cells if isinstance(cell.cell_contents, FunctionType)]
+    return held[0] if len(held) == 1 else value
+
+
+def _plain(function: Any) -> Function:
+    """Where FLA or causal-conv1d is installed, transformers would call it even on the CPU."""
+    plain: Function = inspect.unwrap(_function_in(function))
+    return plain
+
+
 def _names_of(forward: Function) -> dict[str, Any]:
     return dict(getattr(inspect.unwrap(forward), "__globals__", {}))
 
 
 def _reached(function: Function, names: dict[str, Any], seen: set[str]) -> set[str]:
     """The functions of its file that a function may call, itself or through others."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    code = getattr(_plain(function), "__code__", None)
     for name in set(code.co_names if code else ()) - seen:
-        is_helper = isinstance(names.get(name), FunctionType) and (
-            names[name].__module__ == names.get("__name__")
-        )
+        called = _function_in(names.get(name))
+        is_helper = isinstance(called, FunctionType) and called.__module__ == names.get("__name__")
         if is_helper or (name in _CANDIDATES and callable(names.get(name))):
             seen.add(name)
             _reached(names[name], names, seen)
@@ -150,15 +169,16 @@ def forward_with(kind: Any, replace: Callable[[str, Function], Function]) -> Fun
     names = _names_of(kind.forward)
     for name in _reached(kind.forward, names, set()):
         own = names[name]
-        names[name] = replace(name, own) if name in _CANDIDATES else _copy_with(own, names)
+        names[name] = (
+            replace(name, own) if name in _CANDIDATES else _copy_with(_function_in(own), names)
+        )
     # With it, torch.compile would look names up in the file, and not here.
     names.pop("__name__", None)
     return _copy_with(kind.forward, names)
 
 
 def plain_forward(kind: Any) -> Function:
-    """Where FLA or causal-conv1d is installed, transformers would call it even on the CPU."""
-    return forward_with(kind, lambda _, function: inspect.unwrap(function))
+    return forward_with(kind, lambda _, function: _plain(function))
 
 
 class Functions:
@@ -189,7 +209,7 @@ class Functions:
                 "silu": silu,
             }
             for part in module.children()
-            if isinstance(part, torch.nn.Conv1d) and 2 <= part.kernel_size[0] <= 4
+            if isinstance(part, torch.nn.Conv1d) and 2 <= part.kernel_size[0] <= WIDEST_FILTER
         ]
         if self.has_rule:
             sizes = {"key_dim": module.head_k_dim, "value_dim": module.head_v_dim, "dtype": dtype}
@@ -207,8 +227,15 @@ def recognise(module: Any) -> Functions | None:
     names = _names_of(kind.forward)
     if names.keys().isdisjoint(_CANDIDATES):
         return None
-    reached = frozenset(_reached(kind.forward, names, set()) & _CANDIDATES.keys())
+    called = _reached(kind.forward, names, set())
+    reached = frozenset(called & _CANDIDATES.keys())
+    if not reached and any(name.endswith("gated_delta_rule") for name in vars(module)):
+        raise Objection(
+            "this release of transformers has no place for the ops, as 5.14 and later do"
+        )
+    if reached and any("forward" in vars(names[name]) for name in called):
+        raise Objection("something else has replaced a function that it calls")
     for name in reached:
         ours, trials = _CANDIDATES[name]
-        require_agreement(trials, partial(ours, PlainOps), inspect.unwrap(names[name]))
+        require_agreement(trials, partial(ours, PlainOps), _plain(names[name]))
     return Functions(kind, reached) if reached else None

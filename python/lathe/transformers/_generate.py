@@ -21,12 +21,13 @@ def _end_ids(criteria: Any) -> list[int]:
 
 
 def _serves(model: Any, input_ids: Tensor, criteria: Any, config: Any) -> bool:
-    from transformers import generation
+    from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengthCriteria
+    from transformers.generation.utils import GenerationMixin
 
-    known = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
+    known = (MaxLengthCriteria, EosTokenCriteria)
     return bool(
-        config.get_generation_mode() == generation.GenerationMode.BEAM_SEARCH
-        and type(model)._beam_search is generation.GenerationMixin._beam_search
+        config.get_generation_mode() == "beam_search"
+        and type(model)._beam_search is GenerationMixin._beam_search
         and nn._are_plain(input_ids)
         and input_ids.dim() == 2
         and all(type(criterion) in known for criterion in criteria)
@@ -78,11 +79,11 @@ def _beam_indices(found: Hypotheses, history: list[Tensor], longest: int) -> Ten
 
 
 def _as_output(model: Any, cache: Any, **fields: Any) -> Any:
-    from transformers import generation
+    from transformers.generation import utils
 
-    kind = generation.GenerateBeamDecoderOnlyOutput
+    kind: Any = utils.GenerateBeamDecoderOnlyOutput
     if model.config.is_encoder_decoder:
-        kind = generation.GenerateBeamEncoderDecoderOutput
+        kind = utils.GenerateBeamEncoderDecoderOutput
     names = {field.name for field in dataclasses.fields(kind)}
     return kind(**fields, **{"cache" if "cache" in names else "past_key_values": cache})
 

@@ -50,8 +50,8 @@ class Norm:
     def arguments(self, module: Any, x: Tensor, gate: Tensor | None = None) -> Arguments:
         return {
             "x": x,
-            "weight": self.weight and getattr(module, self.weight),
-            "bias": self.bias and getattr(module, self.bias),
+            "weight": self.weight and _weight_of(module, self.weight),
+            "bias": self.bias and _weight_of(module, self.bias),
             "gate": gate,
             "eps": getattr(module, self.eps) if isinstance(self.eps, str) else self.eps,
             **self.options,
@@ -103,8 +103,8 @@ class Norm:
     def _keeps_dtype(self, module: Any, inputs: tuple[Tensor, ...]) -> bool:
         """What autocast does to a module depends on the device, so its own code is asked there."""
         x = inputs[0]
-        key = (x.dtype, torch.get_autocast_dtype(x.device.type))
-        key += tuple(weight.dtype for weight in module.parameters())
+        dtypes = (tensor.dtype for tensor in (x, *module.parameters()))
+        key = (torch.get_autocast_dtype(x.device.type), *dtypes)
         if key not in self.keeps_dtype_in_autocast:
             with torch.no_grad():
                 self.keeps_dtype_in_autocast[key] = self.own(module, *inputs).dtype == x.dtype
@@ -120,6 +120,12 @@ class Norm:
         entry["rounding"] = self.roundings[dtype, weight]
         widths = [math.prod(self.shape)] if self.shape else _widths_in(parent)
         return [entry | {"hidden": width} for width in widths]
+
+
+def _weight_of(module: Any, name: str) -> Any:
+    """getattr would first look everywhere else, on every call."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
 
 
 def _widths_in(parent: Any) -> list[int]:
@@ -142,6 +148,12 @@ def _weights_of(module: Any) -> dict[str, Tensor]:
     return {name: t for name, t in tensors.items() if t is not None and t.dim() > 0}
 
 
+def _row_shape(module: Any) -> tuple[int, ...]:
+    """Empty for a module with no width of its own."""
+    shapes = [weight.shape for weight in _weights_of(module).values()]
+    return tuple(shapes[0] if shapes else getattr(module, "normalized_shape", None) or ())
+
+
 def _may_be_norm(module: Any) -> bool:
     weights = _weights_of(module).values()
     return (
@@ -155,8 +167,7 @@ def _may_be_norm(module: Any) -> bool:
 
 def _forms(twin: Any, has_gate: bool) -> Iterator[Norm]:
     weights = _weights_of(twin)
-    shape = next((weight.shape for weight in weights.values()), None)
-    shape = tuple(shape or getattr(twin, "normalized_shape", None) or ())
+    shape = _row_shape(twin)
     numbers = [name for name, value in vars(twin).items() if isinstance(value, float)]
     for kernel, names, eps, axes, offset, gate_mode in product(
         ("rms_norm", "layer_norm"),
@@ -177,9 +188,8 @@ class _Trials:
 
     def __init__(self, module: Any, count: int) -> None:
         self.twin, self.count = twin_of(module, Draws(0)), count
-        shapes = [weight.shape for weight in _weights_of(module).values()]
-        shape = shapes[0] if shapes else getattr(module, "normalized_shape", None)
-        self.shapes = [tuple(shape)] if shape else [(width,) for width in _ANY_WIDTHS]
+        shape = _row_shape(module)
+        self.shapes = [shape] if shape else [(width,) for width in _ANY_WIDTHS]
 
     def inputs(self, rows: tuple[int, ...], shape: tuple[int, ...], scaled: bool) -> list[Tensor]:
         draw = Draws(1)

@@ -33,7 +33,8 @@ constexpr Entry entry_with(const char* name, void (* /*kernel*/)(Parameters...))
     machine = running;
     [&]<u32... kNumbers>(Numbers<kNumbers...>) {
       kKernel(*static_cast<const Parameters*>(arguments[kNumbers])...);
-    }(numbers_below<sizeof...(Parameters)>());
+    }
+    (numbers_below<sizeof...(Parameters)>());
   };
   return {run, sizeof...(Parameters), {sizeof(Parameters)...}, name};
 }
@@ -299,3 +300,10 @@ inline float reciprocal(float value) { return 1 / value; }
 inline double reciprocal(double value) { return 1 / value; }
 
 }  // namespace lathe::ptx
+
+// For users' templates.
+struct IndexAlongX {
+  lathe::u32 x;
+};
+#define threadIdx (IndexAlongX{lathe::ptx::thread_index()})
+#define blockIdx (IndexAlongX{lathe::ptx::block_index()})
