@@ -7,12 +7,13 @@ lathe's sees. Run it as `python -m bench.models`.
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from lathe.transformers import patch
+from lathe.transformers import beam_search, patch
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 512}
 _DELTA = {
@@ -58,11 +59,16 @@ MODELS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def build(model_type: str, device: str, small: bool = False) -> Any:
+def build(model_type: str, device: str, small: bool = False, vocabulary: int = 1000) -> Any:
     """In fp32, with values that bf16 holds exactly. All experts are used, so no choice can flip."""
     real, reduced = MODELS[model_type]
     options = {**real, **({**reduced, "hidden_size": 64} if small else {})}
-    options |= {"num_hidden_layers": 4, "vocab_size": 1000, "bos_token_id": 1, "eos_token_id": 2}
+    options |= {
+        "num_hidden_layers": 4,
+        "vocab_size": vocabulary,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
     torch.manual_seed(0)
     with torch.device(device):
         config = transformers.AutoConfig.for_model(model_type, **options)
@@ -104,6 +110,16 @@ def _time(model: Any, prompt: int) -> tuple[float, float]:
     )
 
 
+def _time_beam_search(model: Any) -> tuple[float, float]:
+    """Of `generate`'s own loop, and of lathe's."""
+    tokens = torch.randint(1000, (4, 32), device="cuda")
+    search = partial(
+        model.generate, tokens, attention_mask=torch.ones_like(tokens), num_beams=4,
+        max_new_tokens=32, eos_token_id=None, pad_token_id=0,
+    )  # fmt: skip
+    return _milliseconds(search), _milliseconds(partial(search, custom_generate=beam_search))
+
+
 def main() -> None:
     print(f"Milliseconds on an {torch.cuda.get_device_name()}.\n")
     print("| Model | Prompt | Prefill | Patched | Decode | Patched |\n|---|--:|--:|--:|--:|--:|")
@@ -117,6 +133,8 @@ def main() -> None:
             after = _time(model, prompt)
         cells = " | ".join(f"{ms:.2f}" for pair in zip(before, after, strict=True) for ms in pair)
         print(f"| `{model_type}` | {prompt} | {cells} |", flush=True)
+    own, ours = _time_beam_search(to_bf16(build("llama", "cuda", vocabulary=128256)))
+    print(f"\n32 steps of 4 x 4 beams on llama: {own:.1f}, and with lathe's loop {ours:.1f}")
 
 
 if __name__ == "__main__":

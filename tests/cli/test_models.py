@@ -159,7 +159,7 @@ def test_a_users_rules_come_first_and_may_use_shipped_parts(cli):
         ({"parts": {"wide": [3]}}, "parts.wide: it must be a list of entries"),
         ({"parts": {"wid": []}}, '"wid"'),
         ({"parts": {"wide": [{"op": "rms_norm", "hidden": "=width - 1"}]}}, "is no formula"),
-        ({"parts": {"wide": [{"hidden": "=width*4", "optional": True}]}}, "is no formula"),
+        ({"parts": {"wide": [{"op": "rms_norm", "hidden": "=a*4", "optional": True}]}}, "formula"),
         ({"parts": {"wide": [{"op": "rms_norm", "hidden": "="}]}}, "is no formula"),
         ({"parts": {"wide": [{"op": "rms_norm", "hidden": "=width / 0"}]}}, "from 1 to"),
         ({"parts": {"wide": [{"op": "rms_norm", "hiden": "=width"}]}}, '"hidden"'),

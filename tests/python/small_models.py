@@ -34,7 +34,7 @@ _ROUTED = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 
 # For types whose sizes depend on each other, or that lack a default.
 _OWN = {
     **dict.fromkeys(["axk1", "deepseek_v3", "longcat_flash", "youtu"], _LATENT),
-    **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"], {"head_dim": 16}),
+    **{key: {"head_dim": 16} for key in ["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"]},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},

@@ -39,7 +39,9 @@ def examples(language):
 def on_a_build_host(tmp_path):
     """Runs Python with the real compiler and no GPU, beside the files that the examples name."""
     (tmp_path / "Qwen3-Next").mkdir()
-    (tmp_path / "Qwen3-Next/config.json").write_text(json.dumps(CONFIGS[0]))
+    # With equal counts of heads, it has half as many kernels to compile.
+    config = CONFIGS[0] | {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    (tmp_path / "Qwen3-Next/config.json").write_text(json.dumps(config))
     (tmp_path / "include").mkdir()
     (tmp_path / "include/util.h").write_text("")
     (tmp_path / "clear.cu").write_text('extern "C" __global__ void clear(int* y) { *y = WIDTH; }')
