@@ -66,9 +66,12 @@ stage "set-up" scripts/setup.sh --dev
 stage "Python's packages" install_python_tools &
 stage "build" build
 wait $!
-stage "tests of the library" test_library
 export LATHE_CACHE_DIR=$scratch/cache
-stage "wheel" build_wheel
-stage "wheel in a fresh environment" warm_up_in_fresh_environment
-stage "tests of the command and the package" .venv/bin/pytest --numprocesses auto --maxprocesses 4 tests/cli tests/python
+{
+  stage "wheel" build_wheel
+  stage "wheel in a fresh environment" warm_up_in_fresh_environment
+} &
+stage "tests of the library" test_library
+wait $!
+stage "tests of the command and the package" .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/cli tests/python
 stage "other releases of transformers" test_other_transformers

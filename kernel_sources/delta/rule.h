@@ -15,7 +15,7 @@ struct RuleShape {
   int value_heads;
   int key_dim;
   int value_dim;
-  DType dtype;  // of v
+  DType dtype = DType::none;  // of v
   DType state;
   DType keys = dtype;  // of q and k
   DType out = dtype;
