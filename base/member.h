@@ -75,7 +75,6 @@ class Variants {
 
 // Does not compile unless the rows name every member of Owner from byte `first` on, in order. A
 // member may have several rows, for different variants.
-// NOLINTBEGIN(bugprone-std-exception-baseclass): the compiler shows these texts
 template <class Owner, class Row, std::size_t kCount>
 consteval std::array<Row, kCount> covering(std::size_t first, const std::array<Row, kCount>& rows) {
   std::size_t start = first;
@@ -90,7 +89,6 @@ consteval std::array<Row, kCount> covering(std::size_t first, const std::array<R
   if (round_up(end, alignof(Owner)) != sizeof(Owner)) throw "the table lacks the last member";
   return rows;
 }
-// NOLINTEND(bugprone-std-exception-baseclass)
 
 }  // namespace lathe
 
