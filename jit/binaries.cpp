@@ -49,8 +49,8 @@ Binary Binaries::bake(const Source& source, int driver_major) {
   std::optional<cache::CompilerVersion> installed;
   try {
     installed = nvrtc(driver_major, *source.architecture).version;
-  } catch (const Error&) {
-    installed.reset();  // on a miss, compile_and_store reports it
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    // On a miss, compile_and_store reports it.
   }
   const auto suits = [&](cache::CompilerVersion by) {
     return installed ? by == *installed : loads_on(by, driver_major);

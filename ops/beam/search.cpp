@@ -218,13 +218,13 @@ ops::Output Step::shape_output(const ops::Tensors& call, const Args& args,
 }
 
 void Search::settle(Problem& problem) {
-  const Packing packing = Packing::for_beams(problem.goal == Goal::step ? problem.k : 1);
+  const Packing packing = Packing::for_beams(problem.beams());
   if (problem.scan.vocabulary > 1 << packing.token_bits) {
     reject("with over ", kFewBeams, " beams, the vocabulary's size may be up to ",
            1 << packing.token_bits, ", got ", problem.scan.vocabulary);
   }
   // Only a call can have one row for all beams.
-  if (problem.rows == 0) problem.rows = problem.goal == Goal::step ? problem.k : 1;
+  if (problem.rows == 0) problem.rows = problem.beams();
 }
 
 }  // namespace lathe::beam

@@ -21,6 +21,8 @@ struct SearchProblem {
   int rows;  // of logits, for each request
   int batch_invariant;
   Logits logits;
+
+  int beams() const { return goal == Goal::step ? k : 1; }
 };
 
 struct Search {

@@ -18,11 +18,10 @@ SearchConfig Search::choose(const Problem& problem, const ops::Card& /*card*/) {
   if (steps && problem.k > 4 && problem.requests <= few_requests && scan.vocabulary <= 1 << 17)
     scan.runs = 2;
   // Shorter segments, until those that are read again are a small part of all.
-  const int rows = steps ? problem.k : 1;
-  while (scan.runs > 1 && rows * scan.segments() < 8 * problem.k) scan.runs /= 2;
+  while (scan.runs > 1 && problem.beams() * scan.segments() < 8 * problem.k) scan.runs /= 2;
   const int usual = steps ? (problem.k <= 8 ? 512 : kMaxThreads) : problem.k <= 32 ? 256 : 512;
   const int threads = problem.k <= kFewBeams ? usual : kMaxThreads;
-  return {scan, problem.k, rows, threads};
+  return {scan, problem.k, problem.beams(), threads};
 }
 
 std::vector<SearchConfig> Search::candidates(const Problem& problem) {
@@ -31,7 +30,7 @@ std::vector<SearchConfig> Search::candidates(const Problem& problem) {
     ScanConfig scan = problem.scan;
     scan.runs = runs;
     for (const int threads : {128, 256, 512, kMaxThreads})
-      configs.push_back({scan, problem.k, problem.goal == Goal::step ? problem.k : 1, threads});
+      configs.push_back({scan, problem.k, problem.beams(), threads});
   }
   return configs;
 }

@@ -117,7 +117,8 @@ class Checker {
   }
 
   // The last `dense` of a token's own axes must be contiguous.
-  void take_tokens(Tokens& view, const lathe_tensor& member, Sizes own, int dense) const {
+  void take_tokens(Tokens& view, const lathe_tensor& member, Sizes own, int dense,
+                   int alignment = kWordBytes) const {
     const Tensor tensor = call_[member];
     if (!tensor.present()) return;
     check_dtype(tensor);
@@ -128,9 +129,7 @@ class Checker {
     const std::int64_t stride =
         ops::merged_stride(tensor, static_cast<int>(token_axes_.size())) * element;
     if (stride > UINT32_MAX) reject(tensor.name, " must have its tokens less than 4 GiB apart");
-    // A token's post gates are loaded as one vector.
-    const bool is_post = tensor.dtype() == DType::f32 && (own.size() == 1 || own.end()[-1] == 1);
-    ops::require_aligned(tensor, dense, is_post ? element * shape.streams : kWordBytes);
+    ops::require_aligned(tensor, dense, alignment);
     view.stream_stride = std::ssize(own) > dense ? member.strides[token_axes_.size()] * element : 0;
     view.token_stride = static_cast<u32>(stride);
     call_.point(view.data, tensor);
@@ -138,10 +137,12 @@ class Checker {
 
   // vLLM gives them a last axis of one element.
   void take_post_gates(Tokens& view, const lathe_tensor& member) const {
+    // A token's gates are loaded as one vector.
+    const int alignment = size_of(DType::f32) * shape.streams;
     if (has_column_axis(member, std::ssize(token_axes_))) {
-      take_tokens(view, member, {shape.streams, 1}, 2);
+      take_tokens(view, member, {shape.streams, 1}, 2, alignment);
     } else {
-      take_tokens(view, member, {shape.streams}, 1);
+      take_tokens(view, member, {shape.streams}, 1, alignment);
     }
   }
 

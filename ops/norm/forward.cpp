@@ -12,7 +12,11 @@ constexpr std::array kNames{"rms_norm", "layer_norm"};
 constexpr std::array kGates{"none", "silu", "sigmoid", "silu_before"};
 constexpr std::array kRoundings{"once", "twice"};
 // At the places of their lathe_dtype.
-constexpr std::array kOutDTypes{"none", "float16", "bfloat16", "float32", "float64"};
+constexpr auto kOutDTypes = [] {
+  std::array<const char*, LATHE_FP64 + 1> names{};
+  for (std::size_t code = 0; code < names.size(); ++code) names[code] = kDTypes[code].long_name;
+  return names;
+}();
 constexpr int kLikeX = 1;
 
 static_assert(static_cast<int>(Gate::silu) == LATHE_GATE_SILU &&

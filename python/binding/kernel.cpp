@@ -19,16 +19,18 @@ Owned* owned_by(PyObject* capsule) {
   return static_cast<Owned*>(PyCapsule_GetPointer(capsule, kCapsuleName));
 }
 
-// parse(item, row) returns zero if it fails, as PyArg_ParseTuple does.
-template <class Row, class Parse>
-std::vector<Row> rows_of(PyObject* tuple, const Parse& parse) {
-  const Py_ssize_t count = PyTuple_Size(tuple);
-  if (count < 0) throw Raised{};
-  std::vector<Row> rows(count);
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    if (parse(PyTuple_GetItem(tuple, i), rows[i]) == 0) throw Raised{};
-  }
-  return rows;
+lathe_header header_of(PyObject* pair) {
+  lathe_header header{};
+  if (PyArg_ParseTuple(pair, "ss", &header.name, &header.text) == 0) throw Raised{};
+  return header;
+}
+
+lathe_constant constant_of(PyObject* members) {
+  lathe_constant constant{};
+  if (PyArg_ParseTuple(members, "slld", &constant.name, &constant.type, &constant.integer,
+                       &constant.real) == 0)
+    throw Raised{};
+  return constant;
 }
 
 lathe_status load(Owned& owned, const lathe_template& source, std::vector<std::size_t>& sizes) {
@@ -44,13 +46,8 @@ lathe_status load(Owned& owned, const lathe_template& source, std::vector<std::s
 
 PyObject* create_kernel(PyObject* const* values, Py_ssize_t count) {
   require_count(count, 5);
-  const auto headers = rows_of<lathe_header>(values[2], [](PyObject* item, lathe_header& row) {
-    return PyArg_ParseTuple(item, "ss", &row.name, &row.text);
-  });
-  const auto constants =
-      rows_of<lathe_constant>(values[3], [](PyObject* item, lathe_constant& row) {
-        return PyArg_ParseTuple(item, "slld", &row.name, &row.type, &row.integer, &row.real);
-      });
+  const std::vector<lathe_header> headers = converted(values[2], header_of);
+  const std::vector<lathe_constant> constants = converted(values[3], constant_of);
   const lathe_template source{sizeof(source),  text_of(values[0]), text_of(values[1]),
                               headers.data(),  headers.size(),     constants.data(),
                               constants.size()};
@@ -85,13 +82,10 @@ PyObject* launch_kernel(PyObject* const* values, Py_ssize_t count) {
   Arrays arrays(text_of(values[1]), values[4]);
   std::deque<std::string> names;
   std::deque<void*> addresses;
-  std::vector<void*> arguments = rows_of<void*>(values[2], [&](PyObject* item, void*& argument) {
+  std::vector<void*> arguments = converted(values[2], [&](PyObject* item) -> void* {
     const std::string& name = names.emplace_back("argument " + std::to_string(names.size()));
-    argument =
-        PyBytes_Check(item)
-            ? static_cast<void*>(PyBytes_AsString(item))
-            : static_cast<void*>(&addresses.emplace_back(arrays.address(name.c_str(), item)));
-    return 1;
+    if (PyBytes_Check(item)) return PyBytes_AsString(item);
+    return &addresses.emplace_back(arrays.address(name.c_str(), item));
   });
   args.arguments = arguments.data();
   arrays.call_on_stream([&](lathe_context* /*held*/, lathe_stream stream) {

@@ -8,6 +8,7 @@
 #include <new>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "lathe/lathe.h"
 
@@ -49,6 +50,16 @@ void call_without_gil(const Call& call) {
 const char* text_of(PyObject* object);
 
 Reference tuple_of(std::span<const std::int64_t> numbers);
+
+// convert(item) for each item of a tuple, in order.
+template <class Convert>
+auto converted(PyObject* tuple, const Convert& convert) {
+  const Py_ssize_t count = PyTuple_Size(tuple);
+  if (count < 0) throw Raised{};
+  std::vector<decltype(convert(tuple))> values(count);
+  for (Py_ssize_t i = 0; i < count; ++i) values[i] = convert(PyTuple_GetItem(tuple, i));
+  return values;
+}
 
 using Function = PyObject* (*)(PyObject* const* args, Py_ssize_t count);
 

@@ -164,17 +164,13 @@ lathe_tensor tensor_without_data(const Op& op, const Argument& argument, PyObjec
     raise(LATHE_ERROR_INVALID_ARGUMENT, op.name + ": " + argument.name + " has the dtype " + dtype +
                                             ", which lathe does not support");
   }
-  const auto numbers = [&](PyObject* tuple) {
-    std::vector<std::int64_t> all(PyTuple_Size(tuple));
-    for (Py_ssize_t axis = 0; axis < std::ssize(all); ++axis)
-      all[axis] =
-          integer_of(op.name.c_str(), "a size", PyTuple_GetItem(tuple, axis), sizeof(std::int64_t));
-    return all;
+  const auto number_of = [&](PyObject* item) {
+    return integer_of(op.name.c_str(), "a size", item, sizeof(std::int64_t));
   };
-  const std::vector<std::int64_t> shape = numbers(sizes);
+  const std::vector<std::int64_t> shape = converted(sizes, number_of);
   lathe_tensor tensor = lathe_contiguous(nullptr, static_cast<lathe_dtype>(known - dtypes.begin()),
                                          static_cast<int32_t>(shape.size()), shape.data());
-  const std::vector<std::int64_t> steps = numbers(strides);
+  const std::vector<std::int64_t> steps = converted(strides, number_of);
   std::copy_n(steps.begin(), std::min<std::size_t>(steps.size(), LATHE_MAX_RANK), tensor.strides);
   return tensor;
 }

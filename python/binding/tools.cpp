@@ -18,13 +18,7 @@ PyObject* report_of(const Tool& tool) {
 }
 
 // The texts live as long as the tuple does.
-std::vector<const char*> texts_of(PyObject* tuple) {
-  const Py_ssize_t count = PyTuple_Size(tuple);
-  if (count < 0) throw Raised{};
-  std::vector<const char*> texts(count);
-  for (Py_ssize_t i = 0; i < count; ++i) texts[i] = text_of(PyTuple_GetItem(tuple, i));
-  return texts;
-}
+std::vector<const char*> texts_of(PyObject* tuple) { return converted(tuple, text_of); }
 
 int32_t number_of(PyObject* object) {
   int number = 0;

@@ -28,10 +28,9 @@ Workload workload_for<Conv>(const ops::Problem& whole, const ConvProblem& proble
     auto args = shared_args<lathe_causal_conv1d_args>(views);
     args.x = views(kX, {channels});
     args.out = views(kOut, {channels});
-    for (lathe_tensor* tensor : {&args.x, &args.out}) {
-      if (shape.channels_first == 0) break;
-      tensor->strides[0] = 1;
-      tensor->strides[1] = batch.tokens();
+    if (shape.channels_first != 0) {
+      args.x.strides[0] = args.out.strides[0] = 1;
+      args.x.strides[1] = args.out.strides[1] = batch.tokens();
     }
     args.weight = views(kWeight, {shape.width});
     args.bias = views(kBias);
@@ -63,9 +62,12 @@ Workload workload_for<Conv>(const ops::Problem& whole, const ConvProblem& proble
             reference_convolution(window, read_token(token), weight, bias, shape.silu != 0);
         if (t >= kSampled && (run < kSampled || run >= 2 * kSampled) && t + kSampled < batch.length)
           continue;
-        if (shape.channels_first == 0) expected.push_back({kOut, token * channels, out});
-        for (std::int64_t c = 0; shape.channels_first != 0 && c < channels; c += channels / 16 + 1)
-          expected.push_back({kOut, c * batch.tokens() + token, {out[c]}});
+        if (shape.channels_first == 0) {
+          expected.push_back({kOut, token * channels, out});
+        } else {
+          for (std::int64_t c = 0; c < channels; c += channels / 16 + 1)
+            expected.push_back({kOut, c * batch.tokens() + token, {out[c]}});
+        }
       }
       expected.push_back({kPool, batch.write_slot(n) * state_size, std::move(window)});
     }

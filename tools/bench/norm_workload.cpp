@@ -19,6 +19,8 @@ bool is_sampled(std::int64_t row, const RowProblem& problem) {
 }
 
 Buffer like_x(const RowProblem& problem, bool given, bool is_output, DType own = DType::none) {
+  if (problem.bare.batched != 0)
+    reject("the benchmark makes only dense rows, so it cannot take three_strides");
   if (!given) return {};
   const DType dtype = own == DType::none ? problem.bare.dtype : own;
   return {.dtype = dtype,
@@ -33,9 +35,7 @@ Buffer parameter(const RowProblem& problem, DType dtype, bool is_output) {
 }
 
 // Only the tensors like x count: the rest is small, and stays in cache.
-std::int64_t least_bytes(const RowProblem& problem, std::span<const Buffer> like_x) {
-  if (problem.bare.batched != 0)
-    reject("the benchmark makes only dense rows, so it cannot take three_strides");
+std::int64_t least_bytes(std::span<const Buffer> like_x) {
   std::int64_t bytes = 0;
   for (const Buffer& buffer : like_x) bytes += buffer.count * size_of(buffer.dtype);
   return bytes;
@@ -58,7 +58,7 @@ Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& 
                       like_x(problem, gated, false),
                       parameter(problem, options.weight, false),
                       parameter(problem, options.bias, false)};
-  workload.least_bytes = least_bytes(problem, std::span(workload.buffers).first(kWeight));
+  workload.least_bytes = least_bytes(std::span(workload.buffers).first(kWeight));
 
   workload.call = [=](const Views& views) {
     lathe_norm_args args{};
@@ -108,7 +108,7 @@ Workload workload_for<Backward>(const ops::Problem& whole, const BackwardProblem
       parameter(problem, own.dbias, true),
       options.centred != 0 ? Buffer{statistics, problem.count, false, 0, 0.1} : Buffer{},
       {statistics, problem.count, false, 1, 0.1}};
-  workload.least_bytes = least_bytes(problem, std::span(workload.buffers).first(kWeight));
+  workload.least_bytes = least_bytes(std::span(workload.buffers).first(kWeight));
 
   workload.call = [=](const Views& views) {
     lathe_norm_backward_args args{};
