@@ -107,7 +107,7 @@ std::vector<Option> model_options(Options& options) {
           for_model(text("dtype", "The model's. Default: as transformers loads it", options.dtype)),
           for_model(text("state-dtype", "Of its delta rule. Default: fp32, and the config's",
                          options.state_dtype)),
-          for_model(number("beams", "Also beam search of this width", options.beams, 1, 256)),
+          for_model(number("beams", "Also beam search of this width", options.beams, 1, 1024)),
           for_model(flag("training", "Also the norms' gradients", options.training))};
 }
 

@@ -178,7 +178,7 @@ def test_bad_rules_are_refused_with_their_cause(cli, change, message):
 
 def test_the_engines_choices(cli):
     entries = manifest_of(
-        cli, QWEN, "--tp", 4, "--dtype", "float16", "--state-dtype", "BF16", "--beams", 5
+        cli, QWEN, "--tp", 4, "--dtype", "float16", "--state-dtype", "BF16", "--beams", 500
     )
     by_op = {str(entry["op"]): entry for entry in entries}
     rule = by_op[str(["gated_delta_decode", "gated_delta_prefill"])]
@@ -192,7 +192,7 @@ def test_the_engines_choices(cli):
     assert by_op["beam_step"] == {
         "op": "beam_step",
         "vocabulary": 151936,
-        "beams": 5,
+        "beams": 500,
         "dtype": ["fp16", "fp32"],
     }
     assert "rms_norm_backward" not in by_op
