@@ -30,6 +30,19 @@ Array uploaded(DType dtype, const Values& values) {
   return array;
 }
 
+// Among a thousand paths, some neighbours are too close for fp32 to order. Those take the kernel's
+// order. Exact ties do not, since the rules settle them.
+template <class HasPlace>
+void follow_near_ties(std::vector<Path>& paths, const HasPlace& has_place) {
+  for (std::size_t k = 1; k < paths.size(); ++k) {
+    const double better = paths[k - 1].score;
+    if (paths[k].score != better && are_close({paths[k].score}, {better}) &&
+        has_place(paths[k], k - 1)) {
+      std::swap(paths[k - 1], paths[k]);
+    }
+  }
+}
+
 }  // namespace
 
 bool are_close(const Values& got, const Values& expected) {
@@ -173,7 +186,13 @@ void BeamRun::check_step(int request, int slot, bool was_done) {
   Values last(given.beams, -HUGE_VAL);
   Values sums = last;
   std::iota(from.begin(), from.end(), 0);
-  const beam::ReferenceSearch* search = was_done ? nullptr : search_in(slot);
+  beam::ReferenceSearch* search = was_done ? nullptr : search_in(slot);
+  if (search != nullptr) {
+    follow_near_ties(search->beams, [&](const Path& path, std::size_t k) {
+      return path.parent == parents.result(request)[k] &&
+             path.tokens.back() == tokens.result(request)[k];
+    });
+  }
   for (std::size_t k = 0; search != nullptr && k < search->beams.size(); ++k) {
     const Path& path = search->beams[k];
     next[k] = path.tokens.back();
@@ -229,6 +248,10 @@ void BeamRun::check_results(const std::vector<int>& slots) {
     const beam::ReferenceSearch* search = search_in(slots[request]);
     std::vector<Path> pool = search != nullptr ? search->pool : std::vector<Path>{};
     REQUIRE(counts.result(0)[request] == static_cast<double>(pool.size()));
+    follow_near_ties(pool, [&](const Path& path, std::size_t k) {
+      const Values got = words.result(request * given.beams + static_cast<int>(k));
+      return std::equal(path.tokens.begin(), path.tokens.end(), got.begin());
+    });
     pool.resize(given.beams, Path{{}, {}, -HUGE_VAL, -HUGE_VAL});
     for (int k = 0; k < given.beams; ++k) {
       CAPTURE(request, k);

@@ -74,6 +74,14 @@ def test_a_state_that_grows_where_q_does_not_look(device):
     assert decode.max() <= BOUND and prefill.max() <= BOUND
 
 
+def test_betas_whose_products_underflow_on_similar_keys(device):
+    recipe = draw_recipe(random.Random(0), 0) | {"g": 0.0, "state": 0.0, "v": "wide rows"}
+    betas = [1e-4 * 1.2**n for n in range(-3, 16)]
+    recipes = [recipe | {"keys": keys, "beta": b} for keys in ("cone", "one") for b in betas]
+    decode, prefill, _ = measure(device, recipes, 128, 32, False)
+    assert decode.max() <= BOUND and prefill.max() <= BOUND
+
+
 @pytest.mark.parametrize("l2norm", [False, True])
 def test_ordinary_data_stays_on_the_tensor_cores(device, l2norm):
     length, count = (2000, 500) if device == "cuda" else (200, 30)

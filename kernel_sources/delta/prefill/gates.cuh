@@ -51,10 +51,10 @@ class ChunkGates {
     const float overshooting = lanes_with(larger(first, second) > kOvershooting);
     const float own = ptx::max_size(first, second);
     float largest = ptx::float_from_bits(ptx::largest_in_warp(ptx::bits_of(own)));
-    // fp16 puts a tiny beta up to 2^-25 off. Unlike noise, that may pile up in one direction.
+    // fp16 puts a tiny beta up to 2^-25 off, and so the products of two in the inverse. Unlike
+    // noise, that piles up in one direction over the tokens that write.
     if (largest < 0x1p-11F) [[unlikely]] {
-      const bool is_coarse = (first > 0 && first < 0x1p-14F) || (second > 0 && second < 0x1p-14F);
-      if (lanes_with(is_coarse) * 0x1p-16F > largest) largest = not_a_number();
+      if (lanes_with(own > 0) * 0x1p-16F > largest) largest = not_a_number();
     }
     if (lane_index() != 0) return;
     effects.surviving = ptx::exp(erased * (-1.0F / static_cast<float>(key_dim)));
