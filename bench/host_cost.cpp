@@ -121,6 +121,9 @@ bool report(const test::SampleRun& run, const test::Context& context, const jit:
     if (burst == 20) bare = ours = varied = {};  // the driver grows its own queues at first
     bare.measure(kBurst, [&](int /*i*/) { bare_launches(stream); });
     stream.synchronize();
+    // The last burst's unseen calls have pushed these out of the memo.
+    for (tools::Invocation& call : calls) launch(call);
+    stream.synchronize();
     ours.measure(kBurst, repeated);
     stream.synchronize();
     varied.measure(kBurst, novel);

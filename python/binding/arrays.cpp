@@ -60,7 +60,7 @@ DLTensor Arrays::describe(const char* name, PyObject* array, Use use) {
   const ArrayType& type = type_of(array);
   if (use == Use::write && type.is_immutable)
     refuse(name, "is an immutable array, so it cannot be written");
-  if (type.is_negated &&
+  if (use != Use::fill_new && type.is_negated &&
       own(PyObject_CallFunctionObjArgs(type.is_negated.get(), array, nullptr)).get() == Py_True) {
     refuse(name, "has its negative bit set; pass its resolve_neg()");
   }
@@ -141,8 +141,9 @@ void* Arrays::address(const char* name, PyObject* array) {
   return static_cast<char*>(source.data) + source.byte_offset;
 }
 
-void Arrays::view_bytes(const char* name, PyObject* array, void*& data, std::size_t& bytes) {
-  const DLTensor source = describe(name, array, Use::write);
+void Arrays::view_bytes(const char* name, PyObject* array, void*& data, std::size_t& bytes,
+                        Use use) {
+  const DLTensor source = describe(name, array, use);
   if (source.ndim != 1 ||
       (source.strides != nullptr && source.shape[0] > 1 && source.strides[0] != 1)) {
     refuse(name, "must have one axis, and be contiguous");

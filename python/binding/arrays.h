@@ -7,7 +7,8 @@
 
 namespace lathe::python {
 
-enum class Use { read, write };
+// An array that lathe has just allocated is spared the checks that a caller's needs.
+enum class Use { read, write, fill_new };
 
 class Arrays {
  public:
@@ -16,7 +17,7 @@ class Arrays {
 
   // The view is good while this object lives. All arrays must be on one GPU.
   void view(const char* name, PyObject* array, lathe_tensor& tensor, Use use);
-  void view_bytes(const char* name, PyObject* array, void*& data, std::size_t& bytes);
+  void view_bytes(const char* name, PyObject* array, void*& data, std::size_t& bytes, Use use);
   // Of its first element, whatever its dtype and strides.
   void* address(const char* name, PyObject* array);
 

@@ -66,22 +66,27 @@ const Eager* Eager::for_call(PyObject* x, std::span<PyObject* const> tensors) {
   return differentiated ? nullptr : eager;
 }
 
-Reference Eager::empty_like(PyObject* x, const lathe_tensor& view, int code, int device) const {
+bool Eager::is_current(int device) const {
+  return current_device_ &&
+         PyLong_AsLong(own(PyObject_CallNoArgs(current_device_.get())).get()) == device;
+}
+
+Reference Eager::empty_like(PyObject* x, const lathe_tensor& view, int code,
+                            bool on_current_device) const {
   const lathe_tensor dense = lathe_contiguous(nullptr, LATHE_FP32, view.rank, view.shape);
   if (std::equal(view.strides, view.strides + view.rank, dense.strides))
-    return empty(x, code, {view.shape, view.shape + view.rank}, device);
+    return empty(x, code, {view.shape, view.shape + view.rank}, on_current_device);
   return own(PyObject_Call(empty_like_.get(), own(PyTuple_Pack(1, x)).get(),
                            own(Py_BuildValue("{sO}", "dtype", dtypes_.at(code).get())).get()));
 }
 
 Reference Eager::empty(PyObject* x, int code, std::span<const std::int64_t> shape,
-                       int device) const {
+                       bool on_current_device) const {
   const lathe_tensor view =
       lathe_contiguous(nullptr, LATHE_FP32, static_cast<int>(shape.size()), shape.data());
   PyObject* dtype = dtypes_.at(code).get();
   // The allocator that torch.compile's code calls takes 0.9 us less, but knows only one device.
-  if (!empty_strided_ || !current_device_ ||
-      PyLong_AsLong(own(PyObject_CallNoArgs(current_device_.get())).get()) != device) {
+  if (!empty_strided_ || !on_current_device) {
     return own(PyObject_Call(own(PyObject_GetAttrString(x, "new_empty")).get(),
                              own(PyTuple_Pack(1, tuple_of(shape).get())).get(),
                              own(Py_BuildValue("{sO}", "dtype", dtype)).get()));
@@ -91,10 +96,15 @@ Reference Eager::empty(PyObject* x, int code, std::span<const std::int64_t> shap
                                           nullptr));
 }
 
-void Eager::mark_written(PyObject* output) const {
-  if (PyObject_IsInstance(output, tensor_type_.get()) != 1) return;
-  own(PyObject_CallFunctionObjArgs(increment_version_.get(), own(PyTuple_Pack(1, output)).get(),
-                                   nullptr));
+void Eager::mark_written(std::span<PyObject* const> outputs) const {
+  if (outputs.empty()) return;
+  const Reference tensors = own(PyList_New(0));
+  for (PyObject* output : outputs) {
+    if (PyObject_IsInstance(output, tensor_type_.get()) == 1 &&
+        PyList_Append(tensors.get(), output) != 0)
+      throw Raised{};
+  }
+  own(PyObject_CallFunctionObjArgs(increment_version_.get(), tensors.get(), nullptr));
 }
 
 }  // namespace lathe::python

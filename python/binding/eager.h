@@ -15,14 +15,19 @@ class Eager {
   // or if this PyTorch lacks something. Then the call must go through its dispatcher.
   static const Eager* for_call(PyObject* x, std::span<PyObject* const> tensors);
 
-  // `view` is that of x, which is on this device.
-  Reference empty_like(PyObject* x, const lathe_tensor& view, int code, int device) const;
+  // False also where this PyTorch cannot tell.
+  bool is_current(int device) const;
+
+  // `view` is that of x.
+  Reference empty_like(PyObject* x, const lathe_tensor& view, int code,
+                       bool on_current_device) const;
 
   // Contiguous, on the device of x. `code` is a lathe_dtype.
-  Reference empty(PyObject* x, int code, std::span<const std::int64_t> shape, int device) const;
+  Reference empty(PyObject* x, int code, std::span<const std::int64_t> shape,
+                  bool on_current_device) const;
 
-  // Lets autograd notice if it had saved this output.
-  void mark_written(PyObject* output) const;
+  // Lets autograd notice if it had saved one of these.
+  void mark_written(std::span<PyObject* const> outputs) const;
 
  private:
   explicit Eager(PyObject* torch);

@@ -1,5 +1,7 @@
 // The one way to launch an op, and to ask for the shape of an output.
 #include <algorithm>
+#include <functional>
+#include <optional>
 
 #include "python/binding/arguments.h"
 #include "python/binding/arrays.h"
@@ -19,8 +21,9 @@ class Launch {
         eager_(eager),
         arrays_(op_.name.c_str(), call.stream()) {
     for (std::size_t place = 0; place < op_.arguments.size(); ++place) {
-      if (op_.arguments[place].is_tensor() && call.value(place) != nullptr)
-        view(place, call.value(place));
+      const Argument& argument = op_.arguments[place];
+      if (argument.is_tensor() && call.value(place) != nullptr)
+        view(place, call.value(place), argument.is_written() ? Use::write : Use::read);
     }
     call.set_options();
   }
@@ -32,7 +35,7 @@ class Launch {
     if (call_.value(place) != nullptr) return;
     const lathe_output shape = call_.shape_of(place);
     made_[place] = allocate_output(name, op_.place_of(shape.like), shape);
-    view(place, made_[place].get());
+    view(place, made_[place].get(), Use::fill_new);
   }
 
   // Only after the launch, so that a refused call can be tried again as it was.
@@ -47,24 +50,22 @@ class Launch {
   void run() {
     PyObject* given =
         op_.workspace == nullptr ? nullptr : call_.value(op_.workspace - op_.arguments.data());
-    if (given != nullptr) view_workspace(given);
+    if (given != nullptr) view_workspace(given, Use::write);
     const std::size_t lacking = launch(given == nullptr);
     if (lacking == 0) return;
     const Reference workspace = allocate_workspace(static_cast<std::int64_t>(lacking));
-    view_workspace(workspace.get());
+    view_workspace(workspace.get(), Use::fill_new);
     launch(false);
   }
 
  private:
-  void view(std::size_t place, PyObject* array) {
-    const Argument& argument = op_.arguments[place];
-    arrays_.view(argument.name.c_str(), array, call_.tensor(place),
-                 argument.is_written() ? Use::write : Use::read);
+  void view(std::size_t place, PyObject* array, Use use) {
+    arrays_.view(op_.arguments[place].name.c_str(), array, call_.tensor(place), use);
   }
 
-  void view_workspace(PyObject* array) {
+  void view_workspace(PyObject* array, Use use) {
     arrays_.view_bytes("workspace", array, call_.member<void*>(op_.workspace->offset),
-                       call_.member<std::size_t>(op_.workspace_bytes_offset));
+                       call_.member<std::size_t>(op_.workspace_bytes_offset), use);
   }
 
   // Returns the bytes of workspace that it lacks, if it may say so in place of failing.
@@ -77,13 +78,18 @@ class Launch {
     return lacking;
   }
 
-  Reference allocate_output(PyObject* name, std::size_t like, const lathe_output& shape) const {
+  bool is_on_current_device() {
+    if (!is_on_current_device_) is_on_current_device_ = eager_->is_current(arrays_.device());
+    return *is_on_current_device_;
+  }
+
+  Reference allocate_output(PyObject* name, std::size_t like, const lathe_output& shape) {
     const lathe_tensor& model = call_.tensor(like);
     if (eager_ != nullptr) {
       if (shape.keeps_layout != 0)
-        return eager_->empty_like(call_.value(like), model, shape.dtype, arrays_.device());
+        return eager_->empty_like(call_.value(like), model, shape.dtype, is_on_current_device());
       return eager_->empty(call_.value(0), shape.dtype, {shape.shape, shape.shape + shape.rank},
-                           arrays_.device());
+                           is_on_current_device());
     }
     const Reference sizes = shape.keeps_layout != 0
                                 ? Reference(Py_NewRef(Py_None))
@@ -94,9 +100,9 @@ class Launch {
                                      sizes.get(), dtype));
   }
 
-  Reference allocate_workspace(std::int64_t bytes) const {
+  Reference allocate_workspace(std::int64_t bytes) {
     if (eager_ != nullptr)
-      return eager_->empty(call_.value(0), LATHE_BOOL, {&bytes, 1}, arrays_.device());
+      return eager_->empty(call_.value(0), LATHE_BOOL, {&bytes, 1}, is_on_current_device());
     return own(PyObject_CallFunction(allocate_, "OO(L)s", op_.workspace->key.get(),
                                      op_.arguments.front().key.get(), static_cast<long long>(bytes),
                                      "uint8"));
@@ -109,18 +115,31 @@ class Launch {
   const Eager* eager_;
   std::array<Reference, Op::kMaxArguments> made_;
   Arrays arrays_;
+  std::optional<bool> is_on_current_device_;
+};
+
+// The tensors that a call was given.
+class GivenTensors {
+ public:
+  template <class Wanted>
+  GivenTensors(const Arguments& call, const Wanted& wanted) {
+    for (std::size_t place = 0; place < call.op.arguments.size(); ++place) {
+      if (call.value(place) != nullptr && std::invoke(wanted, call.op.arguments[place]))
+        tensors_[count_++] = call.value(place);
+    }
+  }
+
+  std::span<PyObject* const> all() const { return {tensors_.data(), count_}; }
+
+ private:
+  std::array<PyObject*, Op::kMaxArguments> tensors_;
+  std::size_t count_ = 0;
 };
 
 // Null if the call needs more than PyTorch's allocator.
 const Eager* eager_for(const Arguments& call) {
-  std::array<PyObject*, Op::kMaxArguments> tensors;
-  std::size_t count = 0;
-  for (std::size_t place = 0; place < call.op.arguments.size(); ++place) {
-    if (call.op.arguments[place].is_tensor() && call.value(place) != nullptr)
-      tensors[count++] = call.value(place);
-  }
-  return call.value(0) == nullptr ? nullptr
-                                  : Eager::for_call(call.value(0), {tensors.data(), count});
+  if (call.value(0) == nullptr) return nullptr;
+  return Eager::for_call(call.value(0), GivenTensors(call, &Argument::is_tensor).all());
 }
 
 PyObject* require_dict(PyObject* object) {
@@ -143,10 +162,7 @@ PyObject* launch(PyObject* const* values, Py_ssize_t count) {
   for (Py_ssize_t i = 0; i < outputs; ++i) launching.add_output(PyTuple_GetItem(values[2], i));
   launching.run();
   launching.hand_over_outputs();
-  for (std::size_t place = 0; eager != nullptr && place < call.op.arguments.size(); ++place) {
-    if (call.op.arguments[place].is_written() && call.value(place) != nullptr)
-      eager->mark_written(call.value(place));
-  }
+  if (eager != nullptr) eager->mark_written(GivenTensors(call, &Argument::is_written).all());
   Py_RETURN_TRUE;
 }
 

@@ -134,16 +134,25 @@ class BeamSearch:
     ) -> BeamStep:
         """`logits` is [requests, beams, vocabulary]. A first step may leave the beams out."""
         outputs = self._outputs
-        if len(logits) > len(self.state):
+        # len() of a tensor takes five times as long.
+        requests, count = logits.shape[0], self._options.count
+        if requests > count:
             raise ArgumentError(
-                f"beam_step: there are {len(logits)} requests, for {len(self.state)} slots; "
+                f"beam_step: there are {requests} requests, for {count} slots; "
                 "logits must have the axes [requests, beams, vocabulary]"
             )
-        if len(logits) < len(self.state):
-            outputs = BeamStep._make(output[: len(logits)] for output in outputs)
-        arguments = self._slots(self._options.slots(slots))
-        arguments.update(logits=logits, bias=bias, bias_place=bias_place, stop=stop, config=config)
-        arguments.update(zip(BeamStep._fields, outputs, strict=True), indirection=self.indirection)
+        if requests < count:
+            outputs = BeamStep._make(output[:requests] for output in outputs)
+        arguments = {
+            **self._slots(self._options.slots(slots)),
+            **outputs._asdict(),
+            "logits": logits,
+            "bias": bias,
+            "bias_place": bias_place,
+            "stop": stop,
+            "indirection": self.indirection,
+            "config": config,
+        }
         launch("beam_step", arguments)
         return outputs
 
