@@ -35,7 +35,7 @@ struct ConvConfig {
 
   // Runs begin where the address is aligned, which may be before the first token.
   static constexpr u32 runs(int tokens) { return ceil_div<u32>(tokens + kRun - 1, kRun); }
-  constexpr u32 channel_groups() const { return ceil_div(shape.channels, vector); }
+  constexpr u32 channel_groups() const { return ceil_div(shape.channels, vector * kRun) * kRun; }
 };
 
 struct ConvParams {

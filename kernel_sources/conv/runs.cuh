@@ -1,98 +1,126 @@
 // In place of tiles, for memory that is [sequences, channels, length]. Neighbouring threads take
-// neighbouring runs of tokens. Each channel's runs begin where its output's address is aligned, so
-// any length moves in whole words, but for a row's two ends.
+// neighbouring runs of tokens. Runs begin where the output's address is aligned, so any length
+// moves in whole words, but for a row's two ends.
 #pragma once
 
 #include "conv/tiles.cuh"
 
 namespace lathe::conv {
 
+// One run of tokens in each of a thread's channels. Those lie kRun apart, so that their rows share
+// an alignment at any stride, and one test serves them all.
 template <ConvConfig C>
-struct Run {
-  static constexpr int kSize = size_of(C.shape.dtype);
-  static constexpr u32 kAll = (1U << C.kRun) - 1;
-  using Elements = Packed<C.shape.dtype, C.kRun>;
+class Runs {
+  static constexpr DType kType = C.shape.dtype;
+  static constexpr int kSize = size_of(kType);
+  static constexpr int kRun = C.kRun;
+  static constexpr int kWindow = C.shape.window();
+  using Run = Packed<kType, kRun>;
 
-  // How many tokens a row begins past an aligned address.
-  static LATHE_INLINE int lead(const char* row) {
-    return static_cast<int>(reinterpret_cast<u64>(row) % kWordBytes) / kSize;
+ public:
+  LATHE_INLINE Runs(const ConvParams& p, int row, int channel, int number)
+      : p_(p),
+        row_(row),
+        channel_(channel),
+        first_(number * kRun - lead(p.out.at(row, 0, channel))) {}
+
+  LATHE_INLINE void load() {
+    const i64 stride = p_.x.token_stride;
+    const char* start = p_.x.at(row_, 0, channel_) + first_ * stride;
+    if (first_ >= kRun && first_ + kRun <= p_.sequences.tokens && is_whole(start, stride)) {
+      each([&](int i) {
+        const char* own = start + step(i) * p_.x.head_stride;
+        inputs_[i][0] = Run::load(own - kRun * kSize);
+        inputs_[i][1] = Run::load(own);
+      });
+    } else {
+#pragma unroll
+      for (int t = -kWindow; t < kRun; ++t) {
+        if (first_ + t < 0 || first_ + t >= p_.sequences.tokens) continue;
+        each([&](int i) {
+          load_element<kType>(inputs_[i][t >= 0].part, (t + kRun) % kRun,
+                              start + t * stride + step(i) * p_.x.head_stride);
+        });
+      }
+    }
+    each([&](int i) { filters_[i].load(p_, channel_ + step(i)); });
   }
 
-  static LATHE_INLINE bool is_whole(const char* address, i64 stride) {
+  LATHE_INLINE void store() const {
+    const TileMasks masks = masks_of<C, kRun>(p_.sequences, row_, first_);
+    const i64 stride = p_.out.token_stride;
+    char* start = p_.out.at(row_, 0, channel_) + first_ * stride;
+    Run results[C.vector];
+    each([&](int i) { results[i] = convolve(i); });
+    if ((masks.written & ~masks.zeroed) == (1U << kRun) - 1 && is_whole(start, stride))
+      return each([&](int i) { results[i].store(start + step(i) * p_.out.head_stride); });
+#pragma unroll
+    for (int t = 0; t < kRun; ++t) {
+      if ((masks.written >> t & 1) == 0) continue;
+      each([&](int i) {
+        const Run result = (masks.zeroed >> t & 1) != 0 ? Run{} : results[i];
+        store_element<kType>(result.part, t, start + t * stride + step(i) * p_.out.head_stride);
+      });
+    }
+  }
+
+ private:
+  template <class Work>
+  LATHE_INLINE static void each(const Work& work) {
+#pragma unroll
+    for (int i = 0; i < C.vector; ++i) work(i);
+  }
+
+  // How many tokens an address lies past an aligned one.
+  LATHE_INLINE static int lead(const char* address) {
+    return static_cast<int>(reinterpret_cast<u64>(address) % kWordBytes) / kSize;
+  }
+
+  LATHE_INLINE static bool is_whole(const char* address, i64 stride) {
     return stride == kSize && lead(address) == 0;
   }
 
-  // Only the tokens from `needed` on must be there. Those outside the row are zero.
-  static LATHE_INLINE Elements load(const char* row, i64 stride, int first, int needed,
-                                    int tokens) {
-    const char* address = row + first * stride;
-    if (first >= 0 && first + C.kRun <= tokens && is_whole(address, stride))
-      return Elements::load(address);
-    Elements run;
-#pragma unroll
-    for (int t = needed; t < C.kRun; ++t) {
-      if (first + t >= 0 && first + t < tokens)
-        load_element<C.shape.dtype>(run.part, t, address + t * stride);
-    }
-    return run;
+  // From the thread's first channel to its i-th. Past the last one, it does its first again.
+  LATHE_INLINE int step(int i) const {
+    const bool exists =
+        C.shape.channels % (C.vector * kRun) == 0 || channel_ + i * kRun < C.shape.channels;
+    return exists ? i * kRun : 0;
   }
 
-  static LATHE_INLINE void store(const Elements& run, char* address, i64 stride, u32 written) {
-    if (written == kAll && is_whole(address, stride)) return run.store(address);
+  LATHE_INLINE Run convolve(int i) const {
+    float values[kRun];
 #pragma unroll
-    for (int t = 0; t < C.kRun; ++t) {
-      if ((written >> t & 1) != 0) store_element<C.shape.dtype>(run.part, t, address + t * stride);
+    for (int t = 0; t < kRun; ++t) {
+      values[t] = filters_[i].apply(0, [&](int j) {
+        const int at = kRun + t - kWindow + j;
+        return inputs_[i][at / kRun][at % kRun];
+      });
     }
+    return Run::round(values);
   }
+
+  const ConvParams& p_;
+  int row_;
+  int channel_;
+  int first_;                // token
+  Run inputs_[C.vector][2];  // the run before, and its own
+  Filters<C, 1> filters_[C.vector];
 };
 
 template <ConvConfig C>
 LATHE_INLINE void convolve_runs(const ConvParams& p, u32 block) {
-  constexpr int kRun = C.kRun;
-  constexpr int kWindow = C.shape.window();
   const Sequences& all = p.sequences;
   const u64 thread = u64{block} * C.threads + ptx::thread_index();
   const u64 group = thread / C.runs(all.tokens);
-  const int aligned_first = static_cast<int>(thread - group * C.runs(all.tokens)) * kRun;
   const int row = static_cast<int>(group / C.channel_groups());
-  const int first_channel = static_cast<int>(group % C.channel_groups()) * C.vector;
+  const int in_row = static_cast<int>(group % C.channel_groups());
+  const int channel = in_row / C.kRun * C.kRun * C.vector + in_row % C.kRun;
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
-  if (row >= (all.cu_seqlens.columns != 0 ? 1 : all.count)) return;
-
-  // A group past the last channel repeats that one, and stores nothing.
-  const auto channel = [&](int i) { return smaller(first_channel + i, C.shape.channels - 1); };
-  const auto out_row = [&](int i) { return p.out.at(row, 0, channel(i)); };
-  typename Run<C>::Elements inputs[C.vector][2];
-  Filters<C, 1> filters[C.vector];
-#pragma unroll
-  for (int i = 0; i < C.vector; ++i) {
-    const char* x = p.x.at(row, 0, channel(i));
-    const int first = aligned_first - Run<C>::lead(out_row(i));
-    inputs[i][0] = Run<C>::load(x, p.x.token_stride, first - kRun, kRun - kWindow, all.tokens);
-    inputs[i][1] = Run<C>::load(x, p.x.token_stride, first, 0, all.tokens);
-    filters[i].load(p, channel(i));
-  }
-  const TileMasks masks = masks_of<C, 2 * kRun>(all, row, aligned_first - kRun);
-
-#pragma unroll
-  for (int i = 0; i < C.vector; ++i) {
-    if (first_channel + i >= C.shape.channels) return;
-    const int lead = Run<C>::lead(out_row(i));
-    const u32 zeroed = masks.zeroed >> (kRun - lead);
-    float values[kRun];
-#pragma unroll
-    for (int t = 0; t < kRun; ++t) {
-      const float value = filters[i].apply(0, [&](int j) {
-        const int at = kRun + t - kWindow + j;
-        return inputs[i][at / kRun][at % kRun];
-      });
-      values[t] = (zeroed >> t & 1) != 0 ? 0 : value;
-    }
-    Run<C>::store(Run<C>::Elements::round(values),
-                  out_row(i) + (aligned_first - lead) * p.out.token_stride, p.out.token_stride,
-                  masks.written >> (kRun - lead) & Run<C>::kAll);
-  }
+  if (row >= (all.cu_seqlens.columns != 0 ? 1 : all.count) || channel >= C.shape.channels) return;
+  Runs<C> runs(p, row, channel, static_cast<int>(thread - group * C.runs(all.tokens)));
+  runs.load();
+  runs.store();
 }
 
 }  // namespace lathe::conv

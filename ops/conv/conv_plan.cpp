@@ -14,7 +14,7 @@ int registers_needed(const ConvConfig& config) {
   const int for_starts = 44 + (2 * larger(shape.width, 4) + 3) * config.items;
   if (shape.channels_first != 0) {
     const int for_channel = ConvConfig::kRun * size_of(shape.dtype) / 2 + shape.width + 3;
-    return larger(56 + config.vector * for_channel, for_starts + 4 * config.items);
+    return larger(20 + config.vector * for_channel, for_starts + 4 * config.items);
   }
   const int inputs =
       (config.tile + shape.window()) * ceil_div(config.vector * size_of(shape.dtype), 4);

@@ -41,7 +41,7 @@ TEST_CASE("conv: widths, dtypes and alignments", "[conv]") {
 
 TEST_CASE("conv: channels first, at any length and alignment", "[conv]") {
   const ConvShape shape =
-      GENERATE(ConvShape{13, 4, DType::bf16, DType::bf16, DType::f32, DType::bf16, 1, 1},
+      GENERATE(ConvShape{45, 4, DType::bf16, DType::bf16, DType::f32, DType::bf16, 1, 1},
                ConvShape{8, 8, DType::f32, DType::f32, DType::none, DType::f32, 0, 1});
   for (const Sequencing& layout : state_layouts({37, 2, 200, 0, 1}))
     ConvRun({.shape = shape, .sequencing = layout}).run_and_check();
