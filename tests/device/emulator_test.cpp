@@ -59,6 +59,12 @@ TEST_CASE("emulator: a misaligned load is a fault", "[emulator]") {
       "misaligned");
 }
 
+TEST_CASE("emulator: a warp may not wait for products without its group", "[emulator]") {
+  if (skip_without_emulator("emulator: a lone wait for products")) return;
+  CHECK(fault_of("if (t < 128) wait_for_products<0>();", {1, 256}) == "no fault");
+  CHECK_CONTAINS(fault_of("if (t < 96) wait_for_products<0>();", {1, 256}), "together");
+}
+
 TEST_CASE("emulator: an async copy lands only at its wait", "[emulator]") {
   if (skip_without_emulator("emulator: async copies")) return;
   const RawKernel kernel(R"(

@@ -41,6 +41,7 @@ struct Thread {
   std::vector<Copy> stored_words;
   std::vector<std::pair<Word*, Word>> landing_words;  // they have left shared memory
   Products products;
+  u32 product_waits = 0;
   u32 cluster_round = 0;
   bool in_cluster_barrier = false;
 };
@@ -80,6 +81,7 @@ struct Block {
   std::array<Meeting, 16> numbered;
   std::array<std::array<bool, 2>, 16> votes{};  // at each of those, in its last two rounds
   std::map<std::ptrdiff_t, Barrier> barriers;   // by their offset in shared memory
+  std::map<u32, u32> product_waits;             // by warp group, from its first thread to end
   u32 finished_threads = 0;
 };
 
@@ -189,6 +191,7 @@ class Cluster final : public Machine {
 
   void wait_for_products(u32 pending) override {
     thread().products.wait(pending, lane());
+    ++thread().product_waits;
     exchange(0);
   }
 
@@ -338,6 +341,9 @@ class Cluster final : public Machine {
       scheduler_.fail("exit with async copies in flight");
     if (thread().products.in_flight()) scheduler_.fail("exit with products in flight");
     Block& block = blocks_[rank()];
+    const u32 waits = thread().product_waits;
+    if (block.product_waits.emplace(thread_index() / (4 * kWarpSize), waits).first->second != waits)
+      scheduler_.fail("a group's warps did not all wait for its products together");
     if (++block.finished_threads < grid_.threads) return;
     for (const auto& [offset, barrier] : block.barriers) {
       if (!barrier.messages.empty()) scheduler_.fail("exit with messages in flight");

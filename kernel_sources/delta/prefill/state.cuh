@@ -74,8 +74,13 @@ class StatePanel {
       v = Values::load(values);
       adapts = state_.doubts(v.sizes * state_.up());
     }
-    if (adapts) [[unlikely]]
-      adapt(v.sizes, work, out);
+    // Each warp decides alone, so this must not wait for S Q^T: a group's warps wait together.
+    RowPair change{};
+    if (adapts) [[unlikely]] {
+      change = adapt(v.sizes);
+      scale_sums(work, change);
+      if constexpr (!kRoomy) scale_sums(out, change);
+    }
     if constexpr (!kRoomy) gamma = decays.from_start.for_sums();
     Tile residual[kTiles];
     round_tiles(residual, [&](int i) {
@@ -90,7 +95,11 @@ class StatePanel {
     Multiplier::commit();
     if constexpr (!kRoomy) kept = decays.kept();
     state_.scale({{kept, kept}});
-    if constexpr (kRoomy) Multiplier::template wait<1>(out);
+    if constexpr (kRoomy) {
+      Multiplier::template wait<1>(out);
+      if (adapts) [[unlikely]]
+        scale_sums(out, change);
+    }
     scale_sums(out, gamma);
 
     Multiplier::template wait<0>(work);
@@ -146,14 +155,12 @@ class StatePanel {
     }
   };
 
-  // Moves the state, and its two products, to scales that suit these sizes of V.
-  LATHE_INLINE void adapt(const RowPair& sizes, Sums& with_keys, Sums& with_queries) {
-    if constexpr (kRoomy) Multiplier::template wait<0>(with_keys, with_queries);
+  // Moves the state to scales that suit these sizes of V, and returns the factors.
+  LATHE_INLINE RowPair adapt(const RowPair& sizes) {
     const float unit = state_.down().most();
     const RowPair change = state_.adapt(state_.largest(), sizes);
     noise().note_new_scale(unit, state_.down().most(), sizes.most());
-    scale_sums(with_keys, change);
-    scale_sums(with_queries, change);
+    return change;
   }
 
   // The lanes spread over the first token's q, two elements to each.
