@@ -61,13 +61,6 @@ struct Row {
   }
 };
 
-// Asks L2 for the aligned words that lie wholly within these bytes.
-LATHE_INLINE void prefetch_within(const char* start, u32 bytes) {
-  const u32 skipped = -reinterpret_cast<u64>(start) % kWordBytes;
-  if (bytes >= skipped + kWordBytes)
-    ptx::prefetch_to_l2(start + skipped, (bytes - skipped) / kWordBytes * kWordBytes);
-}
-
 template <ScanConfig C>
 LATHE_INLINE void prefetch_segment(const Row& row, u32 first) {
   prefetch_within(row.logits + first * size_of(C.dtype),

@@ -75,4 +75,11 @@ struct Packed {
   }
 };
 
+// Asks L2 for the aligned words that lie wholly within these bytes.
+LATHE_INLINE void prefetch_within(const char* start, u32 bytes) {
+  const u32 skipped = -reinterpret_cast<u64>(start) % kWordBytes;
+  if (bytes >= skipped + kWordBytes)
+    ptx::prefetch_to_l2(start + skipped, (bytes - skipped) / kWordBytes * kWordBytes);
+}
+
 }  // namespace lathe

@@ -107,19 +107,50 @@ class Runs {
   Filters<C, 1> filters_[C.vector];
 };
 
+// A thread's row and first channel.
+template <ConvConfig C>
+struct ChannelGroup {
+  LATHE_INLINE explicit ChannelGroup(u64 number)
+      : row(static_cast<int>(number / C.channel_groups())) {
+    const int in_row = static_cast<int>(number % C.channel_groups());
+    channel = in_row / C.kRun * C.kRun * C.vector + in_row % C.kRun;
+  }
+
+  LATHE_INLINE bool exists(const Sequences& all) const {
+    return row < (all.cu_seqlens.columns != 0 ? 1 : all.count) && channel < C.shape.channels;
+  }
+
+  int row;
+  int channel;
+};
+
+// Asks L2 for a warp's runs, from this one on, in a group that comes later.
+template <ConvConfig C>
+LATHE_INLINE void prefetch_runs(const ConvParams& p, u64 group, int run) {
+  constexpr int kSize = size_of(C.shape.dtype);
+  const int tokens = p.sequences.tokens;
+  const ChannelGroup<C> later(group +
+                              ceil_div<u32>((C.prefetch << 20) / (C.vector * kSize), tokens));
+  if (!later.exists(p.sequences) || p.x.token_stride != kSize) return;
+  const int first = run * C.kRun;
+  const int count = larger(smaller(tokens - first, kWarpSize * C.kRun), 0);
+#pragma unroll 1
+  for (int i = 0; i < C.vector && later.channel + i * C.kRun < C.shape.channels; ++i)
+    prefetch_within(p.x.at(later.row, first, later.channel + i * C.kRun), count * kSize);
+}
+
 template <ConvConfig C>
 LATHE_INLINE void convolve_runs(const ConvParams& p, u32 block) {
-  const Sequences& all = p.sequences;
   const u64 thread = u64{block} * C.threads + ptx::thread_index();
-  const u64 group = thread / C.runs(all.tokens);
-  const int row = static_cast<int>(group / C.channel_groups());
-  const int in_row = static_cast<int>(group % C.channel_groups());
-  const int channel = in_row / C.kRun * C.kRun * C.vector + in_row % C.kRun;
+  const u64 number = thread / C.runs(p.sequences.tokens);
+  const int run = static_cast<int>(thread - number * C.runs(p.sequences.tokens));
+  const ChannelGroup<C> group(number);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
-  if (row >= (all.cu_seqlens.columns != 0 ? 1 : all.count) || channel >= C.shape.channels) return;
-  Runs<C> runs(p, row, channel, static_cast<int>(thread - group * C.runs(all.tokens)));
+  if (!group.exists(p.sequences)) return;
+  Runs<C> runs(p, group.row, group.channel, run);
   runs.load();
+  if (C.prefetch > 0 && run % kWarpSize == 0) prefetch_runs<C>(p, number, run);
   runs.store();
 }
 
