@@ -15,6 +15,7 @@ import transformers
 
 from lathe.transformers import beam_search, patch
 
+ROUNDS = 3
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 512}
 _DELTA = {
     "linear_num_key_heads": 2,
@@ -110,6 +111,16 @@ def _time(model: Any, prompt: int) -> tuple[float, float]:
     )
 
 
+def _best_in_turn(model: Any, prompt: int) -> list[list[float]]:
+    """Plain and patched. The host's speed drifts, and these times are mostly the host's."""
+    plain, patched = [], []
+    for _ in range(ROUNDS):
+        plain.append(_time(model, prompt))
+        with patch(model):
+            patched.append(_time(model, prompt))
+    return [[min(times) for times in zip(*rounds, strict=True)] for rounds in (plain, patched)]
+
+
 def _time_beam_search(model: Any) -> tuple[float, float]:
     """Of `generate`'s own loop, and of lathe's."""
     tokens = torch.randint(1000, (4, 32), device="cuda")
@@ -126,11 +137,7 @@ def main() -> None:
     for model_type in MODELS:
         model = to_bf16(build(model_type, "cuda"))
         prompt = 1000 if model_type == "gpt2" else 2048
-        # Attention plans anew for each length of the cache that it has not seen.
-        _time(model, prompt)
-        before = _time(model, prompt)
-        with patch(model):
-            after = _time(model, prompt)
+        before, after = _best_in_turn(model, prompt)
         cells = " | ".join(f"{ms:.2f}" for pair in zip(before, after, strict=True) for ms in pair)
         print(f"| `{model_type}` | {prompt} | {cells} |", flush=True)
     own, ours = _time_beam_search(to_bf16(build("llama", "cuda", vocabulary=128256)))
