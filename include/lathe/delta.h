@@ -15,6 +15,11 @@
  * - accepted: optional [sequences]; start from draft max(accepted[n] - 1, 0).
  * - has_initial_state: optional bool [sequences]; where false, start from zero and read nothing.
  * - first_valid_slot: an index below it, or past the pool, is padding.
+ * - draft_pool: optional [slots, drafts, ...], in the dtype of pool, which is then only read. The
+ *   state after token t goes to [write_indices[n], t], and write_indices has one axis.
+ * - checkpoint_offsets, checkpoint_indices: optional [sequences]. The state after that many tokens
+ *   also goes to that slot of pool. An offset of 0, past the length or no multiple of 64 gives
+ * none.
  *
  * Indices are int32 or int64, have any strides, and are read on the device only. A sequence with no
  * slot to start from gives zeros and touches no state, unless it starts from zero and has a slot to
@@ -37,8 +42,8 @@ typedef enum lathe_head_map {
   LATHE_HEADS_CYCLIC = 1   /* h % count, as llama.cpp */
 } lathe_head_map;
 
-/* `heads` is the larger of the query and the value heads. Dtypes are fp16, bf16 or fp32: one for q,
- * k, v and out, one for the states, and one for each gate and parameter. K and V are contiguous,
+/* `heads` is the larger of the query and the value heads. Dtypes are fp16, bf16 or fp32: one for q
+ * and k, one for the states, and one for each other tensor. K and V are contiguous,
  * and so is one state. Any other axis has any stride. */
 typedef struct lathe_gated_delta_args {
   size_t struct_size;
@@ -81,16 +86,20 @@ typedef struct lathe_gated_delta_args {
   int32_t batch_invariant; /* nonzero: a sequence's bits do not depend on the others */
   void* workspace;         /* device memory, 16-byte aligned */
   size_t workspace_bytes;
+
+  lathe_tensor draft_pool;         /* not for prefill */
+  lathe_tensor checkpoint_offsets; /* in place of checkpoint_interval and checkpoint_cu_starts */
 } lathe_gated_delta_args;
 
 /* A state is the window of the last width - 1 inputs, the oldest first, with any three strides.
  * With `accepted` and indices of one axis, a slot holds more columns, as in vLLM: the window after
- * token t is stored from column t on, and the one from column accepted[n] - 1 on is read. */
+ * token t is stored from column t on, and the one from column accepted[n] - 1 on is read. A
+ * draft_pool of three axes has such slots too. */
 typedef struct lathe_causal_conv1d_args {
   size_t struct_size;
-  lathe_tensor x;      /* [tokens..., channels], with contiguous channels */
+  lathe_tensor x;      /* [tokens..., channels] */
   lathe_tensor out;    /* output, like x; with one token a sequence, it may be the very same view */
-  lathe_tensor weight; /* contiguous [channels, width] or [channels, 1, width]; width is 2 to 4 */
+  lathe_tensor weight; /* contiguous [channels, width] or [channels, 1, width]; width is 2 to 8 */
   lathe_tensor bias;   /* optional contiguous [channels] */
 
   lathe_tensor cu_seqlens;
@@ -105,6 +114,10 @@ typedef struct lathe_causal_conv1d_args {
 
   int32_t silu; /* nonzero: apply SiLU */
   const char* config;
+
+  lathe_tensor draft_pool;
+  lathe_tensor checkpoint_offsets;
+  lathe_tensor checkpoint_indices;
 } lathe_causal_conv1d_args;
 
 /* Each op has three functions, as in norm.h. The second and third need no data, and cover 1 to

@@ -60,9 +60,14 @@ LATHE_INLINE int valid_slot(const Sequences& all, const IndexView& view, Index i
   return slot >= all.first_slot && slot < all.slots ? slot : kNoSlot;
 }
 
+LATHE_INLINE int valid_destination(const Sequences& all, Index index) {
+  const int slot = index.value(all.write_indices);
+  return slot >= all.first_slot && slot < all.destination_slots ? slot : kNoSlot;
+}
+
 // The slot for the state after this token of sequence n, where one is stored for each.
 LATHE_INLINE int slot_after(const Sequences& all, u32 n, u32 token) {
-  return valid_slot(all, all.write_indices, slot_index(all.write_indices, n, token));
+  return valid_destination(all, slot_index(all.write_indices, n, token));
 }
 
 // The slot that sequence n is likely to start from, if there is such a sequence. It may be asked
@@ -76,10 +81,18 @@ LATHE_INLINE int guess_source(const Sequences& all, u32 n) {
   return slot >= all.first_slot && slot < all.slots ? slot : kNoSlot;
 }
 
+LATHE_INLINE int checkpoint_offset(const Checkpoints& points, u32 n) {
+  return Index::at(points.offsets, n, 0, 0).value(points.offsets);
+}
+
 // The slot for the state after this many tokens of sequence n, if that is a checkpoint.
 LATHE_INLINE int checkpoint_after(const Checkpoints& points, const Sequences& all, u32 n,
                                   u32 tokens) {
   if (points.interval == 0 || tokens % points.interval != 0) return kNoSlot;
+  if (points.offsets.columns != 0) {
+    if (checkpoint_offset(points, n) != static_cast<int>(tokens)) return kNoSlot;
+    return valid_slot(all, points.indices, slot_index(points.indices, n, 0));
+  }
   const Index first = Index::at(points.starts, n, 0, 0);
   const Index end = Index::at(points.starts, n + 1, 0, 0);
   const i64 row = i64{first.value(points.starts)} + tokens / points.interval - 1;
@@ -124,7 +137,7 @@ class SlotIndices {
 
   LATHE_INLINE Slots resolve(const Sequences& all) const {
     const int source = valid_slot(all, all.indices, from_);
-    const int destination = valid_slot(all, all.write_indices, to_);
+    const int destination = valid_destination(all, to_);
     const bool padding = source == kNoSlot && (continues_ != 0 || destination == kNoSlot);
     const bool stores = !padding && all.per_token == 0 && all.destination.data != nullptr;
     return {draft_, continues_ != 0 && all.source.data != nullptr ? source : kNoSlot,

@@ -31,6 +31,10 @@ struct StateView {
   i64 slot_stride;
   i64 channel_stride;  // these two are for the convolution's windows
   i64 column_stride;
+
+  constexpr StateView moved_by(i64 bytes) const {
+    return {data + bytes, slot_stride, channel_stride, column_stride};
+  }
 };
 
 // Dense states have no indices: sequence n has slot n.
@@ -42,17 +46,22 @@ struct Sequences {
   IndexView has_initial_state;
   StateView source;
   StateView destination;
+  i64 draft_stride;  // within a slot of the destination that holds a state for each token
   int first_slot;
   int slots;
+  int destination_slots;
   int count;
   int tokens;     // of each sequence, or of all with cu_seqlens
   int per_token;  // a state is stored after each token
 };
 
+constexpr int kCheckpointGrain = 64;  // tokens
+
 // States from within the sequences.
 struct Checkpoints {
   StateView states;  // the pool, with indices
   IndexView starts;
+  IndexView offsets;  // in place of starts: each sequence has at most one
   IndexView indices;
   int rows;
   int interval;  // zero: none

@@ -44,7 +44,8 @@ struct ConvParams {
   const char* weight;
   const char* bias;
   Sequences sequences;
-  int rolls;  // drafts are columns of one slot, not slots
+  Checkpoints checkpoints;
+  int rolls;  // the source's drafts are columns of one slot, not slots
 };
 
 }  // namespace lathe::conv

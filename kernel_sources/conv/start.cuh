@@ -28,10 +28,10 @@ class Channel {
     }
   }
 
-  LATHE_INLINE void store_window(const StateView& states, int slot, int column) const {
+  LATHE_INLINE void store_window(const StateView& states, int slot) const {
 #pragma unroll
     for (int j = 0; j < kWindow; ++j) {
-      Stored::round(inputs_ + j).store(place(states, slot, column + j), count());
+      Stored::round(inputs_ + j).store(place(states, slot, j), count());
     }
   }
 
@@ -106,18 +106,29 @@ LATHE_INLINE void convolve_start(const ConvParams& p, u32 block) {
     });
     const int slot = all.per_token != 0 && !slots.padding ? slot_after(all, n, t) : kNoSlot;
     if (slot != kNoSlot) {
-      each([&](Channel<C>& c) { c.store_window(all.destination, slot, p.rolls * t); });
+      const StateView drafts = all.destination.moved_by(t * all.draft_stride);
+      each([&](Channel<C>& c) { c.store_window(drafts, slot); });
+    }
+  }
+  const auto load_window_before = [&](int token) {
+#pragma unroll
+    for (int j = 0; j < kWindow; ++j) {
+      load_inputs(token - kWindow + j);
+      each([&](Channel<C>& c) { c.advance(); });
+    }
+  };
+  const bool is_long = sequence.length >= kCheckpointGrain;
+  const int offset = is_long && !slots.padding ? checkpoint_offset(p.checkpoints, n) : 0;
+  if (offset > 0 && offset <= sequence.length) {
+    const int slot = checkpoint_after(p.checkpoints, all, n, offset);
+    if (slot != kNoSlot) {
+      load_window_before(offset);
+      each([&](Channel<C>& c) { c.store_window(p.checkpoints.states, slot); });
     }
   }
   if (slots.destination == kNoSlot) return;
-  if (sequence.length > own) {
-#pragma unroll
-    for (int j = 0; j < kWindow; ++j) {
-      load_inputs(sequence.length - kWindow + j);
-      each([&](Channel<C>& c) { c.advance(); });
-    }
-  }
-  each([&](Channel<C>& c) { c.store_window(all.destination, slots.destination, 0); });
+  if (sequence.length > own) load_window_before(sequence.length);
+  each([&](Channel<C>& c) { c.store_window(all.destination, slots.destination); });
 }
 
 }  // namespace lathe::conv

@@ -171,7 +171,9 @@ LATHE_INLINE void decode(const RuleParams& p) {
     float out[C.rows];
     state.step(token, out);
     state.store_output(p.out, sequence.first + t, out);
-    state.store(all.per_token != 0 ? all.destination : p.checkpoints.states, token.slot);
+    state.store(
+        all.per_token != 0 ? all.destination.moved_by(t * all.draft_stride) : p.checkpoints.states,
+        token.slot);
   }
   state.store(all.destination, slots.destination);
 }

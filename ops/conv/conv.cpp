@@ -27,7 +27,10 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_causal_conv1d_args,
     input(LATHE_MEMBER(has_initial_state), kFlags),
     number(LATHE_MEMBER(first_valid_slot)),
     flag(LATHE_MEMBER(silu)),
-    config(LATHE_MEMBER(config)));
+    config(LATHE_MEMBER(config)),
+    updated(LATHE_MEMBER(draft_pool), kFloats),
+    input(LATHE_MEMBER(checkpoint_offsets), kIndices),
+    input(LATHE_MEMBER(checkpoint_indices), kIndices));
 
 constexpr auto kShapeFields = LATHE_FIELDS(ConvShape,
     key(LATHE_MEMBER(channels), "elements in a token").up_to(kMaxChannels),
@@ -80,6 +83,23 @@ int check_filters(const ops::Tensor& weight, const ops::Tensor& bias, std::int64
   return static_cast<int>(width);
 }
 
+// How many drafts' windows fit into a slot of a pool, each a column after the last.
+int windows_in(const ops::Tensor& pool, const ConvShape& shape) {
+  return ops::bounded(pool.view.shape[2], ops::kMaxTokens, pool.name, "columns") - shape.window() +
+         1;
+}
+
+void take_draft_pool(ops::Batch& batch, const ConvShape& shape, Sequences& all) {
+  constexpr const char* kAxes =
+      "[slots, drafts, channels, width - 1] or [slots, channels, columns]";
+  const ops::Tensor& drafts = batch.states().draft_pool;
+  if (drafts.rank() != 3)
+    return batch.take_draft_pool(all, 2, {shape.channels, shape.window()}, kAxes);
+  const std::int64_t columns = larger<std::int64_t>(drafts.view.shape[2], shape.window());
+  batch.take_draft_pool(all, 1, {shape.channels, columns}, kAxes);
+  ops::spread_drafts(all, windows_in(drafts, shape), all.destination.column_stride);
+}
+
 void take_windows(ops::Batch& batch, ConvShape& shape, ConvParams& params) {
   const ops::StateTensors& states = batch.states();
   const lathe_tensor& pool = states.pool.view;
@@ -91,12 +111,19 @@ void take_windows(ops::Batch& batch, ConvShape& shape, ConvParams& params) {
   const DType dtype =
       batch.take_sequences(all, {shape.channels, columns}, "states, channels, width - 1");
   if (dtype != DType::none) shape.state = dtype;
-  if (params.rolls == 0) return;
-  if (all.per_token != 0) reject("with accepted, write_indices must have one axis, as indices has");
-  // One index then stands for every draft whose window fits into the slot.
-  all.indices.columns = all.write_indices.columns =
-      ops::bounded(columns, ops::kMaxTokens, "pool", "columns") - shape.window() + 1;
-  all.per_token = 1;
+  if (states.draft_pool.present()) {
+    take_draft_pool(batch, shape, all);
+  } else if (params.rolls != 0) {
+    if (all.per_token != 0)
+      reject("with accepted, write_indices must have one axis, as indices has");
+    ops::spread_drafts(all, windows_in(states.pool, shape), all.destination.column_stride);
+  }
+  if (params.rolls != 0) all.indices.columns = windows_in(states.pool, shape);
+  if (states.checkpoint_offsets.present()) {
+    batch.take_checkpoint_offsets(params.checkpoints, all);
+  } else if (states.checkpoint_indices.present()) {
+    reject("checkpoint_indices needs checkpoint_offsets");
+  }
 }
 
 }  // namespace

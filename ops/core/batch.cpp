@@ -14,7 +14,8 @@ void check_combination(const StateTensors& states) {
       reject("give either pool, or initial_state and final_state");
     if (!states.indices.present()) reject("pool needs indices");
   } else {
-    for (const Tensor& tensor : {states.indices, states.write_indices, states.accepted}) {
+    for (const Tensor& tensor : {states.indices, states.write_indices, states.accepted,
+                                 states.draft_pool, states.checkpoint_offsets}) {
       if (tensor.present()) reject(tensor.name, " needs pool");
     }
     if (states.first_valid_slot > 0) reject("first_valid_slot needs pool");
@@ -40,6 +41,12 @@ void BatchProblem::settle() {
 int bounded(std::int64_t size, std::int64_t most, const char* tensor, const char* unit) {
   if (size < 1 || size > most) reject(tensor, " must have 1 to ", most, " ", unit, ", got ", size);
   return static_cast<int>(size);
+}
+
+void spread_drafts(Sequences& all, std::int64_t drafts, std::int64_t bytes) {
+  all.write_indices.columns = static_cast<u32>(smaller(drafts, kMaxTokens));
+  all.draft_stride = bytes;
+  all.per_token = 1;
 }
 
 Batch::Batch(Call& call, const Tensor& first, int own_axes, const char* axes,
@@ -153,14 +160,41 @@ DType Batch::take_sequences(Sequences& all, Shape shape, const char* reason) {
   take_per_sequence(all.has_initial_state, states_.has_initial_state, 1);
   check_combination(states_);
   take_state(all.source, states_.source());
-  take_state(all.destination, states_.destination());
+  if (!states_.draft_pool.present()) take_state(all.destination, states_.destination());
   const bool pooled = states_.pool.present();
   all.first_slot = pooled ? states_.first_valid_slot : 0;
   all.slots = static_cast<int>(pooled ? states_.pool.view.shape[0] : problem_.sequences);
+  all.destination_slots = all.slots;
   all.count = static_cast<int>(problem_.sequences);
   all.tokens = static_cast<int>(problem_.tokens);
   all.per_token = states_.destination_indices().rank() == 2;
   return dtype;
+}
+
+void Batch::take_draft_pool(Sequences& all, int axes, Shape shape, const char* reason) {
+  const Tensor& drafts = states_.draft_pool;
+  const int rank = axes + static_cast<int>(shape.size());
+  require_rank(drafts, rank, rank, reason);
+  require_shape(drafts, drafts.shape().first(axes), shape, reason);
+  require_dtype(drafts, states_.pool.dtype(), "that of pool");
+  if (all.per_token != 0)
+    reject("with draft_pool, ", states_.destination_indices().name, " must have one axis");
+  all.destination_slots = bounded(drafts.view.shape[0], kMaxSlots, drafts.name, "slots");
+  all.destination = {nullptr, byte_stride(drafts, 0), byte_stride(drafts, axes),
+                     byte_stride(drafts, axes + 1)};
+  call_.point(all.destination.data, drafts);
+  if (axes == 1) return;
+  spread_drafts(all, bounded(drafts.view.shape[1], kMaxTokens, drafts.name, "drafts"),
+                byte_stride(drafts, 1));
+}
+
+void Batch::take_checkpoint_offsets(Checkpoints& points, const Sequences& all) {
+  if (!states_.checkpoint_indices.present()) reject("checkpoint_offsets needs checkpoint_indices");
+  if (all.per_token != 0) reject("checkpoints do not go with a state for each draft");
+  take_per_sequence(points.offsets, states_.checkpoint_offsets, 1);
+  take_per_sequence(points.indices, states_.checkpoint_indices, 1);
+  take_state(points.states, states_.pool);
+  points.interval = kCheckpointGrain;
 }
 
 }  // namespace lathe::ops

@@ -56,10 +56,15 @@ struct StateTensors {
         write_indices(call[args.write_indices]),
         accepted(call[args.accepted]),
         has_initial_state(call[args.has_initial_state]),
+        draft_pool(call[args.draft_pool]),
+        checkpoint_offsets(call[args.checkpoint_offsets]),
+        checkpoint_indices(call[args.checkpoint_indices]),
         first_valid_slot(args.first_valid_slot) {}
 
   const Tensor& source() const { return pool.present() ? pool : initial_state; }
-  const Tensor& destination() const { return pool.present() ? pool : final_state; }
+  const Tensor& destination() const {
+    return draft_pool.present() ? draft_pool : pool.present() ? pool : final_state;
+  }
   const Tensor& destination_indices() const {
     return write_indices.present() ? write_indices : indices;
   }
@@ -72,11 +77,17 @@ struct StateTensors {
   Tensor write_indices;
   Tensor accepted;
   Tensor has_initial_state;
+  Tensor draft_pool;
+  Tensor checkpoint_offsets;
+  Tensor checkpoint_indices;
   int first_valid_slot;
 };
 
 // Fails unless it is from 1 to `most`.
 int bounded(std::int64_t size, std::int64_t most, const char* tensor, const char* unit);
+
+// Lets a sequence's one write index stand for this many drafts, which lie this many bytes apart.
+void spread_drafts(Sequences& all, std::int64_t drafts, std::int64_t bytes);
 
 // A tensor that is absent leaves its view empty.
 class Batch {
@@ -97,6 +108,13 @@ class Batch {
 
   // The states have this shape after their first axis. Returns their dtype, or none.
   DType take_sequences(Sequences& all, Shape shape, const char* reason);
+
+  // After take_sequences, if there is a draft_pool. Its states have this shape after `axes` axes.
+  // With one, the caller spreads the drafts within a slot.
+  void take_draft_pool(Sequences& all, int axes, Shape shape, const char* reason);
+
+  // After take_sequences, if there are checkpoint_offsets.
+  void take_checkpoint_offsets(Checkpoints& points, const Sequences& all);
 
   // Notes a tensor that kernels move in vectors along its last axis.
   void needs_alignment(const Tensor& tensor);

@@ -16,6 +16,7 @@ constexpr std::array kHeadMaps{"grouped", "cyclic"};
 constexpr int kStates = 1;
 constexpr Variants kPrefillOnly(Form::prefill);
 
+static_assert(kCheckpointGrain % kChunk == 0);
 static_assert(static_cast<int>(GateForm::linear) == LATHE_GATES_LINEAR &&
               static_cast<int>(GateForm::raw) == LATHE_GATES_RAW);
 
@@ -51,7 +52,9 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_args,
     number(LATHE_MEMBER(checkpoint_interval)),
     flag(LATHE_MEMBER(batch_invariant)).only(kPrefillOnly),
     workspace(LATHE_MEMBER(workspace)).only(kPrefillOnly),
-    workspace_bytes(LATHE_MEMBER(workspace_bytes)).only(kPrefillOnly));
+    workspace_bytes(LATHE_MEMBER(workspace_bytes)).only(kPrefillOnly),
+    updated(LATHE_MEMBER(draft_pool), kFloats).only(Variants(Form::decode)),
+    input(LATHE_MEMBER(checkpoint_offsets), kIndices));
 // clang-format on
 
 void check_options(const Args& args) {
@@ -132,6 +135,10 @@ void take_states(CheckedRule& rule, Sequences& all) {
   if (dtype != DType::none) shape.state = dtype;
   if (states.accepted.present() && states.indices.rank() != 2)
     reject("accepted needs indices with the axes [sequences, drafts]");
+  if (states.draft_pool.present()) {
+    rule.batch.take_draft_pool(all, 2, {shape.heads(), shape.value_dim, shape.key_dim},
+                               "[slots, drafts, heads, V, K]");
+  }
   check_state_layout(rule.batch, states.source());
   check_state_layout(rule.batch, states.destination());
 }
@@ -142,6 +149,11 @@ void take_checkpoints(const ops::Call& call, const Args& args, CheckedRule& rule
   const Tensor starts = call[args.checkpoint_cu_starts];
   const Tensor states = call[args.checkpoints];
   const Tensor indices = call[args.checkpoint_indices];
+  if (ops::is_present(args.checkpoint_offsets)) {
+    if (args.checkpoint_interval != 0 || starts.present() || states.present())
+      reject("checkpoint_offsets goes with checkpoint_indices alone, and with no interval");
+    return batch.take_checkpoint_offsets(params.checkpoints, params.sequences);
+  }
   for (const Tensor& tensor : {starts, states, indices}) {
     if (tensor.present() && args.checkpoint_interval == 0)
       reject(tensor.name, " needs checkpoint_interval");

@@ -28,7 +28,6 @@ class RuleOptions(StateOptions, total=False):
     checkpoint_interval: int
     checkpoint_cu_starts: Any
     checkpoints: Any
-    checkpoint_indices: Any
     out: Any
 
 

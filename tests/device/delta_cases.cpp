@@ -310,6 +310,8 @@ lathe_causal_conv1d_args ConvRun::args() const {
   args.weight = weight.view(2);
   args.bias = bias.view(1);
   args.silu = given.shape.silu;
+  args.checkpoint_offsets = checkpoint_offsets_.view();
+  args.checkpoint_indices = checkpoint_indices_.view();
   args.config = given.config.empty() ? nullptr : given.config.c_str();
   return args;
 }
@@ -356,6 +358,8 @@ void ConvRun::check() {
           window, x.given(sequences.first(n) + t), filters, bias.given(0), given.shape.silu != 0);
       outputs[n].insert(outputs[n].end(), result.begin(), result.end());
       if (rolls) store(sequences.write_slot(n, 0), t);
+      if (!given.checkpoint_offsets.empty() && given.checkpoint_offsets[n] == t + 1 && t % 64 == 63)
+        store(sequences.valid(given.checkpoint_indices[n]), 0);
       if (sequences.per_token()) store(sequences.write_slot(n, t), 0);
     }
     if (!rolls && !sequences.per_token()) store(sequences.write_slot(n, 0), 0);

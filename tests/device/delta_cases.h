@@ -188,6 +188,8 @@ struct ConvCase {
   Spacing spacing = {};
   Spacing out_spacing = spacing;  // with channels first
   std::string config = {};
+  Values checkpoint_offsets = {};
+  Values checkpoint_indices = {};
 };
 
 class ConvRun {
@@ -216,6 +218,8 @@ class ConvRun {
   // With channels first, the call gets these two in place of x and out.
   Array x_by_channel_;
   Array out_by_channel_;
+  Indices checkpoint_offsets_{DType::i32, given.checkpoint_offsets};
+  Indices checkpoint_indices_{DType::i64, given.checkpoint_indices};
 };
 
 Json problem_of(const char* op, const delta::RuleShape& shape);

@@ -70,6 +70,13 @@ TEST_CASE("delta: bad arguments are named, and nothing is written", "[delta]") {
   refuses("checkpoint_interval must be a multiple of 64, got 100",
           [](auto& a) { a.checkpoint_interval = 100; });
   refuses("needs checkpoint_cu_starts", [](auto& a) { a.checkpoint_interval = 64; });
+  refuses("checkpoint_offsets needs checkpoint_indices",
+          [](auto& a) { a.checkpoint_offsets = a.indices; });
+  refuses("checkpoint_indices must have a row for each of the 2 sequences", [](auto& a) {
+    a.checkpoint_offsets = a.indices;
+    a.checkpoint_indices = a.cu_seqlens;
+  });
+  refuses("draft_pool", [](auto& a) { a.draft_pool = a.pool; });
   refuses("config has 'rounds=2'", [](auto& a) { a.config = "rounds=2"; });
   if (run.given.prefill) {
     refuses("workspace must have", [](auto& a) { a.workspace_bytes = 16; });
