@@ -100,15 +100,17 @@ Option for_model(Option option) {
 }
 
 std::vector<Option> model_options(Options& options) {
-  return {text("model", "A Hugging Face config.json, or its folder", options.model),
-          for_model(text("rules", "Your own rules for what models need", options.rules)),
-          for_model(number("tp", "The model's degree of tensor parallelism",
-                           options.tensor_parallel, 1, 1024)),
-          for_model(text("dtype", "The model's. Default: as transformers loads it", options.dtype)),
-          for_model(text("state-dtype", "Of its delta rule. Default: fp32, and the config's",
-                         options.state_dtype)),
-          for_model(number("beams", "Also beam search of this width", options.beams, 1, 1024)),
-          for_model(flag("training", "Also the norms' gradients", options.training))};
+  return {
+      text("model", "A Hugging Face config.json, or its folder", options.model),
+      for_model(text("rules", "Your own rules for what models need", options.rules)),
+      for_model(text("engine", "Just what the plug-in of vllm or sglang calls", options.engine)),
+      for_model(number("tp", "The model's degree of tensor parallelism", options.tensor_parallel, 1,
+                       1024)),
+      for_model(text("dtype", "The model's. Default: as transformers loads it", options.dtype)),
+      for_model(text("state-dtype", "Of its delta rule. Default: fp32, and the config's",
+                     options.state_dtype)),
+      for_model(number("beams", "Also beam search of this width", options.beams, 1, 1024)),
+      for_model(flag("training", "Also the norms' gradients", options.training))};
 }
 
 // The library knows the ops and their fields, so a new op needs no change here.

@@ -72,7 +72,8 @@ class Manifests {
                                 options.tensor_parallel,
                                 options.beams,
                                 options.training,
-                                {text_or_null(options.rules), nullptr}};
+                                {text_or_null(options.rules), nullptr},
+                                text_or_null(options.engine)};
     derived = call([&](char** text) { return lathe_model_manifest(&args, text); });
     if (derived.contains("comment"))
       std::fprintf(stderr, "%s\n", derived["comment"].get<std::string>().c_str());

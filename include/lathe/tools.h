@@ -64,6 +64,7 @@ typedef struct lathe_model_args {
   int32_t beams;           /* 0: no beam search */
   int64_t training;        /* nonzero: the norms' gradients too */
   lathe_manifest rules;    /* optional: your own, which come before those that ship */
+  const char* engine;      /* "vllm" or "sglang": just what its plug-in calls; NULL: any caller */
 } lathe_model_args;
 
 /* The manifest of everything that the model needs. Its "comment" says so if that was inferred. */

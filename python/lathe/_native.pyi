@@ -35,6 +35,7 @@ def model_manifest(
     training: bool,
     rules_path: bytes | None,
     rules_text: str | None,
+    engine: str | None,
     /,
 ) -> str: ...
 def explain(

@@ -125,6 +125,7 @@ def model_manifest(
     beams: int = 0,
     training: bool = False,
     rules: Path | Mapping[str, Any] | None = None,
+    engine: Literal["vllm", "sglang"] | None = None,
 ) -> Report:
     """The manifest for a Hugging Face config: its path, a dict, or transformers' object.
 
@@ -135,7 +136,7 @@ def model_manifest(
     first, second = (None if kind is None else _spell(kind) for kind in (dtype, state_dtype))
     own_rules = (None, None) if rules is None else _path_and_text(rules)
     manifest = _native.model_manifest(
-        *_path_and_text(config), first, second, tp, beams, training, *own_rules
+        *_path_and_text(config), first, second, tp, beams, training, *own_rules, engine
     )
     return dict(json.loads(manifest))
 

@@ -30,6 +30,16 @@ Json loaded_dtype(const ModelConfig& config, const std::filesystem::path& folder
   return config.find("quantization_config").is_null() ? "fp32" : "bf16";
 }
 
+// Empty for none.
+std::string engine_of(const lathe_model_args& args) {
+  if (args.engine == nullptr) return "";
+  const std::string engine = folded(args.engine);
+  const std::vector<std::string_view> known{"vllm", "sglang"};
+  if (std::ranges::count(known, engine) == 0) reject_unknown("engine", engine, known);
+  if (args.beams > 0 || args.training != 0) reject("an engine's plug-in has no beams or training");
+  return engine;
+}
+
 void set_choices(ModelConfig& config, const lathe_model_args& args,
                  const std::filesystem::path& folder) {
   config.set("tp", larger(args.tensor_parallel, 1));
@@ -37,9 +47,10 @@ void set_choices(ModelConfig& config, const lathe_model_args& args,
                                                                 : Json(args.dtype)));
   const Json named =
       args.state_dtype == nullptr ? config.find("mamba_ssm_dtype") : Json(args.state_dtype);
-  const Json state = dtype_word("state_dtype", named.is_null() ? Json("fp32") : named);
+  const Json usual = engine_of(args) == "vllm" ? config.find("dtype") : Json("fp32");
+  const Json state = dtype_word("state_dtype", named.is_null() ? usual : named);
   // The engines follow the config, and transformers keeps its states in fp32.
-  const bool needs_both = args.state_dtype == nullptr && state != "fp32";
+  const bool needs_both = args.state_dtype == nullptr && args.engine == nullptr && state != "fp32";
   config.set("state_dtype", needs_both ? Json::array({state, "fp32"}) : state);
   const Json gate = config.find("output_gate_type");
   config.set("output_gate_type", gate == "sigmoid" ? gate : Json("silu"));
@@ -115,7 +126,7 @@ Json derive(const lathe_manifest& file, const ModelRules& rules, const lathe_mod
   Json entries = Json::array();
   for (const Json& part : parts) {
     const std::string name = folded(part.get<std::string>());
-    for (const Json& rule : rules.entries_of(name)) {
+    for (const Json& rule : rules.entries_of(name, engine_of(args))) {
       const std::optional<Json> entry = entry_of(rule, config);
       for (const Json& one : entry ? by_width(*entry) : std::vector<Json>()) {
         const bool is_new = std::find(entries.begin(), entries.end(), one) == entries.end();

@@ -74,6 +74,14 @@ void ModelRules::check_model(const Json& model) const {
     reject("\"decodes\" must be true or false");
 }
 
+const Json& ModelRules::entries_of(const std::string& part, const std::string& engine) const {
+  if (engine.empty()) return parts_.at(part);
+  for (const std::string& name : {concat(engine, ".", part), "engines." + part}) {
+    if (parts_.contains(name)) return parts_.at(name);
+  }
+  return parts_.at(part);
+}
+
 ModelRules::Match ModelRules::match(const ModelConfig& config) const {
   const std::vector<std::string>& types = config.types();
   for (std::size_t i = 0; i < types.size(); ++i) {

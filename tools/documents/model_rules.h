@@ -17,8 +17,8 @@ class ModelRules {
   };
   Match match(const ModelConfig& config) const;
 
-  // Each is a manifest's entry, with formulas for values.
-  const Json& entries_of(const std::string& part) const { return parts_.at(part); }
+  // Each is a manifest's entry, with formulas for values. The engine may be empty.
+  const Json& entries_of(const std::string& part, const std::string& engine) const;
 
  private:
   void add(const Json& document);

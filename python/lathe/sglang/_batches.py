@@ -1,0 +1,100 @@
+"""Runs one of SGLang's batches through a delta-rule layer, in its own pools."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.linear.utils import select_verify_intermediate_state_indices
+from torch import Tensor
+
+import lathe
+from lathe._engines.layer import Layer
+
+KNOWN_FIELDS = """
+    query_start_loc query_start_loc_i64 mamba_cache_indices conv_block_table logical_num_tokens
+    mamba_cache_indices_gdn mamba_track_indices request_rows request_units verify_scratch_rows
+    retrieve_next_token retrieve_next_sibling retrieve_parent_token track_conv_indices
+    track_ssm_h_src track_ssm_h_dst track_ssm_final_src track_ssm_final_dst track_chunk_idx
+    track_ssm_h_batch_src state_checkpoint_cu_starts num_state_checkpoints
+    state_checkpoint_every_n_tokens state_checkpoint_indices is_target_verify draft_token_num
+    has_mamba_track_mask mamba_track_mask_indices conv_states_mask_indices prefill_state_staging
+    arena_verify_indices
+"""
+
+
+class Step:
+    """The methods take SGLang's arguments, and give what its own functions give."""
+
+    def __init__(self, ours: Layer, backend: Any, layer_id: int, cache: Any, batch: Any) -> None:
+        self._ours, self._backend, self._layer_id = ours, backend, layer_id
+        self._cache, self._batch, self._metadata = cache, batch, backend.forward_metadata
+
+    def packed_decode(self, projections: tuple[Tensor, Tensor], *_: Tensor, **__: Any) -> Any:
+        """Qwen3.5 gives its two projections whole, and wants the output's gate back."""
+        form, (rows, gates) = self._ours.form, projections
+        heads, channels = form.value_heads, form.channels
+        out = self.decode(rows[:, :channels], gates[:, heads : 2 * heads], gates[:, :heads])
+        return out, rows[:, channels:].view(-1, heads, form.value_dim)
+
+    def decode(self, x: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor:
+        windows, states = self._cache.conv[0], self._cache.temporal
+        slots = self._metadata.mamba_cache_indices
+        x = self._ours.convolve(x, windows, indices=slots)
+        out = self._ours.apply(lathe.gated_delta_decode, x, a, b, states, indices=slots)
+        self._backend._track_mamba_state_decode(self._batch, windows, states, slots, self._layer_id)
+        return out[None]
+
+    def prefill(
+        self, x: Tensor, a: Tensor, b: Tensor, linear_attn_output: Tensor | None = None, **_: Any
+    ) -> Tensor:
+        metadata, cache = self._metadata, self._cache
+        if not hasattr(metadata, "lathe_prompts"):
+            metadata.lathe_prompts = self._describe_prompts()
+        continues, batch = metadata.lathe_prompts
+        x = self._ours.convolve(x, cache.conv[0], has_initial_state=continues, **batch)
+        out = None if linear_attn_output is None else linear_attn_output[0]
+        out = self._ours.apply(lathe.gated_delta_prefill, x, a, b, cache.temporal, out=out, **batch)
+        if metadata.logical_num_tokens < x.shape[0]:
+            out[metadata.logical_num_tokens :] = 0
+        return out[None]
+
+    def _describe_prompts(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """Once for all layers."""
+        metadata, given = self._metadata, self._batch
+        batch = {"cu_seqlens": metadata.query_start_loc, "indices": metadata.mamba_cache_indices}
+        if metadata.has_mamba_track_mask:
+            offsets = given.mamba_track_aligned_lens()
+            batch["checkpoint_offsets"] = torch.where(given.mamba_track_mask, offsets, 0)
+            batch["checkpoint_indices"] = metadata.mamba_track_indices
+        return given.extend_prefix_lens > 0, batch
+
+    def drafts(self, x: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor:
+        backend, metadata, cache = self._backend, self._metadata, self._cache
+        count = metadata.query_start_loc.shape[0] - 1
+        slots = metadata.mamba_cache_indices[:count]
+        rows = select_verify_intermediate_state_indices(
+            backend.verify_intermediate_state_indices,
+            self._batch.req_pool_indices,
+            lambda: slots >= 0,
+            backend.req_to_token_pool.size,
+            metadata.verify_scratch_rows,
+        )
+        batch = {
+            "cu_seqlens": metadata.query_start_loc,
+            "indices": slots,
+            "write_indices": rows[:count],
+        }
+        windows = _without_repeats(cache.intermediate_conv_window[0])
+        x = self._ours.convolve(x, cache.conv[0], draft_pool=windows, **batch)
+        out = self._ours.apply(
+            lathe.gated_delta_decode, x, a, b, cache.temporal, draft_pool=cache.intermediate_ssm,
+            **batch,
+        )  # fmt: skip
+        return out[None]
+
+
+def _without_repeats(windows: Tensor) -> Tensor:
+    """[rows, drafts, channels, width - 1] may be a view of one long window for each row."""
+    (rows, drafts, channels, kept), strides = windows.shape, windows.stride()
+    if strides[1] != strides[3]:
+        return windows
+    return windows.as_strided((rows, channels, drafts + kept - 1), (strides[0], *strides[2:]))

@@ -1,0 +1,153 @@
+"""The delta-rule layer of Qwen3-Next and Qwen3.5 in SGLang, between its two projections."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
+from sglang.srt.layers.attention.mamba.mamba2_metadata import ForwardMetadata
+from torch import Tensor
+
+from lathe._engines.layer import Layer, LayerForm
+from lathe._engines.plugin import NewFields, Plugin, Unfit, require_signature
+from lathe._engines.trial import load_kernels
+from lathe.sglang._batches import KNOWN_FIELDS, Step
+from lathe.sglang._hooks import wrap
+from lathe.sglang._trial import compare
+
+Forward = Callable[..., Any]
+
+# The kinds of batch, as the methods of Step.
+_WHAT = {
+    kind: f"the delta-rule layer's {kind.replace('_', ' ')}"
+    for kind in ("decode", "packed_decode", "prefill", "drafts")
+}
+_BACKEND = "sglang.srt.layers.attention.linear.gdn_backend.GDNAttnBackend"
+_KNOWN_KEYWORDS = frozenset({"q", "k", "v", "save_kv_cache", "linear_attn_output"})
+_PLAIN_POOLS = ("conv", "temporal", "intermediate_ssm", "intermediate_conv_window")
+
+
+def _form_of(layer: Any, cache: Any, dtype: torch.dtype) -> LayerForm:
+    weight, bias = layer.conv_weights, layer.bias
+    return LayerForm(
+        layer.num_k_heads,
+        layer.num_v_heads,
+        layer.head_k_dim,
+        layer.head_v_dim,
+        weight.shape[-1],
+        layer.activation in ("silu", "swish"),
+        False,
+        dtype,
+        weight.dtype,
+        None if bias is None else bias.dtype,
+        cache.conv[0].dtype,
+        cache.temporal.dtype,
+    )
+
+
+def _run(
+    kind: str,
+    form: LayerForm,
+    cache: Any,
+    backend: Any,
+    layer: Any,
+    batch: Any,
+    *rows: Any,
+    **keywords: Any,
+) -> Any:
+    ours = Layer(form, layer.conv_weights, layer.bias, layer.A_log, layer.dt_bias, 0)
+    with torch.no_grad():
+        return getattr(Step(ours, backend, layer.layer_id, cache, batch), kind)(*rows, **keywords)
+
+
+def _require_plain_pools(kind: str, backend: Any, cache: Any) -> None:
+    pools = [f.name for f in fields(cache) if getattr(cache, f.name) is not None]
+    # Only drafts touch the intermediate ones.
+    used = (name for name in pools if kind == "drafts" or not name.startswith("intermediate"))
+    if others := [name for name in used if name not in _PLAIN_POOLS]:
+        raise Unfit(f"lathe lacks replay, for which SGLang keeps {', '.join(others)}")
+    if kind == "drafts" and backend.state_pool.verify_scratch_by_request_unit:
+        raise Unfit("with unified memory, their states lie among the live ones")
+
+
+def _lacking_feature(kind: str, backend: Any, keywords: dict[str, Any]) -> str | None:
+    if type(backend) is not GDNAttnBackend:
+        return type(backend).__name__
+    if backend._round_beta_to_input_dtype:
+        return "gdn_round_beta_to_input_dtype"
+    if kind == "drafts" and backend.forward_metadata.retrieve_parent_token is not None:
+        return "draft trees"
+    if kind == "prefill" and backend.mis_metadata is not None:
+        return "multi-item scoring"
+    if kind == "prefill" and backend.prefill_graph_metadata is not None:
+        return "SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND"
+    return next((f"{name}=" for name in keywords.keys() - _KNOWN_KEYWORDS), None)
+
+
+def install(plugin: Plugin) -> None:
+    own = {"decode": GDNAttnBackend.forward_decode, "prefill": GDNAttnBackend.forward_extend}
+    own |= {"packed_decode": own["decode"], "drafts": own["prefill"]}
+    for function in own.values():
+        require_signature(function, "self layer forward_batch mixed_qkv a b kwargs")
+    require_signature(
+        GDNAttnBackend._track_mamba_state_decode,
+        "self forward_batch conv_states ssm_states cache_indices layer_id",
+    )
+    new_fields = NewFields(ForwardMetadata, KNOWN_FIELDS)
+
+    def vet(kind: str, backend: Any, layer: Any, cache: Any, form: LayerForm) -> None:
+        def ours(twin: Any, layer: Any, *rest: Any) -> Any:
+            return _run(kind, form, twin.state_layer_cache(layer.layer_id), twin, layer, *rest)
+
+        _require_plain_pools(kind, backend, cache)
+        load_kernels(form.entries(), cache.temporal.device)
+        new_fields.accept([compare(kind, backend, layer, form, ours, own[kind])])
+
+    def admitted_form(
+        kind: str, backend: Any, layer: Any, cache: Any, dtype: torch.dtype
+    ) -> LayerForm | None:
+        """Every kind of batch is vetted with the first, which comes before any graph is captured."""
+        form = _form_of(layer, cache, dtype)
+        has_drafts, verdicts = hasattr(cache, "intermediate_ssm"), {}
+        for each in dict.fromkeys(["prefill", "decode", *["drafts"] * has_drafts, kind]):
+            trial = partial(vet, each, backend, layer, cache, form)
+            verdicts[each] = plugin.admits(_WHAT[each], (each, form, has_drafts), trial)
+        return form if verdicts[kind] else None
+
+    def forward(
+        decodes: bool,
+        theirs: Forward,
+        backend: Any,
+        layer: Any,
+        forward_batch: Any,
+        mixed_qkv: Any,
+        a: Tensor,
+        b: Tensor,
+        **keywords: Any,
+    ) -> Any:
+        call = (backend, layer, forward_batch, mixed_qkv, a, b)
+        if torch.compiler.is_compiling():
+            return theirs(*call, **keywords)
+        if decodes:
+            kind = "decode" if isinstance(mixed_qkv, Tensor) else "packed_decode"
+        else:
+            kind = "drafts" if forward_batch.forward_mode.is_target_verify() else "prefill"
+        try:
+            cache = backend.state_layer_cache(layer.layer_id)
+            form = None
+            if not (lacking := _lacking_feature(kind, backend, keywords)):
+                form = admitted_form(kind, backend, layer, cache, a.dtype)
+                lacking = ", ".join(new_fields.set_in(backend.forward_metadata)) if form else None
+        except AttributeError as error:
+            plugin.decline(_WHAT[kind], error)
+            return theirs(*call, **keywords)
+        if lacking:
+            plugin.decline(_WHAT[kind], f"lathe does not serve {lacking}")
+        if lacking or form is None:
+            return theirs(*call, **keywords)
+        return _run(kind, form, cache, *call, **keywords)
+
+    wrap(plugin, f"{_BACKEND}.forward_decode", partial(forward, True))
+    wrap(plugin, f"{_BACKEND}.forward_extend", partial(forward, False))

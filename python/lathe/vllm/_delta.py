@@ -1,0 +1,128 @@
+"""The delta-rule layer of Qwen3-Next and Qwen3.5 in vLLM, between its two projections."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
+    QwenGatedDeltaNetAttention as Own,
+)
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
+from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
+
+from lathe._engines.layer import Layer, LayerForm
+from lathe._engines.norm import Style, gate_mode_of, serve_norm
+from lathe._engines.plugin import NewFields, Plugin, Unfit, require_signature
+from lathe._engines.trial import load_kernels
+from lathe.vllm._batches import KNOWN_FIELDS, Step
+from lathe.vllm._hooks import replace_methods
+from lathe.vllm._qwen_norms import replace_qwen_norms
+from lathe.vllm._trial import compare
+
+_WHAT = "the delta-rule layer"
+
+
+def _form_of(layer: Any) -> LayerForm:
+    if not hasattr(layer, "_lathe_form"):
+        weight, bias = layer.conv1d.weight, layer.conv1d.bias
+        layer._lathe_form = LayerForm(
+            layer.num_k_heads // layer.tp_size,
+            layer.num_v_heads // layer.tp_size,
+            layer.head_k_dim,
+            layer.head_v_dim,
+            layer.conv_kernel_size,
+            layer.activation in ("silu", "swish"),
+            layer.beta_scale == 2,
+            layer.model_config.dtype,
+            weight.dtype,
+            None if bias is None else bias.dtype,
+            *layer.get_state_dtype()[:2],
+        )
+    form: LayerForm = layer._lathe_form
+    return form
+
+
+def _metadata_of(layer: Any) -> Any:
+    """None in the run by which vLLM measures its memory."""
+    by_layer = get_forward_context().attn_metadata
+    return by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
+
+
+def _run(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+    windows, states = layer.kv_cache
+    convolution = layer.conv1d
+    weights = (convolution.weight, convolution.bias, layer.A_log, layer.dt_bias)
+    ours = Layer(_form_of(layer), *weights, first_valid_slot=NULL_BLOCK_ID + 1)
+    windows = windows if is_conv_state_dim_first() else windows.mT
+    with torch.no_grad():
+        Step(ours, _metadata_of(layer), windows, states).run(mixed_qkv, a, b, core_attn_out)
+
+
+def install(plugin: Plugin) -> None:
+    require_signature(Own._forward_core, "self mixed_qkv b a core_attn_out")
+    require_signature(Own._warmup_prefill_kernels, "self qkv_or_qkvz v_dim")
+    require_signature(Own._can_use_fused_gdn_mtp_decode, "self attn_metadata")
+    require_signature(Own._rms_norm_gated_cuda, "self x output_gate out")
+    new_fields = NewFields(GDNAttentionMetadata, KNOWN_FIELDS)
+
+    def vet(layer: Any) -> None:
+        if len(layer.get_state_dtype()) > 2:
+            raise Unfit("it keeps more than a window and a state, as with ReplaySSM")
+        load_kernels(_form_of(layer).entries(), layer.A_log.device)
+        new_fields.accept(compare(layer, _form_of(layer), _run, Own._forward_core))
+
+    def is_admitted(layer: Any) -> bool:
+        try:
+            form = _form_of(layer)
+        except AttributeError as error:
+            plugin.decline(_WHAT, error)
+            return False
+        return plugin.admits(_WHAT, (form, layer.num_spec), lambda: vet(layer))
+
+    def serves(layer: Any, metadata: Any) -> bool:
+        if metadata is None or not is_admitted(layer):
+            return False
+        if names := new_fields.set_in(metadata):
+            plugin.decline(_WHAT, f"a batch has {', '.join(names)}, which lathe does not know")
+        return not names
+
+    def construct(self: Any, *values: Any, **keywords: Any) -> None:
+        Own.__init__(self, *values, **keywords)
+        replace_qwen_norms(plugin)
+
+    def warm_up(self: Any, qkv_or_qkvz: Tensor, v_dim: int) -> None:
+        # vLLM's kernels are warmed up too, for the comparison and for batches that lathe leaves.
+        Own._warmup_prefill_kernels(self, qkv_or_qkvz, v_dim)
+        if is_admitted(self) and self.enable_fused_gdn_spec_decode:
+            form = _form_of(self)
+            x = qkv_or_qkvz.new_zeros(1, form.value_heads, form.value_dim)
+            gated_norm(self, x, torch.zeros_like(x), x)
+
+    def core(self: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+        run = _run if serves(self, _metadata_of(self)) else Own._forward_core
+        run(self, mixed_qkv, b, a, core_attn_out)
+
+    def fuses_drafts(self: Any, attn_metadata: Any) -> bool:
+        """If so, a batch of drafts would pass `_forward_core` by."""
+        is_theirs = not serves(self, attn_metadata)
+        return is_theirs and bool(Own._can_use_fused_gdn_mtp_decode(self, attn_metadata))
+
+    def gated_norm(self: Any, x: Tensor, output_gate: Tensor, out: Tensor) -> None:
+        def theirs(x: Tensor, gate: Tensor | None) -> Tensor:
+            result = torch.empty_like(x)
+            Own._rms_norm_gated_cuda(self, x, gate, result)
+            return result
+
+        style = Style("_rms_norm_gated_cuda", gate_mode=gate_mode_of(self.norm.activation))
+        serve_norm(plugin, style, theirs, x, output_gate, self.norm.weight, self.norm.eps, out)
+
+    replace_methods(
+        Own,
+        __init__=construct,
+        _warmup_prefill_kernels=warm_up,
+        _forward_core=core,
+        _can_use_fused_gdn_mtp_decode=fuses_drafts,
+        _rms_norm_gated_cuda=gated_norm,
+    )

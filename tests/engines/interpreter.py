@@ -1,0 +1,47 @@
+"""Lets the engines' Triton kernels run on a CPU, and spares them their tuning on a GPU."""
+
+import sys
+
+import triton
+import triton.language as tl
+from triton.runtime.autotuner import Autotuner
+
+
+class _Counter(int):
+    """The interpreter's loops count in plain ints, and kernels convert those."""
+
+    def to(self, _):
+        return int(self)
+
+
+def _kernels_of(module):
+    for value in list(vars(module).values()):
+        while isinstance(value, triton.runtime.KernelInterface):
+            yield value
+            value = value.fn
+
+
+def adapt(*packages):
+    for name, module in list(sys.modules.items()):
+        if not name.startswith(packages):
+            continue
+        for kernel in _kernels_of(module):
+            if isinstance(kernel, Autotuner):
+                kernel.configs = kernel.configs[:1]
+        if not triton.knobs.runtime.interpret:
+            continue
+        # It replaces tl's functions while it runs, which their aliases would miss.
+        for alias in {"exp", "exp2", "log", "log2"} & vars(module).keys():
+            setattr(module, alias, lambda x, alias=alias: getattr(tl, alias)(x))
+        if name.endswith("chunk_delta_h"):
+            module.range = lambda *bounds: map(_Counter, range(*bounds))
+
+
+class OnACopy:
+    """For a kernel whose grid function changes the arguments, which the interpreter then uses."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return self.kernel[lambda arguments: grid(dict(arguments))]

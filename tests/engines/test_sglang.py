@@ -1,0 +1,274 @@
+"""SGLang's own kernels and PyTorch code are the oracle."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+
+pytest.importorskip("sglang")
+
+from bench.engines import sglang_rig, without_plugin
+from bench.engines.sglang_rig import Request, Rig, make_batch
+from tests.engines import interpreter
+from tests.engines.checks import (
+    DEVICE,
+    DTYPE,
+    HIDDEN,
+    MODEL,
+    ON_GPU,
+    assert_as_the_engine,
+    assert_bake_is_exact,
+    assert_rows_close,
+    captured,
+    normal,
+    site,
+    without_checkpoints,
+)
+
+# isort: split
+from sglang.kernels.ops.attention import triton_gdn_fused_proj
+from sglang.kernels.ops.attention.fla import fused_norm_gate, layernorm_gated
+from sglang.kernels.ops.layernorm import mhc, mhc_head
+from sglang.srt.layers import layernorm
+from sglang.srt.layers.attention.linear import gdn_backend
+from sglang.srt.models import qwen3_5
+
+from lathe._engines.mhc import StandIn
+from lathe._engines.plugin import Unfit
+
+ENGINE = "SGLang"
+CONV, DECODE, PREFILL, NORM = (
+    "causal_conv1d", "gated_delta_decode", "gated_delta_prefill", "rms_norm",
+)  # fmt: skip
+
+interpreter.adapt("sglang.kernels.ops.attention")
+if not ON_GPU:
+    # As SGLang would be on a GPU.
+    torch.cpu.device = lambda _: contextlib.nullcontext()
+    vars(gdn_backend).update(
+        {n: f for n, f in vars(triton_gdn_fused_proj).items() if "qkvzba" in n}
+    )
+    qwen3_5._gdn_decode_fused_proj_conv = True
+    layernorm_gated.RMSNorm._resolve_forward_method = lambda self: self.forward_cuda
+    layernorm_gated.calc_rows_per_block = lambda *_: 4
+
+
+def pools_of(rig, kind):
+    """After drafts, SGLang replaces the live window with that of the last one accepted."""
+    cache = rig.cache
+    if kind != "drafts":
+        return [cache.conv[0], cache.temporal]
+    windows = cache.intermediate_conv_window[0].unbind(1)
+    return [cache.temporal, *cache.intermediate_ssm.unbind(1), *windows]
+
+
+def check_batch(rig, kind, requests, ops):
+    batch = rig.describe(kind, requests)
+    hidden, windows = normal(len(batch.input_ids), HIDDEN), rig.cache.conv[0].clone()
+
+    def run():
+        rig.cache.conv[0].copy_(windows)
+        return rig.forward(batch, hidden)
+
+    assert_as_the_engine(run, pools_of(rig, kind), ops)
+
+
+BATCHES = {
+    "decode": ("decode", [Request(5, 1, 7), Request(2, 1, 90)], DECODE),
+    "decode with a checkpoint": ("decode", [Request(5, 1, 63, 7), Request(2, 1, 90)], DECODE),
+    "mixed": ("prefill", [Request(3, 70), Request(1, 1, 9), Request(4, 2, 40)], PREFILL),
+    "checkpoints": (
+        "prefill",
+        [Request(3, 131, 5, 6), Request(1, 3), Request(4, 64, 0, 7)],
+        PREFILL,
+    ),
+    "drafts": ("drafts", [Request(5, 3, 9), Request(2, 3, 9)], DECODE),
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_batch_gives_what_sglang_gives(plugin, name):
+    kind, requests, rule = BATCHES[name]
+    rig = Rig(MODEL, DTYPE, 8, drafts=3)
+    check_batch(rig, kind, requests, [CONV, rule, NORM])
+    assert rig.backend.forward_metadata.has_mamba_track_mask == ("checkpoint" in name)
+    assert not plugin.said
+
+
+def test_decode_as_qwen3_next_calls_it(plugin, monkeypatch):
+    monkeypatch.setattr(qwen3_5, "_gdn_decode_fused_proj_conv", False)
+    check_batch(Rig(MODEL, DTYPE, 8), *BATCHES["decode"][:2], [CONV, DECODE, NORM])
+    assert not plugin.said
+
+
+def test_a_pool_whose_windows_and_states_share_pages(plugin):
+    rig = Rig(MODEL, DTYPE, 8, mamba_envelope_layout=True)
+    assert not rig.cache.temporal.is_contiguous()
+    check_batch(rig, *BATCHES["checkpoints"][:2], [CONV, PREFILL, NORM])
+    assert not plugin.said
+
+
+def test_drafts_that_have_a_window_each(plugin):
+    rig = Rig(MODEL, DTYPE, 8, drafts=3, speculative_eagle_topk=2)
+    assert rig.cache.intermediate_conv_window[0].is_contiguous()
+    check_batch(rig, *BATCHES["drafts"][:2], [CONV, DECODE, NORM])
+    assert not plugin.said
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "width"), [("decode", 1), ("drafts", 3)])
+def test_a_captured_graph_replays_with_other_slots_and_padding(plugin, kind, width):
+    rig, hidden = Rig(MODEL, DTYPE, 8, drafts=3), normal(4 * width, HIDDEN)
+    rig.backend.init_cuda_graph_state(4, 4 * width)
+
+    def describe(rows, padding):
+        batch = make_batch(kind, [Request(row, width, 9) for row in rows], torch.device(DEVICE))
+        batch.num_padding = padding
+        rig.backend.init_forward_metadata_out_graph(batch, in_capture=padding == 0)
+        return batch
+
+    batch = describe([1, 2, 3, 4], 0)
+    replay = captured(lambda: rig.forward(batch, hidden))
+    batch = describe([7, 5, 0, 0], 2)
+    assert rig.backend.forward_metadata.mamba_cache_indices.tolist() == [7, 5, -1, -1]
+    pools = [rig.cache.conv[0], *pools_of(rig, kind)]
+    start = [pool.clone() for pool in pools]
+    got = [tensor.clone() for tensor in (replay()[: 2 * width], *pools[1:])]
+    for pool, values in zip(pools, start, strict=True):
+        pool.copy_(values)
+    with without_plugin():
+        expected = (rig.forward(batch, hidden)[: 2 * width], *pools[1:])
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_rows_close(ours, theirs, 0.015)
+    assert not plugin.said
+
+
+def built(module_class, *values, **keywords):
+    with sglang_rig.set_default_torch_dtype(DTYPE), torch.device(DEVICE):
+        module = module_class(*values, **keywords).requires_grad_(False)
+    module.weight.normal_()
+    return module
+
+
+@pytest.fixture
+def without_sgl_kernel(monkeypatch):
+    """SGLang's PyTorch code stands in for its compiled norms."""
+
+    def plain(module_class):
+        def norm(x, weight, eps):
+            module = module_class(len(weight), eps)
+            module.requires_grad_(False).weight.data = weight
+            return module.forward_native(x)
+
+        def add_norm(x, residual, weight, eps):
+            residual += x
+            x.copy_(norm(residual, weight, eps))
+
+        return norm, add_norm
+
+    monkeypatch.setattr(layernorm, "_jit_rmsnorm_family_available", lambda _: False)
+    for prefix, module_class in (("", layernorm.RMSNorm), ("gemma_", layernorm.GemmaRMSNorm)):
+        for name, function in zip(
+            ("rmsnorm", "fused_add_rmsnorm"), plain(module_class), strict=True
+        ):
+            monkeypatch.setattr(layernorm, prefix + name, function, raising=False)
+
+
+def test_the_engines_bake_is_all_that_it_loads_and_nothing_more(plugin, without_sgl_kernel):
+    rig = Rig(MODEL, DTYPE, 8, drafts=3)
+    norm, head_norm = (built(layernorm.GemmaRMSNorm, size).forward_cuda for size in (HIDDEN, 64))
+
+    def run(name):
+        batch = rig.describe(*BATCHES[name][:2])
+        hidden = rig.forward(batch, norm(normal(len(batch.input_ids), HIDDEN)))
+        head_norm(norm(hidden, hidden.clone())[0].view(-1, 4, 64))
+
+    assert_bake_is_exact(plugin, "sglang", lambda: run("decode"), lambda: [*map(run, BATCHES)])
+
+
+def test_if_lathe_differs_sglang_runs_that_kind_with_one_warning(plugin):
+    plugin._verdicts.clear()
+    rig = Rig(MODEL, DTYPE, 8)
+    with without_checkpoints(CONV):
+        check_batch(rig, *BATCHES["decode"][:2], [CONV, DECODE, NORM])
+    check_batch(rig, "prefill", [Request(1, 3)], [NORM])
+    (warning,) = plugin.said
+    assert "layer's prefill to SGLang: for prefill, lathe's window is" in warning
+
+
+def test_draft_trees_are_left_to_sglang(plugin):
+    rig = Rig(MODEL, DTYPE, 8, drafts=3, speculative_eagle_topk=2)
+    rig.backend.topk = 2
+    batch = make_batch("drafts", [Request(5, 3, 9)], torch.device(DEVICE))
+    # Both drafts follow the first token.
+    batch.spec_info.retrieve_next_token = batch.input_ids.new_tensor([[1, -1, -1]])
+    batch.spec_info.retrieve_next_sibling = batch.input_ids.new_tensor([[-1, 2, -1]])
+    rig.backend.init_forward_metadata(batch)
+    hidden = normal(3, HIDDEN)
+    pools = [rig.cache.conv[0], *pools_of(rig, "drafts")]
+    assert_as_the_engine(lambda: rig.forward(batch, hidden), pools, [NORM])
+    (warning,) = plugin.said
+    assert "draft trees" in warning
+
+
+def test_drafts_that_sglang_replays_are_left_to_it(plugin):
+    plugin._verdicts.clear()
+    rig = Rig(
+        MODEL, DTYPE, 8, drafts=3, speculative_eagle_topk=1, enable_linear_lossless_verify=True
+    )
+    batch, hidden = rig.describe(*BATCHES["drafts"][:2]), normal(6, HIDDEN)
+    pools = [rig.cache.conv[0], rig.cache.intermediate_ssm_u]
+    assert_as_the_engine(lambda: rig.forward(batch, hidden), pools, [NORM])
+    check_batch(rig, "prefill", [Request(1, 3)], [CONV, PREFILL, NORM])
+    (warning,) = plugin.said
+    assert "lathe lacks replay" in warning
+
+
+@pytest.mark.parametrize("name", ["RMSNorm", "GemmaRMSNorm", "Gemma3RMSNorm"])
+def test_a_norm_gives_what_sglang_gives(plugin, without_sgl_kernel, name):
+    norm = built(getattr(layernorm, name), HIDDEN).forward_cuda
+    x, residual, tolerance = normal(7, HIDDEN), normal(7, HIDDEN), torch.finfo(DTYPE).eps
+    assert_as_the_engine(lambda: norm(x), [x], [NORM], tolerance)
+    assert_as_the_engine(lambda: norm(x, residual), [x, residual], [NORM], tolerance)
+    assert not plugin.said
+
+
+def test_a_norm_with_an_option_that_lathe_lacks_is_left_to_sglang(plugin, without_sgl_kernel):
+    norm, x = built(layernorm.RMSNorm, HIDDEN, var_hidden_size=64), normal(7, HIDDEN)
+    assert_as_the_engine(lambda: norm.forward_cuda(x), [], [])
+    assert plugin.said == ["lathe leaves RMSNorm to SGLang: lathe does not serve var_hidden_size"]
+
+
+@pytest.mark.parametrize("activation", ["swish", "sigmoid"])
+def test_the_gated_norm_of_qwen3_next(plugin, activation):
+    norm = built(fused_norm_gate.FusedRMSNormGated, 64, activation=activation)
+    x, gate = normal(9, 64), normal(9, 64)
+    assert_as_the_engine(lambda: norm(x.clone(), gate), [], [NORM], torch.finfo(DTYPE).eps)
+    assert not plugin.said
+
+
+def test_mhc_gives_what_sglang_gives(plugin):
+    x, residual, post, comb, fn, scale, base = site(DTYPE).values()
+    head = (residual, fn[:4], scale[:1], base[:4], 1e-6, 1e-5)
+    assert_as_the_engine(lambda: mhc_head.fused_hc_head(*head), [], ["mhc_head"])
+    assert not plugin.said
+    assert_as_the_engine(lambda: mhc_head.fused_hc_head(*head, eps_outside_sqrt=True), [], [])
+    assert "eps_outside_sqrt" in plugin.said[0]
+
+    # The others need TileLang, so SGLang's PyTorch code goes behind their signatures.
+    def before(norm_weight, norm_eps, n_splits, n_splits_pre, eps_outside_sqrt, **call):
+        return mhc._mhc_pre_torch(**call)
+
+    pre = functools.partial(StandIn(plugin, "mhc_pre", mhc.mhc_pre), before)
+    after = functools.partial(StandIn(plugin, "mhc_post", mhc.mhc_post), mhc._mhc_post_torch)
+    assert_as_the_engine(
+        lambda: pre(residual, fn, scale, base, 1e-6, 1e-5, 1e-4, 1.5, 7), [], ["mhc_pre"]
+    )
+    assert_as_the_engine(lambda: after(x, residual, post, comb), [], ["mhc_post"])
+    assert hasattr(mhc.mhc_fused_post_pre, "__wrapped__")
+
+
+def test_an_mhc_function_with_a_new_parameter_is_refused(plugin):
+    with pytest.raises(Unfit, match="has the new stream_weights"):
+        StandIn(plugin, "mhc_post", lambda x, residual, stream_weights=None: None)

@@ -1,0 +1,322 @@
+"""vLLM's own kernels and PyTorch code are the oracle."""
+
+import dataclasses
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("vllm")
+
+from bench.engines import vllm_rig, without_plugin
+from bench.engines.vllm_rig import Request, Rig, make_config, qwen
+from tests.engines import interpreter
+from tests.engines.checks import (
+    DEVICE,
+    DTYPE,
+    HIDDEN,
+    MODEL,
+    ON_GPU,
+    assert_as_the_engine,
+    assert_bake_is_exact,
+    assert_rows_close,
+    captured,
+    launches,
+    normal,
+    site,
+    without_checkpoints,
+)
+
+# isort: split
+from vllm import ir
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers import layernorm, mhc
+from vllm.model_executor.layers.mamba import mamba_utils
+from vllm.model_executor.layers.mamba.ops import causal_conv1d
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+ENGINE = "vLLM"
+CONV, DECODE, PREFILL, NORM = (
+    "causal_conv1d", "gated_delta_decode", "gated_delta_prefill", "rms_norm",
+)  # fmt: skip
+Layer = vllm_rig.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
+QWEN3_5 = {"fused_gdn_gated_rms_norm": qwen._fused_gdn_gated_rms_norm_quant}
+PADDING = Request(0)
+
+config = make_config(MODEL)
+drafting = make_config(MODEL, drafts=2)
+interpreter.adapt("vllm.third_party.flash_linear_attention")
+if not ON_GPU:
+    causal_conv1d._causal_conv1d_fwd_kernel = interpreter.OnACopy(
+        causal_conv1d._causal_conv1d_fwd_kernel
+    )
+
+
+def started(config, **options):
+    rig = Rig(config, 16, **options)
+    rig.forward(None, normal(4, HIDDEN))
+    return rig
+
+
+def check_batch(rig, requests, ops):
+    """Slots are dealt out backwards, and checkpoints go to the last ones."""
+    width = rig.layer.num_spec + 1
+    slots = [
+        [12 - row * width - column if request.tokens else 0 for column in range(width)]
+        for row, request in enumerate(requests)
+    ]
+    metadata = rig.describe(requests, slots, [15, 14, 13, 0])
+    tokens = sum(request.tokens for request in requests)
+    hidden = normal(tokens + 3, HIDDEN)
+    pools = [pool[1:] for pool in rig.layer.kv_cache]
+    assert_as_the_engine(lambda: rig.forward(metadata, hidden)[:tokens], pools, ops)
+    return metadata
+
+
+BATCHES = {
+    "decode": ([Request(1, 7), Request(1, 90)], [CONV, DECODE]),
+    "prompts": ([Request(70), Request(1), Request(3, 40)], [CONV, PREFILL]),
+    "checkpoints": (
+        [Request(1, 7), Request(131, 5, checkpoint=64), Request(65, checkpoint=64)],
+        [CONV, DECODE, PREFILL],
+    ),
+    "padded prompts": ([Request(1, 7), Request(9), PADDING], [CONV, DECODE, PREFILL]),
+}
+DRAFT_BATCHES = {
+    "ragged": ([Request(3, 9, 2), Request(2, 9, 3), Request(1, 9, 1)], [CONV, DECODE]),
+    "padded": ([Request(3, 9, 3), PADDING], [CONV, DECODE]),
+    "none drafted": ([Request(1, 9), Request(1, 9)], [CONV, DECODE]),
+    "before prompts": (
+        [Request(3, 9, 2), Request(1, 9), Request(70, checkpoint=64)],
+        [CONV, DECODE, CONV, PREFILL],
+    ),
+    "around a prompt": (
+        [Request(3, 9, 2), Request(2), Request(3, 9, 3)],
+        [CONV, DECODE, CONV, PREFILL],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_batch_gives_what_vllm_gives(plugin, name):
+    requests, ops = BATCHES[name]
+    metadata = check_batch(started(config, **QWEN3_5), requests, [*ops, NORM])
+    assert (metadata.checkpoint is not None) == (name == "checkpoints")
+    assert not plugin.said
+
+
+@pytest.mark.parametrize("name", DRAFT_BATCHES)
+def test_drafts_give_what_vllm_gives(plugin, name):
+    requests, ops = DRAFT_BATCHES[name]
+    check_batch(started(drafting, **QWEN3_5), requests, [*ops, NORM])
+    assert not plugin.said
+
+
+def test_one_of_two_ranks_of_qwen3_next_with_its_windows_the_other_way(plugin, monkeypatch):
+    monkeypatch.setattr(get_tp_group(), "world_size", 2)
+    monkeypatch.setattr(mamba_utils, "get_conv_state_layout", lambda: "DS")
+    heads = {name: 2 * count for name, count in MODEL.items() if name.startswith("linear_num")}
+    rig = started(make_config(MODEL | heads), gqa_interleaved_layout=True, reduce_results=False)
+    assert rig.layer.kv_cache[0].shape[2] == 3
+    assert rig.layer.kv_cache[1].shape[1] == MODEL["linear_num_value_heads"]
+    requests, ops = BATCHES["checkpoints"]
+    check_batch(rig, requests, [*ops, NORM])
+    assert not plugin.said
+
+
+def test_drafts_are_kept_from_the_kernel_that_would_pass_lathe_by(plugin, monkeypatch):
+    gdn = vllm_rig.qwen_gdn_linear_attn
+    rig = started(drafting)
+    rig.layer.gdn_decode_kernel = "cuda"
+    monkeypatch.setattr(gdn, "supports_fused_mtp_decode", lambda: True)
+    fused = mock.Mock()
+    monkeypatch.setattr(gdn, "fused_mtp_decode_impl", lambda: fused)
+    metadata = rig.describe([Request(3, 9, 2)], [[1, 2, 3]])
+    hidden = normal(3, HIDDEN)
+
+    @torch.no_grad()
+    def run():
+        layer = rig.layer
+        out = normal(3, layer.num_v_heads, layer.head_v_dim)
+        with rig.running(metadata):
+            projections = (layer.in_proj_qkvz(hidden)[0], layer.in_proj_ba(hidden)[0])
+            layer._forward_core_fused_norm_packed(*projections, out)
+        return out
+
+    with without_plugin():
+        run()
+    assert fused.call_count == 1
+    run()
+    assert fused.call_count == 1
+    rig.layer.gdn_decode_kernel = "triton"
+    assert_as_the_engine(run, rig.layer.kv_cache, [CONV, DECODE, NORM])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_a_captured_graph_replays_with_other_slots_and_padding(plugin, drafts):
+    rig, width = started(drafting if drafts else config, **QWEN3_5), drafts + 1
+    request, hidden = Request(width, 9, accepted=drafts), normal(4 * width, HIDDEN)
+    slots = torch.arange(1, 4 * width + 1).view(4, width).tolist()
+    metadata = rig.describe([request] * 4, slots)
+    replay = captured(lambda: rig.forward(metadata, hidden))
+    # The builder writes into the buffers that the graph reads.
+    others = [slots[3], slots[0], [0] * width, [0] * width]
+    metadata = rig.describe([request, request, PADDING, PADDING], others)
+    start = rig.pages.clone()
+    with without_plugin():
+        expected = [t.clone() for t in (rig.forward(metadata, hidden), *rig.layer.kv_cache)]
+    rig.pages.copy_(start)
+    assert_rows_close(replay()[: 2 * width], expected[0][: 2 * width], 0.015)
+    for pool, theirs in zip(rig.layer.kv_cache, expected[1:], strict=True):
+        assert_rows_close(pool[1:], theirs[1:], 0.015)
+    assert not plugin.said
+
+
+def built(module_class, *values, **keywords):
+    with set_current_vllm_config(config), set_default_torch_dtype(DTYPE), torch.device(DEVICE):
+        module = module_class(*values, **keywords).requires_grad_(False)
+    for tensor in module.parameters():
+        tensor.normal_()
+    return module
+
+
+def test_the_engines_bake_is_all_that_it_loads_and_nothing_more(plugin):
+    rig = Rig(drafting, 16, **QWEN3_5)
+    norm, head_norm = built(qwen.Qwen3_5RMSNorm, HIDDEN), built(layernorm.GemmaRMSNorm, 64)
+
+    def norms(rows):
+        norm(norm(normal(rows, HIDDEN)), normal(rows, HIDDEN))
+        head_norm(normal(rows, 2, 64))
+
+    def start():
+        rig.forward(None, normal(4, HIDDEN))
+        norms(4)
+
+    def serve():
+        for requests, _ in DRAFT_BATCHES.values():
+            slots = [[1 + 3 * row + i for i in range(3)] for row in range(len(requests))]
+            metadata = rig.describe(requests, slots, [15, 14, 13])
+            rig.forward(metadata, normal(metadata.num_actual_tokens, HIDDEN))
+        norms(300)
+
+    assert_bake_is_exact(plugin, "vllm", start, serve)
+
+
+def test_if_lathe_differs_vllm_runs_with_one_warning(plugin):
+    plugin._verdicts.clear()
+    with without_checkpoints(PREFILL):
+        rig = started(config, **QWEN3_5)
+    check_batch(rig, BATCHES["padded prompts"][0], [NORM])
+    (warning,) = plugin.said
+    assert "for decode beside prompts, lathe's state is" in warning
+
+
+def test_replay_is_left_to_vllm(plugin):
+    rig = Rig(config, 2)
+    plugin._verdicts.clear()
+    rig.layer.get_state_dtype = lambda: (DTYPE, *[torch.float32] * 4, torch.int32)
+    with launches() as launched:
+        rig.forward(None, normal(4, HIDDEN))
+    assert CONV not in launched
+    (warning,) = plugin.said
+    assert "ReplaySSM" in warning
+
+
+def test_a_batch_with_a_field_that_lathe_does_not_serve_is_left_to_vllm(plugin):
+    rig = started(config, **QWEN3_5)
+    metadata = rig.describe([Request(1, 9)], [[1]])
+    metadata = dataclasses.replace(metadata, is_flush_d=torch.zeros(1))
+    hidden = normal(1, HIDDEN)
+    assert_as_the_engine(lambda: rig.forward(metadata, hidden), rig.layer.kv_cache, [NORM])
+    (warning,) = plugin.said
+    assert "is_flush_d" in warning
+
+
+def test_a_changed_signature_leaves_that_part_alone(plugin, monkeypatch):
+    monkeypatch.setattr(Layer, "_forward_core", lambda self, mixed_qkv, a, b, core_attn_out: None)
+    plugin.install("99", {"the layer": "lathe.vllm._delta"})
+    (warning,) = plugin.said
+    assert "takes (self mixed_qkv a b core_attn_out)" in warning
+
+
+NORMS = {
+    "plain": lambda: built(layernorm.RMSNorm, HIDDEN),
+    "no weight": lambda: built(layernorm.RMSNorm, HIDDEN, has_weight=False),
+    "gemma": lambda: built(layernorm.GemmaRMSNorm, HIDDEN),
+    "qwen3_5": lambda: built(qwen.Qwen3_5RMSNorm, HIDDEN),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_gives_what_vllm_gives(plugin, name):
+    norm, x, residual = NORMS[name](), normal(7, HIDDEN), normal(7, HIDDEN)
+    tolerance = torch.finfo(DTYPE).eps
+    assert_as_the_engine(lambda: norm(x), [x], [NORM], tolerance)
+    assert_as_the_engine(lambda: norm(x.clone(), residual.clone()), [], [NORM], tolerance)
+    assert not plugin.said
+
+
+def test_each_norm_changes_just_the_inputs_that_vllm_lets_it(plugin):
+    x, residual = normal(7, HIDDEN), normal(7, HIDDEN)
+    gemma, own = NORMS["gemma"](), NORMS["qwen3_5"]()
+    assert_as_the_engine(lambda: gemma(x, residual), [x, residual], [NORM])
+    assert_as_the_engine(lambda: own(x.clone(), residual), [residual], [NORM])
+
+
+def test_the_norm_of_heads_in_a_packed_row_has_vllms_bits(plugin):
+    norm, heads = built(layernorm.RMSNorm, 64), normal(5, 3 * HIDDEN)[:, :HIDDEN].view(5, -1, 64)
+    with without_plugin():
+        expected = norm(heads)
+    assert (norm(heads) != expected).float().mean() < 0.01
+
+
+def test_a_provider_that_the_user_names_comes_first():
+    assert config.kernel_config.ir_op_priority.rms_norm == ["lathe", "native"]
+    chosen = make_config(MODEL, ir_op_priority={"rms_norm": ["native"]})
+    config.kernel_config.ir_op_priority.set_default()
+    assert chosen.kernel_config.ir_op_priority.rms_norm == ["native", "lathe"]
+
+
+def test_a_traced_norm_still_reaches_lathe(plugin):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, residual, weight = normal(7, HIDDEN), normal(7, HIDDEN), normal(HIDDEN)
+    provider = ir.ops.fused_add_rms_norm.impls["lathe"]
+    traced = make_fx(lambda *t: provider.func_impl_fn(*t, 1e-6), tracing_mode="symbolic")
+    graph = traced(x[:3].clone(), residual[:3].clone(), weight)
+    assert_as_the_engine(lambda: graph(x, residual, weight), [x, residual], [NORM])
+
+
+@pytest.fixture
+def without_tilelang(monkeypatch):
+    """vLLM's PyTorch code stands in for its kernels. It leaves the norm to them."""
+
+    def stand_in(op_class):
+        @functools.wraps(op_class.forward_cuda)
+        def forward(self, norm_weight=None, norm_eps=0.0, **call):
+            results = op_class.forward_native(self, **call)
+            if norm_weight is None:
+                return results
+            native = ir.ops.rms_norm.impls["native"].impl_fn
+            return *results[:-1], native(results[-1], norm_weight, norm_eps)
+
+        monkeypatch.setattr(op_class, "forward_cuda", forward)
+
+    for op_class in (mhc.MHCPreOp, mhc.MHCPostOp, mhc.MHCFusedPostPreOp):
+        stand_in(op_class)
+
+
+def test_mhc_gives_what_vllm_gives(plugin, without_tilelang):
+    x, residual, post, comb, *parameters = site(torch.bfloat16).values()
+    numbers = (1e-6, 1e-5, 1e-4, 1.5, 7)
+    norm = {"norm_weight": normal(HIDDEN, dtype=torch.bfloat16), "norm_eps": 1e-5}
+    pre, fused, after = (built(op) for op in (mhc.MHCPreOp, mhc.MHCFusedPostPreOp, mhc.MHCPostOp))
+    assert_as_the_engine(lambda: pre(residual, *parameters, *numbers), [], ["mhc_pre"])
+    assert_as_the_engine(lambda: after(x, residual, post, comb), [], ["mhc_post"])
+    assert_as_the_engine(
+        lambda: fused(x, residual, post, comb, *parameters, *numbers, **norm), [], ["mhc_fused"]
+    )
+    assert not plugin.said
