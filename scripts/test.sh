@@ -15,6 +15,8 @@ install_python_tools() {
   install_wheels -r tests/requirements.txt
   install_apart transformers-old transformers==5.12.1
   install_apart transformers-newest transformers
+  install_apart engines --no-deps -r tests/engines/requirements-alone.txt
+  install_apart engines-imports -r tests/engines/requirements.txt
 }
 
 build() {
@@ -61,6 +63,18 @@ test_other_transformers() {
   wait $!
 }
 
+# Each engine has a process of its own, since both patch what they share.
+test_in_engine() {
+  PYTHONPATH=.venv/others/engines:.venv/others/engines-imports \
+    .venv/bin/pytest -q -p no:cacheprovider "tests/engines/test_$1.py"
+}
+
+test_engines() {
+  test_in_engine vllm &
+  test_in_engine sglang
+  wait $!
+}
+
 stage "set-up" scripts/setup.sh --dev
 # pip keeps only one core busy.
 stage "Python's packages" install_python_tools &
@@ -75,3 +89,4 @@ stage "tests of the library" test_library
 wait $!
 stage "tests of the command and the package" .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/cli tests/python
 stage "other releases of transformers" test_other_transformers
+stage "vLLM and SGLang" test_engines

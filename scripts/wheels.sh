@@ -6,7 +6,7 @@ install_wheels() {
   .venv/bin/pip install -q --no-compile "$@"
 }
 
-# install_apart FOLDER REQUIREMENT: another release that the tests try, in .venv/others/FOLDER.
+# install_apart FOLDER ARGUMENTS...: what only some tests see, in .venv/others/FOLDER.
 install_apart() {
-  [ -d ".venv/others/$1" ] || install_wheels --no-warn-conflicts --target ".venv/others/$1" "$2"
+  [ -d ".venv/others/$1" ] || install_wheels --no-warn-conflicts --target ".venv/others/$1" "${@:2}"
 }

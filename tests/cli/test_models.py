@@ -199,6 +199,15 @@ def test_the_engines_choices(cli):
     assert "rms_norm_backward" in str(manifest_of(cli, QWEN, "--training"))
 
 
+@pytest.mark.parametrize(("engine", "state_dtype"), [("vllm", "bf16"), ("SGLang", "fp32")])
+def test_an_engine_gets_one_form_of_the_rule_and_no_layer_norm(cli, engine, state_dtype):
+    config = {"model_type": "qwen3_5", "text_config": QWEN, "vision_config": {"hidden_size": 1152}}
+    entries = manifest_of(cli, config, "--engine", engine, "--tp", 8)
+    (rule,) = (entry for entry in entries if "key_heads" in entry)
+    assert (rule["key_heads"], rule["value_heads"], rule["state_dtype"]) == (2, 4, state_dtype)
+    assert widths(entries) == {"2048O", "256O", "128G"}
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -219,6 +228,8 @@ def test_a_config_as_people_save_it_gives_the_clean_result(cli, content):
     ("config", "words", "message"),
     [
         (QWEN, ["--tp", 3], "linear_num_key_heads / tp is no whole number, with tp = 3"),
+        (QWEN, ["--engine", "vlm"], '"vllm"'),
+        (QWEN, ["--engine", "vllm", "--training"], "no beams or training"),
         (QWEN | {"hidden_size": "=hidden_size"}, [], '"hidden_size" must be a whole number'),
         (QWEN | {"head_dim": float("inf")}, [], '"head_dim" must be a whole number'),
         (QWEN | {"torch_dtype": "float8_e4m3fn"}, [], '"dtype" must be one of'),
@@ -228,7 +239,7 @@ def test_a_config_as_people_save_it_gives_the_clean_result(cli, content):
         (b"[" * 100000, [], "nests deeper than 32"),
         (b" " * (9 << 20), [], "larger than 8 MiB"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_config_is_refused_with_its_cause(cli, config, words, message):
     assert message in manifest_of(cli, config, *words, code=2)

@@ -36,6 +36,21 @@ def test_import_loads_neither_cuda_nor_pytorch():
     assert not any(name in loaded for name in ("libcuda", "nvrtc", "emulator", "libtorch"))
 
 
+@pytest.mark.parametrize("value", ["", "0", "true"])
+def test_a_plugin_that_is_off_imports_nothing_heavy(value):
+    code = """
+import logging, sys
+from importlib.metadata import entry_points
+logging.basicConfig(stream=sys.stdout)
+for group in ("vllm.general_plugins", "sglang.srt.plugins"):
+    entry_points(group=group)["lathe"].load()()
+print(sys.modules.keys() & {"torch", "numpy", "vllm", "sglang"})
+"""
+    said = python(code, LATHE_PLUGIN=value)
+    assert said.endswith("set()")
+    assert ("LATHE_PLUGIN must be 1 or 0, got 'true'" in said) == (value == "true")
+
+
 def test_compile_may_be_the_first_use():
     pytest.importorskip("torch")
     code = """
