@@ -89,15 +89,15 @@ LATHE_INLINE int checkpoint_offset(const Checkpoints& points, u32 n) {
 LATHE_INLINE int checkpoint_after(const Checkpoints& points, const Sequences& all, u32 n,
                                   u32 tokens) {
   if (points.interval == 0 || tokens % points.interval != 0) return kNoSlot;
-  if (points.offsets.columns != 0) {
-    if (checkpoint_offset(points, n) != static_cast<int>(tokens)) return kNoSlot;
-    return valid_slot(all, points.indices, slot_index(points.indices, n, 0));
-  }
-  const Index first = Index::at(points.starts, n, 0, 0);
-  const Index end = Index::at(points.starts, n + 1, 0, 0);
-  const i64 row = i64{first.value(points.starts)} + tokens / points.interval - 1;
-  if (first.value(points.starts) < 0 || row >= smaller(end.value(points.starts), points.rows))
-    return kNoSlot;
+  // Both forms share their loads, since prefill has no register for a second path.
+  const bool has_offsets = points.offsets.columns != 0;
+  const IndexView& bounds = has_offsets ? points.offsets : points.starts;
+  const int bound = Index::at(bounds, n, 0, 0).value(bounds);
+  const int end = Index::at(points.starts, n + 1, 0, 0).value(points.starts);
+  const i64 row = has_offsets ? n : i64{bound} + tokens / points.interval - 1;
+  const bool is_elsewhere = has_offsets ? bound != static_cast<int>(tokens)
+                                        : bound < 0 || row >= smaller(end, points.rows);
+  if (is_elsewhere) return kNoSlot;
   if (points.indices.columns == 0) return static_cast<int>(row);
   return valid_slot(all, points.indices, slot_index(points.indices, row, 0));
 }
