@@ -7,6 +7,7 @@ example:
 
 import argparse
 import json
+import math
 import os
 import random
 import tempfile
@@ -45,10 +46,10 @@ def _seed(model: Any) -> None:
             tensor.data.normal_(-3, 0.5)
 
 
-def _generate(server: Any, prompts: list[list[int]], count: int) -> list[Any]:
+def _generate(server: Any, prompts: list[list[int]], count: int, **options: Any) -> list[Any]:
     from vllm import SamplingParams
 
-    greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
+    greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **options)
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
     return list(server.generate(requests, greedy, use_tqdm=False))
 
@@ -72,11 +73,13 @@ def _run(drafts: int, options: dict[str, Any]) -> dict[str, Any]:
 
     first = [prompt for length in (5, 70, 1500, 3000) for prompt in prompts(8, length)]
     # The second round starts from the checkpoints of the first.
-    results = [*_generate(server, first, 8), *_generate(server, [[*p, 1, 2] for p in first], 8)]
+    rounds = (first, [[*prompt, 1, 2] for prompt in first])
+    results = [result for each in rounds for result in _generate(server, each, 8, logprobs=20)]
+    outputs = [result.outputs[0] for result in results]
     speeds = {}
     for name, (count, length, new) in WORKLOADS.items():
         times = []
-        for _ in range(3):
+        for _ in range(5):
             batch, start = prompts(count, length), time.perf_counter()
             _generate(server, batch, new)
             times.append(time.perf_counter() - start)
@@ -89,8 +92,27 @@ def _run(drafts: int, options: dict[str, Any]) -> dict[str, Any]:
         "lathe's launches": now.memory_hits,
         "kernels loaded while serving": now.compiles + now.disk_hits
         - (started.compiles + started.disk_hits),
-        "tokens": [list(result.outputs[0].token_ids) for result in results],
+        "tokens": [list(output.token_ids) for output in outputs],
+        "logprobs": [
+            [{token: entry.logprob for token, entry in step.items()} for step in output.logprobs]
+            for output in outputs
+        ],
     }  # fmt: skip
+
+
+def _compare(tokens: list[list[int]], other: dict[str, Any]) -> dict[str, Any]:
+    """Seeded weights give many near ties, so this says how near they were where the runs part."""
+    margins = []
+    for ours, theirs, steps in zip(tokens, other["tokens"], other["logprobs"], strict=True):
+        for token, expected, logprobs in zip(ours, theirs, steps, strict=True):
+            if token != expected:
+                margins.append(logprobs[str(expected)] - logprobs.get(str(token), -math.inf))
+                break
+    return {
+        "requests": len(tokens),
+        "that differ": len(margins),
+        "by a logprob of at most": max(margins, default=0),
+    }
 
 
 def main() -> None:
@@ -106,12 +128,9 @@ def main() -> None:
     options = parser.parse_args()
     report = _run(options.drafts, options.vllm)
     options.output.write_text(json.dumps(report))
-    tokens = report.pop("tokens")
+    tokens, _ = report.pop("tokens"), report.pop("logprobs")
     if options.against:
-        pairs = list(zip(tokens, json.loads(options.against.read_bytes())["tokens"], strict=True))
-        report["requests"] = len(pairs)
-        report["with the same first token"] = sum(ours[0] == theirs[0] for ours, theirs in pairs)
-        report["with all the same"] = sum(ours == theirs for ours, theirs in pairs)
+        report |= _compare(tokens, json.loads(options.against.read_bytes()))
     print(json.dumps(report, indent=1))
 
 

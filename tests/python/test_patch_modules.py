@@ -211,3 +211,19 @@ def test_after_prepare_no_size_loads_a_kernel(device):
     assert after.memory_hits > loaded.memory_hits and after[1:] == loaded[1:]
     with pytest.raises(lathe.Error, match="99"):
         lathe.prepare(manifest(model), device=99)
+
+
+@torch.no_grad()
+def test_pytorchs_own_norm_keeps_the_inputs_that_are_too_small_to_gain(device, monkeypatch):
+    monkeypatch.setattr("lathe.transformers._norms._LEAST_TO_BEAT_ONE_KERNEL", 4 * 64)
+    model = torch.nn.Sequential(torch.nn.LayerNorm(64, device=device))
+    patch(model)
+    for rows, is_served in ((3, False), (4, True)):
+        x, before = torch.randn(rows, 64, device=device), launches()
+        torch.testing.assert_close(model(x), torch.layer_norm(x, [64]))
+        assert (launches() > before) == is_served
+    if device == "cuda":
+        before = launches()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            model(x[:1])
+        assert launches() > before

@@ -24,6 +24,9 @@ _ROW_AXES = ((), (5,), (5, 2), (5, 2, 3), (5, 2, 3, 1))
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _WIDTH_KEYS = ("head_dim", "hidden_size")
 _WORD = 8  # a stride that is a multiple of this is one of 16 bytes
+# Below this many elements, lathe's kernel saves less than its way through Python costs the host.
+_LEAST_TO_BEAT_ONE_KERNEL = 1 << 22
+_ONE_KERNEL = (torch.nn.LayerNorm.forward, torch.nn.RMSNorm.forward)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Norm:
 
     def __call__(self, module: Any, /, *inputs: Any, **keywords: Any) -> Any:
         is_usual = not keywords and len(inputs) == 1 + ("gate_mode" in self.options)
+        if is_usual and self.own in _ONE_KERNEL and _is_bound_by_the_host(inputs[0]):
+            return self.own(module, *inputs)
         out = self._attempt(module, inputs) if is_usual else None
         return self.own(module, *inputs, **keywords) if out is None else out
 
@@ -120,6 +125,16 @@ class Norm:
         entry["rounding"] = self.roundings[dtype, weight]
         widths = [math.prod(self.shape)] if self.shape else _widths_in(parent)
         return [entry | {"hidden": width} for width in widths]
+
+
+def _is_bound_by_the_host(x: Any) -> bool:
+    """A compiled or captured graph pays the host's cost only once."""
+    return (
+        type(x) is Tensor
+        and not torch.compiler.is_compiling()
+        and x.numel() < _LEAST_TO_BEAT_ONE_KERNEL
+        and not (x.is_cuda and torch._C._cuda_isCurrentStreamCapturing())
+    )
 
 
 def _weight_of(module: Any, name: str) -> Any:
