@@ -30,6 +30,21 @@ float f16_value(std::uint32_t bits) {
          kF16Scale;
 }
 
+// Past the largest code, it gives that.
+std::uint8_t e4m3_bits(double value) {
+  if (std::isnan(value)) return 0x7f;
+  const double size = std::min(std::abs(value), 448.0);
+  const int exponent = std::ilogb(std::max(size, 0x1p-6));
+  const int code = 8 * (exponent + 6) + static_cast<int>(std::nearbyint(std::ldexp(size, 3 - exponent)));
+  return static_cast<std::uint8_t>(std::signbit(value) ? code | 0x80 : code);
+}
+
+double e4m3_value(int bits) {
+  const int field = bits >> 3 & 15;
+  const double size = std::ldexp((bits & 7) + (field > 0 ? 8 : 0), std::max(field, 1) - 10);
+  return (bits & 0x7f) == 0x7f ? NAN : bits < 0x80 ? size : -size;
+}
+
 template <class T>
 void put(void* array, std::size_t index, T value) {
   std::memcpy(static_cast<char*>(array) + index * sizeof(T), &value, sizeof(T));
@@ -65,7 +80,9 @@ void write_element(DType type, void* array, std::size_t index, double value) {
   if (type == DType::f64) return put(array, index, value);
   if (type == DType::i64) return put(array, index, static_cast<std::int64_t>(value));
   if (type == DType::i32) return put(array, index, static_cast<std::int32_t>(value));
-  if (type == DType::flag) return put(array, index, static_cast<std::uint8_t>(value));
+  if (type == DType::i8) return put(array, index, static_cast<std::int8_t>(value));
+  if (type == DType::e4m3) return put(array, index, e4m3_bits(value));
+  if (size_of(type) == 1) return put(array, index, static_cast<std::uint8_t>(value));
   const auto single = static_cast<float>(round_to(type, value));
   if (type == DType::f32) return put(array, index, single);
   if (type == DType::f16) return put(array, index, f16_bits(single));
@@ -77,7 +94,9 @@ double read_element(DType type, const void* array, std::size_t index) {
   if (type == DType::f32) return get<float>(array, index);
   if (type == DType::i64) return static_cast<double>(get<std::int64_t>(array, index));
   if (type == DType::i32) return get<std::int32_t>(array, index);
-  if (type == DType::flag) return get<std::uint8_t>(array, index);
+  if (type == DType::i8) return get<std::int8_t>(array, index);
+  if (type == DType::e4m3) return e4m3_value(get<std::uint8_t>(array, index));
+  if (size_of(type) == 1) return get<std::uint8_t>(array, index);
   const std::uint32_t bits = get<std::uint16_t>(array, index);
   return type == DType::f16 ? f16_value(bits) : std::bit_cast<float>(bits << 16);
 }

@@ -16,11 +16,11 @@ struct DTypeInfo {
   lathe_dtype code;
   const char* name;
   const char* long_name;  // as NumPy and PyTorch spell it
-  int fraction_bits;      // these two are zero for a type that is no float
+  int fraction_bits;      // these two are zero but for IEEE's kind of float
   int max_exponent;
 };
 
-inline constexpr std::array<DTypeInfo, 8> kDTypes{{
+inline constexpr std::array<DTypeInfo, 11> kDTypes{{
     {DType::none, LATHE_DTYPE_NONE, "none", "none", 0, 0},
     {DType::f16, LATHE_FP16, "fp16", "float16", 10, 15},
     {DType::bf16, LATHE_BF16, "bf16", "bfloat16", 7, 127},
@@ -29,6 +29,9 @@ inline constexpr std::array<DTypeInfo, 8> kDTypes{{
     {DType::i32, LATHE_INT32, "int32", "int32", 0, 0},
     {DType::i64, LATHE_INT64, "int64", "int64", 0, 0},
     {DType::flag, LATHE_BOOL, "bool", "bool", 0, 0},
+    {DType::u8, LATHE_UINT8, "uint8", "uint8", 0, 0},
+    {DType::i8, LATHE_INT8, "int8", "int8", 0, 0},
+    {DType::e4m3, LATHE_FP8_E4M3, "e4m3", "float8_e4m3fn", 0, 0},
 }};
 
 constexpr const DTypeInfo& info_of(DType type) {
@@ -61,7 +64,7 @@ inline constexpr DTypeSet kHalves{DType::f16, DType::bf16};
 inline constexpr DTypeSet kSingles{DType::f32};
 inline constexpr DTypeSet kIndices{DType::i32, DType::i64};
 inline constexpr DTypeSet kInts{DType::i32};
-inline constexpr DTypeSet kFlags{DType::flag};
+inline constexpr DTypeSet kFlags{DType::flag, DType::u8};
 
 // To the nearest value of the type, ties to even.
 double round_to(DType type, double value);

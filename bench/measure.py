@@ -14,6 +14,7 @@ from bench.case import Call, Case, Inputs
 
 LEAST_CALLS = 8
 REPLAYS = 15
+FP8_ROUNDING = 0.03  # which is 2.6% on average
 
 
 @cache
@@ -61,10 +62,12 @@ def _contend(
     calls = [bind(inputs) for inputs in sets]
     outputs = calls[0]()
     pairs = zip(outputs, expected, strict=True)
-    errors = [(got.double() - exact).norm() / exact.norm() for got, exact in pairs]
-    error = torch.stack(errors).nan_to_num(nan=1).max().item()
+    errors = [((got.double() - exact).norm() / exact.norm()).nan_to_num(1).item() for got, exact in pairs]
+    error = max(errors)
     # Two roundings, as some make; and for the wide types, the error of long sums.
-    if error > max(torch.finfo(outputs[0].dtype).eps, 1e-5):
+    usual = max(torch.finfo(outputs[0].dtype).eps, 1e-5)
+    limits = [FP8_ROUNDING if got.dtype == torch.float8_e4m3fn else usual for got in outputs]
+    if any(found > limit for found, limit in zip(errors, limits, strict=True)):
         return {"failed": f"wrong result, with a relative error of {error:.2g}"}
     result = {"us": round(_microseconds(calls), 3), "error": float(f"{error:.3g}")}
     return result | ({"host_us": round(_host_microseconds(calls[0]), 2)} if host else {})

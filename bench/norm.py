@@ -26,6 +26,7 @@ _SHAPES = {
         "2048x65536",
     ],
     "add_rms_norm": ["32x7168", "16384x7168"],
+    "add_rms_norm_fp8": ["32x7168", "4096x4096", "16384x7168"],
     "layer_norm": ["32768x768", "4096x4096", "8192x4099"],
     "rms_norm_backward": _BACKWARD_SHAPES,
     "layer_norm_backward": _BACKWARD_SHAPES,
@@ -33,6 +34,7 @@ _SHAPES = {
 _ARGUMENTS = {
     "rms_norm": ("x", "weight"),
     "add_rms_norm": ("x", "residual", "weight"),
+    "add_rms_norm_fp8": ("x", "residual", "weight"),
     "layer_norm": ("x", "weight", "bias"),
 }
 
@@ -41,7 +43,14 @@ Forwards = dict[str, Callable[..., Any]]
 
 
 def _lathe() -> Forwards:
+    def add_rms_norm_fp8(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+        result, total = lathe.rms_norm(
+            x, weight, EPS, residual=residual, quant="fp8_group", scale_layout="columns"
+        )
+        return total, result.scales, result.codes
+
     return {
+        "add_rms_norm_fp8": add_rms_norm_fp8,
         "rms_norm": lambda x, w: lathe.rms_norm(x, w, EPS),
         "add_rms_norm": lambda x, r, w: lathe.rms_norm(x, w, EPS, residual=r),
         "layer_norm": lambda x, w, b: lathe.layer_norm(x, w, b, EPS),
@@ -53,7 +62,15 @@ def _eager() -> Forwards:
         total = x + residual
         return functional.rms_norm(total, weight.shape, weight, EPS), total
 
+    def add_rms_norm_fp8(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+        y, total = add_rms_norm(x, residual, weight)
+        groups = y.unflatten(1, (-1, 128)).to(torch.promote_types(y.dtype, torch.float32))
+        scales = groups.abs().amax(2).clamp(min=1e-10) / 448
+        codes = (groups / scales[..., None]).flatten(1)
+        return total, scales, codes if y.dtype == torch.float64 else codes.to(torch.float8_e4m3fn)
+
     return {
+        "add_rms_norm_fp8": add_rms_norm_fp8,
         "rms_norm": lambda x, w: functional.rms_norm(x, w.shape, w, EPS),
         "add_rms_norm": add_rms_norm,
         "layer_norm": lambda x, w, b: functional.layer_norm(x, w.shape, w, b, EPS),
@@ -98,7 +115,7 @@ def _bind(library: Callable[[], Forwards], op: str, inputs: Inputs) -> Call:
     name = op.removesuffix("_backward")
     forward = library()[name]
     arguments = [inputs[argument] for argument in _ARGUMENTS[name]]
-    if name == "add_rms_norm":
+    if name.startswith("add_"):
         return partial(forward, *arguments)
     if name == op:
         return lambda: (forward(*arguments),)
@@ -124,11 +141,15 @@ def _make_case(op: str, shape: str, dtype: str) -> Case:
         "liger": _liger,
         "fla": _fla,
     }
-    problem = {"op": op.removeprefix("add_"), "rows": rows, "hidden": hidden, "dtype": dtype}
+    kernel = op.removeprefix("add_").removesuffix("_fp8")
+    problem = {"op": kernel, "rows": rows, "hidden": hidden, "dtype": dtype}
+    if op.endswith("_fp8"):
+        problem["quant"] = "fp8_group"
+        del libraries["liger"], libraries["fla"]
     return Case(
         op,
         shape,
-        {**problem, "residual": op == "add_rms_norm"},
+        {**problem, "residual": op.startswith("add_")},
         make_inputs,
         reference,
         {name: partial(_bind, cache(library), op) for name, library in libraries.items()},

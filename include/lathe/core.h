@@ -56,7 +56,10 @@ typedef enum lathe_dtype {
   LATHE_FP64 = 4,
   LATHE_INT32 = 5,
   LATHE_INT64 = 6,
-  LATHE_BOOL = 7 /* one byte, true unless it is zero */
+  LATHE_BOOL = 7,  /* one byte, true unless it is zero */
+  LATHE_UINT8 = 8, /* also any bytes with no dtype here; it may stand for LATHE_BOOL */
+  LATHE_INT8 = 9,
+  LATHE_FP8_E4M3 = 10 /* the kind with no infinities */
 } lathe_dtype;
 
 #define LATHE_MAX_RANK 8
@@ -97,7 +100,7 @@ static inline lathe_tensor lathe_matrix(const void* data, lathe_dtype dtype, int
 static inline lathe_tensor lathe_columns(lathe_tensor rows, int64_t first, int64_t count) {
   const int wide = rows.dtype == LATHE_FP64 || rows.dtype == LATHE_INT64;
   const int half = rows.dtype == LATHE_FP16 || rows.dtype == LATHE_BF16;
-  const int64_t bytes = wide ? 8 : half ? 2 : rows.dtype == LATHE_BOOL ? 1 : 4;
+  const int64_t bytes = wide ? 8 : half ? 2 : rows.dtype >= LATHE_BOOL ? 1 : 4;
   if (rows.rank < 1 || rows.rank > LATHE_MAX_RANK || first < 0 || count < 0 ||
       count > rows.shape[rows.rank - 1] - first) {
     rows.rank = -1; /* which every op refuses */

@@ -8,6 +8,9 @@
 
 /* LATHE_DTYPE_NONE if lathe has no such dtype. */
 static inline lathe_dtype lathe_dtype_from_dlpack(DLDataType dtype) {
+  /* Older headers lack these codes. */
+  enum { kBool = 6, kE4m3 = 10, kE8m0 = 14, kE2m1 = 17 };
+  if (dtype.code == kE2m1 && dtype.bits == 4 && dtype.lanes == 2) return LATHE_UINT8;
   if (dtype.lanes != 1) return LATHE_DTYPE_NONE;
   if (dtype.code == kDLBfloat && dtype.bits == 16) return LATHE_BF16;
   if (dtype.code == kDLFloat && dtype.bits == 16) return LATHE_FP16;
@@ -15,8 +18,11 @@ static inline lathe_dtype lathe_dtype_from_dlpack(DLDataType dtype) {
   if (dtype.code == kDLFloat && dtype.bits == 64) return LATHE_FP64;
   if (dtype.code == kDLInt && dtype.bits == 32) return LATHE_INT32;
   if (dtype.code == kDLInt && dtype.bits == 64) return LATHE_INT64;
-  /* 6 is kDLBool, which older headers lack. */
-  if ((dtype.code == 6 || dtype.code == kDLUInt) && dtype.bits == 8) return LATHE_BOOL;
+  if (dtype.bits != 8) return LATHE_DTYPE_NONE;
+  if (dtype.code == kBool) return LATHE_BOOL;
+  if (dtype.code == kDLUInt || dtype.code == kE8m0) return LATHE_UINT8;
+  if (dtype.code == kDLInt) return LATHE_INT8;
+  if (dtype.code == kE4m3) return LATHE_FP8_E4M3;
   return LATHE_DTYPE_NONE;
 }
 

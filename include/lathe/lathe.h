@@ -9,6 +9,7 @@
 #include "lathe/mhc.h"
 #include "lathe/norm.h"
 #include "lathe/ops.h"
+#include "lathe/quant.h"
 #include "lathe/tools.h"
 
 #endif

@@ -7,6 +7,7 @@
 #define LATHE_MHC_H
 
 #include "lathe/core.h"
+#include "lathe/quant.h"
 
 /* Tensors that an op does not use must be absent. Each output may be the very same view as the
  * input that it replaces: residual_out as residual, post_out as post, comb_out as comb, out as x.
@@ -42,6 +43,17 @@ typedef struct lathe_mhc_args {
   const char* config;      /* NULL, or one of the configs that lathe_explain lists, to force it */
   void* workspace;         /* device memory, 16-byte aligned */
   size_t workspace_bytes;
+
+  /* For a quantised output, as quant.h describes. */
+  lathe_tensor codes;
+  lathe_tensor scales;
+  lathe_tensor given_scale;
+  lathe_tensor max_ceiling;
+  double max_floor;
+  int32_t quant; /* a lathe_quant */
+  int32_t quant_group;
+  int32_t scale_layout; /* a lathe_scale_layout */
+  int32_t power_of_two;
 } lathe_mhc_args;
 
 /* Each op has three functions, as in norm.h. The second and third need no data, and cover 1 to

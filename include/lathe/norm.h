@@ -9,6 +9,7 @@
 #define LATHE_NORM_H
 
 #include "lathe/core.h"
+#include "lathe/quant.h"
 
 typedef enum lathe_gate {
   LATHE_GATE_NONE = 0,
@@ -43,6 +44,18 @@ typedef struct lathe_norm_args {
   int32_t reserved;        /* zero */
   const char* config;      /* NULL, or one of the configs that lathe_explain lists, to force it */
   int64_t out_dtype;       /* 0, or the lathe_dtype of out; lathe_op_output needs it */
+
+  /* For a quantised output, as quant.h describes. */
+  lathe_tensor codes;
+  lathe_tensor scales;
+  lathe_tensor given_scale;
+  lathe_tensor max_ceiling;
+  double max_floor;
+  int32_t quant; /* a lathe_quant */
+  int32_t quant_group;
+  int32_t scale_layout; /* a lathe_scale_layout */
+  int32_t power_of_two;
+  int64_t quant_axes; /* of x, that make a token's columns: 0 for `axes`, or one more for heads */
 } lathe_norm_args;
 
 typedef struct lathe_norm_backward_args {

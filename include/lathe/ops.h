@@ -19,6 +19,12 @@ typedef struct lathe_output {
   int32_t like;                 /* the number of the input that the shape comes from */
   int32_t keeps_layout;         /* nonzero: best laid out as that input is */
   int32_t axes[LATHE_MAX_RANK]; /* that input's axis for each size, or -1 for another size */
+  /* Such a size is the product of `spans` axes from that one on, rounded up to one of its
+   * `multiples`, and then divided by its `divisors`. */
+  int32_t spans[LATHE_MAX_RANK];
+  int32_t multiples[LATHE_MAX_RANK];
+  int32_t divisors[LATHE_MAX_RANK];
+  int64_t by_columns; /* nonzero: a matrix whose first axis is to have the stride 1 */
 } lathe_output;
 
 /* What to allocate for the output with the number `argument`. It needs neither data nor a GPU. */

@@ -470,13 +470,36 @@ LATHE_INLINE u32 round_to_bf16_pair(float low, float high) {
   return pair;
 }
 
+constexpr bool kHasFp8 = __CUDA_ARCH__ >= 890;
+
+// Past the largest finite number, it gives that.
+LATHE_INLINE u32 round_to_e4m3_pair(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Ties go to even, and NaN to 0.
+LATHE_INLINE int round_to_int(float value) { return __float2int_rn(value); }
+
 // The compiler is told not to fuse on its own, so that the source alone decides a result's bits.
 LATHE_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 LATHE_INLINE double fma(double a, double b, double c) { return __fma_rn(a, b, c); }
 
 LATHE_INLINE float size(float value) { return ::fabsf(value); }
 
+// A NaN stays one.
+LATHE_INLINE float clamp_size(float value, float most) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(most));
+#else
+  asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(most), "f"(-most));
+#endif
+  return value;
+}
+
 // These pass over a NaN.
+LATHE_INLINE float min(float a, float b) { return ::fminf(a, b); }
 LATHE_INLINE float max(float a, float b) { return ::fmaxf(a, b); }
 LATHE_INLINE float max_size(float a, float b) { return ::fmaxf(::fabsf(a), ::fabsf(b)); }
 

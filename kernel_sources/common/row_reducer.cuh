@@ -1,4 +1,4 @@
-// Sums over a row, whether a few lanes, a block or a cluster hold it. Every thread of the row gets
+// Sums or maxima over a row, whether a few lanes, a block or a cluster hold it. Every thread of the row gets
 // the same bits, and the order of addition depends on the layout alone.
 //
 // Teams leave their sums in one of two sets of slots, used in turn. One barrier a round is then
@@ -11,15 +11,8 @@
 
 namespace lathe {
 
-template <int kLanes, class T>
-LATHE_INLINE T sum_over_lanes(T value) {
-#pragma unroll
-  for (int mask = kLanes / 2; mask > 0; mask /= 2) value += ptx::shuffle_xor(value, mask);
-  return value;
-}
-
-// Uses the first L.reducer_bytes() of shared memory. All threads must make the same calls.
-template <RowLayout L>
+// Uses L.reducer_bytes() of shared memory from kOffset on. All threads must make the same calls.
+template <RowLayout L, int kOffset = 0>
 struct RowReducer {
   using T = Real<L.dtype>;
   static constexpr int kTeams = L.teams();
@@ -40,9 +33,35 @@ struct RowReducer {
 
   template <int kCount>
   LATHE_INLINE void sum(T (&values)[kCount], const Place<L>& at) {
+    reduce<false>(values, at);
+  }
+
+  // The bits of floats with no sign order as the floats do, so such bits pass for them.
+  LATHE_INLINE u32 largest(u32 bits, const Place<L>& at) {
+    T values[1] = {ptx::float_from_bits(bits)};
+    reduce<true>(values, at);
+    return ptx::bits_of(values[0]);
+  }
+
+ private:
+  template <bool kLargest>
+  static LATHE_INLINE T combine(T a, T b) {
+    return kLargest ? larger(a, b) : a + b;
+  }
+
+  template <bool kLargest, int kLanes>
+  static LATHE_INLINE T over_lanes(T value) {
+#pragma unroll
+    for (int mask = kLanes / 2; mask > 0; mask /= 2)
+      value = combine<kLargest>(value, ptx::shuffle_xor(value, mask));
+    return value;
+  }
+
+  template <bool kLargest, int kCount>
+  LATHE_INLINE void reduce(T (&values)[kCount], const Place<L>& at) {
     static_assert(kCount <= 2);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = sum_over_lanes<L.team()>(values[i]);
+    for (int i = 0; i < kCount; ++i) values[i] = over_lanes<kLargest, L.team()>(values[i]);
     if constexpr (kTeams > 1) {
       const u32 set = round % 2;
       const u32 team = static_cast<u32>(at.thread) / kWarpSize;
@@ -67,26 +86,26 @@ struct RowReducer {
         ptx::sync_block();
       }
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = sum_slots(slots + i * kTeams, lane);
+      for (int i = 0; i < kCount; ++i) values[i] = over_slots<kLargest>(slots + i * kTeams, lane);
       ++round;
     }
   }
 
- private:
   static LATHE_INLINE u64* barrier(u32 index) {
-    return reinterpret_cast<u64*>(ptx::shared_memory()) + index;
+    return reinterpret_cast<u64*>(ptx::shared_memory() + kOffset) + index;
   }
 
   // A shuffle costs as much as several broadcast reads, so few lanes share the slots.
-  static LATHE_INLINE T sum_slots(const T* slots, u32 lane) {
+  template <bool kLargest>
+  static LATHE_INLINE T over_slots(const T* slots, u32 lane) {
     constexpr int kLanes = kTeams <= 16 ? 1 : kTeams <= 32 ? 4 : kTeams <= 64 ? 8 : kWarpSize;
     const u32 first = lane % kLanes;
     T total = slots[first];
 #pragma unroll
     for (int i = kLanes; i < kTeams; i += kLanes) {
-      if (kTeams % kLanes == 0 || first + i < kTeams) total += slots[first + i];
+      if (kTeams % kLanes == 0 || first + i < kTeams) total = combine<kLargest>(total, slots[first + i]);
     }
-    return sum_over_lanes<kLanes>(total);
+    return over_lanes<kLargest, kLanes>(total);
   }
 };
 

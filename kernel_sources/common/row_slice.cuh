@@ -23,6 +23,11 @@ struct RowSlice {
     return static_cast<Real<L.dtype>>(unpack<T>(part[item], element));
   }
 
+  LATHE_INLINE Word word(int item, int first = 0) const {
+    const u32* parts = part[item] + first;
+    return {{parts[0], parts[1], parts[2], parts[3]}};
+  }
+
   LATHE_INLINE void set(int item, const Real<T>* values) {
 #pragma unroll
     for (int e = 0; e < At::kVector; e += 2) pack_pair<T>(part[item], e, values[e], values[e + 1]);
@@ -87,11 +92,6 @@ struct RowSlice {
   struct alignas(kPieceBytes) Piece {
     u32 part[kPieceParts];
   };
-
-  LATHE_INLINE Word word(int item, int first = 0) const {
-    const u32* parts = part[item] + first;
-    return {{parts[0], parts[1], parts[2], parts[3]}};
-  }
 
   LATHE_INLINE void store_pieces(char* address, int item) const {
     if constexpr (kPieceBytes == kWordBytes) {

@@ -9,7 +9,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 // The values are those of lathe_dtype.
-enum class DType : int { none, f16, bf16, f32, f64, i32, i64, flag };
+enum class DType : int { none, f16, bf16, f32, f64, i32, i64, flag, u8, i8, e4m3 };
 
 constexpr int kWarpSize = 32;
 constexpr int kWordBytes = 16;
@@ -35,7 +35,7 @@ struct Corner {
 constexpr int size_of(DType type) {
   if (type == DType::f64 || type == DType::i64) return 8;
   if (type == DType::f32 || type == DType::i32) return 4;
-  return type == DType::flag ? 1 : 2;
+  return type < DType::flag ? 2 : 1;
 }
 
 constexpr DType accumulator_of(DType type) { return type == DType::f64 ? DType::f64 : DType::f32; }

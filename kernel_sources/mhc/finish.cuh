@@ -3,6 +3,7 @@
 // while the others collapse the streams.
 #pragma once
 
+#include "common/quantiser.cuh"
 #include "mhc/gates.cuh"
 
 namespace lathe::mhc {
@@ -18,6 +19,31 @@ LATHE_INLINE float own_squares(const Collapser<S>& collapser, const Tokens& stre
     squares += collapser.squares_of(collapser.collapse(Streams<S>::load(streams, token, column)));
   }
   return sum_over_lanes<kWarpSize>(squares);
+}
+
+// Over a token's whole result, from each collapsing thread's `own`. The block works out the columns
+// of the token's other blocks again, so that it need not wait for them.
+template <FinishConfig C>
+LATHE_INLINE u32 largest_of_token(u32 own, const Collapser<C.shape>& collapser, const Params& p,
+                                  u32 token, u32* slots) {
+  constexpr Shape kShape = C.shape;
+  constexpr u32 kStride = C.kCollapsing * kWordColumns;
+  const u32 thread = ptx::thread_index();
+  const Tokens& residual = kShape.mixes() ? p.residual_out : p.residual;
+#pragma unroll 1
+  for (u32 column = thread * kWordColumns; C.blocks() > 1 && column < kShape.hidden;
+       column += kStride) {
+    if (column / (C.words * kStride) == ptx::block_index() % C.blocks()) continue;
+    const Word weight = p.weight == nullptr ? Word{} : ptx::load_word(p.weight + 2 * column);
+    const Word u = collapser.collapse(Streams<kShape>::load(residual, token, column));
+    own = larger(own, largest_size_in<kShape.dtype>(collapser.normalise(u, weight)));
+  }
+  own = largest_over_lanes<kWarpSize>(own);
+  if (thread % kWarpSize == 0) slots[thread / kWarpSize] = own;
+  ptx::sync_on(1, C.kCollapsing);
+#pragma unroll
+  for (int warp = 0; warp < C.kCollapsing / kWarpSize; ++warp) own = larger(own, slots[warp]);
+  return own;
 }
 
 template <FinishConfig C>
@@ -38,6 +64,9 @@ LATHE_INLINE void finish(const Params& p) {
   const auto collapses = [&](int i) { return thread < C.kCollapsing && column(i) < kShape.hidden; };
   ptx::release_next_grid();
   ptx::wait_for_prior_grid();
+  constexpr QuantConfig kQuant = kShape.quant;
+  const Quantiser<kQuant, kShape.dtype> quantiser(p.quant);
+  quantiser.write_padding(C.kThreads);
   if (token >= p.tokens) return;
 
   const Tokens& residual = kShape.mixes() ? p.residual_out : p.residual;
@@ -80,10 +109,24 @@ LATHE_INLINE void finish(const Params& p) {
     for (int i = 0; i < C.words; ++i) u[i] = collapser.collapse(streams[i]);
     if (collapser.cancels()) [[unlikely]]
       collapser.use_own_squares(own_squares(collapser, residual, token));
+    Word results[C.words] = {};
+    u32 largest = 0;
 #pragma unroll
     for (int i = 0; i < C.words; ++i) {
-      if (collapses(i))
-        ptx::store_word(p.out.at(token) + 2 * column(i), collapser.normalise(u[i], weights[i]));
+      if (!collapses(i)) continue;
+      results[i] = collapser.normalise(u[i], weights[i]);
+      store_result<kShape>(p, token, column(i), results[i]);
+      if (kQuant.is_per_token()) largest = larger(largest, largest_size_in<kShape.dtype>(results[i]));
+    }
+    if constexpr (kQuant.is_per_token()) {
+      largest = largest_of_token<C>(largest, collapser, p, token,
+                                    reinterpret_cast<u32*>(totals + kShape.sum_words()));
+    }
+#pragma unroll
+    for (int i = 0; kQuant.is_on() && i < C.words; ++i) {
+      if constexpr (kQuant.group != 0)
+        largest = largest_over_lanes<kQuant.group_lanes()>(largest_size_in<kShape.dtype>(results[i]));
+      if (collapses(i)) quantiser.store(results[i], largest, token, column(i));
     }
   }
   if constexpr (kShape.has_gates()) {

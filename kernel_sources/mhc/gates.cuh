@@ -133,6 +133,12 @@ class Collapser {
   bool cancels_;
 };
 
+// Beside a quantised result, the 16-bit one is optional.
+template <Shape S>
+LATHE_INLINE void store_result(const Params& p, u32 token, u32 column, const Word& result) {
+  if (!S.quant.is_on() || p.out.data != nullptr) ptx::store_word(p.out.at(token) + 2 * column, result);
+}
+
 // One step of Sinkhorn, over rows or over columns. `factors` come as those of the step before,
 // which are applied here, and leave as this step's. So only one FMA lies between two reciprocals.
 template <int N, bool kRows>

@@ -6,7 +6,7 @@
 // one launch, or they go through the workspace to a second one.
 #pragma once
 
-#include "common/types.h"
+#include "common/quant.h"
 
 namespace lathe::mhc {
 
@@ -26,6 +26,7 @@ struct Shape {
   int streams;
   DType dtype;
   DType fn = DType::f32;
+  QuantConfig quant = {};
 
   constexpr bool mixes() const { return kind == Kind::post || kind == Kind::fused; }
   constexpr bool has_gates() const { return kind == Kind::pre || kind == Kind::fused; }
@@ -58,6 +59,11 @@ struct ProjectConfig {
   constexpr int warps() const { return ceil_div(ceil_div(shape.hidden, kWarpColumns), splits); }
   constexpr int threads() const { return warps() * kWarpSize; }
   constexpr int columns() const { return warps() * kWarpColumns; }
+  // Whose columns share a scale of a quantised output.
+  constexpr int scale_warps() const {
+    return shape.quant.is_per_token() ? splits * warps()
+                                      : larger(shape.quant.group / kWarpColumns, 1);
+  }
 
   // As much of fn as fits stays in registers, and the rest in shared memory.
   constexpr int held_groups() const {
@@ -82,8 +88,10 @@ struct ProjectConfig {
   constexpr int barriers_at() const { return affine_at() + kAffineWords; }
   constexpr int recount_at() const { return barriers_at() + 1; }
   constexpr int recount_words() const { return 1 + (warps() + splits) * kTile * 4 / kWordBytes; }
+  constexpr int maxima_at() const { return recount_at() + recount_words(); }
+  constexpr int maxima_words() const { return scale_warps() > 1 ? 2 * recount_words() : 0; }
   constexpr int shared_bytes() const {
-    return kWordBytes * (single != 0 ? recount_at() + recount_words() : inbox_at());
+    return kWordBytes * (single != 0 ? maxima_at() + maxima_words() : inbox_at());
   }
 };
 
@@ -97,7 +105,10 @@ struct FinishConfig {
   constexpr int blocks() const {
     return ceil_div(shape.hidden, words * kCollapsing * kWordColumns);
   }
-  constexpr int shared_bytes() const { return (kAffineWords + shape.sum_words()) * kWordBytes; }
+  // After the sums, each warp has a slot for its largest size.
+  constexpr int shared_bytes() const {
+    return (kAffineWords + shape.sum_words()) * kWordBytes + kThreads / kWarpSize * 4;
+  }
 };
 
 struct PostConfig {
@@ -141,6 +152,7 @@ struct Params {
   float norm_eps;
   float post_mult;
   int sinkhorn_iters;
+  QuantParams quant;
 };
 
 }  // namespace lathe::mhc

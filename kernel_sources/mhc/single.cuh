@@ -1,9 +1,11 @@
 // mhc_fused, mhc_pre and mhc_head in one launch. R' stays in registers for one more round, while
 // its sums cross the cluster, and is then collapsed. Sinkhorn waits until a block owns a warp's
-// worth of tokens, which all blocks do in the same round.
+// worth of tokens, which all blocks do in the same round. A result whose scale spans several warps
+// waits yet another round, to be quantised.
 #pragma once
 
 #include "mhc/exchange.cuh"
+#include "mhc/maxima.cuh"
 #include "mhc/recount.cuh"
 
 namespace lathe::mhc {
@@ -24,17 +26,20 @@ LATHE_INLINE void store_owned_gates(const Worker<C>& worker, u32 round, const Af
                        token);
 }
 
-// The block must have passed a barrier since the round's totals were written.
+// Returns the thread's word of the result. The block must have passed a barrier since the round's
+// totals were written.
 template <ProjectConfig C>
-LATHE_INLINE void finish_round(const Worker<C>& worker, u32 round, const Streams<C.shape>& streams,
+LATHE_INLINE Word finish_round(const Worker<C>& worker, u32 round, const Streams<C.shape>& streams,
                                const Affine& affine, const Word& weight, const Params& p) {
   const Place<C>& place = worker.place;
   const u32 tile = worker.first + round * kTile;
   Collapser<C.shape> collapser({Exchange<C>::urgent_totals(round) + place.g, kTile, p}, affine, p);
   const Word u = collapser.collapse(streams);
+  Word result{};
   const auto store = [&] {
-    if (worker.has_work(tile))
-      ptx::store_word(p.out.at(tile + place.g) + 2 * place.column, collapser.normalise(u, weight));
+    if (!worker.has_work(tile)) return;
+    result = collapser.normalise(u, weight);
+    store_result<C.shape>(p, tile + place.g, place.column, result);
   };
   store();
   if constexpr (C.shape.has_gates()) store_owned_gates(worker, round, affine, p);
@@ -43,13 +48,18 @@ LATHE_INLINE void finish_round(const Worker<C>& worker, u32 round, const Streams
     collapser.use_own_squares(Recount<C>::sum(collapser.squares_of(u)));
     store();
   }
+  return result;
 }
 
 template <ProjectConfig C>
 LATHE_INLINE void single(const Params& p) {
   Recount<C>::begin();
+  Maxima<C>::begin();
   Exchange<C>::begin();
   Worker<C> worker(p);
+  constexpr QuantConfig kQuant = C.shape.quant;
+  constexpr bool kWaits = C.scale_warps() > 1;
+  const Quantiser<kQuant, C.shape.dtype> quantiser(p.quant);
   const Place<C>& place = worker.place;
   auto& affine = *reinterpret_cast<Affine*>(shared_words(C.affine_at()));
   Word& weight = *shared_words(C.norm_weight_at() + place.warp * 4 + place.q);
@@ -57,18 +67,42 @@ LATHE_INLINE void single(const Params& p) {
     ptx::copy_async_past_l1(&weight, p.weight + 2 * place.column, place.exists(place.column));
   ptx::commit_copies();
   if (place.warp == 0) store_affine(affine, place.thread, load_affine<C.shape>(p, place.thread));
+  quantiser.write_padding(C.threads());
   Exchange<C>::wait_for_peers();
+
+  const auto quantise = [&](u32 round, const Word& result, u32 largest) {
+    const u32 tile = worker.first + round * kTile;
+    if (worker.has_work(tile)) quantiser.store(result, largest, tile + place.g, place.column);
+  };
 
   const u32 rounds = ceil_div<u32>(worker.end - worker.first, kTile);
   Streams<C.shape> before{};
+  Word waiting{};
   for (u32 round = 0; round <= rounds; ++round) {
     Streams<C.shape> streams{};
     if (round < rounds) streams = worker.step(worker.first + round * kTile, round);
     if (round > 0) Exchange<C>::receive(place, round - 1);
     ptx::sync_block();  // this round's sums and the last one's totals are written
     if (round < rounds) Exchange<C>::send(place, round);
-    if (round > 0) finish_round(worker, round - 1, before, affine, weight, p);
+    if (kWaits && round > 1) Maxima<C>::relay(place, round - 2);
+    if (round > 0) {
+      const Word result = finish_round(worker, round - 1, before, affine, weight, p);
+      if constexpr (kWaits) {
+        Maxima<C>::post(place, round - 1, largest_size_in<C.shape.dtype>(result));
+        if (round > 1) quantise(round - 2, waiting, Maxima<C>::of_span(place, round - 2));
+        waiting = result;
+      } else if constexpr (kQuant.is_on()) {
+        constexpr int kLanes = kQuant.is_per_token() ? 4 : kQuant.group_lanes();
+        quantise(round - 1, result,
+                 largest_over_lanes<kLanes>(largest_size_in<C.shape.dtype>(result)));
+      }
+    }
     before = streams;
+  }
+  if (kWaits && rounds > 0) {
+    ptx::sync_block();  // the last round's maxima are posted
+    Maxima<C>::relay(place, rounds - 1);
+    quantise(rounds - 1, waiting, Maxima<C>::of_span(place, rounds - 1));
   }
   ptx::wait_for_copies<0>();
 }

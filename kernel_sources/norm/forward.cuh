@@ -4,12 +4,13 @@
 //
 // Each thread keeps its slice of the row (row_layout.h) in registers from the one read to the one
 // write. Only a row of several tiles is read again, once for each pass over it. The barriers are
-// those of RowReducer: one round for RMSNorm and two for LayerNorm.
+// those of RowReducer: one round for RMSNorm, two for LayerNorm, and one for a token's scale.
 #pragma once
 
 #include "common/row_reducer.cuh"
 #include "common/row_slice.cuh"
 #include "norm/forward.h"
+#include "norm/quantised_row.cuh"
 
 namespace lathe::norm {
 
@@ -24,6 +25,14 @@ struct Forward {
   static constexpr bool kBiased = O.bias != DType::none;
   using T = Real<L.dtype>;
   using At = Place<L>;
+
+  struct Scaling {
+    T pivot;
+    T rstd;
+    T offset;
+
+    LATHE_INLINE T unit(T x) const { return O.centred ? ptx::fma(x - pivot, rstd, offset) : x * rstd; }
+  };
 
   const ForwardParams& p;
   RowIndex index;
@@ -144,24 +153,45 @@ struct Forward {
     }
   }
 
-  LATHE_INLINE void write(const At& place, T pivot, T rstd, T offset) {
+  // Calls use(at, y) with the thread's slice of the result in each tile.
+  template <class Use>
+  LATHE_INLINE void for_results(const At& place, Scaling scaling, bool last, const Use& use) {
 #pragma unroll 1
     for (int tile = 0; tile < kTiles; ++tile) {
-      const At at = enter(place, tile, true);
+      const At at = enter(place, tile, last);
       RowSlice<L, O.out> out;
 #pragma unroll
       for (int i = 0; i < At::kSlots; ++i) {
-        if constexpr (!C.early) load_parameters(at, i);
+        if (!C.early || !last) load_parameters(at, i);
         T y[kVector] = {};
 #pragma unroll
-        for (int e = 0; e < At::width(i); ++e) {
-          const T x = input(i, e);
-          y[e] = output(O.centred ? ptx::fma(x - pivot, rstd, offset) : x * rstd, i, e);
-        }
+        for (int e = 0; e < At::width(i); ++e) y[e] = output(scaling.unit(input(i, e)), i, e);
         out.set(i, y);
       }
-      out.store(address(p.y), at);
+      use(at, out);
     }
+  }
+
+  LATHE_INLINE void write(const At& place, Scaling scaling) {
+    for_results(place, scaling, true,
+                [&](const At& at, const RowSlice<L, O.out>& y) { y.store(address(p.y), at); });
+  }
+
+  // A token's scale needs all of its results, so a row of several tiles is worked out twice.
+  LATHE_INLINE void write_quantised(const At& place, Scaling scaling, QuantisedRow<C>& codes) {
+    u32 largest = 0;
+    if constexpr (O.quant.is_per_token() && kTiles > 1) {
+      for_results(place, scaling, false, [&](const At& at, const RowSlice<L>& y) {
+        largest = larger(largest, codes.largest_in(at, y));
+      });
+      largest = codes.largest_of_token(largest, place);
+    }
+    for_results(place, scaling, true, [&](const At& at, const RowSlice<L>& y) {
+      if (p.y.data != nullptr) y.store(address(p.y), at);
+      if constexpr (O.quant.is_per_token() && kTiles == 1)
+        largest = codes.largest_of_token(codes.largest_in(at, y), at);
+      codes.store(at, y, largest);
+    });
   }
 };
 
@@ -177,8 +207,8 @@ LATHE_INLINE void forward(const ForwardParams& p) {
   constexpr T kPerElement = T{1} / L.hidden;
 
   Place<L> at = Place<L>::of_this_thread();
-  const u32 row = ptx::block_index() / L.cluster * L.rows + at.row_in_block;
-  at.live = L.rows == 1 || row < p.rows;
+  const u32 row = ptx::block_index() / L.cluster * C.block_rows() + at.row_in_block;
+  at.live = C.options.joined != 0 ? at.row_in_block < C.options.joined : L.rows == 1 || row < p.rows;
   Forward<C> state{p, split_row<L>(row, p.axes), {}, {}, {}, {}};
   at.peel_for(state.address(size_of(C.options.out) == size_of(L.dtype) ? p.y : p.x));
   RowReducer<L> reducer;
@@ -188,6 +218,7 @@ LATHE_INLINE void forward(const ForwardParams& p) {
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
   if constexpr (L.tiles() == 1) state.read(at, true);
+  QuantisedRow<C> codes(p, row, reducer);
   reducer.wait_for_peers();
 
   // LayerNorm centres on a first mean, and then corrects by the mean of what is left. That keeps
@@ -214,7 +245,11 @@ LATHE_INLINE void forward(const ForwardParams& p) {
     variance = squares[0] * kPerElement;
   }
   const T rstd = ptx::rsqrt(variance + eps);
-  state.write(at, pivot, rstd, -correction * rstd);
+  if constexpr (C.options.quant.is_on()) {
+    state.write_quantised(at, {pivot, rstd, -correction * rstd}, codes);
+  } else {
+    state.write(at, {pivot, rstd, -correction * rstd});
+  }
 
   if (at.live && at.thread == 0) {
     save_statistic(p.rstd, row, rstd);

@@ -1,6 +1,7 @@
 // What the host and the forward norm kernel agree on.
 #pragma once
 
+#include "common/quant.h"
 #include "common/row_layout.h"
 
 namespace lathe::norm {
@@ -18,12 +19,23 @@ struct ForwardOptions {
   int round_twice;
   DType sum;  // of the residual and of x + residual
   DType out;
+  QuantConfig quant = {};
+  int joined = 0;  // neighbouring rows under one scale, if that is more than one
 };
 
 struct ForwardConfig {
   RowLayout layout;
   ForwardOptions options;
   int early;  // load weight and bias beside the row: less latency, more registers
+
+  // A block takes just one token's rows if they are joined, and the rest of its rows idle.
+  constexpr int block_rows() const { return options.joined != 0 ? options.joined : layout.rows; }
+  constexpr RowLayout whole_block() const {
+    return {layout.hidden, layout.dtype, 0, layout.cut, layout.block_threads(), 1, 1, 1};
+  }
+  constexpr int shared_bytes() const {
+    return layout.reducer_bytes() + (options.joined != 0 ? whole_block().reducer_bytes() : 0);
+  }
 };
 
 struct ForwardParams {
@@ -41,6 +53,8 @@ struct ForwardParams {
   u32 rows;
   u32 tokens_ahead;  // how far ahead a row prefetches for another
   RowAxes axes;
+  u32 token_rows;  // that lie side by side in one row of codes
+  QuantParams quant;
 };
 
 }  // namespace lathe::norm

@@ -2,6 +2,19 @@
 
 namespace lathe::ops {
 
+Output& Output::then_product(int first, int span, int multiple, int divisor) {
+  std::int64_t size = 1;
+  bool overflows = false;
+  for (int axis = first; axis < first + span; ++axis)
+    overflows |= __builtin_mul_overflow(size, model_->shape[axis], &size);
+  if (overflows || size > INT64_MAX - multiple) reject("an output's size would overflow");
+  add(first, round_up<std::int64_t>(size, multiple) / divisor);
+  shape_.spans[shape_.rank - 1] = span;
+  shape_.multiples[shape_.rank - 1] = multiple;
+  shape_.divisors[shape_.rank - 1] = divisor;
+  return *this;
+}
+
 lathe_output Output::describe(const Op& op, const void* args, int index) {
   if (index < 0 || index >= std::ssize(op.arguments) ||
       op.arguments[index].role != Argument::Role::output ||

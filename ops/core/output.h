@@ -15,14 +15,20 @@ class Output {
   }
   static Output like(const Tensor& model) { return {model, model.rank()}; }
 
-  Output& then_axis(int axis) { return add(axis, model_->shape[axis]); }
+  Output& then_axis(int axis) { return then_product(axis, 1, 1, 1); }
   Output& then_size(std::int64_t size) { return add(-1, size); }
+  // Of `span` axes from `first` on, rounded up to a multiple and then divided.
+  Output& then_product(int first, int span, int multiple, int divisor);
   Output& of(DType dtype) {
     shape_.dtype = static_cast<int>(dtype);
     return *this;
   }
   Output& keeping_layout() {
     shape_.keeps_layout = 1;
+    return *this;
+  }
+  Output& by_columns() {
+    shape_.by_columns = 1;
     return *this;
   }
 

@@ -2,6 +2,8 @@
 
 #include <cfloat>
 
+#include "ops/core/quantised.h"
+
 namespace lathe::mhc {
 namespace {
 
@@ -28,7 +30,7 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_mhc_args,
     input(LATHE_MEMBER(base), kSingles).only(kProjecting).required(),
     input(LATHE_MEMBER(scale), kSingles).only(kProjecting).required(),
     input(LATHE_MEMBER(weight), kHalves).only(kProjecting),
-    output(LATHE_MEMBER(out), kHalves).only(kProjecting).required().in_place(kX),
+    output(LATHE_MEMBER(out), kHalves).only(kProjecting).in_place(kX),
     output(LATHE_MEMBER(post_out), kSingles).only(kGating).required().in_place(kPost),
     output(LATHE_MEMBER(comb_out), kSingles).only(kGating).required().in_place(kComb),
     number(LATHE_MEMBER(rms_eps)).only(kProjecting),
@@ -40,14 +42,16 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_mhc_args,
     flag(LATHE_MEMBER(batch_invariant)).only(kProjecting),
     config(LATHE_MEMBER(config)).only(kProjecting),
     workspace(LATHE_MEMBER(workspace)).only(kProjecting),
-    workspace_bytes(LATHE_MEMBER(workspace_bytes)).only(kProjecting));
+    workspace_bytes(LATHE_MEMBER(workspace_bytes)).only(kProjecting),
+    LATHE_QUANT_ARGUMENTS(kProjecting));
 
 constexpr auto kShapeFields = LATHE_FIELDS(Shape,
     variant(LATHE_MEMBER(kind), kNames, "mhc::Kind"),
     key(LATHE_MEMBER(hidden), "elements in a row, a multiple of 8").up_to(kMaxHidden),
     key(LATHE_MEMBER(streams), "residual streams: 2 or 4").between(2, 4).by_default(4),
     key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kHalves),
-    key(LATHE_MEMBER(fn), "dtype of fn, for the ops that take it").named("fn_dtype").of(kFloats).by_default(DType::f32));
+    key(LATHE_MEMBER(fn), "dtype of fn, for the ops that take it").named("fn_dtype").of(kFloats).by_default(DType::f32),
+    nested(LATHE_MEMBER(quant), ops::kQuantFields));
 
 constexpr auto kProblemFields = LATHE_FIELDS(MhcProblem,
     size(LATHE_MEMBER(tokens), "token count").up_to(kMaxTokens).as_count(),
@@ -171,6 +175,10 @@ class Checker {
   std::span<const std::int64_t> token_axes_;
 };
 
+ops::Quantised quantised_of(const ops::Tensors& call, const lathe_mhc_args& args) {
+  return {call, args, {call[args.residual], count_token_axes(call[args.residual]), 1}};
+}
+
 float checked_number(const char* name, double value) {
   if (!(value >= 0 && value <= FLT_MAX))
     reject(name, " must be a finite number that is not negative, got ", value);
@@ -205,7 +213,7 @@ const jit::KernelTemplate Mhc::kPostKernel =
 
 MhcProblem Mhc::check(ops::Call& call, const Args& args, Params& params) {
   const Checker all(call, call[args.residual], call[args.fn].dtype());
-  const Shape& shape = all.shape;
+  Shape shape = all.shape;
   const std::int64_t n = shape.streams;
   const std::int64_t h = shape.hidden;
   all.take_tokens(params.residual, args.residual, {n, h}, 1);
@@ -221,6 +229,11 @@ MhcProblem Mhc::check(ops::Call& call, const Args& args, Params& params) {
   all.take_post_gates(params.post_out, args.post_out);
   all.take_tokens(params.comb_out, args.comb_out, {n, n}, 2);
   take_options(args, params);
+  if (shape.kind != Kind::post) {
+    const ops::Quantised quantised = quantised_of(call, args);
+    quantised.take(call, params.quant);
+    shape.quant = quantised.config();
+  }
   params.tokens = static_cast<u32>(all.tokens);
   call.skip_if(all.tokens == 0);
   return {all.tokens, shape, args.batch_invariant != 0};
@@ -231,6 +244,8 @@ ops::Output Mhc::shape_output(const ops::Tensors& call, const Args& args,
   const Tensor residual = call[args.residual];
   const int streams = count_token_axes(residual);
   if (&output == &args.residual_out) return ops::Output::like(residual);
+  if (&output == &args.codes || &output == &args.scales)
+    return quantised_of(call, args).shape_of(output);
   if (&output == &args.out) return ops::Output(residual, streams).then_axis(streams + 1);
   ops::Output gates = ops::Output(residual, streams + 1).of(DType::f32);
   if (&output == &args.comb_out) return gates.then_axis(streams);
@@ -240,7 +255,9 @@ ops::Output Mhc::shape_output(const ops::Tensors& call, const Args& args,
 void Mhc::settle(Problem& problem) {
   Shape& shape = problem.shape;
   check_sizes(shape.hidden, shape.streams);
-  if (shape.kind == Kind::post) shape.fn = DType::f32;  // it has none, and one kernel serves
+  // It has neither fn nor an output to quantise, and one kernel serves.
+  if (shape.kind == Kind::post) shape = {shape.kind, shape.hidden, shape.streams, shape.dtype};
+  ops::settle(shape.quant, shape.hidden);
 }
 
 // The tokens take several passes where the workspace holds only some of them.

@@ -26,9 +26,9 @@ std::int64_t pass_tokens(const MhcProblem& problem, const ProjectConfig& config)
   return config.single != 0 ? problem.tokens : smaller(problem.tokens, most / token_bytes(config));
 }
 
-// With many tokens, the second launch gives each as few blocks as it can.
+// With many tokens or one scale for each, the second launch gives each as few blocks as it can.
 int words_for(const Shape& shape, bool many) {
-  return many ? smaller(FinishConfig{shape, 1}.blocks(), 4) : 1;
+  return many || shape.quant.is_per_token() ? smaller(FinishConfig{shape, 1}.blocks(), 4) : 1;
 }
 
 // With one launch if `single`, and else two.

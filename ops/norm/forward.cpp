@@ -1,5 +1,6 @@
 #include "ops/norm/forward.h"
 
+#include "ops/core/quantised.h"
 #include "ops/norm/rows.h"
 
 namespace lathe::norm {
@@ -18,6 +19,9 @@ constexpr auto kOutDTypes = [] {
   return names;
 }();
 constexpr int kLikeX = 1;
+// One block holds all rows under a token's scale.
+constexpr int kMaxJoinedRows = 256;
+constexpr int kMaxJoinedElements = 1 << 14;
 
 static_assert(static_cast<int>(Gate::silu) == LATHE_GATE_SILU &&
               static_cast<int>(Gate::sigmoid) == LATHE_GATE_SIGMOID &&
@@ -26,7 +30,7 @@ static_assert(static_cast<int>(Gate::silu) == LATHE_GATE_SILU &&
 // clang-format off
 constexpr auto kArguments = LATHE_ARGUMENTS(lathe_norm_args,
     input(LATHE_MEMBER(x), kReals).required().in_place(kLikeX),
-    output(LATHE_MEMBER(out), kReals).required().in_place(kLikeX),
+    output(LATHE_MEMBER(out), kReals).in_place(kLikeX),
     input(LATHE_MEMBER(weight), kReals),
     input(LATHE_MEMBER(bias), kReals),
     input(LATHE_MEMBER(residual), kReals).in_place(kLikeX),
@@ -43,7 +47,9 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_norm_args,
     flag(LATHE_MEMBER(batch_invariant)),
     reserved(LATHE_MEMBER(reserved)),
     config(LATHE_MEMBER(config)),
-    choice(LATHE_MEMBER(out_dtype), kOutDTypes));
+    choice(LATHE_MEMBER(out_dtype), kOutDTypes),
+    LATHE_QUANT_ARGUMENTS(Variants()),
+    number(LATHE_MEMBER(quant_axes)).zero_for_default());
 // clang-format on
 
 constexpr Field parameter(Member member, const char* help) {
@@ -64,7 +70,10 @@ constexpr auto kOptionFields = LATHE_FIELDS(ForwardOptions,
         .choice(kRoundings).same_speed(),
     key(LATHE_MEMBER(sum), "dtype of the residual").named("residual_dtype").of(kReals)
         .same_as("dtype"),
-    key(LATHE_MEMBER(out), "dtype of the output").named("out_dtype").of(kReals).same_as("dtype"));
+    key(LATHE_MEMBER(out), "dtype of the output").named("out_dtype").of(kReals).same_as("dtype"),
+    nested(LATHE_MEMBER(quant), ops::kQuantFields),
+    key(LATHE_MEMBER(joined), "heads under a token's one scale").named("quant_heads")
+        .between(0, kMaxJoinedRows).by_default(0));
 
 constexpr auto kProblemFields = LATHE_FIELDS(ForwardProblem,
     nested(LATHE_MEMBER(rows), kRowFields),
@@ -91,6 +100,41 @@ DType sum_dtype(const ops::Tensors& call, const lathe_norm_args& args) {
   return call[ops::is_present(args.residual) ? args.residual : args.x].dtype();
 }
 
+ops::Quantised quantised_of(const ops::Tensors& call, const lathe_norm_args& args) {
+  const ops::Tensor x = call[args.x];
+  const int normalised = x.rank() - count_row_axes(x, args.axes);
+  const bool joins_heads = args.quant_axes == normalised + 1 && normalised < x.rank();
+  if (args.quant_axes != 0 && args.quant == LATHE_QUANT_NONE) reject("quant_axes needs quant");
+  if (args.quant_axes != 0 && args.quant_axes != normalised && !joins_heads) {
+    reject("quant_axes must count the normalised axes of x, or also its heads, got ",
+           args.quant_axes);
+  }
+  const int columns = normalised + (joins_heads ? 1 : 0);
+  return {call, args, {x, x.rank() - columns, columns}};
+}
+
+// How many of the norm's rows make one row of codes.
+std::int64_t token_rows(const lathe_norm_args& args) {
+  const bool joins_heads = args.quant_axes > larger(args.axes, 1);
+  return joins_heads ? args.x.shape[args.x.rank - args.quant_axes] : 1;
+}
+
+void settle_quant(ForwardProblem& problem) {
+  ForwardOptions& options = problem.options;
+  RowLayout& bare = problem.rows.bare;
+  ops::settle(options.quant, bare.hidden);
+  if (!options.quant.is_per_token() || options.joined == 1) options.joined = 0;
+  if (!options.quant.is_on()) return;
+  if (!kHalves.holds(bare.dtype) || options.out != bare.dtype)
+    reject("with quant, x and out must both be in fp16 or both in bf16");
+  if (options.joined > kMaxJoinedRows || std::int64_t{options.joined} * bare.hidden > kMaxJoinedElements) {
+    reject("a token's one scale may span up to ", kMaxJoinedRows, " heads and ", kMaxJoinedElements,
+           " elements, got ", options.joined, " heads of ", bare.hidden);
+  }
+  // Peeling would part a group from its lanes.
+  if (bare.cut == Cut::peeled) bare.cut = Cut::fixed;
+}
+
 }  // namespace
 
 const ops::Tables Forward::kTables{kArguments, kProblemFields, kConfigFields};
@@ -111,6 +155,10 @@ ForwardProblem Forward::check(ops::Call& call, const Args& args, Params& params)
   const DType sum = sum_dtype(call, args);
   if (ops::is_present(args.residual_out))
     ops::require_dtype(call[args.residual_out], sum, "that of residual");
+  const ops::Quantised quantised = quantised_of(call, args);
+  quantised.take(call, params.quant);
+  const std::int64_t heads = token_rows(args);
+  const DType out = call[ops::is_present(args.out) ? args.out : args.x].dtype();
   if (args.out_dtype != 0)
     ops::require_dtype(call[args.out], static_cast<DType>(args.out_dtype), "out_dtype");
 
@@ -138,7 +186,10 @@ ForwardProblem Forward::check(ops::Call& call, const Args& args, Params& params)
                                 .gate = static_cast<Gate>(args.gate_mode),
                                 .round_twice = args.rounding == LATHE_ROUND_TWICE,
                                 .sum = sum,
-                                .out = call[args.out].dtype()}};
+                                .out = out,
+                                .quant = quantised.config(),
+                                .joined = static_cast<int>(smaller(heads, kMaxHidden))}};
+  params.token_rows = static_cast<u32>(heads);
   params.eps = args.eps;
   params.axes = rows.axes();
   params.rows = static_cast<u32>(problem.rows.count);
@@ -149,6 +200,8 @@ ForwardProblem Forward::check(ops::Call& call, const Args& args, Params& params)
 ops::Output Forward::shape_output(const ops::Tensors& call, const Args& args,
                                   const lathe_tensor& output) {
   const ops::Tensor x = call[args.x];
+  if (&output == &args.codes || &output == &args.scales)
+    return quantised_of(call, args).shape_of(output);
   ops::Output rows = ops::Output::like(x).keeping_layout();
   if (&output == &args.residual_out) return rows.of(sum_dtype(call, args));
   if (&output == &args.out)
@@ -171,6 +224,7 @@ void Forward::settle(Problem& problem) {
     reject("out must be in fp64 if x is, and only then, got ", name_of(options.out), " beside ",
            name_of(dtype));
   }
+  settle_quant(problem);
 }
 
 }  // namespace lathe::norm

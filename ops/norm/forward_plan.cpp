@@ -18,7 +18,27 @@ int registers_needed(const ForwardConfig& config) {
                     (layout.cut == Cut::aligned ? 0 : 8) + (options.gate == Gate::none ? 0 : 24);
   const bool widens = larger(size_of(options.sum), size_of(options.out)) > size_of(layout.dtype);
   return fixed + 4 * layout.batched + (4 * rows_held(options) + (widens ? 8 : 0)) * layout.slots() +
-         4 * layout.items + parameters * (early != 0 ? layout.items : 1);
+         (options.quant.is_on() ? 16 : 0) + 4 * layout.items + parameters * (early != 0 ? layout.items : 1);
+}
+
+// A token's rows side by side, in whole warps.
+RowLayout joining(RowLayout layout, int rows) {
+  layout.rows = round_up(rows, kWarpSize / layout.team());
+  return layout;
+}
+
+// The smallest block that has the registers for a token's rows, down to the usual size.
+ForwardConfig choose_joined(const ForwardProblem& problem, const ops::Card& card) {
+  constexpr int kUsualBlock = 256;
+  ForwardConfig chosen{};
+  for (int items = 1; items <= kMaxItems; items *= 2) {
+    const RowLayout layout = joining(fit_layout(problem.rows, items, 1), problem.options.joined);
+    const RowLayout costliest = problem.rows.costliest(layout);
+    const bool is_legal = Forward::objection({costliest, problem.options, 0}, card.architecture) == nullptr;
+    if (is_legal || (items == kMaxItems && chosen.layout.items == 0)) chosen = {layout, problem.options, 0};
+    if (is_legal && (layout.block_threads() <= kUsualBlock || items >= 4)) break;
+  }
+  return chosen;
 }
 
 }  // namespace
@@ -27,6 +47,7 @@ int registers_needed(const ForwardConfig& config) {
 ForwardConfig Forward::choose(const Problem& problem, const ops::Card& card) {
   constexpr int kUsualBlock = 256;
   constexpr int kWidestBlock = 512;
+  if (problem.options.joined != 0) return choose_joined(problem, card);
   const RowProblem& rows = problem.rows;
   const int max_cluster = std::min(card.max_cluster, jit::kPortableCluster);
   const int vectors = rows.vectors();
@@ -60,7 +81,8 @@ std::vector<ForwardConfig> Forward::candidates(const Problem& problem) {
   const bool has_parameters =
       problem.options.weight != DType::none || problem.options.bias != DType::none;
   std::vector<ForwardConfig> configs;
-  for (const RowLayout& layout : candidate_layouts(problem.rows, {64, 128, 256})) {
+  for (RowLayout layout : candidate_layouts(problem.rows, {64, 128, 256})) {
+    if (problem.options.joined != 0) layout = joining(layout, problem.options.joined);
     configs.push_back({layout, problem.options, 0});
     if (has_parameters) configs.push_back({layout, problem.options, 1});
   }
@@ -70,6 +92,12 @@ std::vector<ForwardConfig> Forward::candidates(const Problem& problem) {
 const char* Forward::objection(const Config& config, const jit::Architecture& architecture) {
   if (const char* reason = norm::objection(config.layout, architecture)) return reason;
   if (config.early > 1) return "early must be 0 or 1";
+  if (config.layout.threads < config.options.quant.group_lanes())
+    return "threads must be at least an eighth of quant_group";
+  if (const int rows = config.options.joined;
+      rows != 0 && (config.layout.cluster > 1 || config.layout.rows < rows)) {
+    return "one block must have all of a token's rows";
+  }
   if (registers_needed(config) > register_budget(config.layout, 1)) {
     return "the row would not fit in the registers";
   }
@@ -80,8 +108,8 @@ ops::Plan Forward::plan(const Problem& problem, const Config& config,
                         const jit::Target& /*target*/) {
   const RowLayout& layout = config.layout;
   ops::Plan result;
-  result.add({kKernel, config, {layout.block_threads(), layout.cluster, layout.reducer_bytes()}},
-             ceil_div<std::int64_t>(problem.rows.count, layout.rows) * layout.cluster);
+  result.add({kKernel, config, {layout.block_threads(), layout.cluster, config.shared_bytes()}},
+             ceil_div<std::int64_t>(problem.rows.count, config.block_rows()) * layout.cluster);
   return result;
 }
 

@@ -88,24 +88,29 @@ class Launch {
     if (eager_ != nullptr) {
       if (shape.keeps_layout != 0)
         return eager_->empty_like(call_.value(like), model, shape.dtype, is_on_current_device());
-      return eager_->empty(call_.value(0), shape.dtype, {shape.shape, shape.shape + shape.rank},
-                           is_on_current_device());
+      if (shape.by_columns == 0) {
+        return eager_->empty(call_.value(0), shape.dtype, {shape.shape, shape.shape + shape.rank},
+                             is_on_current_device());
+      }
+      const std::array turned{shape.shape[1], shape.shape[0]};
+      const Reference rows = eager_->empty(call_.value(0), shape.dtype, turned, is_on_current_device());
+      return own(PyObject_GetAttrString(rows.get(), "T"));
     }
     const Reference sizes = shape.keeps_layout != 0
                                 ? Reference(Py_NewRef(Py_None))
                                 : tuple_of({shape.shape, shape.shape + shape.rank});
     const char* dtype =
         shape.dtype == model.dtype ? nullptr : op_table().dtypes.at(shape.dtype).c_str();
-    return own(PyObject_CallFunction(allocate_, "OOOz", name, op_.arguments[like].key.get(),
-                                     sizes.get(), dtype));
+    return own(PyObject_CallFunction(allocate_, "OOOzO", name, op_.arguments[like].key.get(),
+                                     sizes.get(), dtype, shape.by_columns != 0 ? Py_True : Py_False));
   }
 
   Reference allocate_workspace(std::int64_t bytes) {
     if (eager_ != nullptr)
       return eager_->empty(call_.value(0), LATHE_BOOL, {&bytes, 1}, is_on_current_device());
-    return own(PyObject_CallFunction(allocate_, "OO(L)s", op_.workspace->key.get(),
+    return own(PyObject_CallFunction(allocate_, "OO(L)sO", op_.workspace->key.get(),
                                      op_.arguments.front().key.get(), static_cast<long long>(bytes),
-                                     "uint8"));
+                                     "uint8", Py_False));
   }
 
   Arguments& call_;
@@ -201,11 +206,15 @@ PyObject* describe_output(PyObject* const* values, Py_ssize_t count) {
   }
   call.set_options();
   const lathe_output shape = call.shape_of(op.place_of(values[2]));
-  const std::vector<std::int64_t> axes(shape.axes, shape.axes + shape.rank);
-  return Py_BuildValue("OOOsO", op.arguments[op.place_of(shape.like)].key.get(),
-                       tuple_of(axes).get(), tuple_of({shape.shape, axes.size()}).get(),
+  const auto each_axis = [&](const auto& values) {
+    return tuple_of(std::vector<std::int64_t>(values, values + shape.rank));
+  };
+  return Py_BuildValue("OOOsOO(OOO)", op.arguments[op.place_of(shape.like)].key.get(),
+                       each_axis(shape.axes).get(), each_axis(shape.shape).get(),
                        op_table().dtypes.at(shape.dtype).c_str(),
-                       shape.keeps_layout != 0 ? Py_True : Py_False);
+                       shape.keeps_layout != 0 ? Py_True : Py_False,
+                       shape.by_columns != 0 ? Py_True : Py_False, each_axis(shape.spans).get(),
+                       each_axis(shape.multiples).get(), each_axis(shape.divisors).get());
 }
 
 PyObject* list_ops(PyObject* const* /*values*/, Py_ssize_t /*count*/) {

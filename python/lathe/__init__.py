@@ -12,6 +12,7 @@ from lathe.errors import ArgumentError, Error
 from lathe.kernel import Kernel
 from lathe.mhc import mhc_fused, mhc_head, mhc_post, mhc_pre
 from lathe.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
+from lathe.quant import Quantised
 from lathe.tools import (
     Counters,
     bench,
@@ -33,6 +34,7 @@ __all__ = [
     "Error",
     "Hypotheses",
     "Kernel",
+    "Quantised",
     "bench",
     "causal_conv1d",
     "configure",

@@ -29,6 +29,10 @@ class ArrayLauncher:
         self.allocated[id(array)] = _Unshared(array)
         return array
 
+    def empty_by_columns(self, like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
+        """Such a framework has no say in strides, so this has the same values by rows."""
+        return self.empty(like, shape, dtype)
+
     def dense(self, array: Any) -> Any:
         """No copy could be ordered before the launch, which then names the array's fault."""
         return array
@@ -52,7 +56,11 @@ class CupyLauncher:
         with like.device, self._on_stream():
             if shape is None:
                 return self.cupy.empty_like(like, dtype)
-            return self.cupy.empty(shape, dtype or like.dtype)
+            # CuPy has no fp8, so it gets the bytes.
+            return self.cupy.empty(shape, "uint8" if dtype == "float8_e4m3fn" else dtype or like.dtype)
+
+    def empty_by_columns(self, like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
+        return self.empty(like, shape[::-1], dtype).T
 
     def dense(self, array: Any) -> Any:
         if not isinstance(array, self.cupy.ndarray):

@@ -17,6 +17,9 @@ class Launcher(Protocol):
     def empty(self, like: Any, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
         """On the device of `like`. None means its shape and layout, or its dtype."""
 
+    def empty_by_columns(self, like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
+        """A matrix whose first axis has the stride 1."""
+
     def dense(self, array: Any) -> Any:
         """A contiguous copy."""
 
@@ -51,8 +54,9 @@ def launch_directly(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> 
     for name in awkward_inputs(op, arguments):
         arguments[name] = launcher.dense(arguments[name])
 
-    def allocate(name: str, like: str, shape: tuple[int, ...] | None, dtype: str | None) -> Any:
-        arguments[name] = launcher.empty(arguments[like], shape, dtype)
+    def allocate(name: str, like: str, shape: Any, dtype: str | None, by_columns: bool) -> Any:
+        empty = launcher.empty_by_columns if by_columns else launcher.empty
+        arguments[name] = empty(arguments[like], shape, dtype)
         return launcher.export(arguments[name])
 
     exported = {name: launcher.export(value) for name, value in arguments.items()}

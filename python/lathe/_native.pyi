@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 version: str
 
@@ -67,25 +67,28 @@ def launch_kernel(
 ) -> None:
     """An argument is its bytes, or an array. `sizes` are those of lathe_launch_args, in order."""
 
+_Sizes: TypeAlias = tuple[int, ...]
+
 def command_line(*words: bytes) -> int: ...
 def list_ops() -> str: ...
 def launch(
     op: str,
     arguments: dict[str, Any],
     outputs: tuple[str, ...],
-    allocate: Callable[[str, str, tuple[int, ...] | None, str | None], object] | None,
+    allocate: Callable[[str, str, tuple[int, ...] | None, str | None, bool], object] | None,
     /,
 ) -> bool:
-    """Adds the missing `outputs` to `arguments`, from allocate(name, like, shape, dtype).
+    """Adds the missing `outputs` to `arguments`, from `allocate`.
 
+    That gets name, like, shape, dtype and by_columns.
     Without `allocate`, it serves only an eager call on PyTorch's tensors and current stream that
     autograd need not see. For any other it does nothing, and returns False.
     """
 
 def describe_output(
     op: str, arguments: dict[str, Any], name: str, /
-) -> tuple[str, tuple[int, ...], tuple[int, ...], str, bool]:
-    """A lathe_output's like, axes, shape, dtype and keeps_layout.
+) -> tuple[str, _Sizes, _Sizes, str, bool, bool, tuple[_Sizes, _Sizes, _Sizes]]:
+    """A lathe_output's like, axes, shape, dtype, keeps_layout and by_columns.
 
-    A tensor is given as (dtype, shape, strides).
+    Its spans, multiples and divisors come last. A tensor is given as (dtype, shape, strides).
     """

@@ -84,6 +84,9 @@ class TensorLauncher:
             return self._made_on_stream(like.device, lambda: torch.empty_like(like, dtype=kind))
         return self._made_on_stream(like.device, lambda: like.new_empty(shape, dtype=kind))
 
+    def empty_by_columns(self, like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
+        return self.empty(like, shape[::-1], dtype).T
+
     def dense(self, array: Any) -> Any:
         is_ours = isinstance(array, Tensor)
         return self._made_on_stream(array.device, array.contiguous) if is_ours else array

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from lathe._launch import launch
 from lathe._options import LaunchOptions
+from lathe.quant import Format, QuantOptions, launch_for_result
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -21,7 +22,8 @@ _HEAD_DEFAULTS = {"rms_eps": _EPS, "pre_eps": _EPS, "norm_eps": _EPS}
 _GATE_DEFAULTS = {**_HEAD_DEFAULTS, "sinkhorn_eps": _EPS}
 
 
-class HeadOptions(LaunchOptions, total=False):
+class HeadOptions(LaunchOptions, QuantOptions, total=False):
+    quant: Format  # the sub-layer's input is then a `Quantised`
     rms_eps: float  # each eps is 1e-6 by default
     pre_eps: float
     norm_eps: float
@@ -49,12 +51,12 @@ def mhc_pre(
     scale: Array,
     weight: Array | None = None,
     **options: Unpack[PreOptions],
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Any]:
     """Returns post, comb and the sub-layer's input, which `weight` puts through an RMSNorm."""
     call: dict[str, Any] = {**_GATE_DEFAULTS, **options}
     call.update(residual=residual, fn=fn, base=base, scale=scale, weight=weight)
-    launch("mhc_pre", call, ("post_out", "comb_out", "out"))
-    return call["post_out"], call["comb_out"], call["out"]
+    out = launch_for_result("mhc_pre", call, ("post_out", "comb_out"))
+    return call["post_out"], call["comb_out"], out
 
 
 def mhc_post(
@@ -84,7 +86,7 @@ def mhc_fused(
     scale: Array,
     weight: Array | None = None,
     **options: Unpack[FusedOptions],
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, Array, Array, Any]:
     """`mhc_post`, and `mhc_pre` on its result. Returns the new streams, post, comb and input."""
     call: dict[str, Any] = {
         "residual": residual,
@@ -98,8 +100,8 @@ def mhc_fused(
         **_GATE_DEFAULTS,
         **options,
     }
-    launch("mhc_fused", call, ("residual_out", "post_out", "comb_out", "out"))
-    return call["residual_out"], call["post_out"], call["comb_out"], call["out"]
+    out = launch_for_result("mhc_fused", call, ("residual_out", "post_out", "comb_out"))
+    return call["residual_out"], call["post_out"], call["comb_out"], out
 
 
 def mhc_head(
@@ -109,10 +111,8 @@ def mhc_head(
     scale: Array,
     weight: Array | None = None,
     **options: Unpack[HeadOptions],
-) -> Array:
+) -> Any:
     """Collapses the streams after the last layer."""
     call: dict[str, Any] = {**_HEAD_DEFAULTS, **options}
     call.update(residual=residual, fn=fn, base=base, scale=scale, weight=weight)
-    launch("mhc_head", call, ("out",))
-    out: Array = call["out"]
-    return out
+    return launch_for_result("mhc_head", call)

@@ -9,6 +9,7 @@ from lathe._ops import AWKWARD_INPUTS, GRADIENTS, Arguments, Gradient
 from lathe._options import LaunchOptions
 from lathe._row_layouts import awkward_rows
 from lathe.errors import ArgumentError
+from lathe.quant import Format, Quantised, QuantOptions, launch_for_result
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 Array = TypeVar("Array")
 
 
-class Options(LaunchOptions, total=False):
+class Options(LaunchOptions, QuantOptions, total=False):
     """The forward norms' keywords. An output may be the very same view as an input."""
 
     axes: int  # how many trailing axes are normalised; 1 by default
@@ -31,6 +32,7 @@ class Options(LaunchOptions, total=False):
     rstd: Any  # these three are filled if given: fp32 (fp64 for fp64), one value a row
     mean: Any
     variance: Any
+    quant_axes: int  # one more than `axes` puts a token's heads side by side in its codes
 
 
 class BackwardOptions(LaunchOptions, total=False):
@@ -63,10 +65,8 @@ def _forward(op: str, arguments: Arguments) -> Any:
     if "out_dtype" in arguments:
         arguments["out_dtype"] = _name_of(arguments["out_dtype"])
     if arguments.get("residual") is None:
-        launch(op, arguments, ("out",))
-        return arguments["out"]
-    launch(op, arguments, ("out", "residual_out"))
-    return arguments["out"], arguments["residual_out"]
+        return launch_for_result(op, arguments)
+    return launch_for_result(op, arguments, ("residual_out",)), arguments["residual_out"]
 
 
 @overload
@@ -89,10 +89,33 @@ def rms_norm(
     residual: Array,
     **options: Unpack[Options],
 ) -> tuple[Array, Array]: ...
+@overload
+def rms_norm(
+    x: Array,
+    weight: Any = None,
+    eps: float = ...,
+    *,
+    bias: Any = None,
+    residual: None = None,
+    quant: Format,
+    **options: Unpack[Options],
+) -> Quantised: ...
+@overload
+def rms_norm(
+    x: Array,
+    weight: Any = None,
+    eps: float = ...,
+    *,
+    bias: Any = None,
+    residual: Array,
+    quant: Format,
+    **options: Unpack[Options],
+) -> tuple[Quantised, Array]: ...
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, **options: Any) -> Any:
     """x * rsqrt(mean(x^2) + eps) * weight + bias, over the last axis. `Options` has more keywords.
 
-    With `residual`, it normalises x + residual, and returns the result and that sum.
+    With `residual`, it normalises x + residual, and returns the result and that sum. With `quant`,
+    the result is a `Quantised`.
     """
     return _forward("rms_norm", {"x": x, "weight": weight, "eps": eps, **options})
 
@@ -117,6 +140,28 @@ def layer_norm(
     residual: Array,
     **options: Unpack[Options],
 ) -> tuple[Array, Array]: ...
+@overload
+def layer_norm(
+    x: Array,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = ...,
+    *,
+    residual: None = None,
+    quant: Format,
+    **options: Unpack[Options],
+) -> Quantised: ...
+@overload
+def layer_norm(
+    x: Array,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = ...,
+    *,
+    residual: Array,
+    quant: Format,
+    **options: Unpack[Options],
+) -> tuple[Quantised, Array]: ...
 def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, **options: Any
 ) -> Any:
@@ -173,7 +218,13 @@ def _activation(gate: Any, mode: str) -> tuple[Any, Any]:
     return gate * sigmoid, sigmoid * (1 + gate * (1 - sigmoid))
 
 
+def _refuse_quantised(op: str, cotangents: Arguments) -> None:
+    if cotangents["codes"] is not None or cotangents["scales"] is not None:
+        raise ArgumentError(f"{op}: codes and scales have no gradient; detach them, or use out=True")
+
+
 def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str]) -> Arguments:
+    _refuse_quantised(op, cotangents)
     x, bias, gate = kept["x" if "x" in kept else "residual_out"], kept["bias"], kept["gate"]
     shared = {name: kept[name] for name in ("weight", "axes", "weight_offset", "batch_invariant")}
     needs_dx = bool(needed & {"x", "residual", "gate"})
@@ -214,6 +265,7 @@ def _plain_gradient(op: str, kept: Arguments, cotangents: Arguments, _: set[str]
 
     from lathe._plain_norm import plain_norm
 
+    _refuse_quantised(op, cotangents)
     tensors = {name: kept[name] for name in ("weight", "bias", "gate") if kept[name] is not None}
     tensors["x"] = x = kept["x" if "x" in kept else "residual_out"]
     options = {name: kept[name] for name in ("eps", "axes", "weight_offset", "gate_mode")}

@@ -5,6 +5,7 @@ a gradient, that form is NAME_out, and NAME allocates and returns the outputs na
 The functions of `lathe` import this when they first need it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -90,11 +91,19 @@ def _allocate(op: str, name: str, arguments: Arguments) -> Tensor:
     described = {key: int(arguments[key]) for key in names(op, "integer") if arguments.get(key)}
     described |= {key: arguments[key] for key in names(op, "choice") if arguments.get(key)}
     shapes = {key: _outline(value) for key, value in arguments.items() if isinstance(value, Tensor)}
-    like, axes, sizes, dtype, keeps_layout = _native.describe_output(op, described | shapes, name)
+    output = _native.describe_output(op, described | shapes, name)
+    like, axes, sizes, dtype, keeps_layout, by_columns, products = output
     model: Tensor = arguments[like]
     if keeps_layout:
         return torch.empty_like(model, dtype=getattr(torch, dtype))
-    shape = [size if i < 0 else model.shape[i] for i, size in zip(axes, sizes, strict=True)]
+    shape = []
+    for first, size, span, multiple, divisor in zip(axes, sizes, *products, strict=True):
+        if first >= 0:
+            product = math.prod(model.shape[first : first + span])
+            size = (product + multiple - 1) // multiple * multiple // divisor
+        shape.append(size)
+    if by_columns:
+        return model.new_empty_strided(shape, (1, shape[0]), dtype=getattr(torch, dtype))
     return model.new_empty(shape, dtype=getattr(torch, dtype))
 
 

@@ -199,6 +199,45 @@ def test_the_engines_choices(cli):
     assert "rms_norm_backward" in str(manifest_of(cli, QWEN, "--training"))
 
 
+def described(**inputs):
+    return {"config_groups": {"0": {"input_activations": inputs or None}}}
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "formats"),
+    [
+        ({"quant_method": "FP8", "weight_block_size": [128, 128]}, "fp8_group"),
+        ({"quant_method": "fp8", "weight_block_size": [32, 64]}, "fp8_group64"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_tensor"),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "fp8_token"),
+        ({"quant_algo": "NVFP4", "quantized_layers": {"a": {"quant_algo": "FP8"}}}, "nvfp4 fp8_tensor"),
+        (described(type="int", num_bits=8, dynamic=True), "int8_token"),
+        (described(type="float", num_bits=4, group_size=16, dynamic="local"), "nvfp4"),
+        (described(type="float", num_bits=8, group_size=32, scale_dtype="torch.uint8"), "mxfp8"),
+        (described(type="float", num_bits=8, dynamic=False), "fp8_tensor"),
+        (described(type="int", num_bits=8, dynamic=True, symmetric=False), ""),
+        (described(), ""),
+        ({"quant_method": "awq", "config_groups": 3, "quantized_layers": [None]}, ""),
+        ({"quant_method": "fp8", "weight_block_size": [1, 1e99]}, ""),
+    ],
+    ids=range(13),
+)
+def test_a_quantised_model_gets_the_formats_of_its_activations(cli, quantisation, formats):
+    entries = manifest_of(cli, QWEN | {"quantization_config": quantisation})
+    quantised = [entry for entry in entries if "quant" in entry]
+    assert {f"{e['quant']}{e.get('quant_group', '')}" for e in quantised} == set(formats.split())
+    assert widths(quantised) == ({"2048O", "128G"} if formats else set())
+    assert [entry for entry in entries if "quant" not in entry] == manifest_of(cli, QWEN)
+
+
+def test_a_width_that_the_group_does_not_divide_is_not_quantised(cli):
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config = {"model_type": "deepseek_v3", "kv_lora_rank": 192, "quantization_config": fp8}
+    assert widths(e for e in manifest_of(cli, config) if "quant" in e) == {"7168", "1536"}
+    entries = manifest_of(cli, {"model_type": "deepseek_v4", "quantization_config": fp8})
+    assert ["mhc_pre", "mhc_fused"] in [entry["op"] for entry in entries if "quant" in entry]
+
+
 @pytest.mark.parametrize(("engine", "state_dtype"), [("vllm", "bf16"), ("SGLang", "fp32")])
 def test_an_engine_gets_one_form_of_the_rule_and_no_layer_norm(cli, engine, state_dtype):
     config = {"model_type": "qwen3_5", "text_config": QWEN, "vision_config": {"hidden_size": 1152}}

@@ -90,31 +90,31 @@ MhcRun::MhcRun(const MhcCase& wanted)
   fill(comb, 7, 0.25, 0.2);
 }
 
-lathe_mhc_args MhcRun::args() {
+lathe_mhc_args MhcRun::args(const std::function<void(lathe_mhc_args&)>& add) {
   const mhc::Site& options = given.options;
-  lathe_mhc_args args{sizeof(args),
-                      residual.view(),
-                      flat(x),
-                      flat(post),
-                      comb.view(),
-                      residual_out.view(),
-                      fn.view(2),
-                      base.view(1),
-                      scale.view(1),
-                      weight.view(1),
-                      flat(out),
-                      flat(post_out),
-                      comb_out.view(),
-                      options.rms_eps,
-                      options.pre_eps,
-                      options.sinkhorn_eps,
-                      options.norm_eps,
-                      options.post_mult,
-                      options.sinkhorn_iters,
-                      given.batch_invariant,
-                      config.empty() ? nullptr : config.c_str(),
-                      nullptr,
-                      0};
+  lathe_mhc_args args{};
+  args.struct_size = sizeof(args);
+  args.residual = residual.view();
+  args.x = flat(x);
+  args.post = flat(post);
+  args.comb = comb.view();
+  args.residual_out = residual_out.view();
+  args.fn = fn.view(2);
+  args.base = base.view(1);
+  args.scale = scale.view(1);
+  args.weight = weight.view(1);
+  args.out = flat(out);
+  args.post_out = flat(post_out);
+  args.comb_out = comb_out.view();
+  args.rms_eps = options.rms_eps;
+  args.pre_eps = options.pre_eps;
+  args.sinkhorn_eps = options.sinkhorn_eps;
+  args.norm_eps = options.norm_eps;
+  args.post_mult = options.post_mult;
+  args.sinkhorn_iters = options.sinkhorn_iters;
+  args.batch_invariant = given.batch_invariant;
+  args.config = config.empty() ? nullptr : config.c_str();
+  if (add) add(args);
   constexpr std::array kSizes{lathe_mhc_pre_workspace_size, lathe_mhc_post_workspace_size,
                               lathe_mhc_fused_workspace_size, lathe_mhc_head_workspace_size};
   require_ok(kSizes.at(static_cast<int>(given.shape.kind))(context, &args, 0, nullptr,

@@ -26,7 +26,7 @@ class MhcRun {
   explicit MhcRun(const MhcCase& wanted);
 
   // With the workspace for `config`. Good until the next call.
-  lathe_mhc_args args();
+  lathe_mhc_args args(const std::function<void(lathe_mhc_args&)>& add = {});
   lathe_status launch(const lathe_mhc_args& arguments, lathe_stream stream = nullptr) const;
   void upload() const;
   // Of all outputs.

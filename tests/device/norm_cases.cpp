@@ -7,7 +7,6 @@
 #include "tests/support/backend.h"
 #include "tests/support/catch.h"
 #include "tools/bench/norm_reference.h"
-#include "tools/parallel.h"
 
 namespace lathe::test {
 namespace {
@@ -112,26 +111,25 @@ std::vector<Array*> ForwardRun::arrays() {
 }
 
 lathe_norm_args ForwardRun::args() const {
-  return {.struct_size = sizeof(lathe_norm_args),
-          .x = x.view(),
-          .out = output().view(),
-          .weight = weight.view(parameter_rank(c)),
-          .bias = bias.view(parameter_rank(c)),
-          .residual = residual.view(),
-          .residual_out = (c.in_place ? residual : sum).view(),
-          .gate = gate.view(),
-          .rstd = rstd.view(),
-          .mean = mean.view(),
-          .variance = variance.view(),
-          .eps = c.eps,
-          .axes = 0,
-          .weight_offset = c.weight_offset,
-          .gate_mode = c.gate,
-          .rounding = c.rounding,
-          .batch_invariant = c.batch_invariant,
-          .reserved = 0,
-          .config = config_of(c),
-          .out_dtype = 0};
+  lathe_norm_args args{};
+  args.struct_size = sizeof(lathe_norm_args);
+  args.x = x.view();
+  args.out = output().view();
+  args.weight = weight.view(parameter_rank(c));
+  args.bias = bias.view(parameter_rank(c));
+  args.residual = residual.view();
+  args.residual_out = (c.in_place ? residual : sum).view();
+  args.gate = gate.view();
+  args.rstd = rstd.view();
+  args.mean = mean.view();
+  args.variance = variance.view();
+  args.eps = c.eps;
+  args.weight_offset = c.weight_offset;
+  args.gate_mode = c.gate;
+  args.rounding = c.rounding;
+  args.batch_invariant = c.batch_invariant;
+  args.config = config_of(c);
+  return args;
 }
 
 lathe_status ForwardRun::call(const lathe_norm_args& with, lathe_context* context,
@@ -289,13 +287,7 @@ void check_backward(const NormCase& given) {
 }
 
 std::vector<std::string> legal_configs(const NormCase& given, bool backward) {
-  const char* target = current_device().architecture->name;
-  const Json problem = given.problem(backward);
-  std::vector<std::string> configs = shared_context().explain(problem, target)["configs"];
-  tools::run_in_parallel(configs.size(), tools::usable_cores(), [&](std::size_t i) {
-    shared_context().explain(problem, target, configs[i].c_str(), false);
-  });
-  return configs;
+  return compiled_configs(given.problem(backward));
 }
 
 }  // namespace lathe::test

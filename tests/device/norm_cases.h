@@ -95,7 +95,6 @@ void check_run(BackwardRun& run);
 void check_forward(const NormCase& given);
 void check_backward(const NormCase& given);
 
-// Compiled in parallel, which is most of what a test of them all costs.
 std::vector<std::string> legal_configs(const NormCase& given, bool backward);
 
 }  // namespace lathe::test

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -231,6 +232,28 @@ def test_a_norm_gives_what_sglang_gives(plugin, without_sgl_kernel, name):
     x, residual, tolerance = normal(7, HIDDEN), normal(7, HIDDEN), torch.finfo(DTYPE).eps
     assert_as_the_engine(lambda: norm(x), [x], [NORM], tolerance)
     assert_as_the_engine(lambda: norm(x, residual), [x, residual], [NORM], tolerance)
+    assert not plugin.said
+
+
+def test_the_norm_with_an_fp8_output_gives_what_sglang_gives(plugin, monkeypatch):
+    norm, scale = built(layernorm.RMSNorm, HIDDEN), torch.tensor([0.02], device=DEVICE)
+    norm.use_jit_rmsnorm = False
+
+    def quantise(out, x, *_):
+        out.copy_((norm.forward_native(x).float() / scale).clamp(-448, 448))
+
+    def add_and_quantise(out, x, residual, *_):
+        quantise(out, residual.add_(x))
+
+    vars_of = {"rmsnorm_quant": quantise, "fused_add_rmsnorm_quant": add_and_quantise}
+    for name, value in (vars_of | {"rmsnorm_quant_available": True}).items():
+        monkeypatch.setattr(layernorm, f"_flashinfer_{name}", value, raising=False)
+    monkeypatch.setattr(layernorm, "_is_static_per_tensor_fp8_linear", lambda *_: True)
+    norm.fuse_input_quant(SimpleNamespace(quant_method="fp8", input_scale=scale))
+    x, residual = normal(7, HIDDEN), normal(7, HIDDEN)
+    assert_as_the_engine(lambda: norm.forward_cuda(x)[0], [x], [NORM])
+    assert_as_the_engine(lambda: norm.forward_cuda(x, residual)[0][0], [x, residual], [NORM])
+    assert norm.forward_cuda(x)[1:] == (scale, DTYPE)
     assert not plugin.said
 
 

@@ -273,6 +273,48 @@ def test_the_norm_of_heads_in_a_packed_row_has_vllms_bits(plugin):
     assert (norm(heads) != expected).float().mean() < 0.01
 
 
+KEYS = {
+    "fp8_tensor": qwen.kFp8StaticTensorSym,
+    "fp8_token": qwen.kFp8DynamicTokenSym,
+    "fp8_group": qwen.kFp8Dynamic128Sym,
+    "int8_token": qwen.kInt8DynamicTokenSym,
+}
+
+
+# Triton's interpreter rounds to fp8 wrongly, and lacks a function for int8.
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", KEYS)
+def test_a_quantising_norm_gives_what_vllm_gives(plugin, quant):
+    Rig(config, 2)
+    x, residual, weight = normal(7, 4096), normal(7, 4096), normal(4096) / 4
+    scale = torch.tensor(0.01, device=DEVICE) if quant == "fp8_tensor" else None
+
+    def run(residual):
+        results = qwen.gemma_add_rms_norm_quant(x, residual, weight, 1e-6, scale, KEYS[quant], True)
+        assert results[1].stride() == {"fp8_tensor": (), "fp8_group": (1, 7)}.get(quant, (1, 1))
+        return [result for result in results if result is not scale]
+
+    assert_as_the_engine(lambda: run(residual), [x, residual], [NORM], 0.04)
+    assert_as_the_engine(lambda: run(None), [x], [NORM], 0.005)
+    assert not plugin.said
+
+
+@pytest.mark.gpu
+def test_the_quantising_gated_norm_gives_what_vllm_gives(plugin):
+    Rig(config, 2)
+    x, z, scale = normal(5, 512), normal(5, 1024)[:, 512:], torch.tensor([0.02], device=DEVICE)
+    options = {"weight": normal(128), "eps": 1e-6, "num_v_heads": 4, "head_v_dim": 128}
+    options |= {"norm_before_gate": True, "activation": "swish", "scale": scale}
+
+    def run():
+        codes = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+        qwen.fused_gdn_gated_rms_norm(x=x, z=z, out=codes, **options)
+        return codes
+
+    assert_as_the_engine(run, [x], [NORM], 0.01)
+    assert not plugin.said
+
+
 def test_a_provider_that_the_user_names_comes_first():
     assert config.kernel_config.ir_op_priority.rms_norm == ["lathe", "native"]
     chosen = make_config(MODEL, ir_op_priority={"rms_norm": ["native"]})

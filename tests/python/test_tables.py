@@ -26,10 +26,10 @@ KEYWORDS = {
     "mhc_head": lathe.mhc.HeadOptions,
     "log_softmax_topk": lathe.beam.TopOptions,
 }
-# The overloads have the first two, and RMSNorm refuses the last.
+# The overloads have those of the forward norms, and RMSNorm refuses the last.
 UNLISTED = {
-    "rms_norm": {"bias", "residual"},
-    "layer_norm": {"residual"},
+    "rms_norm": {"bias", "residual", "quant"},
+    "layer_norm": {"residual", "quant"},
     "rms_norm_backward": {"mean"},
 }
 

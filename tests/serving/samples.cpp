@@ -29,6 +29,8 @@ std::vector<Sample> samples() {
       of("rms_norm",
          R"("hidden": 520, "rows": 3, "residual": true, "residual_dtype": "fp32", "out_dtype": "fp16")"),
       of("layer_norm", R"("hidden": 771, "rows": 5, "weight": "fp32")"),
+      of("rms_norm", R"("hidden": 640, "rows": 5, "residual": true, "quant": "nvfp4")"),
+      of("rms_norm", R"("hidden": 128, "rows": 15, "quant": "int8_token", "quant_heads": 5)"),
       of("rms_norm_backward", R"("hidden": 512, "rows": 20, "aligned": false)"),
       of("layer_norm_backward", R"("hidden": 771, "rows": 7)"),
       of("causal_conv1d", R"("channels": 200, "sequences": 3, "silu": true)"),
@@ -59,6 +61,9 @@ std::vector<Sample> samples() {
               of("gated_delta_prefill", rule + R"("sequences": 70, "length": 130)"),
               of("mhc_fused", streams + R"("tokens": 300)"),
               of("mhc_fused", R"("hidden": 7168, "tokens": 70, "batch_invariant": true)"),
+              of("mhc_fused", R"("hidden": 7168, "tokens": 300, "quant": "fp8_group")"),
+              of("mhc_fused", streams + R"("tokens": 300, "quant": "fp8_token")"),
+              of("mhc_pre", streams + R"("tokens": 2, "quant": "fp8_token")"),
               of("beam_step", R"("vocabulary": 50257, "beams": 33, "requests": 2)")});
   return all;
 }

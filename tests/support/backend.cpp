@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "tests/emulator/control.h"
+#include "tools/parallel.h"
 
 namespace lathe::test {
 namespace {
@@ -85,6 +86,15 @@ const Context& shared_context() {
 
 std::vector<std::string> legal_configs(const Json& problem) {
   return shared_context().explain(problem, current_device().architecture->name)["configs"];
+}
+
+std::vector<std::string> compiled_configs(const Json& problem) {
+  const char* target = current_device().architecture->name;
+  std::vector<std::string> configs = legal_configs(problem);
+  tools::run_in_parallel(configs.size(), tools::usable_cores(), [&](std::size_t i) {
+    shared_context().explain(problem, target, configs[i].c_str(), false);
+  });
+  return configs;
 }
 
 Stream::Stream() { check(driver().create_stream(&stream_, CU_STREAM_DEFAULT), "create a stream"); }

@@ -36,6 +36,8 @@ const Context& shared_context();
 
 // As lathe_explain lists them for the current GPU.
 std::vector<std::string> legal_configs(const Json& problem);
+// The same, compiled in parallel, which is most of what a test of them all costs.
+std::vector<std::string> compiled_configs(const Json& problem);
 
 class Stream {
  public:

@@ -2,7 +2,7 @@
 #include "base/dtype.h"
 #include "ops/mhc/mhc.h"
 #include "tools/bench/mhc_reference.h"
-#include "tools/bench/workload.h"
+#include "tools/bench/quant_workload.h"
 
 namespace lathe::tools {
 namespace {
@@ -38,12 +38,12 @@ std::vector<Buffer> buffers_of(const Shape& shape, std::int64_t tokens) {
           only(projects, {DType::f32, shape.rows(), false, 0, 2}),
           only(projects, {DType::f32, shape.has_gates() ? 3 : 1, false, 0, 0, 0, {0.1, 0.1, 0.3}}),
           only(projects, {shape.dtype, h, false, 1, 0.2}),
-          only(projects, {shape.dtype, tokens * h, true}),
+          only(projects && !shape.quant.is_on(), {shape.dtype, tokens * h, true}),
           only(shape.has_gates(), {DType::f32, tokens * n, true}),
           only(shape.has_gates(), {DType::f32, tokens * n * n, true})};
 }
 
-std::vector<Expectation> expect(const MhcProblem& problem, const InputReader& read) {
+std::vector<Expectation> expect(const MhcProblem& problem, const QuantWorkload& quantised, const InputReader& read) {
   const Shape& shape = problem.shape;
   const std::int64_t n = shape.streams;
   const std::int64_t h = shape.hidden;
@@ -60,7 +60,11 @@ std::vector<Expectation> expect(const MhcProblem& problem, const InputReader& re
     }
     if (shape.kind == Kind::post) continue;
     const Boundary boundary = reference_pre(residual, n, site, shape.dtype);
-    expected.push_back({kOut, t * h, boundary.out, 2});
+    if (shape.quant.is_on()) {
+      quantised.expect(t, shape.dtype, boundary.out, expected);
+    } else {
+      expected.push_back({kOut, t * h, boundary.out, 2});
+    }
     if (!shape.has_gates()) continue;
     expected.push_back({kPostOut, t * n, boundary.post, 1, 1e-4});
     expected.push_back({kCombOut, t * n * n, boundary.comb, 1, 1e-4});
@@ -76,6 +80,7 @@ Workload workload_for<Mhc>(const ops::Problem& whole, const MhcProblem& problem)
   workload.buffers = buffers_of(problem.shape, problem.tokens);
   for (const std::size_t slot : {kResidual, kX, kResidualOut, kFn, kOut})
     workload.least_bytes += workload.buffers[slot].count * size_of(workload.buffers[slot].dtype);
+  const QuantWorkload quantised(workload, problem.shape.quant, problem.tokens, problem.shape.hidden);
 
   workload.call = [=](const Views& views) {
     const std::int64_t n = problem.shape.streams;
@@ -94,9 +99,10 @@ Workload workload_for<Mhc>(const ops::Problem& whole, const MhcProblem& problem)
     args.post_out = views(kPostOut, {n});
     args.comb_out = views(kCombOut, {n, n});
     args.rms_eps = args.pre_eps = args.sinkhorn_eps = args.norm_eps = Site().rms_eps;
+    quantised.give(args, views);
     return Invocation(whole.op(), args).complete(whole, views);
   };
-  workload.expect = [=](const InputReader& read) { return expect(problem, read); };
+  workload.expect = [=](const InputReader& read) { return expect(problem, quantised, read); };
   return workload;
 }
 

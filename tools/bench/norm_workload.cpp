@@ -1,9 +1,10 @@
 #include <algorithm>
+#include <utility>
 
 #include "ops/norm/backward.h"
 #include "ops/norm/forward.h"
 #include "tools/bench/norm_reference.h"
-#include "tools/bench/workload.h"
+#include "tools/bench/quant_workload.h"
 
 namespace lathe::tools {
 namespace {
@@ -52,7 +53,7 @@ Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& 
   const bool gated = options.gate != Gate::none;
   Workload workload;
   workload.buffers = {like_x(problem, true, false),
-                      like_x(problem, true, true, options.out),
+                      like_x(problem, !options.quant.is_on(), true, options.out),
                       like_x(problem, added, false, options.sum),
                       like_x(problem, added, true, options.sum),
                       like_x(problem, gated, false),
@@ -60,13 +61,23 @@ Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& 
                       parameter(problem, options.bias, false)};
   workload.least_bytes = least_bytes(std::span(workload.buffers).first(kWeight));
 
+  const std::int64_t n = problem.bare.hidden;
+  const std::int64_t heads = larger(options.joined, 1);
+  if (problem.count % heads != 0) reject("rows must be a multiple of quant_heads");
+  const QuantWorkload quantised(workload, options.quant, problem.count / heads, heads * n);
+
   workload.call = [=](const Views& views) {
+    const auto rows = [&](std::size_t slot) {
+      return heads == 1 ? views(slot, {n}) : views(slot, {heads, n});
+    };
     lathe_norm_args args{};
-    args.x = views(kX, {problem.bare.hidden});
-    args.out = views(kY, {problem.bare.hidden});
-    args.residual = views(kResidual, {problem.bare.hidden});
-    args.residual_out = views(kSum, {problem.bare.hidden});
-    args.gate = views(kGate, {problem.bare.hidden});
+    args.x = rows(kX);
+    args.out = rows(kY);
+    args.residual = rows(kResidual);
+    args.residual_out = rows(kSum);
+    args.gate = rows(kGate);
+    args.quant_axes = heads == 1 ? 0 : 2;
+    quantised.give(args, views);
     args.weight = views(kWeight);
     args.bias = views(kBias);
     args.eps = kEps;
@@ -74,16 +85,22 @@ Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& 
   };
 
   workload.expect = [=](const InputReader& read) {
-    const std::int64_t n = problem.bare.hidden;
     std::vector<Expectation> expected;
+    Values token;
     for (std::int64_t row = 0; row < problem.count; ++row) {
-      if (!is_sampled(row, problem)) continue;
+      if (!is_sampled(row / heads * heads + heads - 1, problem)) continue;
       ForwardResult result =
           reference_forward(options, problem.bare.dtype, kEps,
                             {read(kX, row * n, n), read(kResidual, row * n, n),
                              read(kGate, row * n, n), read(kWeight, 0, n), read(kBias, 0, n)});
-      expected.push_back({kY, row * n, std::move(result.y), options.round_twice != 0 ? 3 : 1});
       if (added) expected.push_back({kSum, row * n, std::move(result.sum)});
+      if (!options.quant.is_on()) {
+        expected.push_back({kY, row * n, std::move(result.y), options.round_twice != 0 ? 3 : 1});
+        continue;
+      }
+      token.insert(token.end(), result.y.begin(), result.y.end());
+      if (row % heads == heads - 1)
+        quantised.expect(row / heads, problem.bare.dtype, std::exchange(token, {}), expected);
     }
     return expected;
   };

@@ -62,7 +62,8 @@ std::optional<Json> entry_of(const Json& rule, const ModelConfig& config) {
   const bool is_optional = rule.contains("optional") && rule["optional"] != false;
   Json entry;
   for (auto item = rule.begin(); item != rule.end(); ++item) {
-    if (item.key() == "optional" || item.key() == "unless" || is_comment(item.key())) continue;
+    const bool is_for_rules = item.key() == "optional" || item.key() == "unless" || item.key() == "if_quantised";
+    if (is_for_rules || is_comment(item.key())) continue;
     const std::optional<Json> value = config.evaluate(*item, is_optional);
     if (!value) return std::nullopt;
     entry[item.key()] = *value;
@@ -84,7 +85,7 @@ bool is_servable(const Json& entry) {
 // What autograd calls for a norm, with its parameters trained or frozen.
 void add_gradients(Json entry, Json& entries) {
   const std::string op = entry["op"].is_string() ? entry["op"] : "";
-  if (!op.ends_with("_norm")) return;
+  if (!op.ends_with("_norm") || entry.contains("quant")) return;
   entry.erase("rounding");
   if (entry.erase("gate") > 0) {
     // The backward kernel has no gate, so that part is done around it, in fp32.
@@ -113,6 +114,22 @@ std::vector<Json> by_width(const Json& entry) {
   return entries;
 }
 
+// The rule's entry once more for each of the model's formats that it may have, and has kernels for.
+std::vector<Json> quantised_entries(const Json& rule, const ModelConfig& config) {
+  std::vector<Json> entries;
+  if (!rule.contains("if_quantised")) return entries;
+  const Json& keys = rule["if_quantised"];
+  if (!keys.is_object()) reject("\"if_quantised\" must be an object");
+  for (const Json& format : config.formats()) {
+    if (keys.value("quant", format["quant"]) != format["quant"]) continue;
+    const std::optional<Json> entry = entry_of(with(with(rule, keys), format), config);
+    for (const Json& one : entry ? by_width(*entry) : std::vector<Json>()) {
+      if (is_servable(one)) entries.push_back(one);
+    }
+  }
+  return entries;
+}
+
 Json derive(const lathe_manifest& file, const ModelRules& rules, const lathe_model_args& args) {
   ModelConfig config(file);
   const ModelRules::Match match = rules.match(config);
@@ -124,14 +141,17 @@ Json derive(const lathe_manifest& file, const ModelRules& rules, const lathe_mod
   Json parts = model["parts"];
   if (match.is_nested) parts.push_back("any_tower");
   Json entries = Json::array();
+  const auto add = [&](const Json& entry) {
+    if (std::find(entries.begin(), entries.end(), entry) == entries.end()) entries.push_back(entry);
+  };
   for (const Json& part : parts) {
     const std::string name = folded(part.get<std::string>());
     for (const Json& rule : rules.entries_of(name, engine_of(args))) {
       const std::optional<Json> entry = entry_of(rule, config);
       for (const Json& one : entry ? by_width(*entry) : std::vector<Json>()) {
-        const bool is_new = std::find(entries.begin(), entries.end(), one) == entries.end();
-        if (is_new && (!match.is_inferred || is_servable(one))) entries.push_back(one);
+        if (!match.is_inferred || is_servable(one)) add(one);
       }
+      std::ranges::for_each(quantised_entries(rule, config), add);
     }
   }
   if (match.is_inferred && entries.empty()) {

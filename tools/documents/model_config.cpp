@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "tools/documents/fields.h"
+#include "tools/documents/model_quantisation.h"
 
 namespace lathe::tools {
 namespace {
@@ -56,6 +57,8 @@ void ModelConfig::take_nested(const std::string& key, const nlohmann::json& obje
     take(object, "");
   } else if (key == "per_layer_config" && object.is_object()) {
     for (const nlohmann::json& layer : object) take(layer, "layer.");
+  } else if (key == "quantization_config") {
+    std::ranges::copy(activation_formats(object), std::back_inserter(formats_));
   } else if (key.ends_with("_config")) {
     take(object, key.substr(0, key.rfind('_')) + ".");
   }

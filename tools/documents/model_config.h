@@ -17,6 +17,9 @@ class ModelConfig {
   const std::vector<std::string>& types() const { return types_; }
   const std::vector<std::string>& architectures() const { return architectures_; }
 
+  // As activation_formats gives them.
+  const std::vector<Json>& formats() const { return formats_; }
+
   // Null if the config has none.
   Json find(const std::string& key) const;
 
@@ -38,6 +41,7 @@ class ModelConfig {
 
   std::vector<std::string> types_;
   std::vector<std::string> architectures_;
+  std::vector<Json> formats_;
   std::map<std::string, Json> values_;
   std::set<std::string> formulas_;  // keys whose default is one; a config's own text never is
   // So that defaults which name each other many times stay quick.

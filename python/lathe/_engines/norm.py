@@ -30,6 +30,19 @@ def gate_mode_of(activation: str) -> Literal["silu", "sigmoid"]:
     return "sigmoid" if activation == "sigmoid" else "silu"
 
 
+def entry_of(style: Style, x: Tensor, other: Tensor | None, weight: Tensor | None) -> dict[str, Any]:
+    return {
+        "op": "rms_norm",
+        "hidden": x.shape[-1],
+        "dtype": x.dtype,
+        "weight": "none" if weight is None else weight.dtype,
+        "weight_offset": style.weight_offset,
+        "rounding": style.rounding,
+        "gate": style.gate_mode or "none",
+        "residual": other is not None and style.gate_mode is None,
+    }
+
+
 def _run(
     style: Style,
     x: Tensor,
@@ -82,17 +95,7 @@ def serve_norm(
         return dict(zip(("result", "residual"), result, strict=True))
 
     def vet() -> None:
-        entry = {
-            "op": "rms_norm",
-            "hidden": x.shape[-1],
-            "dtype": x.dtype,
-            "weight": weight_dtype or "none",
-            "weight_offset": style.weight_offset,
-            "rounding": style.rounding,
-            "gate": style.gate_mode or "none",
-            "residual": other is not None and style.gate_mode is None,
-        }
-        load_kernels([entry], x.device)
+        load_kernels([entry_of(style, x, other, weight)], x.device)
         ours = results(lambda x, other: _run(style, x, other, weight, eps, None))
         require_same(style.source, ours, results(theirs))
 

@@ -38,8 +38,10 @@ def load_kernels(entries: Sequence[Mapping[str, Any]], device: torch.device) -> 
     lathe.prepare(entries, device=device.index or 0)
 
 
-def require_same(case: str, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> None:
+def require_same(case: str, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], tolerance: float = TOLERANCE) -> None:
     """Row by row, so that one slot that is left unwritten shows."""
+    if ours.keys() != theirs.keys():
+        raise Unfit(f"for {case}, lathe has {len(ours)} results, and the engine {len(theirs)}")
     for name, expected in theirs.items():
         got = ours[name]
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
@@ -49,5 +51,5 @@ def require_same(case: str, ours: Mapping[str, Tensor], theirs: Mapping[str, Ten
             )
         got, expected = (tensor.float().flatten(1) for tensor in (got, expected))
         distance = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)
-        if not (worst := distance.nan_to_num(torch.inf).max().item()) <= TOLERANCE:
+        if not (worst := distance.nan_to_num(torch.inf).max().item()) <= tolerance:
             raise Unfit(f"for {case}, lathe's {name} is {worst:.0%} off the engine's")

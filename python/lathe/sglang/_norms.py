@@ -4,11 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from sglang.srt.layers.layernorm import _fp8_static_input_scale
 from torch import Tensor
 
+import lathe
 from lathe._engines.norm import WHAT, Style, gate_mode_of, serve_norm
 from lathe._engines.plugin import Plugin, require_signature
+from lathe._engines.quantised import serve_quantised
 from lathe.sglang._hooks import function_at, wrap
 
 Forward = Callable[..., Any]
@@ -26,9 +29,11 @@ def _plain(
     post_residual_addition: Tensor | None = None,
     quant_linear: Any = None,
 ) -> Any:
+    if _fp8_static_input_scale(quant_linear or norm._quant_linear) is not None:
+        # That leads on to the next hook.
+        return forward(norm, x, residual, post_residual_addition, quant_linear)
     lacking = {
         "post_residual_addition": post_residual_addition is not None,
-        "an output in fp8": _fp8_static_input_scale(quant_linear or norm._quant_linear) is not None,
         "var_hidden_size": norm.variance_size_override is not None,
         "fp32_residual": norm.fp32_residual,
         "override_orig_dtype": norm.override_orig_dtype is not None,
@@ -39,6 +44,37 @@ def _plain(
     style = Style("RMSNorm", rounding="twice" if norm.cast_x_before_out_mul else "once")
     theirs = partial(forward, norm)
     return serve_norm(plugin, style, theirs, x, residual, norm.weight, norm.variance_epsilon)
+
+
+def _quantising(
+    plugin: Plugin,
+    forward: Forward,
+    norm: Any,
+    x: Tensor,
+    scale: Tensor,
+    residual: Tensor | None = None,
+    post_residual_addition: Tensor | None = None,
+    fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+) -> Any:
+    if residual is not None and post_residual_addition is not None:
+        residual = residual + post_residual_addition
+
+    def theirs(x: Tensor, residual: Any, scale: Tensor) -> Any:
+        return forward(norm, x, scale, residual, None, fp8_dtype)
+
+    def ours(x: Tensor, residual: Any, scale: Tensor) -> Any:
+        results: Any = lathe.rms_norm(
+            x, norm.weight.data, norm.variance_epsilon, residual=residual, residual_out=residual,
+            quant="fp8_tensor", given_scale=scale.data,
+        )  # fmt: skip
+        if residual is None:
+            return results.codes, scale, x.dtype
+        return (results[0].codes, scale, x.dtype), residual
+
+    if fp8_dtype != torch.float8_e4m3fn or x.dim() < 2:
+        return theirs(x, residual, scale)
+    inputs = (x, residual, scale)
+    return serve_quantised(plugin, Style("RMSNorm"), "fp8_tensor", norm.weight, ours, theirs, inputs)
 
 
 def _gemma(
@@ -85,6 +121,10 @@ def _fused_gated(
 
 _HOOKS: dict[str, tuple[Forward, str]] = {
     f"{_LAYERS}.RMSNorm.forward_cuda": (_plain, "residual post_residual_addition quant_linear"),
+    f"{_LAYERS}.RMSNorm.forward_with_per_tensor_quant_fusion": (
+        _quantising,
+        "scale residual post_residual_addition fp8_dtype",
+    ),
     f"{_LAYERS}.GemmaRMSNorm.forward_cuda": (_gemma, "residual post_residual_addition"),
     f"{_LAYERS}.Gemma3RMSNorm.forward_cuda": (_gemma3, "residual"),
     f"{_GATED}.layernorm_gated.RMSNorm.forward_triton": (_gated, "z"),

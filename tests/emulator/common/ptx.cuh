@@ -269,10 +269,40 @@ inline u32 round_to_bf16_pair(float low, float high) {
   return emulator::bf16_bits(low) | emulator::bf16_bits(high) << 16;
 }
 
-inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+// A GPU gives one NaN, which has no sign.
+inline float fma(float a, float b, float c) {
+  const float sum = __builtin_fmaf(a, b, c);
+  return __builtin_isnan(sum) ? __builtin_nanf("") : sum;
+}
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline float size(float value) { return __builtin_fabsf(value); }
 
+#if __CUDA_ARCH__ >= 890
+constexpr bool kHasFp8 = true;
+#else
+constexpr bool kHasFp8 = false;
+#endif
+
+inline u32 round_to_e4m3_pair(float low, float high) {
+  const auto code_of = [](float value) -> u32 {
+    if (__builtin_isnan(value)) return 0x7f;
+    const float size = __builtin_fminf(__builtin_fabsf(value), 448);
+    const int octave = __builtin_ilogbf(__builtin_fmaxf(size, 0x1p-6F));
+    const auto steps = static_cast<u32>(__builtin_rintf(__builtin_ldexpf(size, 3 - octave)));
+    return steps + 8 * (octave + 6) + (__builtin_signbit(value) != 0 ? 0x80 : 0);
+  };
+  return code_of(low) | code_of(high) << 8;
+}
+
+inline int round_to_int(float value) {
+  return __builtin_isnan(value) ? 0 : static_cast<int>(__builtin_rintf(value));
+}
+
+inline float clamp_size(float value, float most) {
+  return __builtin_fabsf(value) > most ? __builtin_copysignf(most, value) : value;
+}
+
+inline float min(float a, float b) { return __builtin_fminf(a, b); }
 inline float max(float a, float b) { return __builtin_fmaxf(a, b); }
 
 inline float max_size(float a, float b) {
