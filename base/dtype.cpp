@@ -35,7 +35,8 @@ std::uint8_t e4m3_bits(double value) {
   if (std::isnan(value)) return 0x7f;
   const double size = std::min(std::abs(value), 448.0);
   const int exponent = std::ilogb(std::max(size, 0x1p-6));
-  const int code = 8 * (exponent + 6) + static_cast<int>(std::nearbyint(std::ldexp(size, 3 - exponent)));
+  const int code =
+      8 * (exponent + 6) + static_cast<int>(std::nearbyint(std::ldexp(size, 3 - exponent)));
   return static_cast<std::uint8_t>(std::signbit(value) ? code | 0x80 : code);
 }
 

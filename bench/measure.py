@@ -62,7 +62,9 @@ def _contend(
     calls = [bind(inputs) for inputs in sets]
     outputs = calls[0]()
     pairs = zip(outputs, expected, strict=True)
-    errors = [((got.double() - exact).norm() / exact.norm()).nan_to_num(1).item() for got, exact in pairs]
+    errors = [
+        ((got.double() - exact).norm() / exact.norm()).nan_to_num(1).item() for got, exact in pairs
+    ]
     error = max(errors)
     # Two roundings, as some make; and for the wide types, the error of long sums.
     usual = max(torch.finfo(outputs[0].dtype).eps, 1e-5)

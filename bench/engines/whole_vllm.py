@@ -49,7 +49,9 @@ def _seed(model: Any) -> None:
 def _generate(server: Any, prompts: list[list[int]], count: int, **options: Any) -> list[Any]:
     from vllm import SamplingParams
 
-    greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **options)
+    greedy = SamplingParams(
+        temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **options
+    )
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
     return list(server.generate(requests, greedy, use_tqdm=False))
 

@@ -23,11 +23,11 @@ LATHE_INLINE u32 e4m3_by_sum(float value) {
   return size >= 0 ? code | (ptx::bits_of(value) >> 31 << 7) : kNotANumber;
 }
 
-LATHE_INLINE u32 e4m3_pair(float low, float high) {
+LATHE_INLINE u32 e4m3_four(float a, float b, float c, float d) {
   if constexpr (ptx::kHasFp8) {
-    return ptx::round_to_e4m3_pair(low, high);
+    return ptx::round_to_e4m3(a, b, c, d);
   } else {
-    return e4m3_by_sum(low) | e4m3_by_sum(high) << 8;
+    return e4m3_by_sum(a) | e4m3_by_sum(b) << 8 | e4m3_by_sum(c) << 16 | e4m3_by_sum(d) << 24;
   }
 }
 
@@ -54,7 +54,7 @@ template <Code kCode>
 LATHE_INLINE u32 codes_of(const float* values) {
   u32 codes = 0;
   if constexpr (kCode == Code::e4m3) {
-    codes = e4m3_pair(values[0], values[1]) | e4m3_pair(values[2], values[3]) << 16;
+    codes = e4m3_four(values[0], values[1], values[2], values[3]);
   } else if constexpr (kCode == Code::int8) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) codes |= int8_of(values[i]) << (8 * i);

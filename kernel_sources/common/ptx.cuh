@@ -472,11 +472,14 @@ LATHE_INLINE u32 round_to_bf16_pair(float low, float high) {
 
 constexpr bool kHasFp8 = __CUDA_ARCH__ >= 890;
 
-// Past the largest finite number, it gives that.
-LATHE_INLINE u32 round_to_e4m3_pair(float low, float high) {
-  u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
+// The first one is the lowest byte. Past the largest finite number, it gives that.
+LATHE_INLINE u32 round_to_e4m3(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(bytes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
 }
 
 // Ties go to even, and NaN to 0.

@@ -46,31 +46,30 @@ struct QuantConfig {
   constexpr int group_lanes() const { return group / kQuantColumns; }
 };
 
-// Every layout of scales, as strides in bytes. A cell is one scale, or with `has_quads` the bytes
-// of four neighbouring groups.
+// Every layout of scales, as strides in bytes. A cell is one scale, or the bytes of four groups.
 struct ScaleView {
   static constexpr u32 kRunRows = 32;
   static constexpr u32 kTileRows = 128;
 
   char* data;
-  i64 row_stride;
-  i64 run_stride;
-  i64 tile_stride;
-  i64 cell_stride;
+  u32 row_stride;
+  u32 run_stride;
+  u32 tile_stride;
+  u32 cell_stride;
+  u32 cell_shift;  // 0, or 2 for four groups
   u32 groups;
   u32 rows;
-  u32 padded_rows;  // the others get zeros, and lie in the last tile
-  int has_quads;
+  u32 padded_rows;  // those past `rows` lie in the last tile
+  int has_padding;  // of rows, or within the last cell
   int is_byte;
 
-  constexpr char* row(u32 number) const {
-    return data + number / kTileRows * tile_stride + number % kTileRows / kRunRows * run_stride +
-           number % kRunRows * row_stride;
+  constexpr char* at(u32 row, u32 group) const {
+    const u32 cell = group >> cell_shift;
+    const u32 of_row = row / kTileRows * tile_stride + row % kTileRows / kRunRows * run_stride +
+                       row % kRunRows * row_stride;
+    return data + (of_row + cell * cell_stride + (group - (cell << cell_shift)));
   }
-  constexpr i64 offset(u32 group) const {
-    return has_quads != 0 ? group / 4 * cell_stride + group % 4 : group * cell_stride;
-  }
-  constexpr u32 cells() const { return has_quads != 0 ? ceil_div(groups, 4U) : groups; }
+  constexpr u32 cells() const { return ((groups - 1) >> cell_shift) + 1; }
 };
 
 struct QuantParams {

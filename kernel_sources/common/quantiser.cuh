@@ -63,24 +63,30 @@ class Quantiser {
   LATHE_INLINE void write_padding(u32 block_threads) const {
     constexpr u32 kRows = ScaleView::kTileRows;
     constexpr u32 kRuns = kRows / ScaleView::kRunRows;
+    constexpr u32 kMostBlocks = 1024;
     const ScaleView& scales = p_.scales;
-    if (kFormat.scale == Scale::given || scales.padded_rows == scales.rows) return;
-    const u32 count = kRows * scales.cells();
-    const u32 blocks = smaller(ptx::block_count(), ceil_div(count, block_threads));
-    if (ptx::block_index() >= blocks) return;
+    if (kFormat.scale == Scale::given || scales.has_padding == 0) return;
+    if (ptx::block_index() >= kMostBlocks) return;
+    const u32 thread = ptx::block_index() * block_threads + ptx::thread_index();
+    const u32 threads = smaller(ptx::block_count(), kMostBlocks) * block_threads;
 #pragma unroll 1
-    for (u32 i = ptx::block_index() * block_threads + ptx::thread_index(); i < count;
-         i += blocks * block_threads) {
+    for (u32 i = thread; i < kRows * scales.cells(); i += threads) {
       // In the order of a swizzled tile, which has by far the most padding.
       const u32 row =
           scales.rows / kRows * kRows + i % kRuns * ScaleView::kRunRows + i % kRows / kRuns;
       if (row >= scales.rows && row < scales.padded_rows)
-        ptx::store(reinterpret_cast<u32*>(scales.row(row) + i / kRows * scales.cell_stride), 0U);
+        ptx::store(reinterpret_cast<u32*>(scales.at(row, i / kRows << scales.cell_shift)), 0U);
+    }
+#pragma unroll 1
+    for (u32 group = scales.groups; group < scales.cells() << scales.cell_shift; ++group) {
+#pragma unroll 1
+      for (u32 row = thread; row < scales.rows; row += threads)
+        ptx::store(scales.at(row, group), char{0});
     }
   }
 
-  // The thread that has a scale's first column stores that too.
-  LATHE_INLINE void store(const Word& word, u32 largest_size, u32 token, u32 column) const {
+  // Returns the bits of the scale.
+  LATHE_INLINE u32 store_codes(const Word& word, u32 largest_size, u32 token, u32 column) const {
     float values[kQuantColumns];
 #pragma unroll
     for (int i = 0; i < kQuantColumns; ++i) values[i] = unpack<T>(word.part, i);
@@ -93,11 +99,25 @@ class Quantiser {
       const u64 high = codes_of<kFormat.code>(values + 4);
       ptx::store(reinterpret_cast<u64*>(codes), low | high << 32);
     }
-    if constexpr (Q.group != 0) {
-      if (column % Q.group == 0) store_scale(scale, token, column / Q.group);
-    } else if constexpr (Q.is_per_token()) {
-      if (column == 0) store_scale(scale, token, 0);
+    return scale;
+  }
+
+  // That of any of its columns.
+  LATHE_INLINE void store_scale(u32 bits, u32 token, u32 column) const {
+    char* address = p_.scales.at(token, Q.group == 0 ? 0 : column / larger(Q.group, 1));
+    if (kFormat.scale != Scale::fp32 || p_.scales.is_byte != 0) {
+      ptx::store(address,
+                 static_cast<char>(kFormat.scale == Scale::fp32 ? bits >> kFractionBits : bits));
+    } else {
+      ptx::store(reinterpret_cast<u32*>(address), bits);
     }
+  }
+
+  // Both. The thread that has a scale's first column stores that.
+  LATHE_INLINE void store(const Word& word, u32 largest_size, u32 token, u32 column) const {
+    const u32 scale = store_codes(word, largest_size, token, column);
+    if (Q.group != 0 ? column % larger(Q.group, 1) == 0 : Q.is_per_token() && column == 0)
+      store_scale(scale, token, column);
   }
 
  private:
@@ -120,30 +140,18 @@ class Quantiser {
       for (float& value : values) value *= inverse;
       return bits;
     } else if constexpr (kFormat.scale == Scale::e4m3) {
-      bits = e4m3_pair(by_largest_code.into(given_ * largest), 0);
+      bits = e4m3_four(by_largest_code.into(given_ * largest), 0, 0, 0);
       scale = Divisor(given_).into(float_from_e4m3(bits));
     } else if constexpr (kFormat.scale == Scale::fp32) {
       scale = by_largest_code.into(ptx::max(ptx::min(largest, given_), p_.floor));
-      if (p_.power_of_two != 0) scale = ptx::float_from_bits(exponent_above(scale) << kFractionBits);
+      if (p_.power_of_two != 0)
+        scale = ptx::float_from_bits(exponent_above(scale) << kFractionBits);
       bits = ptx::bits_of(scale);
     }
     const Divisor by_scale(scale);
 #pragma unroll
     for (float& value : values) value = by_scale.into(value);
     return bits;
-  }
-
-  LATHE_INLINE void store_scale(u32 bits, u32 token, u32 group) const {
-    const ScaleView& scales = p_.scales;
-    char* address = scales.row(token) + scales.offset(group);
-    if constexpr (kFormat.scale == Scale::fp32) {
-      if (scales.is_byte == 0) return ptx::store(reinterpret_cast<u32*>(address), bits);
-      bits >>= kFractionBits;
-    }
-    ptx::store(address, static_cast<char>(bits));
-    if (scales.has_quads == 0 || group + 1 != scales.groups) return;
-#pragma unroll 1
-    for (u32 next = 1; (group + next) % 4 != 0; ++next) ptx::store(address + next, char{0});
   }
 
   const QuantParams& p_;

@@ -1,5 +1,5 @@
-// Sums or maxima over a row, whether a few lanes, a block or a cluster hold it. Every thread of the row gets
-// the same bits, and the order of addition depends on the layout alone.
+// Sums or maxima over a row, whether a few lanes, a block or a cluster hold it. Every thread of the
+// row gets the same bits, and the order of addition depends on the layout alone.
 //
 // Teams leave their sums in one of two sets of slots, used in turn. One barrier a round is then
 // enough: nobody can write round n + 2 before everybody has joined round n + 1, and so has read
@@ -103,7 +103,8 @@ struct RowReducer {
     T total = slots[first];
 #pragma unroll
     for (int i = kLanes; i < kTeams; i += kLanes) {
-      if (kTeams % kLanes == 0 || first + i < kTeams) total = combine<kLargest>(total, slots[first + i]);
+      if (kTeams % kLanes == 0 || first + i < kTeams)
+        total = combine<kLargest>(total, slots[first + i]);
     }
     return over_lanes<kLargest, kLanes>(total);
   }

@@ -116,7 +116,8 @@ LATHE_INLINE void finish(const Params& p) {
       if (!collapses(i)) continue;
       results[i] = collapser.normalise(u[i], weights[i]);
       store_result<kShape>(p, token, column(i), results[i]);
-      if (kQuant.is_per_token()) largest = larger(largest, largest_size_in<kShape.dtype>(results[i]));
+      if (kQuant.is_per_token())
+        largest = larger(largest, largest_size_in<kShape.dtype>(results[i]));
     }
     if constexpr (kQuant.is_per_token()) {
       largest = largest_of_token<C>(largest, collapser, p, token,
@@ -125,7 +126,8 @@ LATHE_INLINE void finish(const Params& p) {
 #pragma unroll
     for (int i = 0; kQuant.is_on() && i < C.words; ++i) {
       if constexpr (kQuant.group != 0)
-        largest = largest_over_lanes<kQuant.group_lanes()>(largest_size_in<kShape.dtype>(results[i]));
+        largest =
+            largest_over_lanes<kQuant.group_lanes()>(largest_size_in<kShape.dtype>(results[i]));
       if (collapses(i)) quantiser.store(results[i], largest, token, column(i));
     }
   }

@@ -136,7 +136,8 @@ class Collapser {
 // Beside a quantised result, the 16-bit one is optional.
 template <Shape S>
 LATHE_INLINE void store_result(const Params& p, u32 token, u32 column, const Word& result) {
-  if (!S.quant.is_on() || p.out.data != nullptr) ptx::store_word(p.out.at(token) + 2 * column, result);
+  if (!S.quant.is_on() || p.out.data != nullptr)
+    ptx::store_word(p.out.at(token) + 2 * column, result);
 }
 
 // One step of Sinkhorn, over rows or over columns. `factors` come as those of the step before,

@@ -15,6 +15,7 @@ class Maxima {
   static constexpr u32 kWarps = C.warps();
   static constexpr u32 kSpan = C.scale_warps();
   static constexpr bool kCrosses = C.splits > 1 && kWarps % kSpan != 0;
+  static constexpr bool kSpansAll = kSpan == C.splits * kWarps;
 
  public:
   // Before Exchange::begin, whose arrival publishes it to the cluster.
@@ -24,7 +25,7 @@ class Maxima {
 
   LATHE_INLINE static void post(const Place<C>& place, u32 round, u32 size) {
     size = largest_over_lanes<4>(size);
-    if (place.q == 0) set(round).by_warp[place.warp][place.g] = size;
+    if (place.q == 0) set(round).by_warp[place.warp][place.g] = static_cast<u16>(size);
   }
 
   LATHE_INLINE static void relay(const Place<C>& place, u32 round) {
@@ -35,7 +36,7 @@ class Maxima {
       const auto share_at = [&](u32 warp) {
         return largest_over_lanes<4>(own_share(place, round, span_start(place, warp)));
       };
-      const u32 both = share_at(0) | (kSpan < C.splits * kWarps ? share_at(kWarps - 1) << 16 : 0);
+      const u32 both = share_at(0) | (kSpansAll ? 0 : share_at(kWarps - 1) << 16);
 #pragma unroll
       for (u32 rank = place.q; rank < C.splits; rank += 4) {
         ptx::send_to_block(rank, &own.by_block[place.split][place.g], ptx::float_from_bits(both),
@@ -46,13 +47,15 @@ class Maxima {
 
   LATHE_INLINE static u32 of_span(const Place<C>& place, u32 round) {
     const u32 start = span_start(place, place.warp);
-    u32 size = own_share(place, round, start);
+    // A span of all warps has this block's share among those that are relayed.
+    u32 size = kCrosses && kSpansAll ? 0 : own_share(place, round, start);
     if constexpr (kCrosses) {
       ptx::wait_for_messages(&set(round).barrier, round / 2 % 2);
 #pragma unroll
       for (u32 i = 0; i < smaller<u32>(kSpan, C.splits); i += 4) {
         const u32 split = start / kWarps + i + place.q;
-        if (split == place.split || split >= C.splits || split * kWarps >= start + kSpan) continue;
+        const bool is_own = !kSpansAll && split == place.split;
+        if (is_own || split >= C.splits || split * kWarps >= start + kSpan) continue;
         const u32 both = ptx::bits_of(set(round).by_block[split][place.g]);
         size = larger(size, split * kWarps < start ? both >> 16 : both & 0xffff);
       }
@@ -62,7 +65,7 @@ class Maxima {
 
  private:
   struct alignas(kWordBytes) Set {
-    u32 by_warp[kWarps][kTile];
+    u16 by_warp[kWarps][kTile];
     float by_block[C.splits][kTile];  // only for its bits
     u64 barrier;
   };
@@ -74,7 +77,7 @@ class Maxima {
 
   // Among all warps of the cluster.
   LATHE_INLINE static u32 span_start(const Place<C>& place, u32 warp) {
-    return (place.split * kWarps + warp) / kSpan * kSpan;
+    return kSpansAll ? 0 : (place.split * kWarps + warp) / kSpan * kSpan;
   }
 
   // Over a quarter of the span's warps in this block.
@@ -85,7 +88,7 @@ class Maxima {
 #pragma unroll
     for (u32 i = 0; i < smaller(kSpan, kWarps); i += 4) {
       const u32 warp = larger(start, before) - before + i + place.q;
-      if (warp < end) size = larger(size, set(round).by_warp[warp][place.g]);
+      if (warp < end) size = larger<u32>(size, set(round).by_warp[warp][place.g]);
     }
     return size;
   }

@@ -89,7 +89,9 @@ struct ProjectConfig {
   constexpr int recount_at() const { return barriers_at() + 1; }
   constexpr int recount_words() const { return 1 + (warps() + splits) * kTile * 4 / kWordBytes; }
   constexpr int maxima_at() const { return recount_at() + recount_words(); }
-  constexpr int maxima_words() const { return scale_warps() > 1 ? 2 * recount_words() : 0; }
+  constexpr int maxima_words() const {
+    return scale_warps() > 1 ? 2 * (warps() + 2 * splits + 1) : 0;
+  }
   constexpr int shared_bytes() const {
     return kWordBytes * (single != 0 ? maxima_at() + maxima_words() : inbox_at());
   }

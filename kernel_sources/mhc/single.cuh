@@ -1,11 +1,10 @@
 // mhc_fused, mhc_pre and mhc_head in one launch. R' stays in registers for one more round, while
 // its sums cross the cluster, and is then collapsed. Sinkhorn waits until a block owns a warp's
-// worth of tokens, which all blocks do in the same round. A result whose scale spans several warps
-// waits yet another round, to be quantised.
+// worth of tokens, which all blocks do in the same round.
 #pragma once
 
 #include "mhc/exchange.cuh"
-#include "mhc/maxima.cuh"
+#include "mhc/quantised_tiles.cuh"
 #include "mhc/recount.cuh"
 
 namespace lathe::mhc {
@@ -57,9 +56,6 @@ LATHE_INLINE void single(const Params& p) {
   Maxima<C>::begin();
   Exchange<C>::begin();
   Worker<C> worker(p);
-  constexpr QuantConfig kQuant = C.shape.quant;
-  constexpr bool kWaits = C.scale_warps() > 1;
-  const Quantiser<kQuant, C.shape.dtype> quantiser(p.quant);
   const Place<C>& place = worker.place;
   auto& affine = *reinterpret_cast<Affine*>(shared_words(C.affine_at()));
   Word& weight = *shared_words(C.norm_weight_at() + place.warp * 4 + place.q);
@@ -67,43 +63,23 @@ LATHE_INLINE void single(const Params& p) {
     ptx::copy_async_past_l1(&weight, p.weight + 2 * place.column, place.exists(place.column));
   ptx::commit_copies();
   if (place.warp == 0) store_affine(affine, place.thread, load_affine<C.shape>(p, place.thread));
-  quantiser.write_padding(C.threads());
+  QuantisedTiles<C> codes(worker, p);
   Exchange<C>::wait_for_peers();
-
-  const auto quantise = [&](u32 round, const Word& result, u32 largest) {
-    const u32 tile = worker.first + round * kTile;
-    if (worker.has_work(tile)) quantiser.store(result, largest, tile + place.g, place.column);
-  };
 
   const u32 rounds = ceil_div<u32>(worker.end - worker.first, kTile);
   Streams<C.shape> before{};
-  Word waiting{};
   for (u32 round = 0; round <= rounds; ++round) {
     Streams<C.shape> streams{};
     if (round < rounds) streams = worker.step(worker.first + round * kTile, round);
     if (round > 0) Exchange<C>::receive(place, round - 1);
     ptx::sync_block();  // this round's sums and the last one's totals are written
     if (round < rounds) Exchange<C>::send(place, round);
-    if (kWaits && round > 1) Maxima<C>::relay(place, round - 2);
-    if (round > 0) {
-      const Word result = finish_round(worker, round - 1, before, affine, weight, p);
-      if constexpr (kWaits) {
-        Maxima<C>::post(place, round - 1, largest_size_in<C.shape.dtype>(result));
-        if (round > 1) quantise(round - 2, waiting, Maxima<C>::of_span(place, round - 2));
-        waiting = result;
-      } else if constexpr (kQuant.is_on()) {
-        constexpr int kLanes = kQuant.is_per_token() ? 4 : kQuant.group_lanes();
-        quantise(round - 1, result,
-                 largest_over_lanes<kLanes>(largest_size_in<C.shape.dtype>(result)));
-      }
-    }
+    if (round > 1) codes.relay(round - 2);
+    if (round > 0)
+      codes.take(round - 1, finish_round(worker, round - 1, before, affine, weight, p));
     before = streams;
   }
-  if (kWaits && rounds > 0) {
-    ptx::sync_block();  // the last round's maxima are posted
-    Maxima<C>::relay(place, rounds - 1);
-    quantise(rounds - 1, waiting, Maxima<C>::of_span(place, rounds - 1));
-  }
+  codes.finish(rounds);
   ptx::wait_for_copies<0>();
 }
 

@@ -31,7 +31,9 @@ struct Forward {
     T rstd;
     T offset;
 
-    LATHE_INLINE T unit(T x) const { return O.centred ? ptx::fma(x - pivot, rstd, offset) : x * rstd; }
+    LATHE_INLINE T unit(T x) const {
+      return O.centred ? ptx::fma(x - pivot, rstd, offset) : x * rstd;
+    }
   };
 
   const ForwardParams& p;
@@ -208,7 +210,8 @@ LATHE_INLINE void forward(const ForwardParams& p) {
 
   Place<L> at = Place<L>::of_this_thread();
   const u32 row = ptx::block_index() / L.cluster * C.block_rows() + at.row_in_block;
-  at.live = C.options.joined != 0 ? at.row_in_block < C.options.joined : L.rows == 1 || row < p.rows;
+  at.live =
+      C.options.joined != 0 ? at.row_in_block < C.options.joined : L.rows == 1 || row < p.rows;
   Forward<C> state{p, split_row<L>(row, p.axes), {}, {}, {}, {}};
   at.peel_for(state.address(size_of(C.options.out) == size_of(L.dtype) ? p.y : p.x));
   RowReducer<L> reducer;

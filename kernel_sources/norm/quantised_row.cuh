@@ -41,18 +41,42 @@ class QuantisedRow {
     }
   }
 
-  // A group lies in neighbouring lanes, and wholly inside the row or outside it.
   LATHE_INLINE void store(const Place<L>& at, const RowSlice<L>& y, u32 largest) const {
+    if constexpr (Q.group != 0) return store_groups(at, y);
+    u32 scale = 0;
 #pragma unroll
     for (int i = 0; i < L.items; ++i) {
-      if constexpr (Q.group != 0)
-        largest = largest_over_lanes<Q.group_lanes()>(largest_size_in<L.dtype>(y.word(i)));
       if (at.holds_whole(i))
-        quantiser_.store(y.word(i), largest, token_, first_column_ + at.column(i));
+        scale = quantiser_.store_codes(y.word(i), largest, token_, column(at, i));
     }
+    if (Q.is_per_token() && at.live && column(at, 0) == 0) quantiser_.store_scale(scale, token_, 0);
   }
 
  private:
+  LATHE_INLINE u32 column(const Place<L>& at, int item) const {
+    return first_column_ + at.column(item);
+  }
+
+  // A group lies in neighbouring lanes, and wholly inside the row or outside it. Each of those
+  // lanes keeps the scale of another item, so that one store serves several.
+  LATHE_INLINE void store_groups(const Place<L>& at, const RowSlice<L>& y) const {
+    constexpr int kLanes = larger(Q.group_lanes(), 1);
+    const int lane = static_cast<int>(ptx::thread_index() % kLanes);
+    u32 kept = 0;
+#pragma unroll
+    for (int i = 0; i < L.items; ++i) {
+      const u32 largest = largest_over_lanes<kLanes>(largest_size_in<L.dtype>(y.word(i)));
+      if (at.holds_whole(i)) {
+        const u32 scale = quantiser_.store_codes(y.word(i), largest, token_, column(at, i));
+        kept = lane == i % kLanes ? scale : kept;
+      }
+      if (i % kLanes != kLanes - 1 && i != L.items - 1) continue;
+      const int item = smaller(i / kLanes * kLanes + lane, L.items - 1);
+      if (lane <= i % kLanes && at.holds_whole(item))
+        quantiser_.store_scale(kept, token_, column(at, item));
+    }
+  }
+
   Quantiser<Q, L.dtype> quantiser_;
   RowReducer<L>& reducer_;
   u32 token_;

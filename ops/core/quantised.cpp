@@ -1,5 +1,7 @@
 #include "ops/core/quantised.h"
 
+#include "ops/core/overlap.h"
+
 namespace lathe::ops {
 namespace {
 
@@ -21,7 +23,8 @@ void take_number(Call& call, const float*& slot, const Tensor& tensor) {
 // Within these bounds, no scale or inverse of one is subnormal.
 float checked_floor(double floor) {
   if (floor == 0) return 1e-10F;
-  if (!(floor >= 1e-20 && floor <= 1e20)) reject("max_floor must be from 1e-20 to 1e20, got ", floor);
+  if (!(floor >= 1e-20 && floor <= 1e20))
+    reject("max_floor must be from 1e-20 to 1e20, got ", floor);
   return static_cast<float>(floor);
 }
 
@@ -90,7 +93,12 @@ void Quantised::take(Call& call, QuantParams& params) const {
   take_codes(params);
   call.point(params.codes, codes_);
   if (config_.format().scale != Scale::given) {
-    params.scales = view_of_scales();
+    ScaleView& view = params.scales = view_of_scales();
+    view.has_padding =
+        view.padded_rows > view.rows || (view.cells() << view.cell_shift) > view.groups;
+    if (count_elements(scales_) > 0 &&
+        Region::of(scales_, true).end() - scales_.address() > UINT32_MAX)
+      reject("scales must span less than 4 GiB");
     call.point(params.scales.data, scales_);
   }
   if (config_.format().has_given_scale()) require(given_scale_);
@@ -128,7 +136,7 @@ ScaleView Quantised::view_of_scales() const {
   ScaleView view{};
   view.groups = static_cast<u32>(groups);
   view.rows = view.padded_rows = static_cast<u32>(tokens);
-  view.has_quads = has_quads();
+  view.cell_shift = has_quads() ? 2 : 0;
   view.is_byte = scales_.dtype() != DType::f32;
   const std::int64_t cells = view.cells();
   if (layout_ == LATHE_SCALES_SWIZZLED) {
@@ -140,7 +148,7 @@ ScaleView Quantised::view_of_scales() const {
     view.row_stride = kWordBytes;
     view.run_stride = kQuad;
     view.cell_stride = kTileRows * kQuad;
-    view.tile_stride = view.cell_stride * cells;
+    view.tile_stride = view.cell_stride * view.cells();
     return view;
   }
   if (layout_ == LATHE_SCALES_ROWS) {
@@ -152,10 +160,11 @@ ScaleView Quantised::view_of_scales() const {
     require_shape(scales_, {}, {view.padded_rows, cells}, "or more rows, to a multiple of 128");
   }
   if (tokens == 0) return view;
-  view.row_stride = merged_stride(scales_, scales_.rank() - 1) * element;
+  view.row_stride = static_cast<u32>(merged_stride(scales_, scales_.rank() - 1) * element);
   view.run_stride = view.row_stride * ScaleView::kRunRows;
-  view.tile_stride = view.row_stride * kTileRows;
-  view.cell_stride = cells == 1 ? 0 : scales_.view.strides[scales_.rank() - 1] * element;
+  view.tile_stride = view.row_stride * ScaleView::kTileRows;
+  view.cell_stride =
+      cells == 1 ? 0 : static_cast<u32>(scales_.view.strides[scales_.rank() - 1] * element);
   return view;
 }
 

@@ -38,7 +38,8 @@ constexpr DType dtype_of(Code code) {
 }
 
 constexpr DType dtype_of(Scale scale) {
-  return std::array{DType::none, DType::f32, DType::u8, DType::e4m3}.at(static_cast<std::size_t>(scale));
+  return std::array{DType::none, DType::f32, DType::u8, DType::e4m3}.at(
+      static_cast<std::size_t>(scale));
 }
 
 // Gives the group its default, and refuses one that does not suit the format or the width.

@@ -127,7 +127,8 @@ void settle_quant(ForwardProblem& problem) {
   if (!options.quant.is_on()) return;
   if (!kHalves.holds(bare.dtype) || options.out != bare.dtype)
     reject("with quant, x and out must both be in fp16 or both in bf16");
-  if (options.joined > kMaxJoinedRows || std::int64_t{options.joined} * bare.hidden > kMaxJoinedElements) {
+  if (options.joined > kMaxJoinedRows ||
+      std::int64_t{options.joined} * bare.hidden > kMaxJoinedElements) {
     reject("a token's one scale may span up to ", kMaxJoinedRows, " heads and ", kMaxJoinedElements,
            " elements, got ", options.joined, " heads of ", bare.hidden);
   }

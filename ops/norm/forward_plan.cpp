@@ -18,7 +18,8 @@ int registers_needed(const ForwardConfig& config) {
                     (layout.cut == Cut::aligned ? 0 : 8) + (options.gate == Gate::none ? 0 : 24);
   const bool widens = larger(size_of(options.sum), size_of(options.out)) > size_of(layout.dtype);
   return fixed + 4 * layout.batched + (4 * rows_held(options) + (widens ? 8 : 0)) * layout.slots() +
-         (options.quant.is_on() ? 16 : 0) + 4 * layout.items + parameters * (early != 0 ? layout.items : 1);
+         (options.quant.is_on() ? 16 : 0) + 4 * layout.items +
+         parameters * (early != 0 ? layout.items : 1);
 }
 
 // A token's rows side by side, in whole warps.
@@ -34,8 +35,10 @@ ForwardConfig choose_joined(const ForwardProblem& problem, const ops::Card& card
   for (int items = 1; items <= kMaxItems; items *= 2) {
     const RowLayout layout = joining(fit_layout(problem.rows, items, 1), problem.options.joined);
     const RowLayout costliest = problem.rows.costliest(layout);
-    const bool is_legal = Forward::objection({costliest, problem.options, 0}, card.architecture) == nullptr;
-    if (is_legal || (items == kMaxItems && chosen.layout.items == 0)) chosen = {layout, problem.options, 0};
+    const bool is_legal =
+        Forward::objection({costliest, problem.options, 0}, card.architecture) == nullptr;
+    if (is_legal || (items == kMaxItems && chosen.layout.items == 0))
+      chosen = {layout, problem.options, 0};
     if (is_legal && (layout.block_threads() <= kUsualBlock || items >= 4)) break;
   }
   return chosen;
@@ -56,7 +59,9 @@ ForwardConfig Forward::choose(const Problem& problem, const ops::Card& card) {
   const bool ragged = rows.is_ragged();
   // Fewer threads pay where each has the ends to peel, where LayerNorm's two rounds would cross a
   // cluster, and where a row then stays in one warp.
-  const bool wants_fewer_threads = (ragged && vectors > kUsualBlock) ||
+  // So they do where there are codes to work out, since instructions then bound the speed.
+  const bool wants_fewer_threads = (problem.options.quant.is_on() && vectors > 2 * kWarpSize) ||
+                                   (ragged && vectors > kUsualBlock) ||
                                    (problem.options.centred != 0 && vectors > 2 * kUsualBlock) ||
                                    (!ragged && vectors > 2 * kWarpSize && vectors <= 4 * kWarpSize);
   int items = vectors <= kWarpSize / 2 && !ragged ? 1 : many && wants_fewer_threads ? 4 : 2;

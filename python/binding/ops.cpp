@@ -93,7 +93,8 @@ class Launch {
                              is_on_current_device());
       }
       const std::array turned{shape.shape[1], shape.shape[0]};
-      const Reference rows = eager_->empty(call_.value(0), shape.dtype, turned, is_on_current_device());
+      const Reference rows =
+          eager_->empty(call_.value(0), shape.dtype, turned, is_on_current_device());
       return own(PyObject_GetAttrString(rows.get(), "T"));
     }
     const Reference sizes = shape.keeps_layout != 0
@@ -102,7 +103,8 @@ class Launch {
     const char* dtype =
         shape.dtype == model.dtype ? nullptr : op_table().dtypes.at(shape.dtype).c_str();
     return own(PyObject_CallFunction(allocate_, "OOOzO", name, op_.arguments[like].key.get(),
-                                     sizes.get(), dtype, shape.by_columns != 0 ? Py_True : Py_False));
+                                     sizes.get(), dtype,
+                                     shape.by_columns != 0 ? Py_True : Py_False));
   }
 
   Reference allocate_workspace(std::int64_t bytes) {

@@ -57,7 +57,9 @@ class CupyLauncher:
             if shape is None:
                 return self.cupy.empty_like(like, dtype)
             # CuPy has no fp8, so it gets the bytes.
-            return self.cupy.empty(shape, "uint8" if dtype == "float8_e4m3fn" else dtype or like.dtype)
+            return self.cupy.empty(
+                shape, "uint8" if dtype == "float8_e4m3fn" else dtype or like.dtype
+            )
 
     def empty_by_columns(self, like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
         return self.empty(like, shape[::-1], dtype).T

@@ -220,7 +220,9 @@ def _activation(gate: Any, mode: str) -> tuple[Any, Any]:
 
 def _refuse_quantised(op: str, cotangents: Arguments) -> None:
     if cotangents["codes"] is not None or cotangents["scales"] is not None:
-        raise ArgumentError(f"{op}: codes and scales have no gradient; detach them, or use out=True")
+        raise ArgumentError(
+            f"{op}: codes and scales have no gradient; detach them, or use out=True"
+        )
 
 
 def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str]) -> Arguments:

@@ -40,9 +40,15 @@ def launch_for_result(op: str, arguments: Arguments, others: tuple[str, ...] = (
     if isinstance(arguments.get("out"), bool):
         outputs += ["out"] if arguments.pop("out") else []
     # The rows that pad these layouts are no part of what a matrix product takes.
-    is_padded = arguments.get("scales") is None and arguments.get("scale_layout") in ("columns", "packed")
+    is_padded = arguments.get("scales") is None and arguments.get("scale_layout") in (
+        "columns",
+        "packed",
+    )
     launch(op, arguments, (*outputs, *others))
-    codes, scales = arguments["codes"], arguments["given_scale" if quant == "fp8_tensor" else "scales"]
+    codes, scales = (
+        arguments["codes"],
+        arguments["given_scale" if quant == "fp8_tensor" else "scales"],
+    )
     if is_padded:
         scales = scales[: math.prod(codes.shape[:-1])]
     return Quantised(codes, scales, arguments.get("out"))

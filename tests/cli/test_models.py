@@ -210,7 +210,10 @@ def described(**inputs):
         ({"quant_method": "fp8", "weight_block_size": [32, 64]}, "fp8_group64"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_tensor"),
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "fp8_token"),
-        ({"quant_algo": "NVFP4", "quantized_layers": {"a": {"quant_algo": "FP8"}}}, "nvfp4 fp8_tensor"),
+        (
+            {"quant_algo": "NVFP4", "quantized_layers": {"a": {"quant_algo": "FP8"}}},
+            "nvfp4 fp8_tensor",
+        ),
         (described(type="int", num_bits=8, dynamic=True), "int8_token"),
         (described(type="float", num_bits=4, group_size=16, dynamic="local"), "nvfp4"),
         (described(type="float", num_bits=8, group_size=32, scale_dtype="torch.uint8"), "mxfp8"),

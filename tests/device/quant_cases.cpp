@@ -70,8 +70,8 @@ QuantRun::QuantRun(const QuantCase& given, std::int64_t tokens, std::int64_t wid
              {tokens, 1, width / given.settings.config.format().codes_in_byte()},
              Array::Role::output, {.offset = 8, .token_gap = 8}),
       scales_(element_of_scales(given), {1, 1, rows_ * columns_}, Array::Role::output),
-      given_scale_(number_if(given.settings.config.format().has_given_scale(),
-                             given.settings.given_scale)),
+      given_scale_(
+          number_if(given.settings.config.format().has_given_scale(), given.settings.given_scale)),
       ceiling_(number_if(std::isfinite(given.settings.ceiling), given.settings.ceiling)) {}
 
 void QuantRun::drop_middle_axis(lathe_tensor& view) {

@@ -106,11 +106,14 @@ TEST_CASE("quant: beside every option of the norms", "[quant]") {
 
 TEST_CASE("quant: a gated norm's heads make one row", "[quant]") {
   for (const QuantCase& format : quant_cases(true)) {
-    NormWithCodes({.shape = {5, 3, 128}, .gate = LATHE_GATE_SILU, .in = {0, 8, 16}}, format).check();
+    NormWithCodes({.shape = {5, 3, 128}, .gate = LATHE_GATE_SILU, .in = {0, 8, 16}}, format)
+        .check();
   }
   const QuantCase per_token = quant_cases(true)[1];
-  for (const Shape shape : {Shape{2, 48, 128}, Shape{3, 5, 24}, Shape{2, 30, 192}, Shape{2, 2, 8192}})
-    NormWithCodes({.shape = shape, .per_head = true, .gate = LATHE_GATE_SIGMOID}, per_token).check();
+  for (const Shape shape :
+       {Shape{2, 48, 128}, Shape{3, 5, 24}, Shape{2, 30, 192}, Shape{2, 2, 8192}})
+    NormWithCodes({.shape = shape, .per_head = true, .gate = LATHE_GATE_SIGMOID}, per_token)
+        .check();
 }
 
 TEST_CASE("quant: in lanes, blocks, clusters and tiles", "[quant]") {
@@ -121,8 +124,11 @@ TEST_CASE("quant: in lanes, blocks, clusters and tiles", "[quant]") {
     configs.emplace_back("threads=32,items=1,cluster=2,rows=1,early=0");
   for (const std::string& config : configs) {
     for (const std::size_t format : {1, 2}) {
-      NormWithCodes({.kind = format == 1 ? Kind::layer : Kind::rms, .shape = {5, 1, 896},
-                     .residual = true, .in_place = true, .config = config},
+      NormWithCodes({.kind = format == 1 ? Kind::layer : Kind::rms,
+                     .shape = {5, 1, 896},
+                     .residual = true,
+                     .in_place = true,
+                     .config = config},
                     quant_cases(true)[format])
           .check();
     }
@@ -163,14 +169,16 @@ TEST_CASE("quant: every 16-bit number, zeros, NaN and infinities", "[quant]") {
     ForwardRun run({.dtype = dtype, .shape = {1, kHeads, kHidden}, .per_head = true, .eps = 0});
     for (int head = 0; head < kHeads; ++head) {
       Values weight(kHidden);
-      for (int i = 0; i < kHidden; ++i) weight[i] = read_element(dtype, bits.data(), head * kHidden + i);
+      for (int i = 0; i < kHidden; ++i)
+        weight[i] = read_element(dtype, bits.data(), head * kHidden + i);
       run.weight.set_row(head, weight);
       run.x.set_row(head, Values(kHidden, 1));
     }
     QuantRun codes(format, kHeads, kHidden);
     lathe_norm_args args = run.args();
     codes.give(args);
-    for (lathe_tensor* view : {&args.x, &args.out}) *view = lathe_matrix(view->data, static_cast<lathe_dtype>(dtype), kHeads, kHidden);
+    for (lathe_tensor* view : {&args.x, &args.out})
+      *view = lathe_matrix(view->data, static_cast<lathe_dtype>(dtype), kHeads, kHidden);
     upload(run);
     codes.upload();
     require_ok(run.call(args));
@@ -189,7 +197,9 @@ TEST_CASE("quant: mHC, on each path", "[quant]") {
   for (const QuantCase& format : quant_cases(emulated())) {
     const Quant quant = format.settings.config.quant;
     const bool spans_warps = quant == Quant::fp8_token || quant == Quant::fp8_group;
-    const mhc::Kind kind = spans_warps ? mhc::Kind::fused : quant == Quant::nvfp4 ? mhc::Kind::head : mhc::Kind::pre;
+    const mhc::Kind kind = spans_warps             ? mhc::Kind::fused
+                           : quant == Quant::nvfp4 ? mhc::Kind::head
+                                                   : mhc::Kind::pre;
     for (std::size_t i = 0; i < configs.size() && (spans_warps || !emulated() || i < 2); ++i) {
       for (const int tokens : {1, 43}) {
         MhcRun run({.shape = {kind, 384, 4, DType::bf16}, .tokens = tokens, .norm = tokens > 1});
@@ -233,7 +243,8 @@ TEST_CASE("quant: bad arguments are refused, and nothing is written", "[quant]")
       *row = lathe_columns(*row, 0, 576);
   });
   refused("quant_group must be 32, 64 or 128", [](Args& a) { a.quant_group = 40; });
-  refused("quant_group 128 does not go with quant mxfp8", [](Args& a) { a.quant = LATHE_QUANT_MXFP8; });
+  refused("quant_group 128 does not go with quant mxfp8",
+          [](Args& a) { a.quant = LATHE_QUANT_MXFP8; });
   refused("scales must have the shape [4, 5]", [](Args& a) { --a.scales.shape[1]; });
   refused("scales must have the shape [3, 5]", [](Args& a) { a.scales.shape[0] = 2; });
   refused("scales must have the shape [3, 5]", [](Args& a) { a.scale_layout = LATHE_SCALES_ROWS; });
@@ -250,7 +261,8 @@ TEST_CASE("quant: bad arguments are refused, and nothing is written", "[quant]")
   refused("max_floor must be from", [](Args& a) { a.max_floor = -1; });
   refused("quant_axes must count", [](Args& a) { a.quant_axes = 3; });
   refused("both be in fp16", [](Args& a) { a.out.dtype = LATHE_FP16; });
-  refused("codes does not go with quant none", [](Args& a) { a.quant = a.quant_group = a.quant_axes = 0; });
+  refused("codes does not go with quant none",
+          [](Args& a) { a.quant = a.quant_group = a.quant_axes = 0; });
   refused("given_scale is required", [](Args& a) {
     a.quant = LATHE_QUANT_FP8_TENSOR;
     a.quant_group = a.scale_layout = 0;

@@ -55,6 +55,14 @@ TEST_CASE("every target compiles without spills", "[cubins]") {
                   {"sm_80", "sm_90", "sm_120"});
 }
 
+TEST_CASE("the norms' quantised outputs do not spill", "[cubins]") {
+  check_no_spills(R"([{"op": "rms_norm", "hidden": 4096, "dtype": "bf16", "residual": true,
+                       "quant": ["fp8_group", "int8_token", "nvfp4"]},
+    {"op": "rms_norm", "hidden": 128, "dtype": "bf16", "gate": "silu", "quant": "fp8_token",
+     "quant_heads": [32, 128]}])",
+                  {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
+}
+
 TEST_CASE("the options that need the most registers do not spill", "[cubins]") {
   check_no_spills(R"([
     {"op": "layer_norm", "hidden": [100, 4099, 16384, 65537], "dtype": ["bf16", "fp64"], "weight": "fp32",

@@ -69,7 +69,9 @@ def test_mxfp8_and_its_swizzle_are_pytorchs(device, tokens):
 
 def test_nvfp4_is_pytorchs(device):
     given = torch.tensor([448 * 6 / 11], device=device)
-    codes, scales, y = normed(device, 131, 656, quant="nvfp4", given_scale=given, scale_layout="swizzled")
+    codes, scales, y = normed(
+        device, 131, 656, quant="nvfp4", given_scale=given, scale_layout="swizzled"
+    )
     groups, largest = groups_of(y, 16)
     stored = divided(given * largest, 6).clamp(max=448).to(FP8)
     nibbles = oracle._f32_to_floatx_unpacked((groups / (stored.float() / given)).flatten(1), 2, 1)
@@ -149,7 +151,9 @@ def test_only_the_16_bit_result_has_a_gradient(device):
     x = torch.randn(4, 128, device=device, dtype=torch.bfloat16, requires_grad=True)
     result = lathe.rms_norm(x, quant="fp8_token", out=True)
     (expected,) = torch.autograd.grad(lathe.rms_norm(x)[:, 0].sum(), x)
-    assert torch.equal(torch.autograd.grad(result.out[:, 0].sum(), x, retain_graph=True)[0], expected)
+    assert torch.equal(
+        torch.autograd.grad(result.out[:, 0].sum(), x, retain_graph=True)[0], expected
+    )
     with pytest.raises(lathe.ArgumentError, match="codes and scales have no gradient"):
         (result.codes.float() * result.scales).sum().backward()
 

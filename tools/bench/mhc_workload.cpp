@@ -43,7 +43,8 @@ std::vector<Buffer> buffers_of(const Shape& shape, std::int64_t tokens) {
           only(shape.has_gates(), {DType::f32, tokens * n * n, true})};
 }
 
-std::vector<Expectation> expect(const MhcProblem& problem, const QuantWorkload& quantised, const InputReader& read) {
+std::vector<Expectation> expect(const MhcProblem& problem, const QuantWorkload& quantised,
+                                const InputReader& read) {
   const Shape& shape = problem.shape;
   const std::int64_t n = shape.streams;
   const std::int64_t h = shape.hidden;
@@ -80,7 +81,8 @@ Workload workload_for<Mhc>(const ops::Problem& whole, const MhcProblem& problem)
   workload.buffers = buffers_of(problem.shape, problem.tokens);
   for (const std::size_t slot : {kResidual, kX, kResidualOut, kFn, kOut})
     workload.least_bytes += workload.buffers[slot].count * size_of(workload.buffers[slot].dtype);
-  const QuantWorkload quantised(workload, problem.shape.quant, problem.tokens, problem.shape.hidden);
+  const QuantWorkload quantised(workload, problem.shape.quant, problem.tokens,
+                                problem.shape.hidden);
 
   workload.call = [=](const Views& views) {
     const std::int64_t n = problem.shape.streams;

@@ -47,7 +47,8 @@ float add_scale(const QuantSettings& settings, float largest, std::vector<double
     scales.push_back(exponent - kLeastExponent);
     return std::ldexp(1.0F, exponent);
   }
-  float scale = std::max(std::min(largest, settings.ceiling), settings.floor) / format.largest_code();
+  float scale =
+      std::max(std::min(largest, settings.ceiling), settings.floor) / format.largest_code();
   if (settings.power_of_two) scale = std::ldexp(1.0F, exponent_above(scale));
   scales.push_back(scale);
   return scale;
@@ -59,7 +60,8 @@ void add_codes(Code code, std::span<const float> group, float scale, std::vector
     if (code == Code::e4m3) {
       codes.push_back(rounded_to_e4m3(quotient));
     } else if (code == Code::int8) {
-      codes.push_back(std::isnan(quotient) ? 0 : std::nearbyint(std::clamp(quotient, -127.F, 127.F)));
+      codes.push_back(std::isnan(quotient) ? 0
+                                           : std::nearbyint(std::clamp(quotient, -127.F, 127.F)));
     } else {
       if (i % 2 == 0) codes.push_back(0);
       if (scale != 0) codes.back() += e2m1_code(quotient) << (i % 2 * 4);
@@ -71,8 +73,8 @@ void add_codes(Code code, std::span<const float> group, float scale, std::vector
 
 QuantisedToken reference_quantise(const QuantSettings& settings, DType dtype,
                                   const std::vector<double>& result) {
-  const auto largest_finite = static_cast<float>(
-      std::ldexp(2 - 2 * unit_roundoff(dtype), info_of(dtype).max_exponent));
+  const auto largest_finite =
+      static_cast<float>(std::ldexp(2 - 2 * unit_roundoff(dtype), info_of(dtype).max_exponent));
   std::vector<float> y(result.size());
   std::ranges::transform(result, y.begin(),
                          [&](double value) { return static_cast<float>(round_to(dtype, value)); });

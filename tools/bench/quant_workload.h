@@ -43,7 +43,8 @@ class QuantWorkload {
     QuantisedToken wanted = reference_quantise(settings_, dtype, result);
     expected.push_back({first_ + kCodes, token * codes_, std::move(wanted.codes), 1, kTolerance});
     if (wanted.scales.empty()) return;
-    expected.push_back({first_ + kScales, token * groups_, std::move(wanted.scales), 1, kTolerance});
+    expected.push_back(
+        {first_ + kScales, token * groups_, std::move(wanted.scales), 1, kTolerance});
   }
 
  private:

@@ -62,7 +62,8 @@ std::optional<Json> entry_of(const Json& rule, const ModelConfig& config) {
   const bool is_optional = rule.contains("optional") && rule["optional"] != false;
   Json entry;
   for (auto item = rule.begin(); item != rule.end(); ++item) {
-    const bool is_for_rules = item.key() == "optional" || item.key() == "unless" || item.key() == "if_quantised";
+    const bool is_for_rules =
+        item.key() == "optional" || item.key() == "unless" || item.key() == "if_quantised";
     if (is_for_rules || is_comment(item.key())) continue;
     const std::optional<Json> value = config.evaluate(*item, is_optional);
     if (!value) return std::nullopt;

@@ -30,7 +30,9 @@ def gate_mode_of(activation: str) -> Literal["silu", "sigmoid"]:
     return "sigmoid" if activation == "sigmoid" else "silu"
 
 
-def entry_of(style: Style, x: Tensor, other: Tensor | None, weight: Tensor | None) -> dict[str, Any]:
+def entry_of(
+    style: Style, x: Tensor, other: Tensor | None, weight: Tensor | None
+) -> dict[str, Any]:
     return {
         "op": "rms_norm",
         "hidden": x.shape[-1],

@@ -38,7 +38,12 @@ def load_kernels(entries: Sequence[Mapping[str, Any]], device: torch.device) -> 
     lathe.prepare(entries, device=device.index or 0)
 
 
-def require_same(case: str, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], tolerance: float = TOLERANCE) -> None:
+def require_same(
+    case: str,
+    ours: Mapping[str, Tensor],
+    theirs: Mapping[str, Tensor],
+    tolerance: float = TOLERANCE,
+) -> None:
     """Row by row, so that one slot that is left unwritten shows."""
     if ours.keys() != theirs.keys():
         raise Unfit(f"for {case}, lathe has {len(ours)} results, and the engine {len(theirs)}")

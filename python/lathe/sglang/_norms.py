@@ -74,7 +74,9 @@ def _quantising(
     if fp8_dtype != torch.float8_e4m3fn or x.dim() < 2:
         return theirs(x, residual, scale)
     inputs = (x, residual, scale)
-    return serve_quantised(plugin, Style("RMSNorm"), "fp8_tensor", norm.weight, ours, theirs, inputs)
+    return serve_quantised(
+        plugin, Style("RMSNorm"), "fp8_tensor", norm.weight, ours, theirs, inputs
+    )
 
 
 def _gemma(

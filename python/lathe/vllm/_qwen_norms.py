@@ -45,7 +45,9 @@ def _replace(plugin: Plugin, model: Any) -> None:
         style = Style("Qwen3_5RMSNorm", weight_offset=True)
         return serve_norm(plugin, style, theirs, x, residual, self.weight, self.variance_epsilon)
 
-    def gated(x: Tensor, z: Tensor, out: Tensor, scale: Tensor | None = None, **options: Any) -> None:
+    def gated(
+        x: Tensor, z: Tensor, out: Tensor, scale: Tensor | None = None, **options: Any
+    ) -> None:
         if not options["norm_before_gate"]:
             plugin.decline(WHAT, "lathe serves a gated norm only with the gate after it")
             own_gated(x=x, z=z, out=out, scale=scale, **options)
@@ -73,7 +75,9 @@ def _replace(plugin: Plugin, model: Any) -> None:
         if scale is None:
             serve_norm(plugin, style, theirs, heads, gates, weight, eps, out.view(shape))
         else:
-            serve_quantised(plugin, style, "fp8_tensor", weight, ours, theirs, (heads, gates, scale))
+            serve_quantised(
+                plugin, style, "fp8_tensor", weight, ours, theirs, (heads, gates, scale)
+            )
 
     model.Qwen3_5RMSNorm.forward, model.fused_gdn_gated_rms_norm = forward, gated
 
@@ -90,7 +94,13 @@ def _replace_quantising(plugin: Plugin, model: Any) -> None:
     }
 
     def norm(
-        x: Tensor, residual: Any, weight: Tensor, eps: float, scale: Any, key: Any, write_y: bool = False
+        x: Tensor,
+        residual: Any,
+        weight: Tensor,
+        eps: float,
+        scale: Any,
+        key: Any,
+        write_y: bool = False,
     ) -> Any:
         def theirs(x: Tensor, residual: Any, scale: Any) -> Any:
             return own(x, residual, weight, eps, scale, key, write_y)

@@ -283,7 +283,7 @@ constexpr bool kHasFp8 = true;
 constexpr bool kHasFp8 = false;
 #endif
 
-inline u32 round_to_e4m3_pair(float low, float high) {
+inline u32 round_to_e4m3(float a, float b, float c, float d) {
   const auto code_of = [](float value) -> u32 {
     if (__builtin_isnan(value)) return 0x7f;
     const float size = __builtin_fminf(__builtin_fabsf(value), 448);
@@ -291,7 +291,7 @@ inline u32 round_to_e4m3_pair(float low, float high) {
     const auto steps = static_cast<u32>(__builtin_rintf(__builtin_ldexpf(size, 3 - octave)));
     return steps + 8 * (octave + 6) + (__builtin_signbit(value) != 0 ? 0x80 : 0);
   };
-  return code_of(low) | code_of(high) << 8;
+  return code_of(a) | code_of(b) << 8 | code_of(c) << 16 | code_of(d) << 24;
 }
 
 inline int round_to_int(float value) {
