@@ -64,7 +64,7 @@ def _eager() -> Forwards:
 
     def add_rms_norm_fp8(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
         y, total = add_rms_norm(x, residual, weight)
-        groups = y.unflatten(1, (-1, 128)).to(torch.promote_types(y.dtype, torch.float32))
+        groups = y.view(len(y), -1, 128).to(torch.promote_types(y.dtype, torch.float32))
         scales = groups.abs().amax(2).clamp(min=1e-10) / 448
         codes = (groups / scales[..., None]).flatten(1)
         return total, scales, codes if y.dtype == torch.float64 else codes.to(torch.float8_e4m3fn)

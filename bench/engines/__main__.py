@@ -55,7 +55,7 @@ def _checkpoint(name: str, length: int) -> int:
 
 
 def _vllm(name: str) -> Iterator[Call]:
-    from bench.engines.vllm_rig import Rig, make_config, qwen
+    from bench.engines.vllm_rig import QWEN3_5, Rig, make_config
     from lathe.vllm._trial import Request
 
     lengths, drafts = CASES[name]
@@ -65,7 +65,7 @@ def _vllm(name: str) -> Iterator[Call]:
     slots = torch.arange(1, 1 + count * width).view(count, width).tolist()
     spare = range(1 + count * width, 1 + count * (width + 1))
     for _ in range(LAYERS):
-        rig = Rig(config, spare.stop, fused_gdn_gated_rms_norm=qwen._fused_gdn_gated_rms_norm_quant)
+        rig = Rig(config, spare.stop, **QWEN3_5)
         rig.forward(None, _hidden([4]))
         yield partial(rig.forward, rig.describe(requests, slots, spare), _hidden(lengths))
 

@@ -44,9 +44,9 @@ def _make_runner(config: Any, dtype: torch.dtype, slots: int, drafts: int, **poo
     own_pool = kit.HybridReqToTokenPool
     with mock.patch.object(kit, "HybridReqToTokenPool", lambda **usual: own_pool(**usual | pool)):
         return kit.MockGDNModelRunner(
-            case=case, model_config=kit.TinyGDNModelConfig(num_heads=1, head_dim=16, context_len=64),
-            dtype=dtype, device=DEVICE, max_context_len=64, head_dim=16, head_k_dim=key_dim,
-            head_v_dim=value_dim, runner_batch_size=slots,
+            model_config=kit.TinyGDNModelConfig(num_heads=1, head_dim=16, context_len=64),
+            case=case, dtype=dtype, device=DEVICE, max_context_len=64, head_dim=16,
+            head_k_dim=key_dim, head_v_dim=value_dim, runner_batch_size=slots,
         )  # fmt: skip
 
 

@@ -56,6 +56,9 @@ from lathe.vllm._trial import Request, describe, make_builder
 
 NAME = "model.layers.0.linear_attn"
 
+# The option with which Qwen3.5 makes its layers.
+QWEN3_5 = {"fused_gdn_gated_rms_norm": qwen._fused_gdn_gated_rms_norm_quant}
+
 
 def make_config(model: dict[str, Any], drafts: int = 0, **options: Any) -> Any:
     """This also loads vLLM's plug-ins, as any start of it does."""
@@ -100,8 +103,8 @@ class Rig:
         kinds = list(zip(self.layer.get_state_shape(), self.layer.get_state_dtype(), strict=True))
         sizes = [torch.Size(shape).numel() * dtype.itemsize for shape, dtype in kinds]
         self.pages = torch.zeros(slots, sum(sizes) + 512, dtype=torch.uint8, device=DEVICE)
-        parts = zip(self.pages.split([*sizes, 512], 1), kinds, strict=False)
-        self.layer.kv_cache = [p.view(dtype).unflatten(1, shape) for p, (shape, dtype) in parts]
+        parts = zip(torch.split(self.pages, [*sizes, 512], 1), kinds, strict=False)
+        self.layer.kv_cache = [p.view(dtype).view(-1, *shape) for p, (shape, dtype) in parts]
         for pool, deviation in zip(self.layer.kv_cache, (1, 0.1), strict=False):
             pool.normal_(0, deviation)
 

@@ -2,8 +2,10 @@
 
 import sys
 
+import torch
 import triton
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 
 
@@ -21,7 +23,15 @@ def _kernels_of(module):
             value = value.fn
 
 
+def _convert_float(values, source, target, mode, own=interpreter._convert_float):
+    """Its own rounding to fp8 loses the carry into the exponent."""
+    if target != tl.float8e4nv:
+        return own(values, source, target, mode)
+    return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+
 def adapt(*packages):
+    interpreter._convert_float = _convert_float
     for name, module in list(sys.modules.items()):
         if not name.startswith(packages):
             continue

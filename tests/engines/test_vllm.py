@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("vllm")
 
 from bench.engines import vllm_rig, without_plugin
-from bench.engines.vllm_rig import Request, Rig, make_config, qwen
+from bench.engines.vllm_rig import QWEN3_5, Request, Rig, make_config, qwen
 from tests.engines import interpreter
 from tests.engines.checks import (
     DEVICE,
@@ -42,7 +42,6 @@ CONV, DECODE, PREFILL, NORM = (
     "causal_conv1d", "gated_delta_decode", "gated_delta_prefill", "rms_norm",
 )  # fmt: skip
 Layer = vllm_rig.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
-QWEN3_5 = {"fused_gdn_gated_rms_norm": qwen._fused_gdn_gated_rms_norm_quant}
 PADDING = Request(0)
 
 config = make_config(MODEL)
@@ -281,9 +280,10 @@ KEYS = {
 }
 
 
-# Triton's interpreter rounds to fp8 wrongly, and lacks a function for int8.
-@pytest.mark.gpu
-@pytest.mark.parametrize("quant", KEYS)
+# Triton's interpreter lacks the function that rounds to int8.
+@pytest.mark.parametrize(
+    "quant", [*list(KEYS)[:3], pytest.param("int8_token", marks=pytest.mark.gpu)]
+)
 def test_a_quantising_norm_gives_what_vllm_gives(plugin, quant):
     Rig(config, 2)
     x, residual, weight = normal(7, 4096), normal(7, 4096), normal(4096) / 4
@@ -299,7 +299,6 @@ def test_a_quantising_norm_gives_what_vllm_gives(plugin, quant):
     assert not plugin.said
 
 
-@pytest.mark.gpu
 def test_the_quantising_gated_norm_gives_what_vllm_gives(plugin):
     Rig(config, 2)
     x, z, scale = normal(5, 512), normal(5, 1024)[:, 512:], torch.tensor([0.02], device=DEVICE)

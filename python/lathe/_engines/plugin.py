@@ -1,4 +1,4 @@
-"""Installs a plug-in's parts, and decides for each form of call whether lathe or the engine runs."""
+"""Installs a plug-in's parts, and chooses lathe or the engine for each form of call."""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable
@@ -100,7 +100,7 @@ def require_signature(function: Callable[..., Any], expected: str) -> None:
 
 
 class NewFields:
-    """Fields of a batch's metadata that lathe was not written for. One may ask for a new feature."""
+    """Fields of a batch's metadata that lathe does not know. One may ask for a new feature."""
 
     def __init__(self, metadata_class: Any, known: str) -> None:
         self._defaults = {

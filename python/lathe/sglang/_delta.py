@@ -108,7 +108,7 @@ def install(plugin: Plugin) -> None:
     def admitted_form(
         kind: str, backend: Any, layer: Any, cache: Any, dtype: torch.dtype
     ) -> LayerForm | None:
-        """Every kind of batch is vetted with the first, which comes before any graph is captured."""
+        """Every kind of batch is vetted with the first, which comes before any capture."""
         form = _form_of(layer, cache, dtype)
         has_drafts, verdicts = hasattr(cache, "intermediate_ssm"), {}
         for each in dict.fromkeys(["prefill", "decode", *["drafts"] * has_drafts, kind]):

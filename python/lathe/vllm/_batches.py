@@ -41,13 +41,13 @@ class Step:
             self._prompts(*_between(rows, m.num_spec_decode_tokens, m.num_actual_tokens))
         else:
             # A request as short as a draft has come between two with drafts.
-            *inputs, out = rows
+            x, a, b, out = rows
             for part, tokens in (
                 (self._drafts, m.spec_token_indx),
                 (self._prompts, m.non_spec_token_indx),
             ):
                 results = out.new_empty(len(tokens), *out.shape[1:])
-                part(*(tensor[tokens] for tensor in inputs), results)
+                part(x[tokens], a[tokens], b[tokens], results)
                 out[tokens] = results
 
     def _short_windows(self) -> Tensor:
@@ -81,14 +81,10 @@ class Step:
             batch["checkpoint_indices"] = m.checkpoint.state_indices
         x = layer.convolve(x, self._short_windows(), cu_seqlens=m.non_spec_query_start_loc, **batch)
         if decodes > 0:
-            *first, first_out = _between((x, a, b, out), 0, decodes)
             layer.apply(
-                lathe.gated_delta_decode,
-                *first,
-                self._states,
-                indices=slots[:decodes],
-                out=first_out,
-            )
+                lathe.gated_delta_decode, x[:decodes], a[:decodes], b[:decodes], self._states,
+                indices=slots[:decodes], out=out[:decodes],
+            )  # fmt: skip
             x, a, b, out = _between((x, a, b, out), decodes, x.shape[0])
             batch = {name: values[decodes:] for name, values in batch.items()}
         starts = m.prefill_query_start_loc

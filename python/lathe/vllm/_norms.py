@@ -23,7 +23,7 @@ def _by_next_provider(op: Any, *values: Any) -> Any:
 
 
 def _define_ops(plugin: Plugin) -> None:
-    """The choice between lathe and vLLM is made inside these, so that compiled graphs make it too."""
+    """These choose between lathe and vLLM, so that compiled graphs do too."""
 
     def style_for(source: str, weight: Tensor | None) -> Style:
         return Style(source, rounding="once" if weight is None else "twice")

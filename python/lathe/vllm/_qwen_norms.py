@@ -106,7 +106,7 @@ def _replace_quantising(plugin: Plugin, model: Any) -> None:
             return own(x, residual, weight, eps, scale, key, write_y)
 
         def ours(x: Tensor, residual: Any, scale: Any) -> Any:
-            options = formats[key] | {"given_scale": None if scale is None else scale.data}
+            options: Any = formats[key] | {"given_scale": scale}
             if options["quant"] == "fp8_group":
                 # By columns, with no rows to pad them.
                 options["scales"] = x.new_empty(x.shape[1] // 128, len(x), dtype=torch.float32).T

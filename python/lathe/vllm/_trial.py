@@ -78,7 +78,9 @@ def compare(layer: Any, form: LayerForm, ours: Core, theirs: Core) -> list[Any]:
     def results(core: Core, metadata: Any, slot_count: int) -> dict[str, Tensor]:
         draws, twin, tokens = Draws(device), copy.copy(layer), metadata.num_actual_tokens
         kinds = zip(layer.get_state_shape(), layer.get_state_dtype(), (1, 0.1), strict=True)
-        twin.kv_cache = [draws.normal((slot_count, *shape), *rest) for shape, *rest in kinds]
+        twin.kv_cache = [
+            draws.normal((slot_count, *shape), dtype, size) for shape, dtype, size in kinds
+        ]
         x = draws.normal((tokens, form.channels), form.dtype)
         b, a = draws.normal((2, tokens, form.value_heads), form.dtype)
         out = x.new_zeros(tokens, form.value_heads, form.value_dim)
@@ -93,6 +95,6 @@ def compare(layer: Any, form: LayerForm, ours: Core, theirs: Core) -> list[Any]:
         spare = 1 + len(requests) * width
         slots = torch.arange(spare - 1, 0, -1, dtype=torch.int32, device=device).view(-1, width)
         metadata = describe(make_builder(layer, device), requests, slots, [spare] * len(requests))
-        require_same(name, *(results(core, metadata, spare + 1) for core in (ours, theirs)))
+        require_same(name, results(ours, metadata, spare + 1), results(theirs, metadata, spare + 1))
         compared.append(metadata)
     return compared
