@@ -89,7 +89,7 @@ void Quantised::refuse_unused() const {
 
 void Quantised::take(Call& call, QuantParams& params) const {
   refuse_unused();
-  if (!config_.is_on()) return require(out_);
+  if (!config_.is_on()) return;
   take_codes(params);
   call.point(params.codes, codes_);
   if (config_.format().scale != Scale::given) {

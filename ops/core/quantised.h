@@ -57,7 +57,6 @@ class Quantised {
   template <class Args>
   Quantised(const Tensors& call, const Args& args, const Matrix& matrix)
       : matrix_(matrix),
-        out_(call[args.out]),
         codes_(call[args.codes]),
         scales_(call[args.scales]),
         given_scale_(call[args.given_scale]),
@@ -71,7 +70,7 @@ class Quantised {
 
   QuantConfig config() const { return config_; }
 
-  // Checks the arguments, and that `out` is there if nothing is quantised.
+  // Checks the arguments, of which none may be set if nothing is quantised.
   void take(Call& call, QuantParams& params) const;
 
   // For `codes` or `scales`.
@@ -88,7 +87,6 @@ class Quantised {
   ScaleView view_of_scales() const;
 
   Matrix matrix_;
-  Tensor out_;
   Tensor codes_;
   Tensor scales_;
   Tensor given_scale_;

@@ -229,11 +229,11 @@ MhcProblem Mhc::check(ops::Call& call, const Args& args, Params& params) {
   all.take_post_gates(params.post_out, args.post_out);
   all.take_tokens(params.comb_out, args.comb_out, {n, n}, 2);
   take_options(args, params);
-  if (shape.kind != Kind::post) {
-    const ops::Quantised quantised = quantised_of(call, args);
-    quantised.take(call, params.quant);
-    shape.quant = quantised.config();
-  }
+  const ops::Quantised quantised = quantised_of(call, args);
+  shape.quant = quantised.config();
+  if (shape.kind == Kind::post && shape.quant.is_on()) reject("this op has no result to quantise");
+  if (shape.kind != Kind::post && !shape.quant.is_on()) ops::require(call[args.out]);
+  quantised.take(call, params.quant);
   params.tokens = static_cast<u32>(all.tokens);
   call.skip_if(all.tokens == 0);
   return {all.tokens, shape, args.batch_invariant != 0};

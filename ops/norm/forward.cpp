@@ -158,6 +158,7 @@ ForwardProblem Forward::check(ops::Call& call, const Args& args, Params& params)
     ops::require_dtype(call[args.residual_out], sum, "that of residual");
   const ops::Quantised quantised = quantised_of(call, args);
   quantised.take(call, params.quant);
+  if (args.quant == LATHE_QUANT_NONE) ops::require(call[args.out]);
   const std::int64_t heads = token_rows(args);
   const DType out = call[ops::is_present(args.out) ? args.out : args.x].dtype();
   if (args.out_dtype != 0)
