@@ -53,7 +53,6 @@ LATHE_INLINE Word finish_round(const Worker<C>& worker, u32 round, const Streams
 template <ProjectConfig C>
 LATHE_INLINE void single(const Params& p) {
   Recount<C>::begin();
-  Maxima<C>::begin();
   Exchange<C>::begin();
   Worker<C> worker(p);
   const Place<C>& place = worker.place;

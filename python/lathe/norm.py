@@ -64,9 +64,13 @@ def _forward(op: str, arguments: Arguments) -> Any:
         raise ArgumentError("gate_mode needs a gate")
     if "out_dtype" in arguments:
         arguments["out_dtype"] = _name_of(arguments["out_dtype"])
-    if arguments.get("residual") is None:
+    if arguments.get("residual") is not None:
+        return launch_for_result(op, arguments, ("residual_out",)), arguments["residual_out"]
+    if "quant" in arguments:
         return launch_for_result(op, arguments)
-    return launch_for_result(op, arguments, ("residual_out",)), arguments["residual_out"]
+    # The commonest call is spared a function.
+    launch(op, arguments, ("out",))
+    return arguments["out"]
 
 
 @overload
