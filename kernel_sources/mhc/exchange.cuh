@@ -78,9 +78,7 @@ class Exchange {
     return (place.thread + (C.warps() - warp % C.warps()) * kWarpSize) % C.threads();
   }
 
-  LATHE_INLINE static u64* barrier(u32 round) {
-    return barrier_at<C>(round % 2);
-  }
+  LATHE_INLINE static u64* barrier(u32 round) { return barrier_at<C>(round % 2); }
 
   // Where the first split's word for this item arrives. The other splits' follow at stride().
   LATHE_INLINE static Word* inbox(u32 round, u32 item) {

@@ -94,9 +94,7 @@ struct ProjectConfig {
   constexpr int recount_at() const { return barriers_at() + ceil_div(kBarriers, 2); }
   constexpr int recount_words() const { return 1 + (warps() + splits) * kTile * 4 / kWordBytes; }
   constexpr int maxima_at() const { return recount_at() + recount_words(); }
-  constexpr int maxima_words() const {
-    return scale_warps() > 1 ? 2 * (warps() + 2 * splits) : 0;
-  }
+  constexpr int maxima_words() const { return scale_warps() > 1 ? 2 * (warps() + 2 * splits) : 0; }
   constexpr int shared_bytes() const {
     return kWordBytes * (single != 0 ? maxima_at() + maxima_words() : inbox_at());
   }

@@ -62,10 +62,11 @@ ForwardConfig Forward::choose(const Problem& problem, const ops::Card& card) {
   // Fewer threads pay where each has the ends to peel, where LayerNorm's two rounds would cross a
   // cluster, and where a row then stays in one warp.
   // So they do for codes with no residual, since so few bytes leave instructions the bound.
-  const bool wants_fewer_threads = (problem.options.quant.is_on() && problem.options.residual == 0 && vectors > 2 * kWarpSize) ||
-                                   (ragged && vectors > kUsualBlock) ||
-                                   (problem.options.centred != 0 && vectors > 2 * kUsualBlock) ||
-                                   (!ragged && vectors > 2 * kWarpSize && vectors <= 4 * kWarpSize);
+  const bool wants_fewer_threads =
+      (problem.options.quant.is_on() && problem.options.residual == 0 && vectors > 2 * kWarpSize) ||
+      (ragged && vectors > kUsualBlock) ||
+      (problem.options.centred != 0 && vectors > 2 * kUsualBlock) ||
+      (!ragged && vectors > 2 * kWarpSize && vectors <= 4 * kWarpSize);
   int items = vectors <= kWarpSize / 2 && !ragged ? 1 : many && wants_fewer_threads ? 4 : 2;
 
   const int cluster = fit_cluster(rows, items * kUsualBlock, max_cluster);

@@ -75,7 +75,7 @@ class StatePanel {
       adapts = state_.doubts(v.sizes * state_.up());
     }
     // Each warp decides alone, so this must not wait for S Q^T: a group's warps wait together.
-    RowPair change{};
+    RowPair change{{1, 1}};
     if (adapts) [[unlikely]] {
       change = adapt(v.sizes);
       scale_sums(work, change);
@@ -97,8 +97,7 @@ class StatePanel {
     state_.scale({{kept, kept}});
     if constexpr (kRoomy) {
       Multiplier::template wait<1>(out);
-      if (adapts) [[unlikely]]
-        scale_sums(out, change);
+      scale_sums(out, change);  // a second branch would cost more
     }
     scale_sums(out, gamma);
 
