@@ -14,7 +14,8 @@ void print_line(const char* label, const std::string& text) {
 std::string problem_text(const Json& problem) {
   std::string text = plain(problem["op"]);
   for (auto field = ++problem.begin(); field != problem.end(); ++field) {
-    if (*field != false && *field != "none") text += " " + field.key() + "=" + plain(*field);
+    if (*field != false && *field != "none" && *field != 0)
+      text += " " + field.key() + "=" + plain(*field);
   }
   return text;
 }
