@@ -17,7 +17,7 @@ struct QuantFormat {
   int group;  // columns that share a scale; 0 for all
 
   constexpr float largest_code() const {
-    return code == Code::e4m3 ? 448 : code == Code::int8 ? 127 : 6;
+    return code == Code::e4m3 ? 448.0F : code == Code::int8 ? 127.0F : 6.0F;
   }
   constexpr int codes_in_byte() const { return code == Code::e2m1 ? 2 : 1; }
   constexpr bool has_given_scale() const { return scale == Scale::given || scale == Scale::e4m3; }

@@ -262,7 +262,7 @@ TEST_CASE("quant: bad arguments are refused, and nothing is written", "[quant]")
   refused("quant_axes must count", [](Args& a) { a.quant_axes = 3; });
   refused("both be in fp16", [](Args& a) { a.out.dtype = LATHE_FP16; });
   refused("codes does not go with quant none",
-          [](Args& a) { a.quant = a.quant_group = a.quant_axes = 0; });
+          [](Args& a) { a.quant_axes = a.quant = a.quant_group = 0; });
   refused("given_scale is required", [](Args& a) {
     a.quant = LATHE_QUANT_FP8_TENSOR;
     a.quant_group = a.scale_layout = 0;

@@ -95,12 +95,12 @@ def test_a_python_example_runs(example, device, on_a_build_host, capsys):
         exec(example, {"lathe": lathe, "y": y})
         assert (y == 1.5).all()
         return
-    names = delta_inputs(device) if "delta" in example else draw(3, 136, torch.bfloat16, device)
+    names = delta_inputs(device) if "delta" in example else draw(3, 128, torch.bfloat16, device)
     if "rms_norm" in example:
         names |= {"residual": names["x"].clone(), "bias": names["weight"].clone()}
     names |= {"lathe": lathe, "logits": torch.randn(2, 4, 97, device=device)}
     exec(example, names)
-    (result,) = {"y", "out", "log_probs"} & set(names)
+    (result,) = {"y", "out", "log_probs", "scales"} & set(names)
     assert names[result].isfinite().all() and names[result].any()
 
 

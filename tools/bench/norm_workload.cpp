@@ -46,7 +46,9 @@ std::int64_t least_bytes(std::span<const Buffer> like_x) {
 
 template <>
 Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& own) {
-  const RowProblem& problem = own.rows;
+  const std::int64_t heads = larger(own.options.joined, 1);
+  RowProblem problem = own.rows;
+  problem.count = round_up(problem.count, heads);
   enum : std::size_t { kX, kY, kResidual, kSum, kGate, kWeight, kBias };
   const ForwardOptions& options = own.options;
   const bool added = options.residual != 0;
@@ -62,8 +64,6 @@ Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& 
   workload.least_bytes = least_bytes(std::span(workload.buffers).first(kWeight));
 
   const std::int64_t n = problem.bare.hidden;
-  const std::int64_t heads = larger(options.joined, 1);
-  if (problem.count % heads != 0) reject("rows must be a multiple of quant_heads");
   const QuantWorkload quantised(workload, options.quant, problem.count / heads, heads * n);
 
   workload.call = [=](const Views& views) {
