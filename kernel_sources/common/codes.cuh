@@ -35,21 +35,13 @@ LATHE_INLINE u32 e4m3_four(float a, float b, float c, float d) {
 LATHE_INLINE float float_from_e4m3(u32 code) { return ptx::float_from_bits(code << 20) * 0x1p120F; }
 
 // The codes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 lie on three lines, and a sum with 2^23 rounds to a
-// whole code in its last bits. NaN gives 6.
-LATHE_INLINE u32 e2m1_eight(const float* values) {
+// whole code. NaN gives a size of 6.
+LATHE_INLINE u32 e2m1_of(float value) {
   constexpr float kWhole = 0x1p23F;
-  constexpr u32 kOnes = 0x11111111;
-  u32 sizes = 0;
-  u32 signs = 0;
-#pragma unroll
-  for (int i = 7; i >= 0; --i) {
-    const float size = ptx::min(ptx::size(values[i]), 6);
-    const float code = ptx::min(ptx::min(ptx::fma(size, 2, kWhole), size + (kWhole + 2)),
-                                ptx::fma(size, 0.5F, kWhole + 4));
-    sizes = 16 * sizes + ptx::bits_of(code);
-    signs = ptx::funnel_right(ptx::bits_of(values[i]), signs, 28);
-  }
-  return (sizes - ptx::bits_of(kWhole) * kOnes) | (signs & 8 * kOnes);
+  const float size = ptx::min(ptx::size(value), 6);
+  const float code = ptx::min(ptx::min(ptx::fma(size, 2, kWhole), size + (kWhole + 2)),
+                              ptx::fma(size, 0.5F, kWhole + 4));
+  return (ptx::bits_of(code) & 7) | (ptx::bits_of(value) >> 31 << 3);
 }
 
 // NaN gives 0.
@@ -67,7 +59,8 @@ LATHE_INLINE u32 codes_of(const float* values) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) codes |= int8_of(values[i]) << (8 * i);
   } else {
-    codes = e2m1_eight(values);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) codes |= e2m1_of(values[i]) << (4 * i);
   }
   return codes;
 }

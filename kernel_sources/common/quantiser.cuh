@@ -121,15 +121,9 @@ class Quantiser {
   }
 
  private:
-  // Divides by the least power of two that is not below `scale`, and returns its exponent's field.
-  // That power may be subnormal, and its inverse is not.
-  LATHE_INLINE static u32 divide_by_power(float (&values)[kQuantColumns], float scale) {
-    constexpr u32 kTwiceBias = 254;
-    const u32 exponent = (ptx::bits_of(scale) + kFloatFraction) >> kFractionBits;
-    const float inverse = ptx::float_from_bits((kTwiceBias - exponent) << kFractionBits);
-#pragma unroll
-    for (float& value : values) value *= inverse;
-    return exponent;
+  // The exponent's field of the least power of two that is not below the value.
+  LATHE_INLINE static u32 exponent_above(float value) {
+    return (ptx::bits_of(value) + kFloatFraction) >> kFractionBits;
   }
 
   // Divides the values by their scale, and returns the bits that stand for it.
@@ -138,13 +132,20 @@ class Quantiser {
     float scale = given_;
     u32 bits = 0;
     if constexpr (kFormat.scale == Scale::e8m0) {
-      return divide_by_power(values, by_largest_code.into(ptx::min(largest, kLargestFinite)));
+      // The scale may be subnormal, and its inverse is not.
+      constexpr u32 kTwiceBias = 254;
+      bits = exponent_above(by_largest_code.into(ptx::min(largest, kLargestFinite)));
+      const float inverse = ptx::float_from_bits((kTwiceBias - bits) << kFractionBits);
+#pragma unroll
+      for (float& value : values) value *= inverse;
+      return bits;
     } else if constexpr (kFormat.scale == Scale::e4m3) {
       bits = e4m3_four(by_largest_code.into(given_ * largest), 0, 0, 0);
       scale = Divisor(given_).into(float_from_e4m3(bits));
     } else if constexpr (kFormat.scale == Scale::fp32) {
       scale = by_largest_code.into(ptx::max(ptx::min(largest, given_), p_.floor));
-      if (p_.power_of_two != 0) return divide_by_power(values, scale) << kFractionBits;
+      if (p_.power_of_two != 0)
+        scale = ptx::float_from_bits(exponent_above(scale) << kFractionBits);
       bits = ptx::bits_of(scale);
     }
     const Divisor by_scale(scale);

@@ -15,10 +15,9 @@ class Exchange {
   static constexpr u32 kLate = C.tile_words() - kUrgent;
 
  public:
-  // Sets up all of the kernel's barriers at once, since each call has a fence.
   LATHE_INLINE static void begin() {
     if constexpr (C.splits > 1) {
-      if (ptx::thread_index() < kBarriers) ptx::init_barrier(barrier_at<C>(ptx::thread_index()));
+      if (ptx::thread_index() < 2) ptx::init_barrier(barrier(ptx::thread_index()));
       ptx::cluster_arrive();
     }
   }
@@ -78,7 +77,9 @@ class Exchange {
     return (place.thread + (C.warps() - warp % C.warps()) * kWarpSize) % C.threads();
   }
 
-  LATHE_INLINE static u64* barrier(u32 round) { return barrier_at<C>(round % 2); }
+  LATHE_INLINE static u64* barrier(u32 round) {
+    return reinterpret_cast<u64*>(shared_words(C.barriers_at())) + round % 2;
+  }
 
   // Where the first split's word for this item arrives. The other splits' follow at stride().
   LATHE_INLINE static Word* inbox(u32 round, u32 item) {

@@ -16,10 +16,13 @@ class Maxima {
   static constexpr u32 kSpan = C.scale_warps();
   static constexpr bool kCrosses = C.splits > 1 && kWarps % kSpan != 0;
   static constexpr bool kSpansAll = kSpan == C.splits * kWarps;
-  // Among 14 or 16 warps, it has no part in the exchange of sums and a scheduler that is less busy.
-  static constexpr u32 kRelayingWarp = 11 % kWarps;
 
  public:
+  // Before Exchange::begin, whose arrival publishes it to the cluster.
+  LATHE_INLINE static void begin() {
+    if (kCrosses && ptx::thread_index() < 2) ptx::init_barrier(&set(ptx::thread_index()).barrier);
+  }
+
   LATHE_INLINE static void post(const Place<C>& place, u32 round, u32 size) {
     size = largest_over_lanes<4>(size);
     if (place.q == 0) set(round).by_warp[place.warp][place.g] = static_cast<u16>(size);
@@ -27,9 +30,9 @@ class Maxima {
 
   LATHE_INLINE static void relay(const Place<C>& place, u32 round) {
     if constexpr (kCrosses) {
-      if (place.warp != kRelayingWarp) return;
+      if (place.warp != 0) return;
       Set& own = set(round);
-      if (place.thread % kWarpSize == 0) ptx::expect_bytes(barrier(round), sizeof(own.by_block));
+      if (place.thread == 0) ptx::expect_bytes(&own.barrier, sizeof(own.by_block));
       const auto share_at = [&](u32 warp) {
         return largest_over_lanes<4>(own_share(place, round, span_start(place, warp)));
       };
@@ -37,7 +40,7 @@ class Maxima {
 #pragma unroll
       for (u32 rank = place.q; rank < C.splits; rank += 4) {
         ptx::send_to_block(rank, &own.by_block[place.split][place.g], ptx::float_from_bits(both),
-                           barrier(round));
+                           &own.barrier);
       }
     }
   }
@@ -47,7 +50,7 @@ class Maxima {
     // A span of all warps has this block's share among those that are relayed.
     u32 size = kCrosses && kSpansAll ? 0 : own_share(place, round, start);
     if constexpr (kCrosses) {
-      ptx::wait_for_messages(barrier(round), round / 2 % 2);
+      ptx::wait_for_messages(&set(round).barrier, round / 2 % 2);
 #pragma unroll
       for (u32 i = 0; i < smaller<u32>(kSpan, C.splits); i += 4) {
         const u32 split = start / kWarps + i + place.q;
@@ -64,14 +67,13 @@ class Maxima {
   struct alignas(kWordBytes) Set {
     u16 by_warp[kWarps][kTile];
     float by_block[C.splits][kTile];  // only for its bits
+    u64 barrier;
   };
   static_assert(2 * sizeof(Set) == C.maxima_words() * kWordBytes || kSpan == 1);
 
   LATHE_INLINE static Set& set(u32 round) {
     return reinterpret_cast<Set*>(shared_words(C.maxima_at()))[round % 2];
   }
-
-  LATHE_INLINE static u64* barrier(u32 round) { return barrier_at<C>(kMaximaBarriers + round % 2); }
 
   // Among all warps of the cluster.
   LATHE_INLINE static u32 span_start(const Place<C>& place, u32 warp) {

@@ -18,11 +18,6 @@ constexpr int kMaxWarps = 16;     // of a block that projects
 constexpr int kMaxRows = 24;      // of fn
 constexpr int kWaitingTiles = 4;  // whose Sinkhorn one warp runs together
 
-// A single launch's mbarriers. The exchanges of sums and of maxima have two each.
-constexpr int kMaximaBarriers = 2;
-constexpr int kRecountBarrier = 4;
-constexpr int kBarriers = 5;
-
 enum class Kind : int { pre, post, fused, head };
 
 struct Shape {
@@ -91,10 +86,12 @@ struct ProjectConfig {
   constexpr int norm_weight_at() const { return waiting_at() + (kWaitingTiles + 1) * tile_words(); }
   constexpr int affine_at() const { return norm_weight_at() + columns() / kWordColumns; }
   constexpr int barriers_at() const { return affine_at() + kAffineWords; }
-  constexpr int recount_at() const { return barriers_at() + ceil_div(kBarriers, 2); }
+  constexpr int recount_at() const { return barriers_at() + 1; }
   constexpr int recount_words() const { return 1 + (warps() + splits) * kTile * 4 / kWordBytes; }
   constexpr int maxima_at() const { return recount_at() + recount_words(); }
-  constexpr int maxima_words() const { return scale_warps() > 1 ? 2 * (warps() + 2 * splits) : 0; }
+  constexpr int maxima_words() const {
+    return scale_warps() > 1 ? 2 * (warps() + 2 * splits + 1) : 0;
+  }
   constexpr int shared_bytes() const {
     return kWordBytes * (single != 0 ? maxima_at() + maxima_words() : inbox_at());
   }

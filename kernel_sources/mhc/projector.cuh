@@ -33,11 +33,6 @@ LATHE_INLINE Word* shared_words(int first) {
 }
 
 template <ProjectConfig C>
-LATHE_INLINE u64* barrier_at(u32 index) {
-  return reinterpret_cast<u64*>(shared_words(C.barriers_at())) + index;
-}
-
-template <ProjectConfig C>
 class Projector {
   static constexpr Shape kShape = C.shape;
   static constexpr int kGroups = kShape.row_groups();

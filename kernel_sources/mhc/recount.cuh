@@ -9,8 +9,11 @@ namespace lathe::mhc {
 template <ProjectConfig C>
 class Recount {
  public:
+  // Before Exchange::begin, whose arrival publishes it to the cluster.
   LATHE_INLINE static void begin() {
-    if (C.splits > 1 && ptx::thread_index() == 0) shared().phase = 0;
+    if (C.splits == 1 || ptx::thread_index() != 0) return;
+    shared().phase = 0;
+    ptx::init_barrier(&shared().barrier);
   }
 
   // All threads of the cluster call it. Each gives its part of its token's sum, and gets the whole.
@@ -28,28 +31,27 @@ class Recount {
       ptx::cluster_arrive();  // the last recount's inbox is read
       ptx::cluster_wait();
       if (place.thread == 0) {
-        ptx::expect_bytes(barrier(), sizeof(all.by_block));
+        ptx::expect_bytes(&all.barrier, sizeof(all.by_block));
         all.phase = phase ^ 1;
       }
       if (place.warp == 0) {
 #pragma unroll 1
         for (u32 rank = place.q; rank < C.splits; rank += 4)
-          ptx::send_to_block(rank, &all.by_block[place.split][place.g], in_block, barrier());
+          ptx::send_to_block(rank, &all.by_block[place.split][place.g], in_block, &all.barrier);
       }
-      ptx::wait_for_messages(barrier(), phase);
+      ptx::wait_for_messages(&all.barrier, phase);
       return total(all.by_block, place.g);
     }
   }
 
  private:
   struct alignas(kWordBytes) Shared {
-    u32 phase;
+    u64 barrier;
+    u64 phase;
     float by_warp[C.warps()][kTile];
     float by_block[C.splits][kTile];
   };
   static_assert(sizeof(Shared) == C.recount_words() * kWordBytes);
-
-  LATHE_INLINE static u64* barrier() { return barrier_at<C>(kRecountBarrier); }
 
   LATHE_INLINE static Shared& shared() {
     return *reinterpret_cast<Shared*>(shared_words(C.recount_at()));
