@@ -26,7 +26,6 @@ _WIDTH_KEYS = ("head_dim", "hidden_size")
 _WORD = 8  # a stride that is a multiple of this is one of 16 bytes
 # Below this many elements, lathe's kernel saves less than its way through Python costs the host.
 _LEAST_TO_BEAT_ONE_KERNEL = 1 << 22
-_ONE_KERNEL = (torch.nn.LayerNorm.forward, torch.nn.RMSNorm.forward)
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,6 @@ class Norm:
 
     def __call__(self, module: Any, /, *inputs: Any, **keywords: Any) -> Any:
         is_usual = not keywords and len(inputs) == 1 + ("gate_mode" in self.options)
-        if is_usual and self.own in _ONE_KERNEL and _is_bound_by_the_host(inputs[0]):
-            return self.own(module, *inputs)
         out = self._attempt(module, inputs) if is_usual else None
         return self.own(module, *inputs, **keywords) if out is None else out
 
@@ -127,14 +124,21 @@ class Norm:
         return [entry | {"hidden": width} for width in widths]
 
 
-def _is_bound_by_the_host(x: Any) -> bool:
-    """A compiled or captured graph pays the host's cost only once."""
-    return (
-        type(x) is Tensor
-        and not torch.compiler.is_compiling()
-        and x.numel() < _LEAST_TO_BEAT_ONE_KERNEL
-        and not (x.is_cuda and torch._C._cuda_isCurrentStreamCapturing())
-    )
+class PyTorchLayerNorm(Norm):
+    """Its own kernel takes small inputs, except in a graph, which pays the host's cost only once."""
+
+    def __call__(self, module: Any, /, *inputs: Any, **keywords: Any) -> Any:
+        x = inputs[0] if len(inputs) == 1 and not keywords else None
+        if (
+            type(x) is Tensor
+            and not torch.compiler.is_dynamo_compiling()
+            and x.numel() < _LEAST_TO_BEAT_ONE_KERNEL
+            and not (x.is_cuda and torch._C._cuda_isCurrentStreamCapturing())
+        ):
+            # Without the module's slow way to its parameters, which makes up for this call.
+            weight, bias = _weight_of(module, "weight"), _weight_of(module, "bias")
+            return torch.layer_norm(x, module.normalized_shape, weight, bias, module.eps)
+        return super().__call__(module, *inputs, **keywords)
 
 
 def _weight_of(module: Any, name: str) -> Any:
@@ -183,6 +187,8 @@ def _may_be_norm(module: Any) -> bool:
 def _forms(twin: Any, has_gate: bool) -> Iterator[Norm]:
     weights = _weights_of(twin)
     shape = _row_shape(twin)
+    own = type(twin).forward
+    kind = PyTorchLayerNorm if own is torch.nn.LayerNorm.forward else Norm
     numbers = [name for name, value in vars(twin).items() if isinstance(value, float)]
     for kernel, names, eps, axes, offset, gate_mode in product(
         ("rms_norm", "layer_norm"),
@@ -195,7 +201,7 @@ def _forms(twin: Any, has_gate: bool) -> Iterator[Norm]:
         weight, bias = (*names, None, None)[:2]
         options = {"axes": axes, "weight_offset": offset, "gate_mode": gate_mode}
         options = {name: value for name, value in options.items() if value}
-        yield Norm(type(twin).forward, kernel, weight, bias, eps, shape[-axes:] or None, options)
+        yield kind(own, kernel, weight, bias, eps, shape[-axes:] or None, options)
 
 
 class _Trials:
