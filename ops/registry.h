@@ -5,6 +5,7 @@
 #include "ops/beam/slots.h"
 #include "ops/conv/conv.h"
 #include "ops/delta/decode.h"
+#include "ops/delta/layer.h"
 #include "ops/delta/prefill.h"
 #include "ops/mhc/mhc.h"
 #include "ops/norm/backward.h"
@@ -18,6 +19,7 @@
   OP(layer_norm_backward, norm::Backward, norm::Kind::layer, "LayerNorm's gradients")          \
   OP(gated_delta_decode, delta::Decode, delta::Form::decode, "The delta rule, token by token") \
   OP(gated_delta_prefill, delta::Prefill, delta::Form::prefill, "The delta rule, in chunks")   \
+  OP(gated_delta_layer, delta::Layer, 0, "Convolution, rule and gated norm in one launch")     \
   OP(causal_conv1d, conv::Conv, 0, "Causal depthwise convolution")                             \
   OP(mhc_pre, mhc::Mhc, mhc::Kind::pre, "mHC: the gates and a sub-layer's input")              \
   OP(mhc_post, mhc::Mhc, mhc::Kind::post, "mHC: mixes the streams, and adds x")                \

@@ -5,6 +5,7 @@
 #include "lathe/beam.h"
 #include "lathe/core.h"
 #include "lathe/delta.h"
+#include "lathe/delta_layer.h"
 #include "lathe/kernel.h"
 #include "lathe/mhc.h"
 #include "lathe/norm.h"

@@ -39,9 +39,13 @@ class Channel {
     newest_ = Element::load(x.at(sequence, token) + channel_offset<C>(x, channel_), count());
   }
 
+  LATHE_INLINE float output() const {
+    return filter_.apply(0, [&](int j) { return input(j); });
+  }
+
   LATHE_INLINE void store_output(const TokenView& out, u32 sequence, u32 token,
                                  bool padding) const {
-    const float value = filter_.apply(0, [&](int j) { return input(j); });
+    const float value = output();
     const float result = padding ? 0 : value;
     Element::round(&result).store(out.at(sequence, token) + channel_offset<C>(out, channel_),
                                   count());

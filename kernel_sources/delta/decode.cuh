@@ -84,6 +84,15 @@ class StateRows {
     }
   }
 
+  // Calls visit(row of the head, its output) on one of each row's lanes.
+  template <class Visit>
+  LATHE_INLINE void for_each_output(const float (&out)[C.rows], const Visit& visit) const {
+#pragma unroll
+    for (int r = 0; r < C.rows; ++r) {
+      if (lane_ == 0 && block_.has_row(row(r))) visit(block_.first_row + row(r), out[r]);
+    }
+  }
+
  private:
   LATHE_INLINE u32 row(int r) const { return first_row_ + r * kWarpRows; }
   LATHE_INLINE u32 column(int piece) const { return (piece * C.lanes + lane_) * kPiece; }

@@ -89,10 +89,34 @@ class TokenFetch {
       v_[i] =
           Value::load(v + i * kWarpSize * kValueSize, row < C.block_rows() && block.has_row(row));
     }
-    gate_ = GateValue::at(own_gate(p.gates), block.sequence, token, block.head);
+    start_gates(p, block, span, number);
+  }
+
+  // In place of start, with take_row.
+  LATHE_INLINE void start_gates(const RuleParams& p, const DecodeBlock<C>& block, Span span,
+                                int number) {
+    gate_ = GateValue::at(own_gate(p.gates), block.sequence, span.first + number, block.head);
     const Sequences& all = p.sequences;
     slot_ = all.per_token != 0 ? slot_after(all, block.sequence, number)
                                : checkpoint_after(p.checkpoints, all, block.sequence, number + 1);
+  }
+
+  // From 16-bit numbers in shared memory: q, k and the block's rows of v.
+  LATHE_INLINE void take_row(const u16* row, const DecodeBlock<C>& block) {
+    const auto* pairs = reinterpret_cast<const u32*>(row);
+#pragma unroll
+    for (int i = 0; i < 2 * kPieces; ++i) {
+      const int pair = 2 * (i / 2 * kWarpSize + lane()) + i % 2;
+      const bool exists = 2 * pair < kShape.key_dim;
+      q_[i / 2].part[i % 2] = exists ? pairs[pair] : 0;
+      k_[i / 2].part[i % 2] = exists ? pairs[kShape.key_dim / 2 + pair] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const int own = i * kWarpSize + lane();
+      v_[i].part[0] =
+          own < C.block_rows() && block.has_row(own) ? row[2 * kShape.key_dim + own] : 0;
+    }
   }
 
   LATHE_INLINE void finish(const RuleParams& p, StagedToken<C>& staged) const {

@@ -7,8 +7,6 @@ using namespace fields;
 using namespace ops::arguments;
 
 constexpr std::int64_t kMaxChannels = 1 << 20;
-constexpr std::int64_t kMaxWidth = 8;
-constexpr std::int64_t kUsualWidth = 4;
 enum InPlace { kTokens = 1, kStates };
 
 // clang-format off
@@ -64,7 +62,25 @@ bool has_channels_first(const ops::Tensor& rows) {
   return rows.rank() > 0 && rows.shape().back() > 1 && rows.view.strides[rows.rank() - 1] != 1;
 }
 
-// Returns the width.
+// How many drafts' windows fit into a slot of a pool, each a column after the last.
+int windows_in(const ops::Tensor& pool, const ConvShape& shape) {
+  return ops::bounded(pool.view.shape[2], ops::kMaxTokens, pool.name, "columns") - shape.window() +
+         1;
+}
+
+void take_draft_pool(ops::Batch& batch, const ConvShape& shape, Sequences& all) {
+  constexpr const char* kAxes =
+      "[slots, drafts, channels, width - 1] or [slots, channels, columns]";
+  const ops::Tensor& drafts = batch.states().draft_pool;
+  if (drafts.rank() != 3)
+    return batch.take_draft_pool(all, 2, {shape.channels, shape.window()}, kAxes);
+  const std::int64_t columns = larger<std::int64_t>(drafts.view.shape[2], shape.window());
+  batch.take_draft_pool(all, 1, {shape.channels, columns}, kAxes);
+  ops::spread_drafts(all, windows_in(drafts, shape), all.destination.column_stride);
+}
+
+}  // namespace
+
 int check_filters(const ops::Tensor& weight, const ops::Tensor& bias, std::int64_t channels) {
   ops::require_rank(weight, 2, 3, "[channels, width] or [channels, 1, width]");
   const std::int64_t width = weight.shape().back();
@@ -83,27 +99,9 @@ int check_filters(const ops::Tensor& weight, const ops::Tensor& bias, std::int64
   return static_cast<int>(width);
 }
 
-// How many drafts' windows fit into a slot of a pool, each a column after the last.
-int windows_in(const ops::Tensor& pool, const ConvShape& shape) {
-  return ops::bounded(pool.view.shape[2], ops::kMaxTokens, pool.name, "columns") - shape.window() +
-         1;
-}
-
-void take_draft_pool(ops::Batch& batch, const ConvShape& shape, Sequences& all) {
-  constexpr const char* kAxes =
-      "[slots, drafts, channels, width - 1] or [slots, channels, columns]";
-  const ops::Tensor& drafts = batch.states().draft_pool;
-  if (drafts.rank() != 3)
-    return batch.take_draft_pool(all, 2, {shape.channels, shape.window()}, kAxes);
-  const std::int64_t columns = larger<std::int64_t>(drafts.view.shape[2], shape.window());
-  batch.take_draft_pool(all, 1, {shape.channels, columns}, kAxes);
-  ops::spread_drafts(all, windows_in(drafts, shape), all.destination.column_stride);
-}
-
 void take_windows(ops::Batch& batch, ConvShape& shape, ConvParams& params) {
   const ops::StateTensors& states = batch.states();
   const lathe_tensor& pool = states.pool.view;
-  params.rolls = states.accepted.present() && states.indices.rank() == 1;
   const std::int64_t columns = params.rolls != 0 && pool.rank == 3
                                    ? larger<std::int64_t>(pool.shape[2], shape.window())
                                    : shape.window();
@@ -114,19 +112,21 @@ void take_windows(ops::Batch& batch, ConvShape& shape, ConvParams& params) {
   if (states.draft_pool.present()) {
     take_draft_pool(batch, shape, all);
   } else if (params.rolls != 0) {
-    if (all.per_token != 0)
+    if (states.destination_indices().rank() > states.indices.rank())
       reject("with accepted, write_indices must have one axis, as indices has");
+    all.write_indices.column_stride = 0;
     ops::spread_drafts(all, windows_in(states.pool, shape), all.destination.column_stride);
   }
-  if (params.rolls != 0) all.indices.columns = windows_in(states.pool, shape);
+  if (params.rolls != 0) {
+    all.indices.columns = windows_in(states.pool, shape);
+    all.indices.column_stride = 0;
+  }
   if (states.checkpoint_offsets.present()) {
     batch.take_checkpoint_offsets(params.checkpoints, all);
   } else if (states.checkpoint_indices.present()) {
     reject("checkpoint_indices needs checkpoint_offsets");
   }
 }
-
-}  // namespace
 
 const ops::Tables Conv::kTables{kArguments, kProblemFields, kConfigFields};
 
@@ -143,7 +143,8 @@ ConvProblem Conv::check(ops::Call& call, const Args& args, Params& params) {
   const ops::Tensor out = call[args.out];
   const ops::Tensor weight = call[args.weight];
   const ops::Tensor bias = call[args.bias];
-  ops::Batch batch(call, x, 1, "[tokens, channels] or [sequences, length, channels]", {call, args});
+  ops::Batch batch(call, x, 1, "[tokens, channels] or [sequences, length, channels]",
+                   ops::StateTensors::of(call, args));
   const int channels = ops::bounded(batch.own_size(x, 0), kMaxChannels, "x", "channels");
   ConvShape shape{.channels = channels,
                   .width = check_filters(weight, bias, channels),
@@ -164,6 +165,7 @@ ConvProblem Conv::check(ops::Call& call, const Args& args, Params& params) {
   }
   if (call.has_data() && batch.problem().tokens > 1 && ops::is_same_view(args.x, args.out))
     reject("out may be x only where the shape shows that each sequence has one token");
+  params.rolls = ops::is_present(args.accepted) && args.indices.rank == 1;
   take_windows(batch, shape, params);
 
   ConvProblem problem{batch.problem(), shape, params.sequences.per_token};

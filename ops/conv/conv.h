@@ -8,6 +8,15 @@
 
 namespace lathe::conv {
 
+constexpr std::int64_t kMaxWidth = 8;
+constexpr std::int64_t kUsualWidth = 4;
+
+// Returns the width.
+int check_filters(const ops::Tensor& weight, const ops::Tensor& bias, std::int64_t channels);
+
+// With params.rolls, the drafts' windows lie in the slot of the first column of indices.
+void take_windows(ops::Batch& batch, ConvShape& shape, ConvParams& params);
+
 struct ConvProblem {
   ops::BatchProblem batch;
   ConvShape shape;

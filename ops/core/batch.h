@@ -47,19 +47,20 @@ inline constexpr auto kBatchFields = LATHE_FIELDS(BatchProblem,
 // The members of an op's struct that place its sequences and states.
 struct StateTensors {
   template <class Args>
-  StateTensors(const Call& call, const Args& args)
-      : cu_seqlens(call[args.cu_seqlens]),
-        initial_state(call[args.initial_state]),
-        final_state(call[args.final_state]),
-        pool(call[args.pool]),
-        indices(call[args.indices]),
-        write_indices(call[args.write_indices]),
-        accepted(call[args.accepted]),
-        has_initial_state(call[args.has_initial_state]),
-        draft_pool(call[args.draft_pool]),
-        checkpoint_offsets(call[args.checkpoint_offsets]),
-        checkpoint_indices(call[args.checkpoint_indices]),
-        first_valid_slot(args.first_valid_slot) {}
+  static StateTensors of(const Call& call, const Args& args) {
+    return {call[args.cu_seqlens],
+            call[args.initial_state],
+            call[args.final_state],
+            call[args.pool],
+            call[args.indices],
+            call[args.write_indices],
+            call[args.accepted],
+            call[args.has_initial_state],
+            call[args.draft_pool],
+            call[args.checkpoint_offsets],
+            call[args.checkpoint_indices],
+            args.first_valid_slot};
+  }
 
   const Tensor& source() const { return pool.present() ? pool : initial_state; }
   const Tensor& destination() const {

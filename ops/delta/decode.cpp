@@ -9,25 +9,17 @@ using namespace fields;
 constexpr auto kProblemFields = LATHE_FIELDS(DecodeProblem,
     nested(LATHE_MEMBER(batch), ops::kBatchFields<ops::Counted::sequences, 1>),
     nested(LATHE_MEMBER(shape), kShapeFields));
-
-constexpr auto kConfigFields = LATHE_FIELDS(DecodeConfig,
-    nested(LATHE_MEMBER(shape), kShapeFields),
-    derived(LATHE_MEMBER(aligned)).flag(),
-    knob(LATHE_MEMBER(threads)),
-    knob(LATHE_MEMBER(lanes)),
-    knob(LATHE_MEMBER(rows)),
-    knob(LATHE_MEMBER(prefetch)));
 // clang-format on
 
 }  // namespace
 
-const ops::Tables Decode::kTables{rule_arguments(), kProblemFields, kConfigFields};
+const ops::Tables Decode::kTables{rule_arguments(), kProblemFields, kDecodeFields};
 
 const jit::KernelTemplate Decode::kKernel{.op = "gated_delta_decode",
                                           .header = "delta/decode.cuh",
                                           .function = "delta::decode",
                                           .config_type = "delta::DecodeConfig",
-                                          .fields = kConfigFields,
+                                          .fields = kDecodeFields,
                                           .params_type = "delta::RuleParams",
                                           .params_bytes = sizeof(RuleParams)};
 

@@ -7,6 +7,19 @@
 
 namespace lathe::delta {
 
+// clang-format off
+inline constexpr auto kDecodeFields = LATHE_FIELDS(DecodeConfig,
+    fields::nested(LATHE_MEMBER(shape), kShapeFields),
+    fields::derived(LATHE_MEMBER(aligned)).flag(),
+    fields::knob(LATHE_MEMBER(threads)),
+    fields::knob(LATHE_MEMBER(lanes)),
+    fields::knob(LATHE_MEMBER(rows)),
+    fields::knob(LATHE_MEMBER(prefetch)));
+// clang-format on
+
+// That share a row of the state. They follow from the shape alone, and decide the order of sums.
+int lanes_for(const RuleShape& shape);
+
 struct DecodeProblem {
   ops::BatchProblem batch;
   RuleShape shape;

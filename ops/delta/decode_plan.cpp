@@ -20,6 +20,12 @@ DecodeConfig bare_config(const DecodeProblem& problem) {
 
 }  // namespace
 
+int lanes_for(const RuleShape& shape) {
+  DecodeConfig config = bare_config({{}, shape});
+  while (config.lanes < kWarpSize && config.pieces() > 2) config.lanes *= 2;
+  return config.lanes;
+}
+
 // From sweeps on an H100: a thread does best with two words of each of four rows, once the chip is
 // full. The lanes follow from the shape alone, so a sequence's bits do not depend on its batch.
 DecodeConfig Decode::choose(const Problem& problem, const ops::Card& /*card*/) {
@@ -29,7 +35,7 @@ DecodeConfig Decode::choose(const Problem& problem, const ops::Card& /*card*/) {
   constexpr std::int64_t kUnevenUpTo = 208 << 10;
   const RuleShape& shape = problem.shape;
   DecodeConfig config = bare_config(problem);
-  while (config.lanes < kWarpSize && config.pieces() > 2) config.lanes *= 2;
+  config.lanes = lanes_for(shape);
   const int most_rows = config.aligned != 0 ? 4 : 1;
   const std::int64_t threads =
       problem.batch.sequences * shape.heads() * shape.value_dim * config.lanes;

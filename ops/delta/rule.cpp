@@ -12,7 +12,6 @@ using Args = lathe_gated_delta_args;
 using ops::Tensor;
 
 constexpr std::array kGateForms{"log", "linear", "raw"};
-constexpr std::array kHeadMaps{"grouped", "cyclic"};
 constexpr int kStates = 1;
 constexpr Variants kPrefillOnly(Form::prefill);
 
@@ -59,8 +58,6 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_args,
 
 void check_options(const Args& args) {
   using ops::is_present;
-  if (!std::isfinite(static_cast<float>(args.scale)))
-    reject("scale must be finite, got ", args.scale);
   if (args.gate_form == LATHE_GATES_RAW) {
     if (!is_present(args.g) || !is_present(args.A_log)) reject("raw gates need g and A_log");
     if (args.double_beta != 0 && !is_present(args.beta)) reject("double_beta needs beta");
@@ -100,47 +97,10 @@ RuleShape take_tokens(const ops::Call& call, const Args& args, ops::Batch& batch
   return shape;
 }
 
-void take_gates(ops::Call& call, const Args& args, CheckedRule& rule, Gates& gates) {
-  const std::int64_t heads = rule.shape.heads();
-  const auto take_gate = [&](GateView& gate, const Tensor& tensor) {
-    rule.batch.take_tokens(gate.view, tensor, {heads}, "tokens, heads");
-    gate.dtype = tensor.dtype();
-  };
-  const auto take_parameter = [&](GateView& gate, const Tensor& tensor) {
-    if (!tensor.present()) return;
-    ops::require_shape(tensor, {&heads, 1}, "the heads");
-    gate.view.head_stride = heads > 1 ? tensor.view.strides[0] * size_of(tensor.dtype()) : 0;
-    gate.dtype = tensor.dtype();
-    call.point(gate.view.data, tensor);
-  };
-  take_gate(gates.views[Gates::kG], call[args.g]);
-  take_gate(gates.views[Gates::kBeta], call[args.beta]);
-  take_parameter(gates.views[Gates::kALog], call[args.A_log]);
-  take_parameter(gates.views[Gates::kDtBias], call[args.dt_bias]);
-  gates.form = static_cast<GateForm>(args.gate_form);
-  gates.beta_scale = args.double_beta != 0 ? 2 : 1;
-}
-
 void check_state_layout(ops::Batch& batch, const Tensor& state) {
   if (!state.present() || state.view.shape[0] == 0) return;
   ops::require_contiguous(state, 3);
   batch.needs_alignment(state);
-}
-
-void take_states(CheckedRule& rule, Sequences& all) {
-  RuleShape& shape = rule.shape;
-  const ops::StateTensors& states = rule.batch.states();
-  const DType dtype = rule.batch.take_sequences(
-      all, {shape.heads(), shape.value_dim, shape.key_dim}, "states, heads, V, K");
-  if (dtype != DType::none) shape.state = dtype;
-  if (states.accepted.present() && states.indices.rank() != 2)
-    reject("accepted needs indices with the axes [sequences, drafts]");
-  if (states.draft_pool.present()) {
-    rule.batch.take_draft_pool(all, 2, {shape.heads(), shape.value_dim, shape.key_dim},
-                               "[slots, drafts, heads, V, K]");
-  }
-  check_state_layout(rule.batch, states.source());
-  check_state_layout(rule.batch, states.destination());
 }
 
 void take_checkpoints(const ops::Call& call, const Args& args, CheckedRule& rule,
@@ -209,23 +169,70 @@ void check_heads(const RuleShape& shape) {
   }
 }
 
-CheckedRule check_rule(ops::Call& call, const Args& args, RuleParams& params) {
+void take_gates(ops::Call& call, const GateTensors& tensors, CheckedRule& rule, Gates& gates) {
+  const std::int64_t heads = rule.shape.heads();
+  const auto take_gate = [&](GateView& gate, const Tensor& tensor) {
+    rule.batch.take_tokens(gate.view, tensor, {heads}, "tokens, heads");
+    gate.dtype = tensor.dtype();
+  };
+  const auto take_parameter = [&](GateView& gate, const Tensor& tensor) {
+    if (!tensor.present()) return;
+    ops::require_shape(tensor, {&heads, 1}, "the heads");
+    gate.view.head_stride = heads > 1 ? tensor.view.strides[0] * size_of(tensor.dtype()) : 0;
+    gate.dtype = tensor.dtype();
+    call.point(gate.view.data, tensor);
+  };
+  take_gate(gates.views[Gates::kG], tensors.g);
+  take_gate(gates.views[Gates::kBeta], tensors.beta);
+  take_parameter(gates.views[Gates::kALog], tensors.A_log);
+  take_parameter(gates.views[Gates::kDtBias], tensors.dt_bias);
+}
+
+void take_states(CheckedRule& rule, Sequences& all) {
+  RuleShape& shape = rule.shape;
+  const ops::StateTensors& states = rule.batch.states();
+  const DType dtype = rule.batch.take_sequences(
+      all, {shape.heads(), shape.value_dim, shape.key_dim}, "states, heads, V, K");
+  if (dtype != DType::none) shape.state = dtype;
+  if (states.accepted.present() && states.indices.rank() != 2)
+    reject("accepted needs indices with the axes [sequences, drafts]");
+  if (states.draft_pool.present()) {
+    rule.batch.take_draft_pool(all, 2, {shape.heads(), shape.value_dim, shape.key_dim},
+                               "[slots, drafts, heads, V, K]");
+  }
+  check_state_layout(rule.batch, states.source());
+  check_state_layout(rule.batch, states.destination());
+}
+
+void take_options(const CheckedRule& rule, const RuleOptions& options, RuleParams& params) {
   constexpr std::int64_t kMaxStateRows = (std::int64_t{1} << 31) - 1;
-  CheckedRule rule{
-      {call, call[args.q], 2, "[tokens, heads, K] or [sequences, length, heads, K]", {call, args}},
-      {}};
-  check_options(args);
-  rule.shape = take_tokens(call, args, rule.batch, params);
-  take_gates(call, args, rule, params.gates);
-  take_states(rule, params.sequences);
-  take_checkpoints(call, args, rule, params);
+  if (!std::isfinite(static_cast<float>(options.scale)))
+    reject("scale must be finite, got ", options.scale);
   const RuleShape& shape = rule.shape;
   const std::int64_t rows = rule.batch.problem().sequences * shape.heads() * shape.value_dim;
   if (rows > kMaxStateRows)
     reject("sequences x heads x V may be up to ", kMaxStateRows, ", got ", rows);
-  params.scale = static_cast<float>(args.scale == 0 ? 1 / std::sqrt(shape.key_dim) : args.scale);
-  params.l2norm = args.l2norm != 0;
-  params.cyclic = args.head_map == LATHE_HEADS_CYCLIC;
+  params.scale =
+      static_cast<float>(options.scale == 0 ? 1 / std::sqrt(shape.key_dim) : options.scale);
+  params.l2norm = options.l2norm;
+  params.cyclic = options.head_map == LATHE_HEADS_CYCLIC;
+  params.gates.form = static_cast<GateForm>(options.gate_form);
+  params.gates.beta_scale = options.double_beta ? 2 : 1;
+}
+
+CheckedRule check_rule(ops::Call& call, const Args& args, RuleParams& params) {
+  CheckedRule rule{{call, call[args.q], 2, "[tokens, heads, K] or [sequences, length, heads, K]",
+                    ops::StateTensors::of(call, args)},
+                   {}};
+  check_options(args);
+  rule.shape = take_tokens(call, args, rule.batch, params);
+  take_gates(call, {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]}, rule,
+             params.gates);
+  take_states(rule, params.sequences);
+  take_checkpoints(call, args, rule, params);
+  take_options(rule,
+               {args.gate_form, args.double_beta != 0, args.l2norm != 0, args.head_map, args.scale},
+               params);
   return rule;
 }
 

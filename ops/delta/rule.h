@@ -11,6 +11,8 @@ namespace lathe::delta {
 // The variants.
 enum class Form { decode, prefill };
 
+inline constexpr std::array kHeadMaps{"grouped", "cyclic"};
+
 constexpr std::int64_t kMaxHeads = 1024;
 constexpr std::int64_t kMaxKeyDim = 512;
 constexpr std::int64_t kMaxValueDim = 4096;
@@ -39,6 +41,26 @@ struct CheckedRule {
   ops::Batch batch;
   RuleShape shape;
 };
+
+struct GateTensors {
+  ops::Tensor g;
+  ops::Tensor beta;
+  ops::Tensor A_log;
+  ops::Tensor dt_bias;
+};
+
+struct RuleOptions {
+  int gate_form;
+  bool double_beta;
+  bool l2norm;
+  int head_map;
+  double scale;
+};
+
+// The steps of check_rule that the fused layer shares.
+void take_gates(ops::Call& call, const GateTensors& tensors, CheckedRule& rule, Gates& gates);
+void take_states(CheckedRule& rule, Sequences& all);
+void take_options(const CheckedRule& rule, const RuleOptions& options, RuleParams& params);
 
 CheckedRule check_rule(ops::Call& call, const lathe_gated_delta_args& args, RuleParams& params);
 

@@ -18,7 +18,7 @@ int registers_needed(const ForwardConfig& config) {
                     (layout.cut == Cut::aligned ? 0 : 8) + (options.gate == Gate::none ? 0 : 24);
   const bool widens = larger(size_of(options.sum), size_of(options.out)) > size_of(layout.dtype);
   return fixed + 4 * layout.batched + (4 * rows_held(options) + (widens ? 8 : 0)) * layout.slots() +
-         (options.quant.is_on() ? 16 : 0) + 4 * layout.items +
+         (options.quant.is_on() ? 16 : 0) + (options.joined != 0 ? 16 : 0) + 4 * layout.items +
          parameters * (early != 0 ? layout.items : 1);
 }
 

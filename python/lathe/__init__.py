@@ -8,6 +8,7 @@ from lathe._nvrtc import register_wheels as _register_wheels
 from lathe.beam import BeamSearch, BeamStep, Hypotheses, log_softmax_topk
 from lathe.conv import causal_conv1d
 from lathe.delta import gated_delta_decode, gated_delta_prefill
+from lathe.delta_layer import gated_delta_layer
 from lathe.errors import ArgumentError, Error
 from lathe.kernel import Kernel
 from lathe.mhc import mhc_fused, mhc_head, mhc_post, mhc_pre
@@ -42,6 +43,7 @@ __all__ = [
     "doctor",
     "explain",
     "gated_delta_decode",
+    "gated_delta_layer",
     "gated_delta_prefill",
     "layer_norm",
     "layer_norm_backward",

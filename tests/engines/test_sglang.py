@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("sglang")
 
-from bench.engines import sglang_rig, without_plugin
+from bench.engines import seed_weights, sglang_rig, without_plugin
 from bench.engines.sglang_rig import Request, Rig, make_batch
 from tests.engines import interpreter
 from tests.engines.checks import (
@@ -100,6 +100,22 @@ def test_a_batch_gives_what_sglang_gives(plugin, name):
 def test_decode_as_qwen3_next_calls_it(plugin, monkeypatch):
     monkeypatch.setattr(qwen3_5, "_gdn_decode_fused_proj_conv", False)
     check_batch(Rig(MODEL, DTYPE, 8), *BATCHES["decode"][:2], [CONV, DECODE, NORM])
+    assert not plugin.said
+
+
+def test_one_of_two_ranks(plugin):
+    rig = Rig(MODEL, DTYPE, 8)
+    heads = {name: 2 * count for name, count in MODEL.items() if name.startswith("linear_num")}
+    groups = ("tp", "attn_tp", "moe_tp")
+    sizes, ranks = ({f"{g}_{what}": n for g in groups} for what, n in (("size", 2), ("rank", 1)))
+    with sglang_rig.kit.get_parallel().override(**sizes, **ranks):
+        config = sglang_rig.Qwen3_5TextConfig(**MODEL | heads)
+        with sglang_rig.set_default_torch_dtype(DTYPE), torch.device(DEVICE):
+            rig.layer = qwen3_5.Qwen3_5GatedDeltaNet(config, layer_id=0)
+    seed_weights(rig.layer)
+    assert rig.layer.attn_tp_size == 2
+    check_batch(rig, *BATCHES["checkpoints"][:2], [CONV, PREFILL, NORM])
+    check_batch(rig, *BATCHES["decode"][:2], [CONV, DECODE, NORM])
     assert not plugin.said
 
 

@@ -18,8 +18,8 @@ TEST_CASE("every template compiles", "[.][every_template]") {
   const Json every_op = Json::parse(R"([
     {"op": ["layer_norm", "rms_norm_backward"], "hidden": 131072, "dtype": "bf16", "residual": true},
     {"op": ["rms_norm", "layer_norm_backward"], "hidden": 100, "dtype": "fp16"},
-    {"op": ["gated_delta_decode", "gated_delta_prefill"], "key_heads": 16, "value_heads": 32,
-     "key_dim": 128, "value_dim": 128, "dtype": "bf16"},
+    {"op": ["gated_delta_decode", "gated_delta_prefill", "gated_delta_layer"], "key_heads": 16,
+     "value_heads": 32, "key_dim": 128, "value_dim": 128, "dtype": "bf16"},
     {"op": "causal_conv1d", "channels": 8192, "dtype": "bf16", "silu": true},
     {"op": ["mhc_fused", "mhc_post"], "hidden": 4096, "dtype": "bf16"},
     {"op": ["mhc_pre", "mhc_head"], "hidden": 64, "dtype": "fp16", "quant": "fp8_token"},

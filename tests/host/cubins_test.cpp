@@ -86,6 +86,12 @@ TEST_CASE("decode and the convolution do not spill", "[cubins]") {
                   {"sm_80", "sm_90"});
 }
 
+TEST_CASE("the fused layer does not spill", "[cubins]") {
+  check_no_spills(R"([{"op": "gated_delta_layer", "key_heads": 16, "value_heads": [32, 48],
+                       "key_dim": 128, "value_dim": 128, "dtype": "bf16"}])",
+                  {"sm_80", "sm_90", "sm_120"});
+}
+
 TEST_CASE("prefill does not spill", "[cubins]") {
   check_no_spills(R"([{"op": "gated_delta_prefill", "key_heads": 16, "value_heads": 32,
                        "key_dim": 128, "value_dim": 128, "dtype": "bf16"}])",

@@ -61,7 +61,9 @@ def delta_inputs(device):
         return torch.randn(*shape, device=device)
 
     return {
-        "x": normal(1, 8192),
+        "x": normal(1, 8192).bfloat16(),
+        "z": normal(1, 32, 128).bfloat16(),
+        "norm_weight": normal(128),
         "conv_weight": normal(8192, 4),
         "windows": normal(2, 8192, 3),
         "states": normal(2, 32, 128, 128),

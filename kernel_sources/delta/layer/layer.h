@@ -1,0 +1,70 @@
+// What the host and the fused layer's kernel agree on.
+#pragma once
+
+#include "common/quant.h"
+#include "conv/conv.h"
+#include "delta/decode.h"
+
+namespace lathe::delta {
+
+// The constants beside the rule's.
+struct LayerOptions {
+  int width;
+  DType conv_weight;
+  DType conv_bias;
+  DType window;
+  DType norm_weight;
+  QuantConfig quant;
+};
+
+struct LayerConfig {
+  DecodeConfig rule;
+  LayerOptions options;
+  int heads;  // value heads that a cluster takes at once
+
+  // The value heads of one key head.
+  constexpr int family() const { return rule.shape.value_heads / rule.shape.key_heads; }
+  constexpr int cluster() const { return heads * rule.blocks_per_head(); }
+  constexpr int key_channels() const { return rule.shape.key_heads * rule.shape.key_dim; }
+
+  // Each thread takes single channels, of which it checks itself that they exist.
+  constexpr conv::ConvConfig convolution() const {
+    const int channels = 2 * key_channels() + rule.shape.value_heads * rule.shape.value_dim;
+    const conv::ConvShape shape{channels,
+                                options.width,
+                                rule.shape.dtype,
+                                options.conv_weight,
+                                options.conv_bias,
+                                options.window,
+                                1};
+    return {shape, 1, 1, 1, 1, 1, 0};
+  }
+
+  // A block's convolved row has q, k and its own rows of v.
+  constexpr int row_elements() const {
+    return round_up(2 * rule.shape.key_dim + rule.block_rows(), kWordBytes);
+  }
+
+  // Where each part of shared memory begins, in bytes. The staged tokens come first.
+  constexpr int rows_at() const { return rule.shared_bytes(); }
+  constexpr int inbox_at() const {
+    return rows_at() + rule.warps() * row_elements() * size_of(rule.shape.dtype);
+  }
+  constexpr int barrier_at() const {
+    return inbox_at() + rule.warps() * heads * rule.shape.value_dim * 4;
+  }
+  constexpr int shared_bytes() const { return barrier_at() + kWordBytes; }
+};
+
+struct LayerParams {
+  RuleParams rule;  // with no q, k or v
+  conv::ConvParams convolution;
+  TokenView z;
+  const char* norm_weight;
+  QuantParams quant;
+  float eps;
+  int sigmoid_gate;
+  int round_twice;
+};
+
+}  // namespace lathe::delta

@@ -1,0 +1,160 @@
+// The gated norm. Every block sends the rule's outputs to its cluster's leader, where a team of
+// lanes takes one head of one token, eight columns to a lane.
+#pragma once
+
+#include "common/quantiser.cuh"
+#include "delta/layer/place.cuh"
+
+namespace lathe::delta {
+
+template <LayerConfig C>
+class GatedNorm {
+  static constexpr RuleShape kShape = C.rule.shape;
+  static constexpr QuantConfig kQuant = C.options.quant;
+  static constexpr int kColumns = kQuantColumns;
+  static constexpr int kLanes = kShape.value_dim <= 32    ? 4
+                                : kShape.value_dim <= 64  ? 8
+                                : kShape.value_dim <= 128 ? 16
+                                                          : kWarpSize;
+  static constexpr int kTeams = C.rule.threads / kLanes;
+  using Row = Packed<kShape.dtype, kColumns>;
+  using Weights = Packed<C.options.norm_weight, kColumns>;
+
+ public:
+  // A block takes no message until the cluster has waited for this.
+  LATHE_INLINE static void begin() {
+    if constexpr (C.cluster() > 1) {
+      if (ptx::thread_index() == 0) ptx::init_barrier(barrier());
+      ptx::cluster_arrive();
+    }
+  }
+
+  LATHE_INLINE GatedNorm(const LayerParams& p, const LayerPlace<C>& place, Span span)
+      : p_(p), place_(place), span_(span), quantiser_(p.quant) {
+    quantiser_.write_padding(C.rule.threads);
+    if (place.leads())
+      weights_ =
+          Weights::load(p.norm_weight + column() * size_of(C.options.norm_weight), has_columns());
+  }
+
+  // So that the first gates are there when the outputs come.
+  LATHE_INLINE void expect(Round round, u32 first_head) {
+    round_ = round;
+    first_head_ = first_head;
+    if (!place_.leads()) return;
+    gates_ = load_gates(team());
+    if (C.cluster() > 1 && ptx::thread_index() == 0)
+      ptx::expect_bytes(barrier(), units() * kShape.value_dim * sizeof(float));
+  }
+
+  LATHE_INLINE void send(int token, u32 row, float value) const {
+    float* slot = inbox(token * C.heads + place_.head_in_cluster()) + row;
+    if constexpr (C.cluster() > 1) {
+      ptx::send_to_block(0, slot, value, barrier());
+    } else {
+      *slot = value;
+    }
+  }
+
+  LATHE_INLINE void finish() {
+    if (!place_.leads()) return;
+    if constexpr (C.cluster() > 1) {
+      ptx::wait_for_messages(barrier(), phase_++ % 2);
+    } else {
+      ptx::sync_block();
+    }
+#pragma unroll 1
+    for (u32 unit = team(); unit - team() < units(); unit += kTeams) {
+      if (unit >= kTeams) gates_ = load_gates(unit);
+      store(unit, normalised(unit));
+    }
+  }
+
+  // For padding, whose gates may hold anything.
+  LATHE_INLINE void store_zeros() {
+    round_ = {0, 1};
+#pragma unroll 1
+    for (; place_.leads() && round_.first < span_.length; ++round_.first) {
+#pragma unroll 1
+      for (first_head_ = 0; first_head_ < C.family(); first_head_ += C.heads) {
+#pragma unroll 1
+        for (u32 unit = team(); unit - team() < units(); unit += kTeams) store(unit, {});
+      }
+    }
+  }
+
+ private:
+  LATHE_INLINE static u64* barrier() {
+    return reinterpret_cast<u64*>(ptx::shared_memory() + C.barrier_at());
+  }
+  // A unit is one head of one token of the round.
+  LATHE_INLINE static float* inbox(u32 unit) {
+    return reinterpret_cast<float*>(ptx::shared_memory() + C.inbox_at()) + unit * kShape.value_dim;
+  }
+  LATHE_INLINE static u32 team() { return ptx::thread_index() / kLanes; }
+  LATHE_INLINE static u32 column() { return ptx::thread_index() % kLanes * kColumns; }
+  LATHE_INLINE static bool has_columns() { return column() < kShape.value_dim; }
+
+  LATHE_INLINE u32 units() const { return round_.count * C.heads; }
+  LATHE_INLINE bool has_work(u32 unit) const { return unit < units() && has_columns(); }
+  LATHE_INLINE u32 token(u32 unit) const { return span_.first + round_.first + unit / C.heads; }
+  LATHE_INLINE u32 head(u32 unit) const {
+    return place_.head(p_.rule, first_head_ + unit % C.heads);
+  }
+
+  LATHE_INLINE char* address(const TokenView& view, u32 unit) const {
+    return view.at(place_.sequence, token(unit), head(unit)) + column() * size_of(kShape.dtype);
+  }
+
+  LATHE_INLINE Row load_gates(u32 unit) const {
+    return Row::load(address(p_.z, unit), has_work(unit));
+  }
+
+  LATHE_INLINE Row normalised(u32 unit) const {
+    float values[kColumns];
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      values[i] = has_work(unit) ? rounded<kShape.dtype>(inbox(unit)[column() + i]) : 0;
+      squares = ptx::fma(values[i], values[i], squares);
+    }
+    const float rstd =
+        ptx::rsqrt(sum_over_lanes<kLanes>(squares) * (1.0F / kShape.value_dim) + p_.eps);
+    const auto settled = [&](float value) {
+      return p_.round_twice != 0 ? rounded<kShape.dtype>(value) : value;
+    };
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      const float gate = p_.sigmoid_gate != 0 ? sigmoid(gates_[i]) : gates_[i] * sigmoid(gates_[i]);
+      values[i] = settled(settled(values[i] * rstd) * weights_[i]) * gate;
+    }
+    return Row::round(values);
+  }
+
+  // All lanes call it.
+  LATHE_INLINE void store(u32 unit, const Row& result) const {
+    if (p_.rule.out.data != nullptr) result.store(address(p_.rule.out, unit), has_work(unit));
+    if constexpr (kQuant.is_on()) {
+      const Word word{{result.part[0], result.part[1], result.part[2], result.part[3]}};
+      const u32 largest =
+          largest_over_lanes<larger(kQuant.group_lanes(), 1)>(largest_size_in<kShape.dtype>(word));
+      const Sequences& all = p_.rule.sequences;
+      const u32 before = all.cu_seqlens.columns != 0 ? 0 : place_.sequence * all.tokens;
+      if (has_work(unit))
+        quantiser_.store(word, largest, before + token(unit),
+                         head(unit) * kShape.value_dim + column());
+    }
+  }
+
+  const LayerParams& p_;
+  const LayerPlace<C>& place_;
+  Span span_;
+  Quantiser<kQuant, kShape.dtype> quantiser_;
+  Weights weights_;
+  Row gates_;
+  Round round_{};
+  u32 first_head_ = 0;
+  u32 phase_ = 0;
+};
+
+}  // namespace lathe::delta
