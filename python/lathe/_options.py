@@ -20,6 +20,5 @@ class StateOptions(LaunchOptions, total=False):
     accepted: Any  # not for prefill
     has_initial_state: Any
     first_valid_slot: int
-    draft_pool: Any  # not for prefill
     checkpoint_offsets: Any
     checkpoint_indices: Any

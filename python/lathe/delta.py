@@ -31,6 +31,10 @@ class RuleOptions(StateOptions, total=False):
     out: Any
 
 
+class DecodeOptions(RuleOptions, total=False):
+    draft_pool: Any
+
+
 class PrefillOptions(RuleOptions, total=False):
     batch_invariant: bool
     workspace: Any  # an array of one axis; allocated by default
@@ -42,7 +46,7 @@ def gated_delta_decode(
     v: Array,
     g: Array | None = None,
     beta: Array | None = None,
-    **options: Unpack[RuleOptions],
+    **options: Unpack[DecodeOptions],
 ) -> Array:
     """The rule, token by token. q, k and v are [tokens..., heads, size], and a state [heads, V, K].
 

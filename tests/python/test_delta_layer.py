@@ -76,7 +76,7 @@ class Layer:
         )
 
     def check(self, *tokens, **options):
-        """One step. Windows and states must get the same bits, and the norm may sum in its order."""
+        """One step. Windows and states must get the same bits; the norm has its own order."""
         options = {
             name: torch.tensor(value, device=self.device) if isinstance(value, list) else value
             for name, value in options.items()

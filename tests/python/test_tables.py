@@ -17,7 +17,7 @@ KEYWORDS = {
     "layer_norm": lathe.norm.Options,
     "rms_norm_backward": lathe.norm.BackwardOptions,
     "layer_norm_backward": lathe.norm.BackwardOptions,
-    "gated_delta_decode": lathe.delta.RuleOptions,
+    "gated_delta_decode": lathe.delta.DecodeOptions,
     "gated_delta_prefill": lathe.delta.PrefillOptions,
     "gated_delta_layer": lathe.delta_layer.LayerOptions,
     "causal_conv1d": lathe.conv.ConvOptions,

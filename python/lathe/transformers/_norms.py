@@ -125,7 +125,7 @@ class Norm:
 
 
 class PyTorchLayerNorm(Norm):
-    """Its own kernel takes small inputs, except in a graph, which pays the host's cost only once."""
+    """Its own kernel takes small inputs, except in a graph, which pays the host's cost once."""
 
     def __call__(self, module: Any, /, *inputs: Any, **keywords: Any) -> Any:
         x = inputs[0] if len(inputs) == 1 and not keywords else None
