@@ -14,6 +14,7 @@ Array = TypeVar("Array")
 
 
 class ConvOptions(StateOptions, total=False):
+    draft_pool: Any
     silu: bool
     out: Any  # allocated by default
 
