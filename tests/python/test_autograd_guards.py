@@ -8,9 +8,7 @@ torch = pytest.importorskip("torch")
 
 from torch.autograd import forward_ad  # noqa: E402
 
-import lathe.torch_ops  # noqa: E402
-
-SETTINGS = (1e-5, None, False, None, None, False, None, None)
+from tests.python.registered import call  # noqa: E402
 
 
 def ones(x, *shape):
@@ -32,9 +30,7 @@ WRITERS = {
     "out": lambda x: lathe.rms_norm(ones(x, 2, 4, 32), out=x),
     "rstd": lambda x: lathe.rms_norm(ones(x, 32, 32), rstd=x[0, 0]),
     "on a stream": lambda x: lathe.rms_norm(ones(x, 2, 4, 32), out=x, stream=0),
-    "registered": lambda x: torch.ops.lathe.rms_norm_out(
-        ones(x, 2, 4, 32), x, *[None] * 8, *SETTINGS
-    ),
+    "registered": lambda x: call("rms_norm_out", x=ones(x, 2, 4, 32), out=x),
     "dx": lambda x: lathe.rms_norm_backward(*[ones(x, 2, 4, 32)] * 2, ones(x, 2, 4), dx=x),
     "convolution": lambda x: lathe.causal_conv1d(ones(x, 2, 4, 32), ones(x, 32, 4), out=x),
     "decode": lambda x: lathe.gated_delta_decode(*[ones(x, 2, 4, 32)] * 3, out=x),
@@ -59,7 +55,7 @@ def test_a_tangent_is_refused(x, name):
 
 def test_a_tangent_is_refused_by_the_registered_op_and_under_jvp(x):
     with forward_ad.dual_level(), pytest.raises(lathe.ArgumentError, match="forward-mode"):
-        torch.ops.lathe.rms_norm(forward_ad.make_dual(x, x), *[None] * 4, *SETTINGS, "out")
+        call("rms_norm", x=forward_ad.make_dual(x, x), wanted="out")
     with pytest.raises(lathe.ArgumentError, match="forward-mode"):
         torch.func.jvp(lathe.rms_norm, (x,), (x,))
 

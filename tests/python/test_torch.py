@@ -8,7 +8,7 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 import lathe.nn  # noqa: E402
-import lathe.torch_ops  # noqa: E402
+from tests.python.registered import call, registered  # noqa: E402
 
 OPS = ["rms_norm", "layer_norm"]
 
@@ -165,20 +165,20 @@ def test_a_cpu_tensor_is_named(requires_grad):
 @pytest.mark.parametrize("fused", [False, True])
 def test_opcheck(device, op, fused):
     x, weight, bias, residual = leaves(device, torch.float32, (3, 128), 128, 128, (3, 128))
-    inputs = (x, weight, bias, residual, None) if fused else (x, None, None, None, None)
-    settings = (1e-5, None, False, None, None, False, None, None)
+    inputs = {"x": x} | ({"weight": weight, "bias": bias, "residual": residual} if fused else {})
     wanted = "out residual_out" if fused else "out"
-    torch.library.opcheck(getattr(torch.ops.lathe, op), (*inputs, *settings, wanted))
+    torch.library.opcheck(*registered(op, **inputs, eps=1e-5, wanted=wanted))
 
-    inputs = x, weight, bias, residual, _ = [t if t is None else t.detach() for t in inputs]
-    out, total, rstd, mean, _ = getattr(torch.ops.lathe, op)(*inputs, *settings, wanted)
-    mean = mean if op == "layer_norm" else None
-    tensors = (x, out, weight, bias, residual, total if fused else None, None, rstd, mean, None)
-    torch.library.opcheck(getattr(torch.ops.lathe, f"{op}_out"), (*tensors, *settings))
-    gradients = [t if t is None else torch.empty_like(t) for t in (x, weight, bias)]
-    tensors = (x, out, residual, weight, rstd, mean, None, *gradients)
-    backward = getattr(torch.ops.lathe, f"{op}_backward")
-    torch.library.opcheck(backward, (*tensors, 0.0, None, False, False, None, None))
+    inputs = {name: tensor.detach() for name, tensor in inputs.items()}
+    out, total, rstd, mean, *_ = call(op, **inputs, eps=1e-5, wanted=wanted)
+    statistics = {"rstd": rstd} | ({"mean": mean} if op == "layer_norm" else {})
+    outputs = {"out": out, "residual_out": total if fused else None}
+    torch.library.opcheck(*registered(f"{op}_out", **inputs, **outputs, **statistics, eps=1e-5))
+
+    read = {"x": inputs["x"], "dy": out, "weight": inputs.get("weight"), **statistics}
+    read["dresidual"] = inputs.get("residual")
+    gradients = {f"d{n}": torch.empty_like(t) for n, t in inputs.items() if n != "residual"}
+    torch.library.opcheck(*registered(f"{op}_backward", **read, **gradients))
 
 
 def compiled(function, device, **options):
