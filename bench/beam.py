@@ -68,6 +68,7 @@ def _make_case(op: str, shape: str, _dtype: str) -> Case:
             "eager": partial(by_pytorch, False),
             "compile": partial(by_pytorch, True),
         },
+        activation="logits",
     )
 
 

@@ -24,6 +24,8 @@ class Case:
     reference: Callable[[Inputs], Sequence[Tensor]]
     # Each does what is not timed, and returns what is. One that is missing raises ImportError.
     contenders: dict[str, Callable[[Inputs], Call]]
+    # The input that a model's matrix product has just written.
+    activation: str = "x"
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def exact_rule(
     return torch.cat(outputs, 2).transpose(1, 2) * q.shape[-1] ** -0.5, state
 
 
-def _pooled(state: Tensor) -> tuple[dict[str, Any], Tensor]:
+def pooled(state: Tensor) -> tuple[dict[str, Any], Tensor]:
     """Keywords that read one half of a pool and write the other, and that other half."""
     count = len(state)
     pool = torch.cat([state.flip(0), state])
@@ -61,7 +61,7 @@ def _packed(*tensors: Tensor) -> tuple[list[Tensor], Tensor | None]:
 
 def _rule_by_lathe(op: str, inputs: Inputs) -> Call:
     tensors, starts = _packed(*(inputs[name] for name in ("q", "k", "v", "g", "beta")))
-    states, final = _pooled(inputs["state"])
+    states, final = pooled(inputs["state"])
     l2norm = op == "gated_delta_decode"
     run = partial(getattr(lathe, op), *tensors, cu_seqlens=starts, l2norm=l2norm, **states)
     return lambda: (run().view_as(inputs["v"]), final)
@@ -81,7 +81,7 @@ def _rule_by_fla(op: str, inputs: Inputs) -> Call:
     )
 
 
-def _rule_case(op: str, shape: str, dtype: str, sequences: int, length: int, heads: int) -> Case:
+def rule_case(op: str, shape: str, dtype: str, sequences: int, length: int, heads: int) -> Case:
     key_heads = max(heads // (2 if heads >= 32 else 4), 1)
     kind = getattr(torch, dtype)
 
@@ -106,10 +106,10 @@ def _rule_case(op: str, shape: str, dtype: str, sequences: int, length: int, hea
     problem = {"op": op, "sequences": sequences, "length": length, "dtype": dtype}
     problem |= {"key_heads": key_heads, "value_heads": heads, "key_dim": SIZE, "value_dim": SIZE}
     contenders = {"lathe": partial(_rule_by_lathe, op), "fla": partial(_rule_by_fla, op)}
-    return Case(op, shape, problem, make_inputs, reference, {**contenders})
+    return Case(op, shape, problem, make_inputs, reference, {**contenders}, activation="v")
 
 
-def _convolve(x: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def convolve(x: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     whole = torch.cat([state.mT, x], 1)
     taps = [whole[:, j : j + x.shape[1]] * weight[:, j] for j in range(WIDTH)]
     out = functional.silu(sum(taps[1:], taps[0])).to(x.dtype)
@@ -118,7 +118,7 @@ def _convolve(x: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor, Tensor]
 
 def _conv_by_lathe(inputs: Inputs) -> Call:
     (x,), starts = _packed(inputs["x"])
-    states, final = _pooled(inputs["state"])
+    states, final = pooled(inputs["state"])
     run = partial(lathe.causal_conv1d, x, inputs["weight"], silu=True, cu_seqlens=starts, **states)
     return lambda: (run().view_as(inputs["x"]), final)
 
@@ -142,14 +142,14 @@ def _conv_case(op: str, shape: str, dtype: str, sequences: int, length: int, cha
             "state": normal(sequences, channels, WIDTH - 1),
         }
 
-    fused = compiled(_convolve)
+    fused = compiled(convolve)
     problem = {"op": op, "sequences": sequences, "length": length, "channels": channels}
     return Case(
         op,
         shape,
         {**problem, "dtype": dtype, "silu": True},
         make_inputs,
-        lambda inputs: _convolve(**{name: tensor.double() for name, tensor in inputs.items()}),
+        lambda inputs: convolve(**{name: tensor.double() for name, tensor in inputs.items()}),
         {
             "lathe": _conv_by_lathe,
             "eager": _conv_by_pytorch,
@@ -160,7 +160,7 @@ def _conv_case(op: str, shape: str, dtype: str, sequences: int, length: int, cha
 
 def _make_case(op: str, shape: str, dtype: str) -> Case:
     last = "CHANNELS" if op == "causal_conv1d" else "HEADS"
-    make = _conv_case if op == "causal_conv1d" else _rule_case
+    make = _conv_case if op == "causal_conv1d" else rule_case
     return make(op, shape, dtype, *sizes_of(op, shape, f"SEQUENCESxLENGTHx{last}"))
 
 

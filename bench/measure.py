@@ -14,6 +14,8 @@ from bench.case import Call, Case, Inputs
 
 LEAST_CALLS = 8
 REPLAYS = 15
+SHORT_CALL = 15  # microseconds, below which lathe's call is also timed behind a product
+INNER_SIZE = 256
 FP8_ROUNDING = 0.03  # which is 2.6% on average
 
 
@@ -44,6 +46,27 @@ def _microseconds(calls: Sequence[Call]) -> float:
     return float(statistics.median(times))
 
 
+def _behind_products(calls: Sequence[Call], activations: Sequence[Tensor]) -> float:
+    """The time of a matrix product that writes a call's input and of that call, less the former."""
+    targets = [tensor.view(-1, tensor.shape[-1]) for tensor in activations]
+    (rows, columns), kept = targets[0].shape, [target.clone() for target in targets]
+    left = targets[0].new_empty(rows, INNER_SIZE).normal_()
+    right = targets[0].new_empty(INNER_SIZE, columns).normal_(0, INNER_SIZE**-0.5)
+
+    def product(target: Tensor) -> Call:
+        return lambda: (torch.mm(left, right, out=target),)
+
+    def pair(target: Tensor, call: Call) -> Call:
+        return lambda: (*product(target)(), *call())
+
+    product(targets[0])()  # cuBLAS cannot start up in a capture
+    both = _microseconds([pair(*each) for each in zip(targets, calls, strict=True)])
+    alone = _microseconds([product(target) for target in targets])
+    for target, values in zip(targets, kept, strict=True):
+        target.copy_(values)
+    return both - alone
+
+
 def _host_microseconds(call: Call) -> float:
     """In bursts that are short enough for the GPU's queue."""
     bursts = []
@@ -57,7 +80,11 @@ def _host_microseconds(call: Call) -> float:
 
 
 def _contend(
-    bind: Callable[[Inputs], Call], sets: Sequence[Inputs], expected: Sequence[Tensor], host: bool
+    bind: Callable[[Inputs], Call],
+    sets: Sequence[Inputs],
+    expected: Sequence[Tensor],
+    host: bool,
+    activation: str | None,
 ) -> dict[str, Any]:
     calls = [bind(inputs) for inputs in sets]
     outputs = calls[0]()
@@ -72,6 +99,9 @@ def _contend(
     if any(found > limit for found, limit in zip(errors, limits, strict=True)):
         return {"failed": f"wrong result, with a relative error of {error:.2g}"}
     result = {"us": round(_microseconds(calls), 3), "error": float(f"{error:.3g}")}
+    if activation is not None and activation in sets[0]:
+        written = [inputs[activation] for inputs in sets]
+        result["after_gemm_us"] = round(_behind_products(calls, written), 3)
     return result | ({"host_us": round(_host_microseconds(calls[0]), 2)} if host else {})
 
 
@@ -79,6 +109,7 @@ def measure(case: Case, contenders: Sequence[str]) -> dict[str, Any]:
     fields: dict[str, Any] = case.problem
     floor = lathe.bench(device=torch.cuda.current_device(), **fields)
     results: dict[str, Any] = {}
+    activation = case.activation if floor["us"] < SHORT_CALL else None
     with _stream():
         sets = [case.make_inputs() for _ in range(floor["sets"])]
         expected = case.reference(sets[0])
@@ -86,7 +117,7 @@ def measure(case: Case, contenders: Sequence[str]) -> dict[str, Any]:
             try:
                 # Host time shows only where the GPU keeps ahead of it.
                 host = floor["bytes"] <= 1 << 16
-                results[name] = _contend(case.contenders[name], sets, expected, host)
+                results[name] = _contend(case.contenders[name], sets, expected, host, activation)
             except ImportError as error:
                 results[name] = {"skipped": str(error)}
             except Exception as error:  # a peer may refuse a shape in any way

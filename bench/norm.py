@@ -25,7 +25,7 @@ _SHAPES = {
         "8x131072",
         "2048x65536",
     ],
-    "add_rms_norm": ["32x7168", "16384x7168"],
+    "add_rms_norm": ["1x7168", "32x7168", "256x7168", "16384x7168"],
     "add_rms_norm_fp8": ["32x7168", "4096x4096", "16384x7168"],
     "layer_norm": ["32768x768", "4096x4096", "8192x4099"],
     "rms_norm_backward": _BACKWARD_SHAPES,

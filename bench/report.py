@@ -1,12 +1,14 @@
 """Draws the table and the chart of docs/performance.md from the benchmark's JSON."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
 LABELS = {
     "lathe": "lathe",
+    "plain": "lathe's plain ops",
     "eager": "PyTorch",
     "compile": "torch.compile",
     "liger": "Liger",
@@ -21,33 +23,39 @@ def _times(case: Report) -> dict[str, float]:
     return {name: result["us"] for name, result in case["results"].items() if "us" in result}
 
 
-def table_row(case: Report) -> str:
+def table_row(case: Report, columns: Sequence[str] = tuple(LABELS)) -> str:
     times = _times(case)
 
     def cell(name: str) -> str:
-        if name not in case["results"]:
+        result = case["results"].get(name)
+        if result is None:
             return "-"
         if name not in times:
-            return "failed" if "failed" in case["results"][name] else "skipped"
-        return (
-            f"**{times[name]:.2f}**" if times[name] == min(times.values()) else f"{times[name]:.2f}"
-        )
+            return "failed" if "failed" in result else "skipped"
+        text = f"{times[name]:.2f}"
+        text = f"**{text}**" if times[name] == min(times.values()) else text
+        return text + (f" ({result['after_gemm_us']:.2f})" if "after_gemm_us" in result else "")
 
-    cells = [f"`{case['op']}`", case["shape"], f"{case['floor_us']:.2f}", *map(cell, LABELS)]
+    cells = [f"`{case['op']}`", case["shape"], f"{case['floor_us']:.2f}", *map(cell, columns)]
     return f"| {' | '.join(cells)} |"
 
 
-def table_head() -> str:
-    names = " | ".join(LABELS.values())
-    return f"| Op | Shape | Floor | {names} |\n|---|---|{'--:|' * (len(LABELS) + 1)}"
+def table_head(columns: Sequence[str] = tuple(LABELS)) -> str:
+    names = " | ".join(LABELS[name] for name in columns)
+    return f"| Op | Shape | Floor | {names} |\n|---|---|{'--:|' * (len(columns) + 1)}"
 
 
 def table(report: Report) -> str:
+    cases = report["cases"]
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     caption = (
         f"Microseconds for one call in {report['dtype']} on an {report['gpu']}. With {versions}."
     )
-    return "\n".join([caption, "", table_head(), *map(table_row, report["cases"])]) + "\n"
+    if any("after_gemm_us" in result for case in cases for result in case["results"].values()):
+        caption += " Times in brackets are behind a matrix product."
+    columns = [name for name in LABELS if any(name in case["results"] for case in cases)]
+    rows = [table_row(case, columns) for case in cases]
+    return "\n".join([caption, "", table_head(columns), *rows]) + "\n"
 
 
 def _draw_chart(report: Report, path: Path) -> None:

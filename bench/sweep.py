@@ -115,7 +115,10 @@ def measure(problem: Problem) -> Ratios:
     report = lathe.bench(sweep=True, **problem)
     if wrong := [result["config"] for result in report["sweep"] if not result["correct"]]:
         raise RuntimeError(f"{problem} has wrong results with {wrong}")
-    times = {result["config"]: result["us"] for result in report["sweep"]}
+    times = {
+        result["config"]: result.get("after_producer_us", result["us"])
+        for result in report["sweep"]
+    }
     rule = lathe.explain(plan_only=True, **problem)["configs"][0]
     best = min(times.values())
     return Ratios(times[report["config"]] / best, times[rule] / best)

@@ -109,6 +109,8 @@ std::vector<Option> model_options(Options& options) {
       for_model(text("dtype", "The model's. Default: as transformers loads it", options.dtype)),
       for_model(text("state-dtype", "Of its delta rule. Default: fp32, and the config's",
                      options.state_dtype)),
+      for_model(
+          text("record-dtype", "Also replay, with records of this dtype", options.record_dtype)),
       for_model(number("beams", "Also beam search of this width", options.beams, 1, 1024)),
       for_model(flag("training", "Also the norms' gradients", options.training))};
 }

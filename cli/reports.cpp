@@ -22,8 +22,10 @@ std::string problem_text(const Json& problem) {
 
 void print_timing(const Json& result, double floor) {
   const double time = result["us"];
-  std::printf("%10.2f us  %5.2f x floor  %s%s\n", time, time / floor,
-              plain(result["config"]).c_str(),
+  std::printf("%10.2f us  %5.2f x floor  ", time, time / floor);
+  if (result.contains("after_producer_us"))
+    std::printf("%5.2f us behind a producer  ", result["after_producer_us"].get<double>());
+  std::printf("%s%s\n", plain(result["config"]).c_str(),
               result["correct"].get<bool>() ? "" : "  WRONG RESULT");
 }
 

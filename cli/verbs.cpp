@@ -73,7 +73,8 @@ class Manifests {
                                 options.beams,
                                 options.training,
                                 {text_or_null(options.rules), nullptr},
-                                text_or_null(options.engine)};
+                                text_or_null(options.engine),
+                                text_or_null(options.record_dtype)};
     derived = call([&](char** text) { return lathe_model_manifest(&args, text); });
     if (derived.contains("comment"))
       std::fprintf(stderr, "%s\n", derived["comment"].get<std::string>().c_str());

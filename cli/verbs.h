@@ -28,6 +28,7 @@ struct Options {
   std::optional<std::string> rules;
   std::optional<std::string> dtype;
   std::optional<std::string> state_dtype;
+  std::optional<std::string> record_dtype;
   std::optional<std::string> engine;
   int tensor_parallel = 1;
   int beams = 0;

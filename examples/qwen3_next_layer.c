@@ -55,8 +55,8 @@ typedef struct calls {
   lathe_norm_args norm;
 } calls;
 
-/* For one sequence, whose states start from zero unless it goes on. */
-static calls describe(const layer* on, int64_t tokens, int goes_on) {
+/* For one sequence, whose states start from zero. */
+static calls describe(const layer* on, int64_t tokens) {
   const lathe_tensor given =
       lathe_contiguous(on->rows, LATHE_BF16, 3, (int64_t[]){1, tokens, columns});
   const lathe_tensor mixed =
@@ -82,10 +82,6 @@ static calls describe(const layer* on, int64_t tokens, int goes_on) {
   call.rule.out = lathe_contiguous(on->out, LATHE_BF16, 4, (int64_t[]){1, tokens, heads, SIZE});
   call.rule.final_state =
       lathe_contiguous(on->state, LATHE_FP32, 4, (int64_t[]){1, heads, SIZE, SIZE});
-  if (goes_on) {
-    call.conv.initial_state = call.conv.final_state;
-    call.rule.initial_state = call.rule.final_state;
-  }
 
   call.norm.x = call.norm.out = call.rule.out;
   call.norm.gate = lathe_split_heads(lathe_columns(given, z_at, heads * SIZE), heads);
@@ -93,12 +89,30 @@ static calls describe(const layer* on, int64_t tokens, int goes_on) {
   return call;
 }
 
+/* A step of decoding takes the same views, and is one launch. */
+static lathe_gated_delta_layer_args describe_step(const layer* on) {
+  const calls apart = describe(on, 1);
+  return (lathe_gated_delta_layer_args){.struct_size = sizeof(lathe_gated_delta_layer_args),
+                                        .x = apart.conv.x,
+                                        .z = apart.norm.gate,
+                                        .g = apart.rule.g,
+                                        .beta = apart.rule.beta,
+                                        .out = apart.norm.out,
+                                        .conv_weight = apart.conv.weight,
+                                        .A_log = apart.rule.A_log,
+                                        .dt_bias = apart.rule.dt_bias,
+                                        .norm_weight = apart.norm.weight,
+                                        .windows = apart.conv.final_state,
+                                        .pool = apart.rule.final_state,
+                                        .eps = apart.norm.eps};
+}
+
 static void run(lathe_context* context) {
   const size_t row_bytes = columns * sizeof(bf16);
   const size_t out_bytes = heads * SIZE * sizeof(bf16);
   /* Shapes are enough to ask for the workspace. */
   const layer nowhere = {0};
-  calls call = describe(&nowhere, PROMPT, 0);
+  calls call = describe(&nowhere, PROMPT);
   size_t workspace_bytes = 0;
   check(lathe_gated_delta_prefill_workspace_size(context, &call.rule, PROMPT, NULL,
                                                  &workspace_bytes));
@@ -113,7 +127,7 @@ static void run(lathe_context* context) {
                     upload(norm_weight, sizeof(norm_weight)),
                     upload(a_log, sizeof(a_log)),
                     upload(dt_bias, sizeof(dt_bias))};
-  call = describe(&on, PROMPT, 0);
+  call = describe(&on, PROMPT);
   call.rule.workspace = upload(NULL, workspace_bytes);
   call.rule.workspace_bytes = workspace_bytes;
   check(lathe_causal_conv1d(context, &call.conv, stream));
@@ -123,11 +137,9 @@ static void run(lathe_context* context) {
 
   CUgraph graph = NULL;
   CUgraphExec decode = NULL;
-  call = describe(&on, 1, 1);
+  const lathe_gated_delta_layer_args step = describe_step(&on);
   CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
-  check(lathe_causal_conv1d(context, &call.conv, stream));
-  check(lathe_gated_delta_decode(context, &call.rule, stream));
-  check(lathe_rms_norm(context, &call.norm, stream));
+  check(lathe_gated_delta_layer(context, &step, stream));
   CUDA(cuStreamEndCapture, stream, &graph);
   CUDA(cuGraphInstantiateWithFlags, &decode, graph, 0);
   for (int64_t token = PROMPT; token < TOKENS; ++token) {

@@ -104,6 +104,11 @@ ReadyLaunch::ReadyLaunch(CUfunction function, const Device& device, unsigned blo
   }
 }
 
+void ReadyLaunch::forbid_early_start() {
+  if (attributes_[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+    attributes_[0].value.programmaticStreamSerializationAllowed = 0;
+}
+
 unsigned ReadyLaunch::resident_clusters() {
   const RelaxedCapture relaxed;
   config_.attrs = attributes_.data();

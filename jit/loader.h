@@ -33,6 +33,9 @@ class ReadyLaunch {
     check(launch_(&config_, function_, &argument, nullptr), "launch a kernel");
   }
 
+  // It then starts only once the kernel before it has ended, as other libraries' kernels do.
+  void forbid_early_start();
+
   // How many of its clusters the GPU can run at once.
   unsigned resident_clusters();
 

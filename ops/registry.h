@@ -7,6 +7,7 @@
 #include "ops/delta/decode.h"
 #include "ops/delta/layer.h"
 #include "ops/delta/prefill.h"
+#include "ops/delta/replay.h"
 #include "ops/mhc/mhc.h"
 #include "ops/norm/backward.h"
 #include "ops/norm/forward.h"
@@ -20,6 +21,8 @@
   OP(gated_delta_decode, delta::Decode, delta::Form::decode, "The delta rule, token by token") \
   OP(gated_delta_prefill, delta::Prefill, delta::Form::prefill, "The delta rule, in chunks")   \
   OP(gated_delta_layer, delta::Layer, 0, "Convolution, rule and gated norm in one launch")     \
+  OP(gated_delta_flush, delta::Flush, 0, "Replay: stores the up-to-date states")               \
+  OP(gated_delta_advance, delta::Advance, 0, "Replay: moves the cursors past a step")          \
   OP(causal_conv1d, conv::Conv, 0, "Causal depthwise convolution")                             \
   OP(mhc_pre, mhc::Mhc, mhc::Kind::pre, "mHC: the gates and a sub-layer's input")              \
   OP(mhc_post, mhc::Mhc, mhc::Kind::post, "mHC: mixes the streams, and adds x")                \

@@ -12,6 +12,8 @@ Json warm_up(ops::Context& context, const lathe_warmup_args& args);
 Json prepare(ops::Context& context, const lathe_prepare_args& args);
 Json explain(ops::Context& context, const lathe_explain_args& args);
 Json bench(ops::Context& context, const lathe_bench_args& args);
+// Of one config in a report of bench: its time behind a producer, where that was taken.
+double time_in_a_model(const Json& result);
 Json tune(ops::Context& context, const lathe_tune_args& args);
 Json model_manifest(const lathe_model_args& args);
 Json manage_cache(const jit::Settings& settings, const lathe_cache_args& args);

@@ -45,16 +45,16 @@ Json measure(ops::Context& context, const ops::Problem& timed, int device) {
   const std::string text = problem.dump();
   const Json report = bench(context, {sizeof(lathe_bench_args), text.c_str(), nullptr, 1, device});
   // The sweep times the planner's choice again, now that the card's clock has settled.
-  double planner_us = report["us"];
+  double planner_us = time_in_a_model(report);
   const Json* best = nullptr;
   for (const Json& result : report["sweep"]) {
     if (result["correct"] != true)
       fail(LATHE_ERROR_INTERNAL, "config ", result["config"], " gave a wrong result for ", text);
-    if (result["config"] == report["config"]) planner_us = result["us"];
+    if (result["config"] == report["config"]) planner_us = time_in_a_model(result);
     if (best == nullptr) best = &result;
   }
-  const bool gains = best != nullptr && (*best)["us"] < kLeastGain * planner_us;
-  const double us = gains ? (*best)["us"].get<double>() : planner_us;
+  const bool gains = best != nullptr && time_in_a_model(*best) < kLeastGain * planner_us;
+  const double us = gains ? time_in_a_model(*best) : planner_us;
   const auto rounded = [](double value) { return std::round(value * 100) / 100; };
   return {{"target", report["target"]},
           {"problem", problem},

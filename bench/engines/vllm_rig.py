@@ -95,15 +95,16 @@ class Rig:
                 config.model_config.hf_text_config, config, NAME, **options
             )
         seed_weights(self.layer)
-        self._allocate_pages(slots)
+        self.allocate_pages(slots)
         self.builder = make_builder(self.layer, torch.device(DEVICE))
 
-    def _allocate_pages(self, slots: int) -> None:
+    def allocate_pages(self, slots: int, alignment: int = 16) -> None:
         """A slot's window and state share one padded page."""
         kinds = list(zip(self.layer.get_state_shape(), self.layer.get_state_dtype(), strict=True))
         sizes = [torch.Size(shape).numel() * dtype.itemsize for shape, dtype in kinds]
-        self.pages = torch.zeros(slots, sum(sizes) + 512, dtype=torch.uint8, device=DEVICE)
-        parts = zip(torch.split(self.pages, [*sizes, 512], 1), kinds, strict=False)
+        padding = 512 + -sum(sizes) % alignment
+        self.pages = torch.zeros(slots, sum(sizes) + padding, dtype=torch.uint8, device=DEVICE)
+        parts = zip(torch.split(self.pages, [*sizes, padding], 1), kinds, strict=False)
         self.layer.kv_cache = [p.view(dtype).view(-1, *shape) for p, (shape, dtype) in parts]
         for pool, deviation in zip(self.layer.kv_cache, (1, 0.1), strict=False):
             pool.normal_(0, deviation)

@@ -82,13 +82,28 @@ typedef struct lathe_gated_delta_args {
   lathe_tensor checkpoint_indices;   /* in place of that: [rows], a slot of the pool for each */
   int32_t checkpoint_interval;       /* a multiple of 64, or 0 for none */
 
-  /* For prefill. Decode needs no workspace, and is batch-invariant anyway. */
+  /* Decode needs no workspace, and without replay it is batch-invariant anyway. */
   int32_t batch_invariant; /* nonzero: a sequence's bits do not depend on the others */
   void* workspace;         /* device memory, 16-byte aligned */
   size_t workspace_bytes;
 
   lathe_tensor draft_pool;         /* not for prefill */
   lathe_tensor checkpoint_offsets; /* in place of checkpoint_interval and checkpoint_cu_starts */
+
+  /* For replay in decode, as delta_replay.h describes. */
+  lathe_tensor ring_k;
+  lathe_tensor ring_u;
+  lathe_tensor ring_g;
+  lathe_tensor ring_k_low;
+  lathe_tensor ring_u_low;
+  lathe_tensor ring_indices;
+  lathe_tensor cursors;
+  lathe_tensor ring_starts;
+  int32_t cursors_by_slot;
+  int32_t summed_gates;
+  lathe_tensor force_flush;
+  int32_t ring_length;
+  int32_t ring_drafts;
 } lathe_gated_delta_args;
 
 /* A state is the window of the last width - 1 inputs, the oldest first, with any three strides.

@@ -57,6 +57,23 @@ typedef struct lathe_gated_delta_layer_args {
   int32_t quant_group;
   int32_t scale_layout;
   int32_t power_of_two;
+
+  /* For replay, as delta_replay.h describes. Drafts' windows then lie in one slot, by `accepted`,
+   * or in draft_windows, to which alone write_indices then refers. */
+  lathe_tensor ring_k;
+  lathe_tensor ring_u;
+  lathe_tensor ring_g;
+  lathe_tensor ring_k_low;
+  lathe_tensor ring_u_low;
+  lathe_tensor ring_indices;
+  lathe_tensor cursors;
+  lathe_tensor ring_starts;
+  int32_t cursors_by_slot;
+  int32_t summed_gates;
+  lathe_tensor force_flush;
+  int32_t ring_length;
+  int32_t ring_drafts;
+  int64_t batch_invariant;
 } lathe_gated_delta_layer_args;
 
 /* The three functions are as those of lathe_gated_delta_decode. */

@@ -6,6 +6,7 @@
 #include "lathe/core.h"
 #include "lathe/delta.h"
 #include "lathe/delta_layer.h"
+#include "lathe/delta_replay.h"
 #include "lathe/kernel.h"
 #include "lathe/mhc.h"
 #include "lathe/norm.h"

@@ -57,14 +57,15 @@ LATHE_API lathe_status lathe_prepare(lathe_context* context, const lathe_prepare
 
 typedef struct lathe_model_args {
   size_t struct_size;
-  lathe_manifest config;   /* a Hugging Face config.json; a path may also be its folder */
-  const char* dtype;       /* such as "bf16"; NULL: the one that transformers would load */
-  const char* state_dtype; /* of the delta rule; NULL: fp32, and the config's */
-  int32_t tensor_parallel; /* 0 means 1 */
-  int32_t beams;           /* 0: no beam search */
-  int64_t training;        /* nonzero: the norms' gradients too */
-  lathe_manifest rules;    /* optional: your own, which come before those that ship */
-  const char* engine;      /* "vllm" or "sglang": just what its plug-in calls; NULL: any caller */
+  lathe_manifest config;    /* a Hugging Face config.json; a path may also be its folder */
+  const char* dtype;        /* such as "bf16"; NULL: the one that transformers would load */
+  const char* state_dtype;  /* of the delta rule; NULL: fp32, and the config's */
+  int32_t tensor_parallel;  /* 0 means 1 */
+  int32_t beams;            /* 0: no beam search */
+  int64_t training;         /* nonzero: the norms' gradients too */
+  lathe_manifest rules;     /* optional: your own, which come before those that ship */
+  const char* engine;       /* "vllm" or "sglang": just what its plug-in calls; NULL: any caller */
+  const char* record_dtype; /* of the rings, for replay; NULL: no replay */
 } lathe_model_args;
 
 /* The manifest of everything that the model needs. Its "comment" says so if that was inferred. */

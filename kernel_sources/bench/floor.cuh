@@ -21,7 +21,7 @@ LATHE_INLINE void copy_words(const FloorParams& p) {
   if (ptx::block_index() < p.blocks_ahead) prefetch(block_start);
   prefetch(block_start + p.blocks_ahead * kBlockWords);
   ptx::wait_for_prior_grid();
-  ptx::release_next_grid();
+  if constexpr (C.overlaps != 0) ptx::release_next_grid();
 
   Word words[C.items] = {};
 #pragma unroll

@@ -7,8 +7,9 @@ namespace lathe::bench {
 
 struct FloorConfig {
   int threads;
-  int items;   // words for each thread
-  int copies;  // or else only reads
+  int items;         // words for each thread
+  int copies;        // or else only reads
+  int overlaps = 1;  // with the next launch
 };
 
 struct FloorParams {

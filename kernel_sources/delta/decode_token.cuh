@@ -51,7 +51,8 @@ struct StagedToken {
   float v[C.staged_rows()];
   float alpha;
   float beta;
-  int slot;  // for the state after this token
+  int slot;         // for the state after this token
+  float log_alpha;  // for its record
 };
 
 // A token on its way there, spread over one warp.
@@ -147,6 +148,7 @@ class TokenFetch {
     staged.alpha = gates.alpha(p.gates);
     staged.beta = gates.beta(p.gates);
     staged.slot = slot_;
+    if constexpr (C.replays()) staged.log_alpha = gates.log_alpha(p.gates);
   }
 
  private:

@@ -70,18 +70,18 @@ struct StateTensors {
     return write_indices.present() ? write_indices : indices;
   }
 
-  Tensor cu_seqlens;
-  Tensor initial_state;
-  Tensor final_state;
-  Tensor pool;
-  Tensor indices;
-  Tensor write_indices;
-  Tensor accepted;
-  Tensor has_initial_state;
-  Tensor draft_pool;
-  Tensor checkpoint_offsets;
-  Tensor checkpoint_indices;
-  int first_valid_slot;
+  Tensor cu_seqlens = kAbsent;
+  Tensor initial_state = kAbsent;
+  Tensor final_state = kAbsent;
+  Tensor pool = kAbsent;
+  Tensor indices = kAbsent;
+  Tensor write_indices = kAbsent;
+  Tensor accepted = kAbsent;
+  Tensor has_initial_state = kAbsent;
+  Tensor draft_pool = kAbsent;
+  Tensor checkpoint_offsets = kAbsent;
+  Tensor checkpoint_indices = kAbsent;
+  int first_valid_slot = 0;
 };
 
 // Fails unless it is from 1 to `most`.

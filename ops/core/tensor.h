@@ -25,6 +25,9 @@ struct Tensor {
   std::uintptr_t address() const { return reinterpret_cast<std::uintptr_t>(view.data); }
 };
 
+inline constexpr lathe_tensor kNoView{};
+inline constexpr Tensor kAbsent{"", kNoView};
+
 std::string shape_text(std::span<const std::int64_t> shape);
 
 // Of a tensor that is present. Its extent in bytes is then far from overflowing.

@@ -3,7 +3,7 @@
 
 #include "delta/decode.h"
 #include "ops/core/description.h"
-#include "ops/delta/rule.h"
+#include "ops/delta/ring.h"
 
 namespace lathe::delta {
 
@@ -14,22 +14,27 @@ inline constexpr auto kDecodeFields = LATHE_FIELDS(DecodeConfig,
     fields::knob(LATHE_MEMBER(threads)),
     fields::knob(LATHE_MEMBER(lanes)),
     fields::knob(LATHE_MEMBER(rows)),
-    fields::knob(LATHE_MEMBER(prefetch)));
+    fields::knob(LATHE_MEMBER(prefetch)),
+    record_key(LATHE_MEMBER(record)).or_none().by_default(DType::none));
 // clang-format on
 
 // That share a row of the state. They follow from the shape alone, and decide the order of sums.
 int lanes_for(const RuleShape& shape);
 
+// That are to fit an SM, for a kernel that would otherwise take many more registers than decode.
+int resident_blocks(const DecodeConfig& config);
+
 struct DecodeProblem {
   ops::BatchProblem batch;
   RuleShape shape;
+  DType record = DType::none;
 };
 
 struct Decode {
   using Args = lathe_gated_delta_args;
   using Problem = DecodeProblem;
   using Config = DecodeConfig;
-  using Params = RuleParams;
+  using Params = DecodeParams;
 
   static const ops::Tables kTables;
   static const jit::KernelTemplate kKernel;

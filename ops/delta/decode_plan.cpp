@@ -7,6 +7,8 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 constexpr int kMaxPrefetch = 16;
+constexpr int kMaxRecordQuads = 4;
+constexpr std::int64_t kFillingThreads = 24 << 10;
 
 DecodeConfig bare_config(const DecodeProblem& problem) {
   const bool aligned = problem.batch.aligned != 0 && problem.shape.key_dim % (kWordBytes / 2) == 0;
@@ -15,7 +17,22 @@ DecodeConfig bare_config(const DecodeProblem& problem) {
           .threads = 128,
           .lanes = 1,
           .rows = 1,
-          .prefetch = 2};
+          .prefetch = 2,
+          .record = problem.record};
+}
+
+// Finding and fetching records costs a thread the same for any number of rows. So it takes as many
+// as fit, while `threads`, which would have one each, still fill the chip.
+DecodeConfig for_replay(DecodeConfig config, std::int64_t threads, const ops::Card& card) {
+  if (config.record_key_quads() > kMaxRecordQuads) config.threads = kMaxThreads;
+  DecodeConfig next = config;
+  while (true) {
+    next.rows *= 2;
+    if (threads < next.rows * kFillingThreads || config.shape.value_dim % next.block_rows() != 0 ||
+        Decode::objection(next, card.architecture) != nullptr)
+      return config;
+    config = next;
+  }
 }
 
 }  // namespace
@@ -26,19 +43,25 @@ int lanes_for(const RuleShape& shape) {
   return config.lanes;
 }
 
+int resident_blocks(const DecodeConfig& config) {
+  constexpr int kLightThreads = 512;  // of 128 registers
+  constexpr int kHeavyThreads = 384;  // of 168
+  return (config.rows * config.elements() <= 32 ? kLightThreads : kHeavyThreads) / config.threads;
+}
+
 // From sweeps on an H100: a thread does best with two words of each of four rows, once the chip is
 // full. The lanes follow from the shape alone, so a sequence's bits do not depend on its batch.
-DecodeConfig Decode::choose(const Problem& problem, const ops::Card& /*card*/) {
-  constexpr std::int64_t kFillingThreads = 24 << 10;
+DecodeConfig Decode::choose(const Problem& problem, const ops::Card& card) {
   // With four rows each, these many make just over two blocks for each SM.
   constexpr std::int64_t kUnevenFrom = 128 << 10;
   constexpr std::int64_t kUnevenUpTo = 208 << 10;
   const RuleShape& shape = problem.shape;
   DecodeConfig config = bare_config(problem);
   config.lanes = lanes_for(shape);
-  const int most_rows = config.aligned != 0 ? 4 : 1;
   const std::int64_t threads =
       problem.batch.sequences * shape.heads() * shape.value_dim * config.lanes;
+  if (config.replays()) return for_replay(config, threads, card);
+  const int most_rows = config.aligned != 0 ? 4 : 1;
   while (config.rows < most_rows && threads >= 2 * config.rows * kFillingThreads &&
          shape.value_dim % (2 * config.block_rows()) == 0) {
     config.rows *= 2;
@@ -79,13 +102,22 @@ const char* Decode::objection(const Config& config, const jit::Architecture& /*a
   if (config.elements() > 16 || config.rows * config.elements() > (config.aligned != 0 ? 64 : 16)) {
     return "the state would not fit in the registers";
   }
+  if (config.replays() && config.block_rows() % 4 != 0)
+    return "replay needs a block's rows in fours";
+  if (config.replays() &&
+      larger(config.record_key_quads(), config.record_row_quads()) > kMaxRecordQuads)
+    return "the records would not fit in the registers";
   return nullptr;
 }
 
 ops::Plan Decode::plan(const Problem& problem, const Config& config,
                        const jit::Target& /*target*/) {
   ops::Plan result;
-  result.add({kKernel, config, {.threads = config.threads, .shared_bytes = config.shared_bytes()}},
+  result.add({kKernel,
+              config,
+              {.threads = config.threads,
+               .shared_bytes = config.shared_bytes(),
+               .resident_blocks = config.replays() ? resident_blocks(config) : 1}},
              problem.batch.sequences * config.blocks_per_sequence());
   return result;
 }

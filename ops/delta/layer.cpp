@@ -15,7 +15,6 @@ using ops::Tensor;
 constexpr int kMaxNormed = kWarpSize * kQuantColumns;
 constexpr std::array kGates{"none", "silu", "sigmoid"};
 constexpr std::array kRoundings{"once", "twice"};
-constexpr lathe_tensor kAbsent{};
 
 // clang-format off
 constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_layer_args,
@@ -46,7 +45,9 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_layer_args,
     number(LATHE_MEMBER(scale)).zero_for_default(),
     number(LATHE_MEMBER(eps)),
     config(LATHE_MEMBER(config)),
-    LATHE_QUANT_ARGUMENTS(Variants()));
+    LATHE_QUANT_ARGUMENTS(Variants()),
+    LATHE_REPLAY_ARGUMENTS(Variants()),
+    flag(LATHE_MEMBER(batch_invariant)));
 
 constexpr Field dtype_of(Member member, const char* help) {
   return key(member, help).of(kFloats).same_as("dtype");
@@ -58,7 +59,8 @@ constexpr auto kLayerShapeFields = LATHE_FIELDS(LayerShape,
     key(LATHE_MEMBER(key_dim), "elements in a head of q and k").up_to(kMaxKeyDim),
     key(LATHE_MEMBER(value_dim), "elements in a head of v").up_to(kMaxNormed),
     key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kHalves),
-    dtype_of(LATHE_MEMBER(state), "dtype of the states").named("state_dtype").by_default(DType::f32));
+    dtype_of(LATHE_MEMBER(state), "dtype of the states").named("state_dtype").by_default(DType::f32),
+    record_key(LATHE_MEMBER(record)).or_none().by_default(DType::none));
 
 constexpr auto kOptionFields = LATHE_FIELDS(LayerOptions,
     key(LATHE_MEMBER(width), "tokens that a filter sees").between(2, conv::kMaxWidth)
@@ -82,36 +84,46 @@ constexpr auto kConfigFields = LATHE_FIELDS(LayerConfig,
     knob(LATHE_MEMBER(heads)));
 // clang-format on
 
-// With no indices, a pool is the dense states, in place.
-ops::StateTensors states_in(const ops::Call& call, const Args& args, const lathe_tensor& pool,
-                            const lathe_tensor& drafts) {
-  const Tensor absent{"checkpoints", kAbsent};
-  const bool is_dense = !ops::is_present(args.indices);
-  return {.cu_seqlens = call[args.cu_seqlens],
-          .initial_state = is_dense ? call[pool] : absent,
-          .final_state = is_dense ? call[pool] : absent,
-          .pool = is_dense ? absent : call[pool],
-          .indices = call[args.indices],
-          .write_indices = call[args.write_indices],
-          .accepted = call[args.accepted],
-          .has_initial_state = call[args.has_initial_state],
-          .draft_pool = call[drafts],
-          .checkpoint_offsets = absent,
-          .checkpoint_indices = absent,
-          .first_valid_slot = args.first_valid_slot};
-}
-
+// With no indices, a pool is the dense states, in place. With replay, drafts have no states of
+// their own, so what places those is for the windows alone.
 ops::Batch batch_of(ops::Call& call, const Args& args, const lathe_tensor& pool,
                     const lathe_tensor& drafts) {
-  return {call, call[args.x], 1, "[tokens, channels] or [sequences, length, channels]",
-          states_in(call, args, pool, drafts)};
+  const auto given_if = [&](bool is_wanted, const lathe_tensor& view) {
+    return is_wanted ? call[view] : ops::kAbsent;
+  };
+  const bool is_dense = !ops::is_present(args.indices);
+  const bool has_drafts = &pool == &args.windows || args.ring_drafts == 0;
+  const bool is_moved = has_drafts || !ops::is_present(args.draft_windows);
+  return {call,
+          call[args.x],
+          1,
+          "[tokens, channels] or [sequences, length, channels]",
+          {.cu_seqlens = call[args.cu_seqlens],
+           .initial_state = given_if(is_dense, pool),
+           .final_state = given_if(is_dense, pool),
+           .pool = given_if(!is_dense, pool),
+           .indices = call[args.indices],
+           .write_indices = given_if(is_moved, args.write_indices),
+           .accepted = given_if(has_drafts, args.accepted),
+           .has_initial_state = call[args.has_initial_state],
+           .draft_pool = call[drafts],
+           .first_valid_slot = args.first_valid_slot}};
+}
+
+void check_drafts(const Args& args) {
+  using ops::is_present;
+  if (args.ring_drafts == 0) {
+    if (is_present(args.draft_windows) != is_present(args.draft_pool))
+      reject("draft_windows and draft_pool must be given together");
+  } else if (!is_present(args.draft_windows) && !is_present(args.accepted)) {
+    reject("with ring_drafts, the windows need accepted or draft_windows");
+  }
 }
 
 void check_combination(const ops::Call& call, const Args& args) {
-  if (ops::is_present(args.draft_windows) != ops::is_present(args.draft_pool))
-    reject("draft_windows and draft_pool must be given together");
+  check_drafts(args);
   for (const Tensor& tensor :
-       {call[args.write_indices], call[args.accepted], call[args.draft_pool]}) {
+       {call[args.write_indices], call[args.accepted], call[args.draft_windows]}) {
     if (tensor.present() && !ops::is_present(args.indices)) reject(tensor.name, " needs indices");
   }
   ops::require_rank(call[args.pool], 4, 4, "[slots, heads, V, K]");
@@ -172,6 +184,8 @@ conv::ConvShape take_convolution(ops::Call& call, const Args& args, conv::ConvPa
   call.point(params.weight, weight);
   call.point(params.bias, bias);
   params.rolls = ops::is_present(args.accepted) && args.windows.shape[2] > shape.window();
+  if (args.ring_drafts != 0 && ops::is_present(args.accepted) && params.rolls == 0)
+    reject("with ring_drafts and accepted, windows needs a column more for each draft");
   conv::take_windows(batch, shape, params);
   return shape;
 }
@@ -197,14 +211,16 @@ const jit::KernelTemplate Layer::kKernel{.op = "gated_delta_layer",
 LayerProblem Layer::check(ops::Call& call, const Args& args, Params& params) {
   check_combination(call, args);
   CheckedRule rule{batch_of(call, args, args.pool, args.draft_pool), {}};
-  const LayerShape shape = shape_of(call, args);
+  LayerShape shape = shape_of(call, args);
   rule.shape = shape.rule();
   take_heads(rule.batch, params.z, call[args.z], shape);
-  take_heads(rule.batch, params.rule.out, call[args.out], shape);
+  take_heads(rule.batch, params.decode.rule.out, call[args.out], shape);
   take_gates(call, {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]}, rule,
-             params.rule.gates);
-  take_states(rule, params.rule.sequences);
+             params.decode.rule.gates);
+  take_states(rule, params.decode.rule.sequences);
   if (rule.batch.problem().aligned == 0) reject("each state must be aligned to 16 bytes");
+  shape.record = take_replay(call, RingTensors::of(call, args), FlushRule::of(call, args), rule,
+                             params.decode.ring);
   const conv::ConvShape filters = take_convolution(call, args, params.convolution);
 
   const Tensor weight = call[args.norm_weight];
@@ -217,7 +233,7 @@ LayerProblem Layer::check(ops::Call& call, const Args& args, Params& params) {
   if (args.quant == LATHE_QUANT_NONE) ops::require(call[args.out]);
 
   take_options(rule, {LATHE_GATES_RAW, args.double_beta != 0, true, args.head_map, args.scale},
-               params.rule);
+               params.decode.rule);
   params.eps = static_cast<float>(args.eps);
   params.sigmoid_gate = args.gate_mode == LATHE_GATE_SIGMOID;
   params.round_twice = args.rounding == LATHE_ROUND_TWICE;
@@ -243,6 +259,7 @@ void Layer::settle(Problem& problem) {
            " value heads");
   if (shape.key_dim % kQuantColumns != 0 || shape.value_dim % kQuantColumns != 0)
     reject("K and V must be multiples of 8, got ", shape.key_dim, " and ", shape.value_dim);
+  if (shape.record != DType::none) check_replayable(shape.rule());
   ops::settle(problem.options.quant, shape.value_dim);
   if (problem.options.quant.is_per_token())
     reject("a token's one scale would span all key heads; use the separate norm with quant_axes");

@@ -15,6 +15,7 @@ struct LayerShape {
   int value_dim;
   DType dtype;
   DType state;
+  DType record = DType::none;
 
   RuleShape rule() const {
     return {key_heads, key_heads, value_heads, key_dim, value_dim, dtype, state};

@@ -10,11 +10,15 @@ struct Block {
 
 // From the block that suits decode up to the largest.
 constexpr std::array kBlocks{Block{128, 4}, Block{256, 4}, Block{256, 8}};
+constexpr std::array kReplayBlocks{Block{128, 8}, Block{128, 4}, Block{256, 8}, Block{256, 4},
+                                   Block{256, 1}};
 
 // The lanes are decode's, so that the sums are too.
 LayerConfig config_with(const LayerProblem& problem, Block block, int heads) {
   const RuleShape shape = problem.shape.rule();
-  return {{shape, 1, block.threads, lanes_for(shape), block.rows, 2}, problem.options, heads};
+  return {{shape, 1, block.threads, lanes_for(shape), block.rows, 2, problem.shape.record},
+          problem.options,
+          heads};
 }
 
 }  // namespace
@@ -22,8 +26,10 @@ LayerConfig config_with(const LayerProblem& problem, Block block, int heads) {
 // The smallest blocks with which a cluster has the most of a key head's value heads.
 LayerConfig Layer::choose(const Problem& problem, const ops::Card& card) {
   const int family = problem.shape.value_heads / problem.shape.key_heads;
+  std::span<const Block> blocks = kBlocks;
+  if (problem.shape.record != DType::none) blocks = kReplayBlocks;
   for (int heads = smaller(family, jit::kPortableCluster); heads > 0; --heads) {
-    for (const Block block : kBlocks) {
+    for (const Block block : blocks) {
       const LayerConfig config = config_with(problem, block, heads);
       if (config.cluster() <= jit::kPortableCluster &&
           objection(config, card.architecture) == nullptr)
@@ -56,10 +62,9 @@ const char* Layer::objection(const Config& config, const jit::Architecture& arch
 }
 
 ops::Plan Layer::plan(const Problem& problem, const Config& config, const jit::Target& /*target*/) {
-  // With a small part of the state each, as many threads fit an SM as in decode.
-  constexpr int kResidentThreads = 512;
   const DecodeConfig& rule = config.rule;
-  const int resident = rule.rows * rule.elements() <= 32 ? kResidentThreads / rule.threads : 1;
+  // Records beside the windows and the state need all the registers that a thread can have.
+  const int resident = rule.replays() ? 1 : resident_blocks(rule);
   ops::Plan result;
   result.add({kKernel,
               config,

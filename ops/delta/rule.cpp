@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "delta/prefill/prefill.h"
+#include "ops/delta/ring.h"
 
 namespace lathe::delta {
 namespace {
@@ -13,6 +14,7 @@ using ops::Tensor;
 
 constexpr std::array kGateForms{"log", "linear", "raw"};
 constexpr int kStates = 1;
+constexpr Variants kDecodeOnly(Form::decode);
 constexpr Variants kPrefillOnly(Form::prefill);
 
 static_assert(kCheckpointGrain % kChunk == 0);
@@ -49,11 +51,12 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_args,
     output(LATHE_MEMBER(checkpoints), kFloats),
     input(LATHE_MEMBER(checkpoint_indices), kIndices),
     number(LATHE_MEMBER(checkpoint_interval)),
-    flag(LATHE_MEMBER(batch_invariant)).only(kPrefillOnly),
+    flag(LATHE_MEMBER(batch_invariant)),
     workspace(LATHE_MEMBER(workspace)).only(kPrefillOnly),
     workspace_bytes(LATHE_MEMBER(workspace_bytes)).only(kPrefillOnly),
-    updated(LATHE_MEMBER(draft_pool), kFloats).only(Variants(Form::decode)),
-    input(LATHE_MEMBER(checkpoint_offsets), kIndices));
+    updated(LATHE_MEMBER(draft_pool), kFloats).only(kDecodeOnly),
+    input(LATHE_MEMBER(checkpoint_offsets), kIndices),
+    LATHE_REPLAY_ARGUMENTS(kDecodeOnly));
 // clang-format on
 
 void check_options(const Args& args) {

@@ -75,12 +75,12 @@ PyObject* prepare(PyObject* const* values, Py_ssize_t count) {
 }
 
 PyObject* model_manifest(PyObject* const* values, Py_ssize_t count) {
-  require_count(count, 10);
+  require_count(count, 11);
   const lathe_model_args args{sizeof(args),         {text_of(values[0]), text_of(values[1])},
                               text_of(values[2]),   text_of(values[3]),
                               number_of(values[4]), number_of(values[5]),
                               number_of(values[6]), {text_of(values[7]), text_of(values[8])},
-                              text_of(values[9])};
+                              text_of(values[9]),   text_of(values[10])};
   return report_of(
       [&](lathe_context* /*held*/, char** text) { return lathe_model_manifest(&args, text); });
 }

@@ -9,6 +9,7 @@ from lathe.beam import BeamSearch, BeamStep, Hypotheses, log_softmax_topk
 from lathe.conv import causal_conv1d
 from lathe.delta import gated_delta_decode, gated_delta_prefill
 from lathe.delta_layer import gated_delta_layer
+from lathe.delta_replay import gated_delta_advance, gated_delta_flush
 from lathe.errors import ArgumentError, Error
 from lathe.kernel import Kernel
 from lathe.mhc import mhc_fused, mhc_head, mhc_post, mhc_pre
@@ -42,7 +43,9 @@ __all__ = [
     "counters",
     "doctor",
     "explain",
+    "gated_delta_advance",
     "gated_delta_decode",
+    "gated_delta_flush",
     "gated_delta_layer",
     "gated_delta_prefill",
     "layer_norm",

@@ -36,6 +36,7 @@ def model_manifest(
     rules_path: bytes | None,
     rules_text: str | None,
     engine: str | None,
+    record_dtype: str | None,
     /,
 ) -> str: ...
 def explain(

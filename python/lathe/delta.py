@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from lathe._launch import launch
 from lathe._options import StateOptions
+from lathe.delta_replay import ReplayOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -31,7 +32,7 @@ class RuleOptions(StateOptions, total=False):
     out: Any
 
 
-class DecodeOptions(RuleOptions, total=False):
+class DecodeOptions(RuleOptions, ReplayOptions, total=False):
     draft_pool: Any
 
 

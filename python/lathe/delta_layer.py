@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal
 
 from lathe._options import LaunchOptions
+from lathe.delta_replay import ReplayOptions
 from lathe.quant import Format, QuantOptions, launch_for_result
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class LayerOptions(LaunchOptions, QuantOptions, total=False):
+class LayerOptions(LaunchOptions, QuantOptions, ReplayOptions, total=False):
     conv_bias: Any
     dt_bias: Any
     cu_seqlens: Any

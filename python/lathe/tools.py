@@ -126,6 +126,7 @@ def model_manifest(
     training: bool = False,
     rules: Path | Mapping[str, Any] | None = None,
     engine: Literal["vllm", "sglang"] | None = None,
+    record_dtype: object = None,
 ) -> Report:
     """The manifest for a Hugging Face config: its path, a dict, or transformers' object.
 
@@ -133,10 +134,12 @@ def model_manifest(
     """
     if tp == 0:
         raise ArgumentError("tp must not be 0")
-    first, second = (None if kind is None else _spell(kind) for kind in (dtype, state_dtype))
+    main, state, record = (
+        None if kind is None else _spell(kind) for kind in (dtype, state_dtype, record_dtype)
+    )
     own_rules = (None, None) if rules is None else _path_and_text(rules)
     manifest = _native.model_manifest(
-        *_path_and_text(config), first, second, tp, beams, training, *own_rules, engine
+        *_path_and_text(config), main, state, tp, beams, training, *own_rules, engine, record
     )
     return dict(json.loads(manifest))
 

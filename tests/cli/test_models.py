@@ -250,6 +250,23 @@ def test_an_engine_gets_one_form_of_the_rule_and_no_layer_norm(cli, engine, stat
     assert widths(entries) == {"2048O", "256O", "128G"}
 
 
+def test_the_layer_and_replay(cli):
+    def records(*words):
+        entries = manifest_of(cli, QWEN, *words)
+        return {e["op"]: e.get("record_dtype") for e in entries if "gated_delta" in e["op"]}
+
+    assert records() == {"gated_delta_layer": ["none"]}
+    assert records("--dtype", "fp32") == {}
+    assert records("--record-dtype", "BF16", "--engine", "vllm") == {"gated_delta_decode": "bf16"}
+    assert records("--record-dtype", "fp32") == {
+        "gated_delta_layer": ["none", "fp32"],
+        "gated_delta_decode": "fp32",
+        "gated_delta_flush": "fp32",
+        "gated_delta_advance": None,
+    }
+    assert "record_dtype" in manifest_of(cli, QWEN, "--record-dtype", "int8", code=2)
+
+
 @pytest.mark.parametrize(
     "content",
     [

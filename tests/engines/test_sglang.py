@@ -37,6 +37,7 @@ from sglang.srt.models import qwen3_5
 
 from lathe._engines.mhc import StandIn
 from lathe._engines.plugin import Unfit
+from lathe.sglang._replay import ONE_STEP, RING
 
 ENGINE = "SGLang"
 CONV, DECODE, PREFILL, NORM = (
@@ -58,10 +59,11 @@ if not ON_GPU:
 def pools_of(rig, kind):
     """After drafts, SGLang replaces the live window with that of the last one accepted."""
     cache = rig.cache
+    records = [pool for name in RING | ONE_STEP if (pool := getattr(cache, name, None)) is not None]
     if kind != "drafts":
-        return [cache.conv[0], cache.temporal]
-    windows = cache.intermediate_conv_window[0].unbind(1)
-    return [cache.temporal, *cache.intermediate_ssm.unbind(1), *windows]
+        return [cache.conv[0], cache.temporal, *records]
+    states = () if cache.intermediate_ssm is None else cache.intermediate_ssm.unbind(1)
+    return [cache.temporal, *states, *records, *cache.intermediate_conv_window[0].unbind(1)]
 
 
 def check_batch(rig, kind, requests, ops):
@@ -229,17 +231,36 @@ def test_draft_trees_are_left_to_sglang(plugin):
     assert "draft trees" in warning
 
 
-def test_drafts_that_sglang_replays_are_left_to_it(plugin):
-    plugin._verdicts.clear()
+def test_drafts_that_leave_records_in_place_of_states(plugin):
     rig = Rig(
         MODEL, DTYPE, 8, drafts=3, speculative_eagle_topk=1, enable_linear_lossless_verify=True
     )
-    batch, hidden = rig.describe(*BATCHES["drafts"][:2]), normal(6, HIDDEN)
-    pools = [rig.cache.conv[0], rig.cache.intermediate_ssm_u]
-    assert_as_the_engine(lambda: rig.forward(batch, hidden), pools, [NORM])
-    check_batch(rig, "prefill", [Request(1, 3)], [CONV, PREFILL, NORM])
-    (warning,) = plugin.said
-    assert "lathe lacks replay" in warning
+    check_batch(rig, *BATCHES["drafts"][:2], [CONV, DECODE, NORM])
+    assert rig.cache.intermediate_ssm_u.any() and not plugin.said
+
+
+def test_replay_through_a_flush(plugin):
+    rig = Rig(MODEL, DTYPE, 8, enable_linear_replayssm=True, linear_replayssm_cache_len=4)
+    before = rig.cache.temporal.clone()
+    for step in range(5):
+        assert torch.equal(rig.cache.temporal, before) == (step < 4)
+        check_batch(rig, *BATCHES["decode"][:2], [CONV, DECODE, NORM])
+    assert not plugin.said
+
+
+def test_replay_of_drafts_in_two_parts_that_wrap(plugin):
+    rig = Rig(
+        MODEL, DTYPE, 8, drafts=3, speculative_eagle_topk=1, enable_linear_replayssm_spec=True
+    )
+    pool, cache = rig.backend.state_pool, rig.cache
+    pool.replayssm_cache_base[:] = 12
+    for committed in (0, 3, 5):
+        pool.replayssm_spec_write_pos[:] = committed
+        check_batch(rig, *BATCHES["drafts"][:2], [CONV, DECODE, NORM])
+    # A key has length 1 only with its low part.
+    keys = (cache.replayssm_k.double() + cache.replayssm_rawk.double()).norm(dim=-1)
+    assert (keys > 0).any() and ((keys[keys > 0] - 1).abs() < torch.finfo(DTYPE).eps / 100).all()
+    assert not plugin.said
 
 
 @pytest.mark.parametrize("name", ["RMSNorm", "GemmaRMSNorm", "Gemma3RMSNorm"])

@@ -36,6 +36,10 @@ from vllm.model_executor.layers import layernorm, mhc
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
+
+from lathe._engines.plugin import NewFields
+from lathe.vllm._batches import KNOWN_FIELDS
 
 ENGINE = "vLLM"
 CONV, DECODE, PREFILL, NORM = (
@@ -213,23 +217,39 @@ def test_if_lathe_differs_vllm_runs_with_one_warning(plugin):
     assert "for decode beside prompts, lathe's state is" in warning
 
 
-def test_replay_is_left_to_vllm(plugin):
-    rig = Rig(config, 2)
-    plugin._verdicts.clear()
-    rig.layer.get_state_dtype = lambda: (DTYPE, *[torch.float32] * 4, torch.int32)
-    with launches() as launched:
-        rig.forward(None, normal(4, HIDDEN))
-    assert CONV not in launched
+def test_replay_through_a_flush_and_a_new_prompt(plugin):
+    rig = started(make_config(MODEL, use_replayssm=True, replayssm_buffer_len=4), **QWEN3_5)
+    for step in range(5):
+        check_batch(rig, [Request(1, 7 + step), Request(1, 90 + step)], [CONV, DECODE, NORM])
+    assert rig.layer._replayssm_ring_start[[12, 11]].tolist() == [1, 1]
+    check_batch(rig, [Request(1, 12), Request(9), PADDING], [CONV, DECODE, PREFILL, NORM])
+    assert rig.layer._replayssm_ring_start[[12, 11]].tolist() == [2, 0]
+    assert not plugin.said
+    rig.allocate_pages(16, alignment=8)
+    check_batch(rig, [Request(1, 7)], [NORM])
     (warning,) = plugin.said
-    assert "ReplaySSM" in warning
+    assert "multiple of 16 bytes" in warning
+
+
+def test_replay_of_drafts_through_a_flush_and_a_wrap(plugin):
+    replaying = make_config(MODEL, drafts=2, use_replayssm=True, replayssm_buffer_len=4)
+    rig = started(replaying, **QWEN3_5)
+    for start, committed in [(0, 0), (0, 2), (2, 3), (5, 1)]:
+        rig.layer._replayssm_ring_start[:] = start
+        rig.layer._replayssm_prev_num_accepted[:] = committed
+        requests, ops = DRAFT_BATCHES["before prompts" if start == 5 else "ragged"]
+        check_batch(rig, requests, [*ops, NORM])
+    assert not plugin.said
 
 
 def test_a_batch_with_a_field_that_lathe_does_not_serve_is_left_to_vllm(plugin):
+    fields = NewFields(GDNAttentionMetadata, KNOWN_FIELDS.replace("is_flush_d", ""))
     rig = started(config, **QWEN3_5)
     metadata = rig.describe([Request(1, 9)], [[1]])
     metadata = dataclasses.replace(metadata, is_flush_d=torch.zeros(1))
     hidden = normal(1, HIDDEN)
-    assert_as_the_engine(lambda: rig.forward(metadata, hidden), rig.layer.kv_cache, [NORM])
+    with mock.patch.object(NewFields, "set_in", lambda _, m, own=fields.set_in: own(m)):
+        assert_as_the_engine(lambda: rig.forward(metadata, hidden), rig.layer.kv_cache, [NORM])
     (warning,) = plugin.said
     assert "is_flush_d" in warning
 

@@ -92,6 +92,13 @@ TEST_CASE("the fused layer does not spill", "[cubins]") {
                   {"sm_80", "sm_90", "sm_120"});
 }
 
+TEST_CASE("replay does not spill", "[cubins]") {
+  check_no_spills(
+      R"([{"op": ["gated_delta_decode", "gated_delta_layer"], "key_heads": 16, "value_heads": 32,
+                       "key_dim": 128, "value_dim": 128, "dtype": "bf16", "record_dtype": ["fp32", "bf16"]}])",
+      {"sm_90"});
+}
+
 TEST_CASE("prefill does not spill", "[cubins]") {
   check_no_spills(R"([{"op": "gated_delta_prefill", "key_heads": 16, "value_heads": 32,
                        "key_dim": 128, "value_dim": 128, "dtype": "bf16"}])",

@@ -124,7 +124,8 @@ TEST_CASE("models' configs", "[fuzz]") {
       R"({"model_type": "qwen3_5", "dtype": "bfloat16", "vision_config": {"hidden_size": 1152}, "text_config":
            {"hidden_size": 5120, "linear_num_key_heads": 16, "linear_key_head_dim": 128, "vocab_size": 1000}})",
       1000, [](const std::string& text) {
-        tools::model_manifest({0, {nullptr, text.c_str()}, nullptr, nullptr, 2, 4, 1, {}, nullptr});
+        tools::model_manifest(
+            {0, {nullptr, text.c_str()}, nullptr, nullptr, 2, 4, 1, {}, nullptr, nullptr});
       });
 }
 

@@ -20,7 +20,7 @@ RESULTS = {
             "shape": "8x64",
             "floor_us": 1,
             "results": {
-                "lathe": {"us": 3},
+                "lathe": {"us": 3, "after_gemm_us": 4},
                 "eager": {"us": 2},
                 "liger": {"skipped": "no module"},
                 "fla": {"failed": "wrong result"},
@@ -35,7 +35,7 @@ def test_the_docs_are_drawn_from_the_results(tmp_path):
     page.write_text("before\n<!-- table -->\nstale\n<!-- /table -->\nafter\n")
     report.update_docs(RESULTS, tmp_path)
     text = page.read_text()
-    assert "| `rms_norm` | 8x64 | 1.00 | 3.00 | **2.00** | - | skipped | failed |" in text
+    assert "| `rms_norm` | 8x64 | 1.00 | 3.00 (4.00) | **2.00** | skipped | failed |" in text
     assert text.startswith("before") and text.endswith("after\n") and "stale" not in text
     assert "rms_norm 8x64" in (tmp_path / "performance.svg").read_text()
     with pytest.raises(ValueError, match="version 2"):
@@ -59,6 +59,34 @@ def test_a_wrong_call_is_refused(pytestconfig, words, message):
     assert result.returncode == 2 and message in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [
+        ("gated_delta_layer", "2x1x2"),
+        ("gated_delta_replay", "9x1x1"),
+        ("gated_delta_replay", "2x4x1"),
+    ],
+)
+def test_the_cases_of_decoding_give_their_references_results(device, op, shape):
+    import torch
+
+    from bench.decoding import FAMILY
+
+    class OnDevice(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(
+                *args, **{n: device if n == "device" else v for n, v in (kwargs or {}).items()}
+            )
+
+    case = FAMILY.make_case(op, shape, "bfloat16")
+    with OnDevice():
+        inputs = case.make_inputs()
+        calls = [bind(inputs) for bind in case.contenders.values()]
+    for call in calls:
+        for got, exact in zip(call(), case.reference(inputs), strict=True):
+            assert (got - exact).norm() < 2**-8 * exact.norm()
+
+
 @pytest.mark.gpu
 def test_a_wrong_or_missing_contender_gets_no_time():
     from bench.measure import measure
@@ -68,6 +96,6 @@ def test_a_wrong_or_missing_contender_gets_no_time():
     others = {"wrong": lambda inputs: lambda: (inputs["x"],), "gone": lambda _: __import__("gone")}
     case = dataclasses.replace(case, contenders=case.contenders | others)
     results = measure(case, ["lathe", "wrong", "gone"])["results"]
-    assert results["lathe"]["us"] > 0
+    assert results["lathe"]["us"] > 0 and "after_gemm_us" in results["lathe"]
     assert "wrong result" in results["wrong"]["failed"]
     assert "'gone'" in results["gone"]["skipped"]

@@ -20,6 +20,8 @@ KEYWORDS = {
     "gated_delta_decode": lathe.delta.DecodeOptions,
     "gated_delta_prefill": lathe.delta.PrefillOptions,
     "gated_delta_layer": lathe.delta_layer.LayerOptions,
+    "gated_delta_flush": lathe.delta_replay.FlushOptions,
+    "gated_delta_advance": lathe.delta_replay.AdvanceOptions,
     "causal_conv1d": lathe.conv.ConvOptions,
     "mhc_pre": lathe.mhc.PreOptions,
     "mhc_post": None,

@@ -8,6 +8,7 @@
 #include "tests/support/raw_kernel.h"
 #include "tests/support/scratch.h"
 #include "tools/bench/floor.h"
+#include "tools/bench/producer.h"
 #include "tools/documents/record.h"
 #include "tools/tools.h"
 
@@ -58,6 +59,21 @@ TEST_CASE("the floor copies every word and no more, or only reads", "[every]") {
       destination.download();
       CHECK((copies ? destination.result(0) == source.given(0) : destination.unchanged()));
     }
+  }
+}
+
+TEST_CASE("a producer leaves every op's inputs as they are", "[every]") {
+  ops::Context context = context_with();
+  const jit::DeviceScope scope(current_device());
+  const tools::Timer timer;
+  for (const Sample& sample : smallest_samples()) {
+    CAPTURE(sample.problem);
+    const SampleRun run(sample);
+    tools::Producer producer(context.runtime, scope, timer, run.data, run.workload);
+    int calls = 0;
+    CHECK(producer.microseconds_behind([&](int /*set*/) { ++calls; }) > 0);
+    CHECK(calls == 8);
+    CHECK(run.runs_correctly(context, nullptr));
   }
 }
 

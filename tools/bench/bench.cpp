@@ -1,5 +1,6 @@
 #include <chrono>
 #include <limits>
+#include <optional>
 #include <sstream>
 #include <thread>
 
@@ -8,7 +9,7 @@
 #include "ops/core/planning.h"
 #include "tools/bench/bench_data.h"
 #include "tools/bench/floor.h"
-#include "tools/bench/timer.h"
+#include "tools/bench/producer.h"
 #include "tools/documents/fields.h"
 #include "tools/documents/manifest.h"
 #include "tools/parallel.h"
@@ -36,6 +37,10 @@ double time_floor(jit::Runtime& runtime, const jit::DeviceScope& scope, const Ti
 }
 
 }  // namespace
+
+double time_in_a_model(const Json& result) {
+  return result.value("after_producer_us", result["us"].get<double>());
+}
 
 Json bench(ops::Context& context, const lathe_bench_args& args) {
   jit::Runtime& runtime = context.runtime;
@@ -70,6 +75,7 @@ Json bench(ops::Context& context, const lathe_bench_args& args) {
   });
 
   const Timer timer;
+  std::optional<Producer> producer;
   std::vector<Json> results;
   std::chrono::steady_clock::duration last_load{};
   for (const std::string& config : configs) {
@@ -87,15 +93,19 @@ Json bench(ops::Context& context, const lathe_bench_args& args) {
     // After a tenth of a second at full load, an H100 runs 8% slower, which would favour the first.
     std::this_thread::sleep_for(last_load);
     const auto start = std::chrono::steady_clock::now();
-    const double time = timer.microseconds(
-        data.sets(), [&](int set) { workload.call(views(set)).launch(context, timer.stream()); });
+    const auto call = [&](int set) { workload.call(views(set)).launch(context, timer.stream()); };
+    const double time = timer.microseconds(data.sets(), call);
+    Json& result = results.emplace_back(Json{{"config", config}, {"us", time}});
+    if (results.size() == 1 && time < kShortCall)
+      producer.emplace(runtime, scope, timer, data, workload);
+    if (producer) {
+      for (int set = 0; set < data.sets(); ++set) restart(set);
+      result["after_producer_us"] = producer->microseconds_behind(call);
+    }
     last_load = std::chrono::steady_clock::now() - start;
     if (restart(0)) workload.call(views(0)).launch(context, nullptr);
     const Accuracy accuracy = data.check_outputs();
-    results.push_back({{"config", config},
-                       {"us", time},
-                       {"error", accuracy.error},
-                       {"correct", accuracy.correct}});
+    result.update({{"error", accuracy.error}, {"correct", accuracy.correct}});
   }
 
   Json report{{"problem", problem_json(problem)},
@@ -108,7 +118,7 @@ Json bench(ops::Context& context, const lathe_bench_args& args) {
   if (results.size() > 1) {
     results.erase(results.begin());
     std::sort(results.begin(), results.end(),
-              [](const Json& a, const Json& b) { return a["us"] < b["us"]; });
+              [](const Json& a, const Json& b) { return time_in_a_model(a) < time_in_a_model(b); });
     report["sweep"] = results;
   }
   return report;

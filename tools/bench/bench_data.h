@@ -33,6 +33,8 @@ class BenchData {
   int sets() const { return sets_; }
   std::size_t set_bytes() const { return set_bytes_; }
   char* set_memory(int set) const { return memory_.data() + set * set_bytes_; }
+  // Within a set. One past the last buffer gives its end.
+  std::size_t offset_of(std::size_t buffer) const { return offsets_[buffer]; }
   std::vector<void*> buffers(int set) const;
 
   // These two look at the first set.

@@ -21,6 +21,7 @@ Workload workload_for<Conv>(const ops::Problem& whole, const ConvProblem& proble
                             problem.batch.aligned != 0 ? 0 : size_of(shape.dtype)},
                            {shape.weight, channels * shape.width, false, 0, 0.5},
                            {shape.bias, shape.bias == DType::none ? 0 : channels}});
+  workload.activations = {kX, kX};
   workload.least_bytes = 2 * (batch.tokens() * channels * size_of(shape.dtype) +
                               batch.sequences * state_size * size_of(shape.state));
 

@@ -2,8 +2,7 @@
 
 #include "ops/delta/decode.h"
 #include "ops/delta/prefill.h"
-#include "tools/bench/batch_workload.h"
-#include "tools/bench/delta_reference.h"
+#include "tools/bench/ring_workload.h"
 
 namespace lathe::tools {
 namespace {
@@ -12,11 +11,14 @@ using namespace delta;
 
 enum : std::size_t { kQ = kOwnBuffers, kK, kV, kG, kBeta };
 
-void expect_head(const RuleShape& shape, const Lengths& batch, bool l2norm, std::int64_t n,
-                 int head, const InputReader& read, std::vector<Expectation>& expected) {
+void expect_head(const RuleShape& shape, const Lengths& batch, const RingWorkload& ring,
+                 bool l2norm, std::int64_t n, int head, const InputReader& read,
+                 std::vector<Expectation>& expected) {
   const std::int64_t heads = shape.heads();
   const std::int64_t size = std::int64_t{shape.value_dim} * shape.key_dim;
-  Values state = read(kPool, (batch.read_slot(n) * heads + head) * size, size);
+  const std::int64_t destination = (batch.write_slot(n) * heads + head) * size;
+  Values state = ring.current_state(read, n, head);
+  if (ring.stores_before(n)) expected.push_back({kPool, destination, state});
   for (std::int64_t token = n * batch.length; token < (n + 1) * batch.length; ++token) {
     const auto row = [&](std::size_t buffer, std::int64_t count, std::int64_t width) {
       return read(buffer, (token * count + head / (heads / count)) * width, width);
@@ -30,12 +32,12 @@ void expect_head(const RuleShape& shape, const Lengths& batch, bool l2norm, std:
       expected.push_back({kOut, (token * heads + head) * shape.value_dim, std::move(out)});
     }
   }
-  expected.push_back({kPool, (batch.write_slot(n) * heads + head) * size, std::move(state)});
+  if (ring.stores_after(n)) expected.push_back({kPool, destination, std::move(state)});
 }
 
 // Decode normalises q and k. Prefill is given keys of about unit length.
 Workload rule_workload(const ops::Problem& whole, const ops::BatchProblem& problem,
-                       const RuleShape& shape, bool prefill) {
+                       const RuleShape& shape, DType record, bool prefill) {
   const Lengths batch(problem, prefill);
   const std::int64_t heads = shape.heads();
   const std::int64_t state_size = heads * shape.value_dim * shape.key_dim;
@@ -62,6 +64,8 @@ Workload rule_workload(const ops::Problem& whole, const ops::BatchProblem& probl
     workload.least_bytes +=
         workload.buffers[buffer].count * size_of(workload.buffers[buffer].dtype);
   }
+  workload.activations = {kQ, kV};
+  const RingWorkload ring(workload, shape, record, batch, batch.length > 1);
 
   workload.call = [=](const Views& views) {
     auto args = shared_args<lathe_gated_delta_args>(views);
@@ -73,6 +77,7 @@ Workload rule_workload(const ops::Problem& whole, const ops::BatchProblem& probl
     args.beta = views(kBeta, {heads});
     args.pool = views(kPool, {heads, shape.value_dim, shape.key_dim});
     args.l2norm = !prefill;
+    ring.give(args, views);
     return Invocation(whole.op(), args).complete(whole, views);
   };
 
@@ -81,7 +86,7 @@ Workload rule_workload(const ops::Problem& whole, const ops::BatchProblem& probl
     for (std::int64_t n = 0; n < batch.sequences; ++n) {
       if (!batch.is_sampled(n)) continue;
       for (const int head : {0, shape.heads() - 1})
-        expect_head(shape, batch, !prefill, n, head, read, expected);
+        expect_head(shape, batch, ring, !prefill, n, head, read, expected);
     }
     for (Expectation& part : expected) part.tolerance = prefill ? kChunkedTolerance : 0;
     return expected;
@@ -93,12 +98,12 @@ Workload rule_workload(const ops::Problem& whole, const ops::BatchProblem& probl
 
 template <>
 Workload workload_for<Decode>(const ops::Problem& whole, const DecodeProblem& problem) {
-  return rule_workload(whole, problem.batch, problem.shape, false);
+  return rule_workload(whole, problem.batch, problem.shape, problem.record, false);
 }
 
 template <>
 Workload workload_for<Prefill>(const ops::Problem& whole, const PrefillProblem& problem) {
-  return rule_workload(whole, problem.batch, problem.shape, true);
+  return rule_workload(whole, problem.batch, problem.shape, DType::none, true);
 }
 
 }  // namespace lathe::tools

@@ -12,7 +12,8 @@ using lathe::bench::FloorParams;
 constexpr auto kFields = LATHE_FIELDS(FloorConfig,
     fields::knob(LATHE_MEMBER(threads)),
     fields::knob(LATHE_MEMBER(items)),
-    fields::derived(LATHE_MEMBER(copies)).flag());
+    fields::derived(LATHE_MEMBER(copies)).flag(),
+    fields::derived(LATHE_MEMBER(overlaps)).flag());
 // clang-format on
 
 constexpr jit::KernelTemplate kTemplate{.op = "floor",

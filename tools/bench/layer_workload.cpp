@@ -2,11 +2,10 @@
 #include <cmath>
 
 #include "ops/delta/layer.h"
-#include "tools/bench/batch_workload.h"
 #include "tools/bench/conv_reference.h"
-#include "tools/bench/delta_reference.h"
 #include "tools/bench/norm_reference.h"
 #include "tools/bench/quant_workload.h"
+#include "tools/bench/ring_workload.h"
 
 namespace lathe::tools {
 namespace {
@@ -29,16 +28,14 @@ constexpr double kEps = 1e-6;
 // One sequence in float64, rounded where the separate ops round.
 class Reference {
  public:
-  Reference(const LayerConfig& config, const InputReader& read, std::int64_t slot)
+  Reference(const LayerConfig& config, const InputReader& read, std::int64_t slot,
+            std::vector<Values> first_states)
       : config_(config),
         shape_(config.rule.shape),
         channels_(config.convolution().shape.channels),
-        head_size_(std::int64_t{shape_.value_dim} * shape_.key_dim),
         read_(read),
-        window(read(kWindows, slot * window_size(), window_size())) {
-    for (std::int64_t head = 0; head < shape_.value_heads; ++head)
-      states.push_back(read(kPool, (slot * shape_.value_heads + head) * head_size_, head_size_));
-  }
+        window(read(kWindows, slot * window_size(), window_size())),
+        states(std::move(first_states)) {}
 
   // All heads' results.
   Values step(std::int64_t token) {
@@ -86,7 +83,6 @@ class Reference {
   LayerConfig config_;
   RuleShape shape_;
   std::int64_t channels_;
-  std::int64_t head_size_;
   const InputReader& read_;
 
  public:
@@ -123,7 +119,9 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
                            {options.norm_weight, shape.value_dim, false, 1, 0.2}});
   for (const std::size_t slot : std::initializer_list<std::size_t>{kPool, kOut, kWindows, kX, kZ})
     workload.least_bytes += workload.buffers[slot].count * size_of(workload.buffers[slot].dtype);
+  workload.activations = {kX, kZ};
   const QuantWorkload quantised(workload, options.quant, tokens, width);
+  const RingWorkload ring(workload, shape.rule(), shape.record, batch, false);
 
   workload.call = [=](const Views& views) {
     auto args = shared_args<lathe_gated_delta_layer_args>(views);
@@ -140,6 +138,7 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
     args.pool = views(kPool, {heads, shape.value_dim, shape.key_dim});
     args.eps = kEps;
     quantised.give(args, views);
+    ring.give(args, views);
     return Invocation(whole.op(), args).complete(whole, views);
   };
 
@@ -149,7 +148,10 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
     std::vector<Expectation> expected;
     for (std::int64_t n = 0; n < batch.sequences; ++n) {
       if (!batch.is_sampled(n)) continue;
-      Reference reference(sizes, read, batch.read_slot(n));
+      std::vector<Values> states(heads);
+      for (std::int64_t head = 0; head < heads; ++head)
+        states[head] = ring.current_state(read, n, head);
+      Reference reference(sizes, read, batch.read_slot(n), std::move(states));
       for (std::int64_t token = n * batch.length; token < (n + 1) * batch.length; ++token) {
         if (options.quant.is_on()) {
           quantised.expect(token, shape.dtype, reference.step(token), expected);
@@ -159,7 +161,7 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
       }
       const std::int64_t slot = batch.write_slot(n);
       expected.push_back({kWindows, slot * reference.window_size(), reference.window});
-      for (std::int64_t head = 0; head < heads; ++head) {
+      for (std::int64_t head = 0; head < heads && ring.stores_after(n); ++head) {
         const Values& state = reference.states[head];
         expected.push_back(
             {kPool, (slot * heads + head) * std::ssize(state), state, 1, state_tolerance});

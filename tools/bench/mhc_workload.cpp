@@ -79,6 +79,7 @@ template <>
 Workload workload_for<Mhc>(const ops::Problem& whole, const MhcProblem& problem) {
   Workload workload;
   workload.buffers = buffers_of(problem.shape, problem.tokens);
+  if (workload.buffers[kX].count > 0) workload.activations = {kX, kX};
   for (const std::size_t slot : {kResidual, kX, kResidualOut, kFn, kOut})
     workload.least_bytes += workload.buffers[slot].count * size_of(workload.buffers[slot].dtype);
   const QuantWorkload quantised(workload, problem.shape.quant, problem.tokens,

@@ -125,6 +125,7 @@ Workload workload_for<Backward>(const ops::Problem& whole, const BackwardProblem
       parameter(problem, own.dbias, true),
       options.centred != 0 ? Buffer{statistics, problem.count, false, 0, 0.1} : Buffer{},
       {statistics, problem.count, false, 1, 0.1}};
+  workload.activations = {kDy, kDy};
   workload.least_bytes = least_bytes(std::span(workload.buffers).first(kWeight));
 
   workload.call = [=](const Views& views) {

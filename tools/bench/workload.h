@@ -80,6 +80,8 @@ struct Workload {
   std::vector<Buffer> buffers;
   std::int64_t least_bytes = 0;  // that any kernel for this problem must move
   bool only_reads = false;       // those bytes; else half of them are written
+  // The first and the last of the buffers that a model has just written when it makes the call.
+  std::pair<std::size_t, std::size_t> activations{0, 0};
   std::function<Invocation(const Views&)> call;
   // For an op with a state: the calls that bring it to where one more gives the expected results.
   std::function<std::vector<Invocation>(const Views&)> restart = [](const Views&) {

@@ -52,24 +52,38 @@ void set_choices(ModelConfig& config, const lathe_model_args& args,
   // The engines follow the config, and transformers keeps its states in fp32.
   const bool needs_both = args.state_dtype == nullptr && args.engine == nullptr && state != "fp32";
   config.set("state_dtype", needs_both ? Json::array({state, "fp32"}) : state);
+  config.set("record_dtype",
+             args.record_dtype == nullptr ? Json() : dtype_word("record_dtype", args.record_dtype));
   const Json gate = config.find("output_gate_type");
   config.set("output_gate_type", gate == "sigmoid" ? gate : Json("silu"));
+}
+
+// Replay's flush and cursors never see the activations.
+bool takes_dtype(const Json& entry) {
+  const Json name = entry.value("op", Json());
+  return std::ranges::none_of(ops::registry(), [&](const ops::Op* op) {
+    return name == op->name &&
+           std::ranges::count(op->fields, std::string_view("dtype"), &Field::name) == 0;
+  });
 }
 
 std::optional<Json> entry_of(const Json& rule, const ModelConfig& config) {
   if (rule.contains("unless") && !config.find(folded(text_at(rule, "unless"))).is_null())
     return std::nullopt;
+  if (rule.contains("if") && config.find(folded(text_at(rule, "if"))).is_null())
+    return std::nullopt;
   const bool is_optional = rule.contains("optional") && rule["optional"] != false;
   Json entry;
   for (auto item = rule.begin(); item != rule.end(); ++item) {
-    const bool is_for_rules =
-        item.key() == "optional" || item.key() == "unless" || item.key() == "if_quantised";
+    const bool is_for_rules = item.key() == "optional" || item.key() == "if" ||
+                              item.key() == "unless" || item.key() == "if_quantised" ||
+                              item.key() == "if_servable";
     if (is_for_rules || is_comment(item.key())) continue;
     const std::optional<Json> value = config.evaluate(*item, is_optional);
     if (!value) return std::nullopt;
     entry[item.key()] = *value;
   }
-  entry.emplace("dtype", config.find("dtype"));
+  if (takes_dtype(entry)) entry.emplace("dtype", config.find("dtype"));
   return entry;
 }
 
@@ -150,7 +164,8 @@ Json derive(const lathe_manifest& file, const ModelRules& rules, const lathe_mod
     for (const Json& rule : rules.entries_of(name, engine_of(args))) {
       const std::optional<Json> entry = entry_of(rule, config);
       for (const Json& one : entry ? by_width(*entry) : std::vector<Json>()) {
-        if (!match.is_inferred || is_servable(one)) add(one);
+        const bool may_go = match.is_inferred || rule.value("if_servable", Json()) == true;
+        if (!may_go || is_servable(one)) add(one);
       }
       std::ranges::for_each(quantised_entries(rule, config), add);
     }

@@ -143,7 +143,8 @@ std::optional<Json> ModelConfig::evaluate(const Json& rule, bool optional) const
   }
   if (!is_formula(rule)) return rule;
   const std::string formula = folded(rule.get<std::string>().substr(1));
-  if (formula.ends_with("type")) return find(formula);
+  if (formula.ends_with("type"))
+    return optional && find(formula).is_null() ? std::nullopt : std::optional(find(formula));
   const std::optional<std::int64_t> value = first_of(formula, optional, 0);
   return value ? std::optional<Json>(*value) : std::nullopt;
 }

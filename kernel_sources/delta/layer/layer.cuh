@@ -6,9 +6,9 @@
 // head's value heads, it takes them in passes, and moves those windows after the last.
 #pragma once
 
-#include "delta/decode.cuh"
 #include "delta/layer/norm.cuh"
 #include "delta/layer/windows.cuh"
+#include "delta/replay/ring.cuh"
 
 namespace lathe::delta {
 
@@ -23,25 +23,33 @@ class LayerPass {
         place_(place),
         span_(span),
         first_head_(first_head),
-        block_(place.block(p.rule, first_head)),
+        block_(place.block(p.decode.rule, first_head)),
         windows_(p.convolution, place.key_head, block_, span) {}
 
   LATHE_INLINE void run(const Slots& slots, const Slots& window_slots, GatedNorm<C>& norm) {
-    const Sequences& all = p_.rule.sequences;
+    const Sequences& all = p_.decode.rule.sequences;
     StateRows<R> state(block_);
     windows_.load(window_slots);
     const auto stored = state.load(all.source, slots.source);
+    auto ring = ring_of(p_.decode, block_, slots.source, span_.length);
     Round round = round_from(0);
     stage(round, window_slots.padding, norm);
+    ring.stage();
     state.take(stored);
+    ring.replay(state);
+    if (ring.flushes_before()) state.store(all.destination, slots.destination);
     while (round.count > 0) {
 #pragma unroll 1
       for (int t = 0; t < round.count; ++t) {
+        float u[R.rows];
         float out[R.rows];
-        state.step(staged()[t], out);
+        state.step(staged()[t], u, out);
         state.for_each_output(out, [&](u32 row, float value) { norm.send(t, row, value); });
-        state.store(all.destination.moved_by((round.first + t) * all.draft_stride),
-                    staged()[t].slot);
+        ring.append(round.first + t, staged()[t], state, u);
+        if constexpr (!R.replays()) {
+          state.store(all.destination.moved_by((round.first + t) * all.draft_stride),
+                      staged()[t].slot);
+        }
       }
       round = round_from(round.first + round.count);
       if (round.count == 0) break;
@@ -49,7 +57,7 @@ class LayerPass {
       meet();
       stage(round, window_slots.padding, norm);
     }
-    state.store(all.destination, slots.destination);
+    if (ring.flushes_after()) state.store(all.destination, slots.destination);
     if (span_.length > 0) norm.finish();
     const bool is_last = first_head_ + C.heads == C.family();
     windows_.store(window_slots, is_last && place_.leads());
@@ -78,13 +86,13 @@ class LayerPass {
     if (round.count == 0) return;
     const int warp = static_cast<int>(ptx::thread_index() / kWarpSize);
     TokenFetch<R> fetch;
-    if (warp < round.count) fetch.start_gates(p_.rule, block_, span_, round.first + warp);
+    if (warp < round.count) fetch.start_gates(p_.decode.rule, block_, span_, round.first + warp);
     norm.expect(round, first_head_);
     windows_.convolve(round, has_no_window);
     ptx::sync_block();
     if (warp < round.count) {
       fetch.take_row(windows_.row(warp), block_);
-      fetch.finish(p_.rule, staged()[warp]);
+      fetch.finish(p_.decode.rule, staged()[warp]);
     }
     ptx::sync_block();
   }
@@ -101,11 +109,11 @@ template <LayerConfig C>
 LATHE_INLINE void layer(const LayerParams& p) {
   constexpr u32 kAhead =
       (C.rule.prefetch << 20) / (C.rule.block_rows() * C.rule.shape.state_row_bytes());
-  const Sequences& all = p.rule.sequences;
+  const Sequences& all = p.decode.rule.sequences;
   const LayerPlace<C> place(ptx::block_index());
   const auto prefetch = [&](u32 block) {
     if (kAhead > 0 && ptx::thread_index() == C.rule.threads - 1)
-      LayerPlace<C>(block).block(p.rule, 0).prefetch(all);
+      LayerPlace<C>(block).block(p.decode.rule, 0).prefetch(all);
   };
   GatedNorm<C>::begin();
   if (ptx::block_index() < kAhead) prefetch(ptx::block_index());

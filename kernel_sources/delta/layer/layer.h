@@ -57,7 +57,7 @@ struct LayerConfig {
 };
 
 struct LayerParams {
-  RuleParams rule;  // with no q, k or v
+  DecodeParams decode;  // with no q, k or v
   conv::ConvParams convolution;
   TokenView z;
   const char* norm_weight;

@@ -99,7 +99,7 @@ class GatedNorm {
   LATHE_INLINE bool has_work(u32 unit) const { return unit < units() && has_columns(); }
   LATHE_INLINE u32 token(u32 unit) const { return span_.first + round_.first + unit / C.heads; }
   LATHE_INLINE u32 head(u32 unit) const {
-    return place_.head(p_.rule, first_head_ + unit % C.heads);
+    return place_.head(p_.decode.rule, first_head_ + unit % C.heads);
   }
 
   LATHE_INLINE char* address(const TokenView& view, u32 unit) const {
@@ -133,12 +133,13 @@ class GatedNorm {
 
   // All lanes call it.
   LATHE_INLINE void store(u32 unit, const Row& result) const {
-    if (p_.rule.out.data != nullptr) result.store(address(p_.rule.out, unit), has_work(unit));
+    if (p_.decode.rule.out.data != nullptr)
+      result.store(address(p_.decode.rule.out, unit), has_work(unit));
     if constexpr (kQuant.is_on()) {
       const Word word{{result.part[0], result.part[1], result.part[2], result.part[3]}};
       const u32 largest =
           largest_over_lanes<larger(kQuant.group_lanes(), 1)>(largest_size_in<kShape.dtype>(word));
-      const Sequences& all = p_.rule.sequences;
+      const Sequences& all = p_.decode.rule.sequences;
       const u32 before = all.cu_seqlens.columns != 0 ? 0 : place_.sequence * all.tokens;
       if (has_work(unit))
         quantiser_.store(word, largest, before + token(unit),

@@ -24,6 +24,7 @@ class LayerForm(NamedTuple):
     bias_dtype: torch.dtype | None
     window_dtype: torch.dtype
     state_dtype: torch.dtype
+    record_dtype: torch.dtype | None = None  # with replay
 
     @property
     def channels(self) -> int:
@@ -41,7 +42,9 @@ class LayerForm(NamedTuple):
             "bias": self.bias_dtype or "none",
             "state_dtype": self.window_dtype,
         }
+        replay = {"op": "gated_delta_decode", **rule, "record_dtype": self.record_dtype}
         return [
+            *[replay] * (self.record_dtype is not None),
             {"op": ["gated_delta_decode", "gated_delta_prefill"], **rule},
             {"op": "causal_conv1d", **convolution},
         ]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import lathe
 from lathe._engines.layer import Layer
+from lathe.sglang import _replay
 
 KNOWN_FIELDS = """
     query_start_loc query_start_loc_i64 mamba_cache_indices conv_block_table logical_num_tokens
@@ -17,7 +18,7 @@ KNOWN_FIELDS = """
     track_ssm_h_batch_src state_checkpoint_cu_starts num_state_checkpoints
     state_checkpoint_every_n_tokens state_checkpoint_indices is_target_verify draft_token_num
     has_mamba_track_mask mamba_track_mask_indices conv_states_mask_indices prefill_state_staging
-    arena_verify_indices
+    arena_verify_indices replayssm_write_pos replayssm_force_flush
 """
 
 
@@ -39,7 +40,8 @@ class Step:
         windows, states = self._cache.conv[0], self._cache.temporal
         slots = self._metadata.mamba_cache_indices
         x = self._ours.convolve(x, windows, indices=slots)
-        out = self._ours.apply(lathe.gated_delta_decode, x, a, b, states, indices=slots)
+        replay = _replay.for_decode(self._cache, self._metadata)
+        out = self._ours.apply(lathe.gated_delta_decode, x, a, b, states, indices=slots, **replay)
         self._backend._track_mamba_state_decode(self._batch, windows, states, slots, self._layer_id)
         return out[None]
 
@@ -78,18 +80,14 @@ class Step:
             backend.req_to_token_pool.size,
             metadata.verify_scratch_rows,
         )
-        batch = {
-            "cu_seqlens": metadata.query_start_loc,
-            "indices": slots,
-            "write_indices": rows[:count],
-        }
+        batch, rows = {"cu_seqlens": metadata.query_start_loc, "indices": slots}, rows[:count]
         windows = _without_repeats(cache.intermediate_conv_window[0])
-        x = self._ours.convolve(x, cache.conv[0], draft_pool=windows, **batch)
-        out = self._ours.apply(
-            lathe.gated_delta_decode, x, a, b, cache.temporal, draft_pool=cache.intermediate_ssm,
-            **batch,
-        )  # fmt: skip
-        return out[None]
+        x = self._ours.convolve(x, cache.conv[0], draft_pool=windows, write_indices=rows, **batch)
+        if cache.intermediate_ssm is None:
+            batch |= _replay.for_drafts(cache, backend.state_pool, metadata.request_units, rows)
+        else:
+            batch |= {"draft_pool": cache.intermediate_ssm, "write_indices": rows}
+        return self._ours.apply(lathe.gated_delta_decode, x, a, b, cache.temporal, **batch)[None]
 
 
 def _without_repeats(windows: Tensor) -> Tensor:

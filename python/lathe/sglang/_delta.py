@@ -1,7 +1,6 @@
 """The delta-rule layer of Qwen3-Next and Qwen3.5 in SGLang, between its two projections."""
 
 from collections.abc import Callable
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from lathe._engines.plugin import NewFields, Plugin, Unfit, require_signature
 from lathe._engines.trial import load_kernels
 from lathe.sglang._batches import KNOWN_FIELDS, Step
 from lathe.sglang._hooks import wrap
+from lathe.sglang._replay import LOW_PARTS, ONE_STEP, RING, updates_in
 from lathe.sglang._trial import compare
 
 Forward = Callable[..., Any]
@@ -27,10 +27,11 @@ _WHAT = {
 _BACKEND = "sglang.srt.layers.attention.linear.gdn_backend.GDNAttnBackend"
 _KNOWN_KEYWORDS = frozenset({"q", "k", "v", "save_kv_cache", "linear_attn_output"})
 _PLAIN_POOLS = ("conv", "temporal", "intermediate_ssm", "intermediate_conv_window")
+_KNOWN_POOLS = (*_PLAIN_POOLS, *RING, *LOW_PARTS, *ONE_STEP)
 
 
 def _form_of(layer: Any, cache: Any, dtype: torch.dtype) -> LayerForm:
-    weight, bias = layer.conv_weights, layer.bias
+    weight, bias, updates = layer.conv_weights, layer.bias, updates_in(cache)
     return LayerForm(
         layer.num_k_heads,
         layer.num_v_heads,
@@ -44,6 +45,7 @@ def _form_of(layer: Any, cache: Any, dtype: torch.dtype) -> LayerForm:
         None if bias is None else bias.dtype,
         cache.conv[0].dtype,
         cache.temporal.dtype,
+        None if updates is None else updates.dtype,
     )
 
 
@@ -62,12 +64,13 @@ def _run(
         return getattr(Step(ours, backend, layer.layer_id, cache, batch), kind)(*rows, **keywords)
 
 
-def _require_plain_pools(kind: str, backend: Any, cache: Any) -> None:
-    pools = [f.name for f in fields(cache) if getattr(cache, f.name) is not None]
-    # Only drafts touch the intermediate ones.
-    used = (name for name in pools if kind == "drafts" or not name.startswith("intermediate"))
-    if others := [name for name in used if name not in _PLAIN_POOLS]:
-        raise Unfit(f"lathe lacks replay, for which SGLang keeps {', '.join(others)}")
+def _pools_in(cache: Any) -> tuple[str, ...]:
+    return tuple(name for name, pool in vars(cache).items() if pool is not None)
+
+
+def _require_known_pools(kind: str, backend: Any, cache: Any) -> None:
+    if others := [name for name in _pools_in(cache) if name not in _KNOWN_POOLS]:
+        raise Unfit(f"lathe does not know its pool {', '.join(others)}")
     if kind == "drafts" and backend.state_pool.verify_scratch_by_request_unit:
         raise Unfit("with unified memory, their states lie among the live ones")
 
@@ -101,8 +104,11 @@ def install(plugin: Plugin) -> None:
         def ours(twin: Any, layer: Any, *rest: Any) -> Any:
             return _run(kind, form, twin.state_layer_cache(layer.layer_id), twin, layer, *rest)
 
-        _require_plain_pools(kind, backend, cache)
-        load_kernels(form.entries(), cache.temporal.device)
+        _require_known_pools(kind, backend, cache)
+        # Records may be for drafts alone, and the other kinds then need no kernel of replay.
+        replays = kind == "drafts" or backend.state_pool.enable_linear_replayssm
+        needed = form if replays else form._replace(record_dtype=None)
+        load_kernels(needed.entries(), cache.temporal.device)
         new_fields.accept([compare(kind, backend, layer, form, ours, own[kind])])
 
     def admitted_form(
@@ -110,10 +116,10 @@ def install(plugin: Plugin) -> None:
     ) -> LayerForm | None:
         """Every kind of batch is vetted with the first, which comes before any capture."""
         form = _form_of(layer, cache, dtype)
-        has_drafts, verdicts = hasattr(cache, "intermediate_ssm"), {}
+        has_drafts, pools, verdicts = hasattr(cache, "intermediate_ssm"), _pools_in(cache), {}
         for each in dict.fromkeys(["prefill", "decode", *["drafts"] * has_drafts, kind]):
             trial = partial(vet, each, backend, layer, cache, form)
-            verdicts[each] = plugin.admits(_WHAT[each], (each, form, has_drafts), trial)
+            verdicts[each] = plugin.admits(_WHAT[each], (each, form, pools), trial)
         return form if verdicts[kind] else None
 
     def forward(

@@ -15,10 +15,14 @@ from torch import Tensor
 
 from lathe._engines.layer import LayerForm
 from lathe._engines.trial import Draws, require_same
+from lathe.sglang._replay import LOW_PARTS, ONE_STEP, RING
 
 Forward = Callable[..., Any]
 
 _SLOTS = 5
+# Of the numbers in the pools that only some settings have.
+_DEVIATIONS = {"intermediate_ssm": 1.0, "replayssm_d": 0.1, "replayssm_k": 0.1, "replayssm_g": 0.02}
+_DEVIATIONS |= dict.fromkeys(ONE_STEP, 1.0) | dict.fromkeys(LOW_PARTS, 1e-4)
 _MODES = {
     "decode": ForwardMode.DECODE,
     "packed_decode": ForwardMode.DECODE,
@@ -69,7 +73,7 @@ def make_batch(kind: str, requests: Sequence[Request], device: torch.device) -> 
 def _requests(kind: str, cache: Any) -> list[Request]:
     if kind == "prefill":
         return [Request(2, mamba_cache_chunk_size() + 3, 5, checkpoint_slot=4), Request(1, 2)]
-    tokens = cache.intermediate_ssm.shape[1] if kind == "drafts" else 1
+    tokens = cache.intermediate_conv_window[0].shape[1] if kind == "drafts" else 1
     return [Request(2, tokens, 9), Request(1, tokens, 9)]
 
 
@@ -80,14 +84,38 @@ def _small_cache(kind: str, cache: Any, draws: Draws) -> Any:
     }
     if kind == "drafts":
         pools["intermediate_conv_window"] = [draws.slots_like(cache.intermediate_conv_window[0], 3)]
-        pools["intermediate_ssm"] = draws.slots_like(cache.intermediate_ssm, 3)
+    for name, deviation in _DEVIATIONS.items():
+        if (pool := getattr(cache, name, None)) is not None:
+            is_scratch = name.startswith("intermediate")
+            pools[name] = draws.slots_like(pool, 3 if is_scratch else _SLOTS, deviation)
     return dataclasses.replace(cache, **pools)
+
+
+class _PoolWithOwnCursors:
+    """In it, request 1 has a ring that is half full and wraps, and request 2 is due for a flush."""
+
+    def __init__(self, pool: Any, device: torch.device) -> None:
+        self._pool, length = pool, pool.linear_replayssm_cache_len
+        for name, values in {
+            "replayssm_write_pos": (length // 2, length - 1),
+            "replayssm_spec_write_pos": (length // 2, 1),
+            "replayssm_cache_base": (length - 2, 0),
+            "replayssm_is_flush": (0, 0),
+        }.items():
+            if (real := getattr(pool, name)) is not None:
+                cursors = torch.tensor([0, *values, 0, 0], dtype=real.dtype, device=device)
+                setattr(self, name, cursors)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pool, name)
 
 
 def _twin(backend: Any, cache: Any) -> Any:
     """It has these pools in place of the real ones, and each request's slot is its row."""
     twin = copy.copy(backend)
     twin.req_to_token_pool = SimpleNamespace(get_mamba_indices=lambda rows: rows.int(), size=_SLOTS)
+    twin.state_pool = _PoolWithOwnCursors(backend.state_pool, cache.temporal.device)
+    twin._request_ids = SimpleNamespace(ids=lambda rows: rows)
     twin._translate_mamba_indices = lambda slots: slots
     twin.state_layer_cache = lambda _: cache
     twin.verify_intermediate_state_indices = torch.arange(
@@ -122,10 +150,14 @@ def compare(
         else:
             out = forward(twin, layer, batch, x, a, b)
         found["output"] = out[0]
+        # The low parts are rounding errors, and so differ altogether.
+        records = {name: getattr(cache, name, None) for name in (*RING, *ONE_STEP)}
+        found |= {name: pool for name, pool in records.items() if pool is not None}
         if kind != "drafts":
             return found | {"window": cache.conv[0]}, described
         # SGLang also shifts the live window, which it then replaces with that of a draft.
-        found["drafts' states"] = cache.intermediate_ssm.flatten(0, 1)
+        if cache.intermediate_ssm is not None:
+            found["drafts' states"] = cache.intermediate_ssm.flatten(0, 1)
         found["drafts' windows"] = cache.intermediate_conv_window[0].flatten(0, 1)
         return found, described
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 import lathe
 from lathe._engines.layer import Layer
+from lathe.vllm._replay import Rings
 
 KNOWN_FIELDS = """
     num_prefills num_prefill_tokens num_decodes num_decode_tokens num_spec_decodes
@@ -16,15 +17,19 @@ KNOWN_FIELDS = """
     non_spec_token_indx num_accepted_tokens uniform_spec_sequence_length chunk_indices chunk_offsets
     prefill_query_start_loc prefill_state_indices prefill_has_initial_state aiter_prefill_metadata
     nums_dict batch_ptr non_spec_query_lens_cpu token_chunk_offset_ptr
+    write_pos_d is_flush_d replayssm_seq_lens_d replayssm_align_block_size
 """
 
 
 class Step:
     """The methods take rows of the convolution's input, of the two gates and of the output."""
 
-    def __init__(self, layer: Layer, metadata: Any, windows: Tensor, states: Tensor) -> None:
+    def __init__(
+        self, layer: Layer, metadata: Any, windows: Tensor, states: Tensor, rings: Rings | None
+    ) -> None:
         """`windows` is [slots, channels, columns], with a column more for each draft."""
         self._layer, self._metadata, self._windows, self._states = layer, metadata, windows, states
+        self._rings = rings
 
     def run(self, *rows: Tensor) -> None:
         m = self._metadata
@@ -56,7 +61,13 @@ class Step:
     def _decode(self, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
         slots = self._metadata.non_spec_state_indices_tensor[: x.shape[0]]
         x = self._layer.convolve(x, self._short_windows(), indices=slots)
-        self._layer.apply(lathe.gated_delta_decode, x, a, b, self._states, indices=slots, out=out)
+        self._decode_rule(slots, x, a, b, out)
+
+    def _decode_rule(self, slots: Tensor, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
+        replay = self._rings.for_decode(self._metadata, slots) if self._rings else {}
+        self._layer.apply(
+            lathe.gated_delta_decode, x, a, b, self._states, indices=slots, out=out, **replay
+        )
 
     def _drafts(self, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
         m, count = self._metadata, self._metadata.num_spec_decodes
@@ -66,6 +77,11 @@ class Step:
             "accepted": m.num_accepted_tokens[:count],
         }
         x = self._layer.convolve(x, self._windows, indices=slots[:, 0], **batch)
+        if self._rings:
+            slots, batch = (
+                slots[:, 0],
+                {"cu_seqlens": batch["cu_seqlens"], **self._rings.for_drafts()},
+            )
         self._layer.apply(
             lathe.gated_delta_decode, x, a, b, self._states, indices=slots, out=out, **batch
         )
@@ -81,16 +97,15 @@ class Step:
             batch["checkpoint_indices"] = m.checkpoint.state_indices
         x = layer.convolve(x, self._short_windows(), cu_seqlens=m.non_spec_query_start_loc, **batch)
         if decodes > 0:
-            layer.apply(
-                lathe.gated_delta_decode, x[:decodes], a[:decodes], b[:decodes], self._states,
-                indices=slots[:decodes], out=out[:decodes],
-            )  # fmt: skip
+            self._decode_rule(slots[:decodes], *_between((x, a, b, out), 0, decodes))
             x, a, b, out = _between((x, a, b, out), decodes, x.shape[0])
             batch = {name: values[decodes:] for name, values in batch.items()}
         starts = m.prefill_query_start_loc
         layer.apply(
             lathe.gated_delta_prefill, x, a, b, self._states, cu_seqlens=starts, out=out, **batch
         )
+        if self._rings:
+            self._rings.empty(m.prefill_state_indices)
 
 
 def _between(tensors: tuple[Tensor, ...], start: int, end: int) -> tuple[Tensor, ...]:

@@ -14,11 +14,12 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from lathe._engines.layer import Layer, LayerForm
 from lathe._engines.norm import Style, gate_mode_of, serve_norm
-from lathe._engines.plugin import NewFields, Plugin, Unfit, require_signature
+from lathe._engines.plugin import NewFields, Plugin, require_signature
 from lathe._engines.trial import load_kernels
 from lathe.vllm._batches import KNOWN_FIELDS, Step
 from lathe.vllm._hooks import replace_methods
 from lathe.vllm._qwen_norms import replace_qwen_norms
+from lathe.vllm._replay import Rings, require_known_pools
 from lathe.vllm._trial import compare
 
 _WHAT = "the delta-rule layer"
@@ -38,7 +39,7 @@ def _form_of(layer: Any) -> LayerForm:
             layer.model_config.dtype,
             weight.dtype,
             None if bias is None else bias.dtype,
-            *layer.get_state_dtype()[:2],
+            *layer.get_state_dtype()[:3],
         )
     form: LayerForm = layer._lathe_form
     return form
@@ -51,13 +52,14 @@ def _metadata_of(layer: Any) -> Any:
 
 
 def _run(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
-    windows, states = layer.kv_cache
+    windows, states, *_ = layer.kv_cache
+    rings = Rings(layer) if layer.use_replayssm else None
     convolution = layer.conv1d
     weights = (convolution.weight, convolution.bias, layer.A_log, layer.dt_bias)
     ours = Layer(_form_of(layer), *weights, first_valid_slot=NULL_BLOCK_ID + 1)
     windows = windows if is_conv_state_dim_first() else windows.mT
     with torch.no_grad():
-        Step(ours, _metadata_of(layer), windows, states).run(mixed_qkv, a, b, core_attn_out)
+        Step(ours, _metadata_of(layer), windows, states, rings).run(mixed_qkv, a, b, core_attn_out)
 
 
 def install(plugin: Plugin) -> None:
@@ -68,8 +70,7 @@ def install(plugin: Plugin) -> None:
     new_fields = NewFields(GDNAttentionMetadata, KNOWN_FIELDS)
 
     def vet(layer: Any) -> None:
-        if len(layer.get_state_dtype()) > 2:
-            raise Unfit("it keeps more than a window and a state, as with ReplaySSM")
+        require_known_pools(layer)
         load_kernels(_form_of(layer).entries(), layer.A_log.device)
         new_fields.accept(compare(layer, _form_of(layer), _run, Own._forward_core))
 
@@ -83,6 +84,9 @@ def install(plugin: Plugin) -> None:
 
     def serves(layer: Any, metadata: Any) -> bool:
         if metadata is None or not is_admitted(layer):
+            return False
+        if layer.use_replayssm and layer.kv_cache[2].stride(0) * layer.kv_cache[2].itemsize % 16:
+            plugin.decline(_WHAT, "replay needs pages whose size is a multiple of 16 bytes")
             return False
         if names := new_fields.set_in(metadata):
             plugin.decline(_WHAT, f"a batch has {', '.join(names)}, which lathe does not know")

@@ -12,7 +12,9 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from lathe._engines.layer import LayerForm
 from lathe._engines.trial import Draws, require_same
+from lathe.vllm._replay import draw_rings
 
+_POOLS = ("window", "state", "ring of u", "ring of k", "ring of g", "cursors")
 Core = Callable[[Any, Tensor, Tensor, Tensor, Tensor], None]
 
 
@@ -77,10 +79,13 @@ def compare(layer: Any, form: LayerForm, ours: Core, theirs: Core) -> list[Any]:
 
     def results(core: Core, metadata: Any, slot_count: int) -> dict[str, Tensor]:
         draws, twin, tokens = Draws(device), copy.copy(layer), metadata.num_actual_tokens
-        kinds = zip(layer.get_state_shape(), layer.get_state_dtype(), (1, 0.1), strict=True)
+        kinds = zip(layer.get_state_shape(), layer.get_state_dtype(), (1, 0.1), strict=False)
         twin.kv_cache = [
             draws.normal((slot_count, *shape), dtype, size) for shape, dtype, size in kinds
         ]
+        if layer.use_replayssm:
+            twin.kv_cache += draw_rings(layer, slot_count, draws)
+            twin._plans_replayssm_decode = True
         x = draws.normal((tokens, form.channels), form.dtype)
         b, a = draws.normal((2, tokens, form.value_heads), form.dtype)
         out = x.new_zeros(tokens, form.value_heads, form.value_dim)
@@ -89,7 +94,8 @@ def compare(layer: Any, form: LayerForm, ours: Core, theirs: Core) -> list[Any]:
         with override_forward_context(context):
             core(twin, x, b, a, out)
         # Slot 0 is vLLM's for padding, and may hold anything.
-        return {"output": out, "window": twin.kv_cache[0][1:], "state": twin.kv_cache[1][1:]}
+        pools = zip(_POOLS, twin.kv_cache, strict=False)
+        return {"output": out} | {name: pool[1:] for name, pool in pools}
 
     for name, requests in _cases(layer.num_spec).items():
         spare = 1 + len(requests) * width
