@@ -47,10 +47,10 @@ def _layer_in_float64(given: Inputs) -> Sequence[Tensor]:
 
 def _layer_by_lathe(inputs: Inputs) -> Call:
     states, final = pooled(inputs["state"])
-    rows = [inputs[name] for name in ("x", "z", "g", "beta")]
-    weights = {name: inputs[name] for name in ("conv_weight", "A_log", "norm_weight")}
+    x, z, g, beta = (inputs[name] for name in ("x", "z", "g", "beta"))
+    weights: dict[str, Any] = {key: inputs[key] for key in ("conv_weight", "A_log", "norm_weight")}
     windows = pooled(inputs["windows"])[0]["pool"]
-    run = partial(lathe.gated_delta_layer, *rows, windows=windows, **weights, **states)
+    run = partial(lathe.gated_delta_layer, x, z, g, beta, windows=windows, **weights, **states)
     return lambda: (run(), final)
 
 
@@ -85,8 +85,14 @@ def _layer_case(op: str, shape: str, dtype: str, sequences: int, length: int, he
             "state": normal(sequences, heads, SIZE, SIZE, dtype=torch.float32),
         }
 
-    contenders = {"lathe": _layer_by_lathe, "plain": _layer_by_three_ops}
-    return Case(op, shape, problem, make_inputs, _layer_in_float64, contenders)
+    return Case(
+        op,
+        shape,
+        problem,
+        make_inputs,
+        _layer_in_float64,
+        {"lathe": _layer_by_lathe, "plain": _layer_by_three_ops},
+    )
 
 
 def _decode(inputs: Inputs, **states: Any) -> Tensor:

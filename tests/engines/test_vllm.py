@@ -22,7 +22,6 @@ from tests.engines.checks import (
     assert_bake_is_exact,
     assert_rows_close,
     captured,
-    launches,
     normal,
     site,
     without_checkpoints,

@@ -120,7 +120,8 @@ def shuffled_batch(step):
 @pytest.mark.parametrize(
     ("sizes", "length", "head_map"),
     [(SMALL, 1, "grouped"), (SMALL, 16, "cyclic"), (SMALL, 21, "grouped"),
-     ((1, 2, 128, 128), 3, "grouped"), ((1, 1, 256, 8), 3, "grouped"), ((3, 3, 8, 72), 3, "grouped")],
+     ((1, 2, 128, 128), 3, "grouped"), ((1, 1, 256, 8), 3, "grouped"),
+     ((3, 3, 8, 72), 3, "grouped")],
     ids=str,
 )  # fmt: skip
 def test_invariant_replay_has_the_bits_of_plain_decode(device, sizes, length, head_map):
