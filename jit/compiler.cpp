@@ -47,6 +47,7 @@ class Program {
   }
 
   std::string cubin() const { return read(api_.cubin_size, api_.cubin); }
+  std::string ptx() const { return read(api_.ptx_size, api_.ptx); }
 
  private:
   void check(nvrtcResult result) const {
@@ -93,19 +94,29 @@ std::uint32_t reported(std::string_view log, std::string_view label) {
   return value;
 }
 
+// A function with C++ linkage has another name.
+bool lacks_kernel(const std::string& binary, const std::string& name) {
+  if (binary.starts_with("\177ELF"))
+    return binary.find(".nv.info." + name + '\0') == std::string::npos;
+  return binary.starts_with("//") && binary.find(".entry " + name + '(') == std::string::npos;
+}
+
 cache::Entry compile_here(const Nvrtc& api, const Source& source) {
   prime(api);
   Program program(api, source.text.c_str(), source.headers);
-  const nvrtcResult result = program.compile(source.options);
+  // The driver compiles PTX for any later card. Every NVRTC that lathe takes can write sm_90's.
+  const bool as_ptx =
+      source.architecture->cubins == Cubins::or_ptx && !api.supports(*source.architecture);
+  std::vector<std::string> options = source.options;
+  if (as_ptx) options.front() = "--gpu-architecture=compute_90";
+  const nvrtcResult result = program.compile(options);
   const std::string log = program.log();
   if (result != NVRTC_SUCCESS) {
     fail(LATHE_ERROR_COMPILE, source.name, " did not compile for ", source.architecture->name, ": ",
          api.error_string(result), "\n", log);
   }
-  std::string binary = program.cubin();
-  // Each kernel has a section of this name. A function with C++ linkage has another.
-  if (binary.starts_with("\177ELF") &&
-      binary.find(".nv.info." + source.name + '\0') == std::string::npos) {
+  std::string binary = as_ptx ? program.ptx() : program.cubin();
+  if (lacks_kernel(binary, source.name)) {
     fail(LATHE_ERROR_COMPILE, "the source has no extern \"C\" __global__ function ", source.name);
   }
   return {.key = source.key(),

@@ -30,9 +30,10 @@ std::vector<Device> find_devices() {
     };
     const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     const int minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    const Architecture* own = architecture_for(major, minor);
     found.push_back({ordinal, handle, name.data(), major, minor,
                      attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-                     architecture_for(major, minor)});
+                     own == nullptr ? nullptr : &planned_on(*own)});
   }
   return found;
 }
@@ -75,7 +76,7 @@ bool is_default(CUstream stream) {
 Target Device::target() const {
   if (architecture == nullptr) {
     fail(LATHE_ERROR_UNSUPPORTED, "GPU ", ordinal, " (", name, ") has compute capability ", major,
-         ".", minor, "; lathe has kernels for 8.x, 9.x, 10.x and 12.x");
+         ".", minor, "; lathe needs 8.0 or later");
   }
   return {architecture, sm_count};
 }

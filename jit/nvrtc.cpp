@@ -81,20 +81,22 @@ bool Nvrtc::supports(const Architecture& architecture) const {
   count_targets(&count);
   std::vector<int> targets(count);
   list_targets(targets.data());
-  return std::ranges::count(targets, 10 * architecture.major + architecture.minor) > 0;
+  return std::ranges::count(targets, compiled_for(architecture).number()) > 0;
 }
 
 const Nvrtc& nvrtc(int driver_major, const Architecture& architecture) {
   const ForkGuard guard;
   const std::scoped_lock lock(known().mutex);
   std::string reasons;
+  const auto loads = [&](const Nvrtc& api) {
+    return api.version.major <= static_cast<unsigned>(driver_major);
+  };
   const auto suits = [&](const Nvrtc& api) {
-    const bool loads = api.version.major <= static_cast<unsigned>(driver_major);
-    if (loads && api.supports(architecture)) return true;
+    if (loads(api) && api.supports(architecture)) return true;
     append_item(reasons,
                 concat(api.path, " is NVRTC ", api.version.text(),
-                       loads ? concat(", which cannot compile for ", architecture.name)
-                             : concat(", too new for this driver for CUDA ", driver_major)),
+                       loads(api) ? concat(", which cannot compile for ", architecture.name)
+                                  : concat(", too new for this driver for CUDA ", driver_major)),
                 "; ");
     return false;
   };
@@ -108,6 +110,8 @@ const Nvrtc& nvrtc(int driver_major, const Architecture& architecture) {
     if (!api || std::ranges::count(opened, api->path, &Nvrtc::path) > 0) continue;
     if (suits(opened.emplace_back(*api))) return opened.back();
   }
+  const auto any = std::ranges::find_if(opened, loads);
+  if (architecture.cubins == Cubins::or_ptx && any != opened.end()) return *any;
   fail(LATHE_ERROR_NO_COMPILER, "no usable NVRTC: ", reasons,
        ". Install the CUDA toolkit or NVIDIA's wheel (pip install nvidia-cuda-nvrtc, or "
        "nvidia-cuda-nvrtc-cu12 for CUDA 12), or set LATHE_NVRTC_LIBRARY to its libnvrtc.so.");

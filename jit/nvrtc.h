@@ -22,7 +22,9 @@ namespace lathe::jit {
   X(log_size, nvrtcGetProgramLogSize)         \
   X(log, nvrtcGetProgramLog)                  \
   X(cubin_size, nvrtcGetCUBINSize)            \
-  X(cubin, nvrtcGetCUBIN)
+  X(cubin, nvrtcGetCUBIN)                     \
+  X(ptx_size, nvrtcGetPTXSize)                \
+  X(ptx, nvrtcGetPTX)
 
 struct Nvrtc {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member
@@ -43,7 +45,8 @@ struct Nvrtc {
 constexpr int kAnyDriver = std::numeric_limits<int>::max();
 
 // The first NVRTC that compiles for the architecture, and whose output a driver of this major
-// version can load. Fails with LATHE_ERROR_NO_COMPILER, and tries again on the next call.
+// version can load. Failing that, for Cubins::or_ptx, the first whose output it can load. Fails
+// with LATHE_ERROR_NO_COMPILER, and tries again on the next call.
 const Nvrtc& nvrtc(int driver_major, const Architecture& architecture);
 
 void add_nvrtc_path(const std::string& path);

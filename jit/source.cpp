@@ -37,10 +37,13 @@ Source make_source(std::string op, std::string name, std::string text,
                    const Architecture& architecture, std::span<const Header> available) {
   Source source{std::move(op), std::move(name), std::move(text), {}, {}, &architecture};
   add_included(source.text, available, source.headers);
-  // wgmma needs sm_90a, whose cubins run on every card that sm_90's do.
+  // wgmma needs sm_90a.
   const char* suffix = architecture.has_warp_groups() ? "a" : "";
-  source.options = {std::string("--gpu-architecture=") + architecture.name + suffix, "--std=c++20",
+  const Architecture& card = compiled_for(architecture);
+  source.options = {std::string("--gpu-architecture=") + card.name + suffix, "--std=c++20",
                     "--device-as-default-execution-space", "--minimal", "--fmad=false"};
+  if (&card != &architecture)
+    source.options.push_back("-DLATHE_ARCH=" + std::to_string(10 * architecture.number()));
   return source;
 }
 

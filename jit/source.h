@@ -23,8 +23,8 @@ struct Source {
   std::string op;
   std::string name;  // of the entry function
   std::string text;
-  std::vector<Header> headers;  // those that the text includes, directly or not
-  std::vector<std::string> options;
+  std::vector<Header> headers;       // those that the text includes, directly or not
+  std::vector<std::string> options;  // the first names the architecture
   const Architecture* architecture;
 
   cache::Key key() const;

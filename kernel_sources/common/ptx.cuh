@@ -6,6 +6,11 @@
 
 #define LATHE_INLINE __forceinline__
 
+// The architecture whose instructions are used. LATHE_PLAN_AS makes it another than the card's.
+#ifndef LATHE_ARCH
+#define LATHE_ARCH __CUDA_ARCH__
+#endif
+
 namespace lathe::ptx {
 
 // ---- Position
@@ -28,14 +33,14 @@ LATHE_INLINE u32 shared_address(const void* pointer) {
 
 // Must precede every load and store of global memory: the kernel before may still be running.
 LATHE_INLINE void wait_for_prior_grid() {
-#if __CUDA_ARCH__ >= 900
+#if LATHE_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Lets the next kernel start. Its own wait still lasts until this grid has finished.
 LATHE_INLINE void release_next_grid() {
-#if __CUDA_ARCH__ >= 900
+#if LATHE_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -95,7 +100,7 @@ LATHE_INLINE u32 add_in_order(u32* counter, u32 amount) {
 
 // A hint over whole words. It returns no data and L2 is coherent, so it may precede the wait.
 LATHE_INLINE void prefetch_to_l2(const void* address, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
+#if LATHE_ARCH >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
@@ -320,7 +325,7 @@ LATHE_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" 
 LATHE_INLINE void init_barrier(u64* barrier, u32 arrivals = 1) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
                : "memory");
-#if __CUDA_ARCH__ >= 900
+#if LATHE_ARCH >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
 }
@@ -338,7 +343,7 @@ LATHE_INLINE void expect_bytes(u64* barrier, u32 bytes) {
 
 // Waits for the end of the phase whose number has this parity. The next must not end meanwhile.
 LATHE_INLINE void wait_for_phase(u64* barrier, u32 parity) {
-#if __CUDA_ARCH__ >= 900
+#if LATHE_ARCH >= 900
 #define LATHE_TRY_PHASE "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
 #else
 // This one returns at once, and a warp that spins would take issue slots from those it waits for.
@@ -470,7 +475,7 @@ LATHE_INLINE u32 round_to_bf16_pair(float low, float high) {
   return pair;
 }
 
-constexpr bool kHasFp8 = __CUDA_ARCH__ >= 890;
+constexpr bool kHasFp8 = LATHE_ARCH >= 890;
 
 // The first one is the lowest byte. Past the largest finite number, it gives that.
 LATHE_INLINE u32 round_to_e4m3(float a, float b, float c, float d) {
@@ -493,7 +498,7 @@ LATHE_INLINE float size(float value) { return ::fabsf(value); }
 
 // A NaN stays one.
 LATHE_INLINE float clamp_size(float value, float most) {
-#if __CUDA_ARCH__ >= 860
+#if LATHE_ARCH >= 860
   asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(most));
 #else
   asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(most), "f"(-most));
@@ -509,7 +514,7 @@ LATHE_INLINE float max_size(float a, float b) { return ::fmaxf(::fabsf(a), ::fab
 // The same for each half of two pairs of fp16 or bf16, but with any sign.
 template <DType T>
 LATHE_INLINE u32 max_size_pairs(u32 a, u32 b) {
-#if __CUDA_ARCH__ >= 860
+#if LATHE_ARCH >= 860
 #define LATHE_MAX_SIZE(type) "max.xorsign.abs." type " %0, %0, %1;"
 #else
 #define LATHE_MAX_SIZE(type) \

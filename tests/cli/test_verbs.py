@@ -146,13 +146,35 @@ def test_the_c_example(cli, pytestconfig):
     assert "graph: 131072 of 131072" in output and ", 0 compiled" in output
 
 
+# The emulated NVRTC knows sm_130 but not sm_140, and lathe knows neither.
+@pytest.mark.parametrize("card", [87, 103, 110, 121, 130, 140])
+def test_a_card_serves_from_what_was_baked_for_its_name(cli, card):
+    cli.emulate()
+    cli.run("explain", *SMALL, "--target", f"sm_{card}")
+    report = cli.report("bench", *SMALL, LATHE_EMULATED_GPUS=f"{card}:4", LATHE_LOG="info")
+    assert report["correct"]
+
+
+def test_a_card_stands_in_for_another(cli):
+    cli.emulate()
+    own_key = cli.report("explain", *SMALL, "--target", "sm_80")["kernels"][0]["key"]
+    as_ampere = {"LATHE_PLAN_AS": "sm_80 on sm_90", "LATHE_EMULATED_GPUS": "90:4"}
+    assert cli.report("explain", *SMALL, **as_ampere)["kernels"][0]["key"] != own_key
+    report = cli.report("bench", *SMALL, **as_ampere)
+    assert report["correct"] and report["target"] == "sm_80"
+    for text, cause in [("sm_80", "not like"), ("sm_100 on sm_120", "cannot stand in")]:
+        assert cause in cli.run("explain", *SMALL, code=2, LATHE_PLAN_AS=text).stderr
+
+
 def test_the_library_exports_its_api_alone_and_links_to_no_cuda(cli, pytestconfig):
     def output(*command):
         return subprocess.check_output([*command, cli.build / "lib/liblathe.so"], text=True)
 
     exported = {line.split()[-1] for line in output("nm", "-D", "--defined-only").splitlines()}
     headers = "".join(p.read_text() for p in (pytestconfig.rootpath / "include/lathe").iterdir())
-    assert exported == set(re.findall(r"^LATHE_API [^(]*?(lathe_\w+)\(", headers, re.MULTILINE))
+    assert exported == set(
+        re.findall(r"^LATHE_(?:API|VIEW) [^(]*?(lathe_\w+)\(", headers, re.MULTILINE)
+    )
     assert not re.search(r"NEEDED.*(cuda|nvrtc)", output("readelf", "-d"))
 
 

@@ -30,7 +30,7 @@ Words counting(u32 count) {
 }
 
 bool skip_before_sm90(const char* test) {
-  return current_device().major < 9 && report_skip(test, "needs sm_90");
+  return current_device().architecture->major < 9 && report_skip(test, "needs sm_90");
 }
 
 // Applies `expression` of x to each value, on the device.

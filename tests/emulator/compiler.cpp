@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <span>
@@ -30,7 +31,7 @@ namespace {
 using lathe::test::read_text;
 using lathe::test::write_text;
 
-constexpr std::array kArchitectures{80, 86, 89, 90, 100, 120};
+constexpr std::array kArchitectures{80, 86, 87, 89, 90, 100, 110, 120, 130};
 
 // The word before the last parenthesis that opens ahead of the kernel's body.
 std::string kernel_name(const std::string& source) {
@@ -93,11 +94,17 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
   const std::string name = kernel_name(program->source);
   if (name.empty()) return NVRTC_SUCCESS;
   lathe::emulator::ImageHeader header;
+  std::string instructions;
   for (const std::string_view option : std::span(options, count)) {
-    if (option.starts_with("--gpu-architecture=sm_")) {
+    if (option.starts_with("--gpu-architecture=")) {
       header.architecture = std::stoi(std::string(option.substr(option.find('_') + 1)));
+      header.is_ptx = option.find("compute_") != std::string_view::npos;
+      instructions = "-DLATHE_ARCH=" + std::to_string(10 * header.architecture);
     }
+    if (option.starts_with("-DLATHE_ARCH=")) instructions = option;
   }
+  if (std::ranges::count(kArchitectures, header.architecture) == 0)
+    return NVRTC_ERROR_INVALID_OPTION;
 
   const lathe::test::Scratch folder;
   program->headers.erase("common/ptx.cuh");
@@ -120,6 +127,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
                              "-ffp-contract=off",
                              "-nostdlib",
                              "-D__CUDA_ARCH__=" + std::to_string(10 * header.architecture),
+                             instructions,
                              "-I",
                              folder.path(),
                              "-I",
@@ -159,3 +167,9 @@ nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* image) {
   program->image.copy(image, program->image.size());
   return NVRTC_SUCCESS;
 }
+
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, std::size_t* size) {
+  return nvrtcGetCUBINSize(program, size);
+}
+
+nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* image) { return nvrtcGetCUBIN(program, image); }

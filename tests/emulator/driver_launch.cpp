@@ -20,6 +20,7 @@ struct CUkern_st {
 
   const Entry* entry;
   int architecture;
+  bool is_ptx;
   std::vector<Attributes> attributes;  // for each device
 };
 
@@ -27,7 +28,8 @@ namespace {
 
 // These limits are written out again, not taken from the product's table, so that they check it.
 unsigned shared_limit(int architecture) {
-  return 1024 * (architecture == 80 ? 163 : architecture == 90 || architecture == 100 ? 227 : 99);
+  if (architecture == 80 || architecture == 87) return 163 * 1024;
+  return 1024 * (architecture >= 90 && architecture < 120 ? 227 : 99);
 }
 
 unsigned cluster_limit(int architecture) {
@@ -35,6 +37,11 @@ unsigned cluster_limit(int architecture) {
 }
 
 bool runs_on(const CUkern_st& kernel, const CUctx_st& gpu) {
+  if (kernel.is_ptx) return kernel.architecture <= gpu.architecture;
+  // Jetsons run only their own cubins, and no other card runs those.
+  for (const int jetson : {87, 101}) {
+    if ((kernel.architecture == jetson) != (gpu.architecture == jetson)) return false;
+  }
   return kernel.architecture / 10 == gpu.architecture / 10 &&
          kernel.architecture <= gpu.architecture;
 }
@@ -92,7 +99,7 @@ CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option* 
   if (code == nullptr) return refuse(CUDA_ERROR_INVALID_IMAGE, ::dlerror());
   *library = reinterpret_cast<CUlibrary>(new CUkern_st{
       static_cast<const Entry*>(::dlsym(code, kEntryName)), static_cast<int>(header.architecture),
-      std::vector<CUkern_st::Attributes>(state().gpus.size())});
+      header.is_ptx != 0, std::vector<CUkern_st::Attributes>(state().gpus.size())});
   return CUDA_SUCCESS;
 }
 

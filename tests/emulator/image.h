@@ -15,6 +15,7 @@ struct ImageHeader {
 
   std::array<char, 8> magic = kMagic;
   std::uint32_t architecture = 0;  // 90 for sm_90
+  std::uint32_t is_ptx = 0;        // so that it runs on any later card
   std::uint32_t library_bytes = 0;
 };
 

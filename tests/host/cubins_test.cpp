@@ -10,6 +10,9 @@ using namespace lathe::test;
 
 namespace {
 
+// sm_89 differs from sm_86 only where it quantises.
+const std::vector<const char*> kDesktopTargets{"sm_80", "sm_86", "sm_90", "sm_100", "sm_120"};
+
 void check_no_spills(const char* ops, const std::vector<const char*>& targets) {
   const Scratch folder;
   const Json report = Context(folder.path()).warm_up(Json::parse(ops), targets);
@@ -47,7 +50,7 @@ void check_no_spills_in_call(const char* problem, const std::vector<const char*>
 TEST_CASE("every target compiles without spills", "[cubins]") {
   check_no_spills(R"([
     {"op": ["rms_norm", "layer_norm_backward"], "hidden": [128, 4096, 4099, 131072], "dtype": "bf16"}])",
-                  {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
+                  kDesktopTargets);
   check_no_spills(R"([
     {"op": ["layer_norm", "rms_norm_backward"], "hidden": [768, 7168], "dtype": ["fp16", "fp32"], "residual": true},
     {"op": "rms_norm", "hidden": 128, "dtype": "bf16", "gate": "silu", "rounding": "twice"},
@@ -76,7 +79,7 @@ TEST_CASE("decode and the convolution do not spill", "[cubins]") {
   check_no_spills(R"([
     {"op": "gated_delta_decode", "key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128, "dtype": "bf16"},
     {"op": "causal_conv1d", "channels": 8192, "dtype": "bf16", "silu": true}])",
-                  {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
+                  kDesktopTargets);
   check_no_spills(R"([
     {"op": "gated_delta_decode", "key_heads": 2, "value_heads": 6, "key_dim": [64, 96, 256], "value_dim": 192,
      "dtype": "fp16", "state_dtype": "bf16"},
@@ -105,7 +108,7 @@ TEST_CASE("prefill does not spill", "[cubins]") {
                   {"sm_80", "sm_90"});
   check_no_spills_in_call(R"({"op": "gated_delta_prefill", "key_heads": 16, "value_heads": 32,
     "key_dim": 128, "value_dim": 128, "dtype": "bf16", "sequences": 1, "length": 8192})",
-                          {"sm_86", "sm_89", "sm_100", "sm_120"});
+                          {"sm_86", "sm_100", "sm_120"});
   check_no_spills_in_call(
       R"({"op": "gated_delta_prefill", "key_heads": 2, "value_heads": 6, "key_dim": 96,
     "value_dim": 192, "dtype": "fp16", "state_dtype": "bf16", "sequences": 1, "length": 8192})",
@@ -119,7 +122,7 @@ TEST_CASE("prefill does not spill", "[cubins]") {
 TEST_CASE("the kernels of mHC and beam search do not spill", "[cubins]") {
   check_no_spills(R"([{"op": "mhc_fused", "hidden": 4096, "dtype": "bf16"},
     {"op": "beam_step", "vocabulary": 50257, "beams": 4, "dtype": "fp16"}])",
-                  {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"});
+                  kDesktopTargets);
   check_no_spills(
       R"([{"op": ["mhc_pre", "mhc_post", "mhc_fused", "mhc_head"], "hidden": 4096, "dtype": "fp16"},
     {"op": "mhc_fused", "hidden": [5120, 7168], "streams": [2, 4], "dtype": "bf16"},
@@ -138,6 +141,26 @@ TEST_CASE("the kernels for other layouts and dtypes do not spill", "[cubins]") {
     {"op": "mhc_fused", "hidden": 4096, "dtype": "bf16", "fn_dtype": "bf16"},
     {"op": "beam_step", "vocabulary": 8192, "beams": 1024, "dtype": "bf16"}])",
                   {"sm_90"});
+}
+
+TEST_CASE("Jetsons and cards that lathe does not know have kernels", "[cubins]") {
+  const Scratch folder;
+  const Json ops = Json::parse(R"([{"op": "rms_norm", "hidden": 4096, "dtype": "bf16"}])");
+  const Json report = Context(folder.path()).warm_up(ops, {"sm_87", "sm_110", "sm_199"});
+  CHECK(report["targets"].size() == 3);
+  CHECK(report["compiled"] == report["kernels"]);
+}
+
+TEST_CASE("a card that NVRTC does not know gets PTX", "[cubins]") {
+  const auto compile = [](const char* text) {
+    const jit::Architecture& future = jit::architecture_named("sm_199");
+    return jit::compile(jit::nvrtc(jit::kAnyDriver, future),
+                        jit::make_source("test", "k", text, future));
+  };
+  const std::string ptx = compile("extern \"C\" __global__ void k(int* p) { *p = 1; }").binary;
+  CHECK(ptx.find(".target sm_90\n") != std::string::npos);
+  CHECK(ptx.back() == '\0');
+  CHECK_THROWS_WITH(compile("__global__ void k(int* p) { *p = 1; }"), Catch::Contains("extern"));
 }
 
 TEST_CASE("a spill is reported", "[cubins]") {

@@ -87,7 +87,8 @@ TEST_CASE("the planner's choice is legal, and batch_invariant fixes the order of
           "[planner]") {
   Draw draw;
   for (int trial = 0; trial < 30000; ++trial) {
-    const jit::Architecture& architecture = jit::architectures()[draw.below(6)];
+    const jit::Architecture& architecture =
+        jit::architectures()[trial % jit::architectures().size()];
     const RowProblem rows = draw.rows();
     const int residual = draw.below(2);
     const DType wide = draw.below(2) == 0 ? rows.bare.dtype : accumulator_of(rows.bare.dtype);
@@ -111,9 +112,25 @@ TEST_CASE("a card takes the newest target whose cubins it can run", "[planner]")
     const jit::Architecture* architecture = jit::architecture_for(major, minor);
     return std::string(architecture == nullptr ? "none" : architecture->name);
   };
-  CHECK(target(8, 7) == "sm_86");
+  CHECK(target(8, 7) == "sm_87");
+  CHECK(target(8, 8) == "sm_86");
   CHECK(target(10, 3) == "sm_100");
   CHECK(target(12, 1) == "sm_120");
   CHECK(target(7, 5) == "none");
-  CHECK(target(11, 0) == "none");
+  CHECK(target(11, 0) == "sm_110");
+  CHECK(target(9, 1) == "sm_91");
+  CHECK(target(14, 0) == "sm_140");
+  CHECK(jit::architecture_for(14, 0) == &jit::architecture_named("sm_140"));
+}
+
+TEST_CASE("a target is named as NVIDIA's compilers name it", "[planner]") {
+  const auto target = [](const char* name) {
+    return std::string(jit::architecture_named(name).name);
+  };
+  CHECK(target("sm_90a") == "sm_90");
+  CHECK(target("SM_100F") == "sm_100");
+  CHECK(target("sm_103a") == "sm_100");
+  CHECK(target("sm_121") == "sm_120");
+  for (const char* name : {"", "sm_", "sm_75", "sm_090", "sm_90aa", "sm_-90", "sm_900", "90"})
+    CHECK_THROWS(target(name));
 }

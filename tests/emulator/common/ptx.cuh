@@ -277,7 +277,7 @@ inline float fma(float a, float b, float c) {
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline float size(float value) { return __builtin_fabsf(value); }
 
-#if __CUDA_ARCH__ >= 890
+#if LATHE_ARCH >= 890
 constexpr bool kHasFp8 = true;
 #else
 constexpr bool kHasFp8 = false;
