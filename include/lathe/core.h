@@ -73,9 +73,14 @@ typedef struct lathe_tensor {
   int64_t strides[LATHE_MAX_RANK]; /* in elements, not negative */
 } lathe_tensor;
 
+/* The library also exports these helpers, for languages that cannot call an inline function. */
+#ifndef LATHE_VIEW
+#define LATHE_VIEW static inline
+#endif
+
 /* A dense row-major view. */
-static inline lathe_tensor lathe_contiguous(const void* data, lathe_dtype dtype, int32_t rank,
-                                            const int64_t* shape) {
+LATHE_VIEW lathe_tensor lathe_contiguous(const void* data, lathe_dtype dtype, int32_t rank,
+                                         const int64_t* shape) {
   lathe_tensor tensor = {(void*)data, (int32_t)dtype, rank, {0}, {0}};
   uint64_t stride = 1;
   for (int32_t axis = rank <= LATHE_MAX_RANK ? rank : 0; axis-- > 0;) {
@@ -86,18 +91,18 @@ static inline lathe_tensor lathe_contiguous(const void* data, lathe_dtype dtype,
   return tensor;
 }
 
-static inline lathe_tensor lathe_vector(const void* data, lathe_dtype dtype, int64_t length) {
+LATHE_VIEW lathe_tensor lathe_vector(const void* data, lathe_dtype dtype, int64_t length) {
   return lathe_contiguous(data, dtype, 1, &length);
 }
 
-static inline lathe_tensor lathe_matrix(const void* data, lathe_dtype dtype, int64_t rows,
-                                        int64_t columns) {
+LATHE_VIEW lathe_tensor lathe_matrix(const void* data, lathe_dtype dtype, int64_t rows,
+                                     int64_t columns) {
   const int64_t shape[2] = {rows, columns};
   return lathe_contiguous(data, dtype, 2, shape);
 }
 
 /* `count` columns of the last axis, from `first` on: one part of a packed row. */
-static inline lathe_tensor lathe_columns(lathe_tensor rows, int64_t first, int64_t count) {
+LATHE_VIEW lathe_tensor lathe_columns(lathe_tensor rows, int64_t first, int64_t count) {
   const int wide = rows.dtype == LATHE_FP64 || rows.dtype == LATHE_INT64;
   const int half = rows.dtype == LATHE_FP16 || rows.dtype == LATHE_BF16;
   const int64_t bytes = wide ? 8 : half ? 2 : rows.dtype >= LATHE_BOOL ? 1 : 4;
@@ -112,7 +117,7 @@ static inline lathe_tensor lathe_columns(lathe_tensor rows, int64_t first, int64
 }
 
 /* Splits the last axis into [heads, the rest]. */
-static inline lathe_tensor lathe_split_heads(lathe_tensor rows, int64_t heads) {
+LATHE_VIEW lathe_tensor lathe_split_heads(lathe_tensor rows, int64_t heads) {
   const int32_t last = rows.rank - 1;
   if (last < 0 || last >= LATHE_MAX_RANK - 1 || heads < 1 || rows.shape[last] % heads != 0) {
     rows.rank = -1;

@@ -15,7 +15,9 @@ def describe_headers(folder):
     text = "".join(path.read_text() for path in sorted(INCLUDE.glob("lathe/*.h")))
     text = " ".join(re.sub(r"/\*.*?\*/|^#.*?$", "", text, flags=re.S | re.M).split())
     lines, prints = [], []
-    for head, parameters in re.findall(r"(?:LATHE_API |typedef )([^;{]+?)\( ?([^();]*)\);", text):
+    for head, parameters in re.findall(
+        r"(?:LATHE_API|LATHE_VIEW|typedef) ([^;{]+?)\( ?([^();]*)\)(?:;| \{)", text
+    ):
         lines.append(
             f"{head}({re.sub(r'(?<=[ *])[a-z_]+(?=,|$)', '', parameters)})".replace(
                 " ,", ","
@@ -48,6 +50,26 @@ def test_the_library_exports_the_recorded_functions_and_nothing_else(cli):
     )
     exported = {line.split()[-1].split("@")[0] for line in table.splitlines()}
     assert exported == set(re.findall(r" (lathe_\w+)\(", RECORDED.read_text()))
+
+
+def test_the_view_helpers_can_be_called_without_their_header(cli):
+    class Tensor(ctypes.Structure):
+        _fields_ = (
+            ("data", ctypes.c_void_p),
+            ("dtype", ctypes.c_int32),
+            ("rank", ctypes.c_int32),
+            ("shape", ctypes.c_int64 * 8),
+            ("strides", ctypes.c_int64 * 8),
+        )
+
+    library, wide = ctypes.CDLL(cli.build / "lib/liblathe.so"), ctypes.c_int64
+    for name in ("matrix", "columns", "split_heads"):
+        getattr(library, f"lathe_{name}").restype = Tensor
+    fp32 = int(re.search(r"LATHE_FP32 = (\d+)", RECORDED.read_text())[1])
+    rows = library.lathe_matrix(ctypes.c_void_p(4096), fp32, wide(3), wide(100))
+    heads = library.lathe_split_heads(library.lathe_columns(rows, wide(10), wide(32)), wide(2))
+    assert (heads.data, heads.rank) == (4136, 3)
+    assert (heads.shape[:3], heads.strides[:3]) == ([3, 2, 16], [100, 16, 1])
 
 
 def test_each_table_of_arguments_is_its_headers_struct(cli, tmp_path):
