@@ -52,10 +52,21 @@ lathe_embed(lathe::tools embedded_model_rules config models.json)
 file(GLOB tuning_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/config/tuning" config/tuning/*.json)
 lathe_embed(lathe::tools embedded_tuning_files config/tuning ${tuning_files})
 
+# Reading the JSON header is most of a file's time, so the files of a folder that use it compile as one.
+function(lathe_compile_together target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(folder IN LISTS ARGN)
+    file(GLOB sources ${folder}/*.cpp)
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # Everything behind the C border. The tests link it too.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS base/*.cpp cache/*.cpp jit/*.cpp ops/*.cpp tools/*.cpp)
 add_library(lathe_core STATIC ${core_sources}
   embedded_headers.cpp embedded_model_rules.cpp embedded_tuning_files.cpp)
+lathe_compile_together(lathe_core ops/core tools tools/documents)
 target_include_directories(lathe_core PUBLIC . include kernel_sources)
 target_link_libraries(lathe_core
   PUBLIC lathe_cuda_headers lathe_json Threads::Threads ${CMAKE_DL_LIBS} PRIVATE lathe_xxhash)
@@ -69,6 +80,8 @@ endif()
 file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
 add_library(lathe SHARED ${api_sources})
 add_library(lathe::lathe ALIAS lathe)
+lathe_compile_together(lathe api)
+set_source_files_properties(api/views.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(lathe PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(lathe PRIVATE lathe_core)
 # nodelete: fork handlers and loaded kernels outlive a dlclose.
@@ -77,6 +90,7 @@ target_link_options(lathe PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}
 
 # The Python package's `lathe` command is built from this too.
 add_library(lathe_command_line STATIC cli/command_line.cpp cli/reports.cpp cli/syntax.cpp cli/verbs.cpp)
+lathe_compile_together(lathe_command_line cli)
 target_include_directories(lathe_command_line PUBLIC .)
 target_link_libraries(lathe_command_line PUBLIC lathe PRIVATE lathe_json)
 

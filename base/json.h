@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <nlohmann/json.hpp>
 
-namespace lathe {
+#include "base/json_name.h"
 
-using Json = nlohmann::ordered_json;
+namespace lathe {
 
 constexpr std::size_t kMaxDocumentBytes = std::size_t{1} << 20;
 constexpr int kMaxNesting = 32;

@@ -22,7 +22,7 @@ tidy() { xargs -P "$(nproc)" -I {} .venv/bin/clang-tidy --quiet {} "$@" 2> >(gre
 # The tests are checked as they are compiled, several files as one.
 compiled() { sed -nE 's/^ *"file": "(.*)",?$/\1/p' build/compile_commands.json | grep -v /embedded_; }
 compiled | stage "clang-tidy" tidy -p build
-sources 'python/*.cpp' | stage "clang-tidy on the extension" tidy -p build/wheel
+sources 'python/*.cpp' | stage "clang-tidy on the extension" tidy -p build-wheel
 # Kernels are checked as the emulator compiles them, which leaves out the real ptx.cuh's assembly.
 sources '*.cuh' ':!kernel_sources/common/ptx.cuh' |
   stage "clang-tidy on the kernels" tidy -- -x c++ -std=c++20 -Wall -Wno-unused-const-variable \

@@ -9,10 +9,11 @@ root=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 # With the same compiler and headers, the wheel takes the library's objects from this cache.
-export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$root/build/ccache
+# Its folder is beside the build's, so that relative paths are the same too.
+export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$root/build/ccache CCACHE_BASEDIR=$root
 
 install_python_tools() {
-  install_wheels -r tests/requirements.txt
+  install_test_wheels -r tests/requirements.txt
   install_apart transformers-old transformers==5.12.1
   install_apart transformers-newest transformers
   install_apart engines --no-deps -r tests/engines/requirements-alone.txt
@@ -32,7 +33,7 @@ test_library() {
 build_wheel() {
   local headers
   mapfile -t headers < <(sed -nE 's/^(LATHE_\w+_INCLUDE_DIR):PATH/-Ccmake.define.\1/p' build/CMakeCache.txt)
-  .venv/bin/pip wheel -q --no-deps --wheel-dir "$scratch" -Cbuild-dir=build/wheel \
+  .venv/bin/pip wheel -q --no-deps --wheel-dir "$scratch" -Cbuild-dir=build-wheel \
     -Ccmake.define.LATHE_WERROR=ON -Ccmake.define.LATHE_dlpack_INCLUDE_DIR=/usr/include "${headers[@]}" .
   wheel=$(echo "$scratch"/lathe_kernels-*-cp310-abi3-*.whl)
   .venv/bin/pip install -q --force-reinstall --no-deps "$wheel"
@@ -76,7 +77,7 @@ test_engines() {
 }
 
 stage "set-up" scripts/setup.sh --dev
-# pip keeps only one core busy.
+# Downloads leave the cores idle.
 stage "Python's packages" install_python_tools &
 stage "build" build
 wait $!

@@ -19,6 +19,8 @@ endif()
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(lathe_test_support STATIC ${support_sources})
+lathe_compile_together(lathe_test_support support)
+set_source_files_properties(support/catch_runner.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O0)
 target_link_libraries(lathe_test_support PUBLIC lathe lathe_core Catch2::Catch2)
 target_compile_definitions(lathe_test_support PUBLIC
   LATHE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LATHE_EMULATOR_PATH="${LATHE_EMULATOR}")

@@ -1,5 +1,7 @@
 #include "ops/core/problem.h"
 
+#include "base/json.h"
+
 namespace lathe::ops {
 namespace {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "base/json.h"
+#include "base/json_name.h"
 #include "ops/core/op.h"
 
 namespace lathe::ops {
