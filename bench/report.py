@@ -1,5 +1,6 @@
 """Draws the table and the chart of docs/performance.md from the benchmark's JSON."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,25 +24,40 @@ def _times(case: Report) -> dict[str, float]:
     return {name: result["us"] for name, result in case["results"].items() if "us" in result}
 
 
-def table_row(case: Report, columns: Sequence[str] = tuple(LABELS)) -> str:
-    times = _times(case)
+def _recorded_peers(report: Report) -> dict[tuple[str, str], Report]:
+    """Times of peers that the benchmark cannot run. They count only for their card and dtype."""
+    records = json.loads(Path(__file__).with_name("recorded_peers.json").read_text())
+    if any(records[key] != report[key] for key in ("gpu", "dtype")):
+        return {}
+    return {(case["op"], case["shape"]): case for case in records["cases"]}
+
+
+def table_row(
+    case: Report, columns: Sequence[str] = tuple(LABELS), record: Report | None = None
+) -> str:
+    times = _times(case) | ({"recorded": record["us"]} if record else {})
+
+    def time_of(name: str) -> str:
+        text = f"{times[name]:.2f}"
+        return f"**{text}**" if times[name] == min(times.values()) else text
 
     def cell(name: str) -> str:
+        if name == "recorded" and record:
+            return f"{time_of(name)} {record['peer']}"
         result = case["results"].get(name)
         if result is None:
             return "-"
         if name not in times:
             return "failed" if "failed" in result else "skipped"
-        text = f"{times[name]:.2f}"
-        text = f"**{text}**" if times[name] == min(times.values()) else text
-        return text + (f" ({result['after_gemm_us']:.2f})" if "after_gemm_us" in result else "")
+        behind = f" ({result['after_gemm_us']:.2f})" if "after_gemm_us" in result else ""
+        return time_of(name) + behind
 
     cells = [f"`{case['op']}`", case["shape"], f"{case['floor_us']:.2f}", *map(cell, columns)]
     return f"| {' | '.join(cells)} |"
 
 
 def table_head(columns: Sequence[str] = tuple(LABELS)) -> str:
-    names = " | ".join(LABELS[name] for name in columns)
+    names = " | ".join((LABELS | {"recorded": "On record"})[name] for name in columns)
     return f"| Op | Shape | Floor | {names} |\n|---|---|{'--:|' * (len(columns) + 1)}"
 
 
@@ -54,40 +70,26 @@ def table(report: Report) -> str:
     if any("after_gemm_us" in result for case in cases for result in case["results"].values()):
         caption += " Times in brackets are behind a matrix product."
     columns = [name for name in LABELS if any(name in case["results"] for case in cases)]
-    rows = [table_row(case, columns) for case in cases]
+    recorded = _recorded_peers(report)
+    columns += ["recorded"] if recorded else []
+    rows = [table_row(case, columns, recorded.get((case["op"], case["shape"]))) for case in cases]
     return "\n".join([caption, "", table_head(columns), *rows]) + "\n"
 
 
-def _draw_chart(report: Report, path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+def draw_chart(report: Report, path: Path) -> None:
+    from bench import chart  # matplotlib is needed only here
 
-    timed = [(case, _times(case)) for case in report["cases"]]
-    timed = [(case, times) for case, times in timed if "lathe" in times and len(times) > 1]
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(timed)), layout="constrained")
-    axes = figure.subplots()
-    for row, (case, times) in enumerate(timed):
-        ours = times.pop("lathe")
-        peer = min(times, key=times.__getitem__)
-        bars = [(ours, -0.2, "#1f6fb2", "lathe"), (times[peer], 0.2, "#b9bec4", "fastest peer")]
-        for time, shift, colour, label in bars:
-            ratio = time / case["floor_us"]
-            axes.barh(row + shift, ratio, 0.4, color=colour, label=label if row == 0 else None)
-        axes.text(
-            times[peer] / case["floor_us"], row + 0.25, f" {LABELS[peer]}", va="center", size=7
-        )
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(
-        range(len(timed)), [f"{case['op']} {case['shape']}" for case, _ in timed], size=8
-    )
-    axes.set_ylim(len(timed) - 0.4, -0.6)
-    axes.margins(x=0.15)
-    axes.set_xlabel("Time over that of a copy of as many bytes (shorter is faster)")
-    axes.set_title(f"{report['gpu']}, {report['dtype']}")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "lathe"}):
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    recorded, rows = _recorded_peers(report), []
+    for case in report["cases"]:
+        op, shape, floor, times = case["op"], case["shape"], case["floor_us"], _times(case)
+        ours = times.pop("lathe", None)
+        peers = [(time, LABELS[name], False) for name, time in times.items()]
+        if record := recorded.get((op, shape)):
+            peers.append((record["us"], record["peer"].split()[0], True))
+        if ours is not None and peers:
+            theirs, peer, on_record = min(peers)
+            rows.append(chart.Row(op, shape, ours / floor, theirs / floor, peer, on_record))
+    chart.draw(rows, report["gpu"], path)
 
 
 def update_docs(report: Report, folder: Path) -> None:
@@ -97,5 +99,5 @@ def update_docs(report: Report, folder: Path) -> None:
     text, count = _TABLE.subn(lambda m: m[1] + table(report) + m[2], page.read_text())
     if count != 1:
         raise ValueError(f"{page} must have one table between <!-- table --> and <!-- /table -->")
-    _draw_chart(report, folder / "performance.svg")
+    draw_chart(report, folder / "performance.svg")
     page.write_text(text)

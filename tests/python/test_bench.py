@@ -37,9 +37,20 @@ def test_the_docs_are_drawn_from_the_results(tmp_path):
     text = page.read_text()
     assert "| `rms_norm` | 8x64 | 1.00 | 3.00 (4.00) | **2.00** | skipped | failed |" in text
     assert text.startswith("before") and text.endswith("after\n") and "stale" not in text
-    assert "rms_norm 8x64" in (tmp_path / "performance.svg").read_text()
+    assert "RMS 8x64" in (tmp_path / "performance.svg").read_text()
     with pytest.raises(ValueError, match="version 2"):
         report.update_docs(RESULTS | {"version": 2}, tmp_path)
+
+
+def test_a_recorded_peer_counts_only_on_its_card(tmp_path):
+    case = RESULTS["cases"][0] | {"shape": "1x4096"}
+    for gpu, counts in [("NVIDIA H100 80GB HBM3", True), ("Example GPU", False)]:
+        results = RESULTS | {"gpu": gpu, "cases": [case]}
+        report.draw_chart(results, tmp_path / "chart.svg")
+        assert ("FlashInfer" in (tmp_path / "chart.svg").read_text()) == counts
+        assert (
+            "| 2.00 | skipped | failed | **1.34** FlashInfer" in report.table(results)
+        ) == counts
 
 
 def test_the_published_table_is_that_of_the_published_results(pytestconfig):
