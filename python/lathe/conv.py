@@ -22,7 +22,10 @@ class ConvOptions(StateOptions, total=False):
 def causal_conv1d(
     x: Array, weight: Array, bias: Array | None = None, **options: Unpack[ConvOptions]
 ) -> Array:
-    """x is [tokens..., channels], weight [channels, width], and a state [channels, width - 1]."""
+    """The causal convolution of each channel over the tokens.
+
+    x is [tokens..., channels], weight [channels, width], and a state [channels, width - 1].
+    """
     arguments: dict[str, Any] = {"x": x, "weight": weight, "bias": bias, **options}
     launch("causal_conv1d", arguments, ("out",))
     out: Array = arguments["out"]

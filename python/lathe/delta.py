@@ -49,8 +49,9 @@ def gated_delta_decode(
     beta: Array | None = None,
     **options: Unpack[DecodeOptions],
 ) -> Array:
-    """The rule, token by token. q, k and v are [tokens..., heads, size], and a state [heads, V, K].
+    """The gated delta rule, token by token.
 
+    q, k and v are [tokens..., heads, size], and a state [heads, V, K].
     The token axes are [sequences], [sequences, length], or [total] with `cu_seqlens`.
     """
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "g": g, "beta": beta, **options}
@@ -67,7 +68,7 @@ def gated_delta_prefill(
     beta: Array | None = None,
     **options: Unpack[PrefillOptions],
 ) -> Array:
-    """The same rule in chunks, for token axes [sequences, length], or [total] with `cu_seqlens`."""
+    """The rule in chunks, for prompts. Token axes are [sequences, length], or [total] if packed."""
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "g": g, "beta": beta, **options}
     launch("gated_delta_prefill", arguments, ("out",))
     out: Array = arguments["out"]

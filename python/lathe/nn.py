@@ -15,6 +15,8 @@ from lathe._launch import launch
 from lathe._ops import Arguments
 from lathe.errors import ArgumentError, Error
 
+__all__ = ["LayerNorm", "RMSNorm"]
+
 # Other subclasses, such as DTensor, have rules for PyTorch's ops and none for lathe's.
 _PLAIN_TYPES = (Tensor, type(None), torch.nn.Parameter, FakeTensor)
 
@@ -73,6 +75,8 @@ def _normalise(op: str, module: Any, x: Any, bias: Any, eps: float | None) -> Te
 
 
 class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm`, with its arguments and parameters, on lathe's kernels."""
+
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             out = _normalise("rms_norm", self, x, None, self.eps)
@@ -82,6 +86,8 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm`, with its arguments and parameters, on lathe's kernels."""
+
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             out = _normalise("layer_norm", self, input, self.bias, self.eps)

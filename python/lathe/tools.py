@@ -17,6 +17,8 @@ _LOG_LEVELS = (None, "off", "error", "warning", "info", "debug")
 
 
 class Counters(NamedTuple):
+    """Kernels found in memory, read from disk and compiled, and failures of the cache."""
+
     memory_hits: int
     disk_hits: int
     compiles: int
@@ -50,6 +52,7 @@ def configure(
 
 
 def counters() -> Counters:
+    """Where this process's kernels have come from since the last `configure`."""
     return Counters(*_native.counters())
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import lathe
 from lathe import _native, _ops
-from scripts import key_tables
+from scripts import key_tables, python_reference
 
 ROOT = Path(__file__).parents[2]
 KEYWORDS = {
@@ -86,6 +86,12 @@ def test_the_manual_has_todays_keys():
     page = key_tables.PAGE.read_text()
     assert "`weight_offset`" in page
     assert key_tables.rewritten(page) == page, "run scripts/key_tables.py"
+
+
+def test_the_reference_has_todays_docstrings():
+    page = python_reference.PAGE.read_text()
+    assert all(f"### `{name}`" in page for name in lathe.__all__)
+    assert python_reference.page() == page, "run scripts/python_reference.py"
 
 
 def test_no_modules_import_each_other():

@@ -136,5 +136,6 @@ def patch(model: torch.nn.Module, *, prepare: bool = False) -> Patch:
 
 
 def unpatch(model: torch.nn.Module) -> None:
+    """Gives every module its own `forward` back."""
     for module in model.modules():
         _attach.detach(module)
