@@ -33,7 +33,9 @@ typedef enum lathe_gate_form {
   LATHE_GATES_LOG = 0,    /* alpha = exp(g) */
   LATHE_GATES_LINEAR = 1, /* alpha = g */
   /* alpha = exp(-exp(A_log) * softplus(g + dt_bias)), and beta goes through a sigmoid */
-  LATHE_GATES_RAW = 2
+  LATHE_GATES_RAW = 2,
+  /* As raw, with alpha = exp(lower_bound * sigmoid(exp(A_log) * (g + dt_bias))) for each channel */
+  LATHE_GATES_BOUNDED = 3
 } lathe_gate_form;
 
 /* Which of `count` heads of q, k or v serves head h of `heads`. */
@@ -44,7 +46,10 @@ typedef enum lathe_head_map {
 
 /* `heads` is the larger of the query and the value heads. Dtypes are fp16, bf16 or fp32: one for q
  * and k, one for the states, and one for each other tensor. K and V are contiguous,
- * and so is one state. Any other axis has any stride. */
+ * and so is one state. Any other axis has any stride.
+ *
+ * A g of [tokens..., heads, K] gives each key channel a decay of its own, as in Kimi Delta
+ * Attention. dt_bias is then [heads, K] or [heads * K], and ring_g also ends in an axis of K. */
 typedef struct lathe_gated_delta_args {
   size_t struct_size;
   lathe_tensor q;       /* [tokens..., query heads, K] */
@@ -104,6 +109,8 @@ typedef struct lathe_gated_delta_args {
   lathe_tensor force_flush;
   int32_t ring_length;
   int32_t ring_drafts;
+
+  double lower_bound; /* below 0, for bounded gates */
 } lathe_gated_delta_args;
 
 /* A state is the window of the last width - 1 inputs, the oldest first, with any three strides.

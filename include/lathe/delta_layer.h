@@ -16,7 +16,7 @@ typedef struct lathe_gated_delta_layer_args {
   size_t struct_size;
   lathe_tensor x;           /* [tokens..., channels]: the heads of q, then of k, then of v */
   lathe_tensor z;           /* [tokens..., heads, V]: the norm's gate */
-  lathe_tensor g;           /* [tokens..., heads] */
+  lathe_tensor g;           /* [tokens..., heads], or with a last axis of K as in delta.h */
   lathe_tensor beta;        /* [tokens..., heads] */
   lathe_tensor out;         /* output, like z */
   lathe_tensor conv_weight; /* [channels, width] or [channels, 1, width] */
@@ -74,6 +74,8 @@ typedef struct lathe_gated_delta_layer_args {
   int32_t ring_length;
   int32_t ring_drafts;
   int64_t batch_invariant;
+
+  double lower_bound; /* if it is not 0, the gates are LATHE_GATES_BOUNDED */
 } lathe_gated_delta_layer_args;
 
 /* The three functions are as those of lathe_gated_delta_decode. */

@@ -8,7 +8,7 @@
  * other strides are free. K and V are multiples of 8, K is up to 256, and a ring has up to 1,024
  * rows.
  * - ring_g: fp32 [slots, heads, rows], log alpha. With summed_gates, its sum from the oldest
- * record.
+ * record. With a decay for each channel it has a last axis of K, lies as ring_k, and is not summed.
  * - ring_k_low, ring_u_low: optional, for 16-bit records: what rounding left over.
  * - ring_indices: optional [sequences], each ring's slot; by default that of its state.
  * - cursors: [sequences], or [slots] with cursors_by_slot: how many records a ring holds. If it is

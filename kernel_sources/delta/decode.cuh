@@ -2,6 +2,8 @@
 //
 //   u = beta (v - alpha S k),   S = alpha S + u k^T,   o = scale S q
 //
+// With a decay for each channel, alpha scales each column of S by its own amount.
+//
 // Rows of S never mix, so a block takes some rows of one head. A few lanes share a row and hold it
 // in registers across the tokens, each a word out of every `lanes`. Tokens go in rounds: while the
 // state is still on its way, each warp works out one token's norms and gates into shared memory.

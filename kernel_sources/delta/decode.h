@@ -23,11 +23,14 @@ struct DecodeConfig {
   constexpr int warps() const { return threads / kWarpSize; }
   constexpr int staged_columns() const { return round_up(lanes * elements(), 4 * kWarpSize); }
   constexpr int staged_rows() const { return round_up(block_rows(), kWarpSize); }
+  constexpr int decay_columns() const { return shape.channel_decay * staged_columns(); }
   constexpr int token_bytes() const {
-    return warps() * 4 * (2 * staged_columns() + staged_rows() + 4);
+    const int decays = (replays() ? 2 : 1) * decay_columns();
+    return warps() * 4 * (2 * staged_columns() + decays + staged_rows() + 4);
   }
   constexpr int record_bytes() const {
-    return replays() ? kStagedRecords * 4 * (staged_columns() + staged_rows() + 1) : 0;
+    const int numbers = staged_columns() + decay_columns() + staged_rows() + 1;
+    return replays() ? kStagedRecords * 4 * numbers : 0;
   }
   constexpr int shared_bytes() const { return token_bytes() + record_bytes(); }
   constexpr int blocks_per_head() const { return ceil_div(shape.value_dim, block_rows()); }

@@ -3,8 +3,7 @@
 
 #include "common/packed.cuh"
 #include "common/sequences.cuh"
-#include "delta/decode.h"
-#include "delta/gates.cuh"
+#include "delta/channel_gates.cuh"
 
 namespace lathe::delta {
 
@@ -47,12 +46,17 @@ struct StagedToken {
   };
 
   Four k[C.staged_columns() / 4];
-  Four q[C.staged_columns() / 4];  // with the output's scale
+  // With the output's scale. Any decays of the channels follow it.
+  Four q[(C.staged_columns() + (C.replays() ? 2 : 1) * C.decay_columns()) / 4];
   float v[C.staged_rows()];
   float alpha;
   float beta;
   int slot;         // for the state after this token
   float log_alpha;  // for its record
+
+  LATHE_INLINE Four* alphas() { return q + C.staged_columns() / 4; }
+  LATHE_INLINE const Four* alphas() const { return q + C.staged_columns() / 4; }
+  LATHE_INLINE const Four* log_alphas() const { return alphas() + C.decay_columns() / 4; }
 };
 
 // A token on its way there, spread over one warp.
@@ -97,6 +101,8 @@ class TokenFetch {
   LATHE_INLINE void start_gates(const RuleParams& p, const DecodeBlock<C>& block, Span span,
                                 int number) {
     gate_ = GateValue::at(own_gate(p.gates), block.sequence, span.first + number, block.head);
+    if constexpr (kShape.channel_decay != 0)
+      channels_.start(p.gates, block.sequence, span.first + number, block.head, lane());
     const Sequences& all = p.sequences;
     slot_ = all.per_token != 0 ? slot_after(all, block.sequence, number)
                                : checkpoint_after(p.checkpoints, all, block.sequence, number + 1);
@@ -144,11 +150,17 @@ class TokenFetch {
 #pragma unroll
     for (int i = 0; i < Gates::kCount; ++i)
       gates.given[i] = ptx::float_from_bits(ptx::shuffle(own, i));
-    if (lane() != 0) return;
-    staged.alpha = gates.alpha(p.gates);
-    staged.beta = gates.beta(p.gates);
-    staged.slot = slot_;
-    if constexpr (C.replays()) staged.log_alpha = gates.log_alpha(p.gates);
+    if constexpr (kShape.channel_decay != 0) {
+      channels_.finish(p, gates, reinterpret_cast<float*>(staged.alphas()), lane());
+      if (lane() != 0) return;
+      staged.beta = gates.channel_beta(p.gates);
+      staged.slot = slot_;
+    } else if (lane() == 0) {
+      staged.alpha = gates.alpha(p.gates);
+      staged.beta = gates.beta(p.gates);
+      staged.slot = slot_;
+      if constexpr (C.replays()) staged.log_alpha = gates.log_alpha(p.gates);
+    }
   }
 
  private:
@@ -162,6 +174,7 @@ class TokenFetch {
   Piece q_[kPieces];
   Value v_[kValues];
   GateValue gate_;
+  ChannelGates<C> channels_;
   int slot_ = kNoSlot;
 };
 

@@ -11,7 +11,10 @@ struct GateValue {
   u32 bits = 0;
 
   LATHE_INLINE static GateValue at(const GateView& gate, u32 sequence, u32 token, u32 head) {
-    const char* address = gate.view.at(sequence, token, head);
+    return from(gate, gate.view.at(sequence, token, head));
+  }
+
+  LATHE_INLINE static GateValue from(const GateView& gate, const char* address) {
     if (gate.dtype == DType::f32) return {ptx::load(reinterpret_cast<const u32*>(address))};
     if (gate.dtype == DType::none) return {};
     return {ptx::load(reinterpret_cast<const u16*>(address))};
@@ -45,6 +48,19 @@ struct GateValues {
     const float b = given[Gates::kBeta];
     if (gates.views[Gates::kBeta].dtype == DType::none) return 1;
     return gates.form == GateForm::raw ? gates.beta_scale * sigmoid(b) : b;
+  }
+
+  // These two also serve the bounded form, which only a decay for each channel has.
+  LATHE_INLINE float channel_beta(const Gates& gates) const {
+    const bool is_raw =
+        gates.form == GateForm::bounded && gates.views[Gates::kBeta].dtype != DType::none;
+    return is_raw ? gates.beta_scale * sigmoid(given[Gates::kBeta]) : beta(gates);
+  }
+
+  LATHE_INLINE float channel_log_alpha(const RuleParams& p) const {
+    if (p.gates.form != GateForm::bounded) return log_alpha(p.gates);
+    const float a = given[Gates::kG] + given[Gates::kDtBias];
+    return p.lower_bound * sigmoid(ptx::exp(given[Gates::kALog]) * a);
   }
 
   // It avoids the hardware's logarithm, whose error near 1 would pile up in a slow state.

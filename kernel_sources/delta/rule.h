@@ -6,7 +6,7 @@
 namespace lathe::delta {
 
 // The values are those of lathe_gate_form.
-enum class GateForm : int { log, linear, raw };
+enum class GateForm : int { log, linear, raw, bounded };
 
 // A model's constants.
 struct RuleShape {
@@ -19,8 +19,10 @@ struct RuleShape {
   DType state;
   DType keys = dtype;  // of q and k
   DType out = dtype;
+  int channel_decay = 0;  // each column of the state has an alpha of its own
 
   constexpr int heads() const { return larger(query_heads, value_heads); }
+  constexpr int decays() const { return channel_decay != 0 ? key_dim : 1; }
   constexpr int state_row_bytes() const { return key_dim * size_of(state); }
 };
 
@@ -55,6 +57,7 @@ struct RuleParams {
   float scale;
   int l2norm;
   int cyclic;
+  float lower_bound;
 
   // Which of `count` heads serves this one of `heads`.
   constexpr u32 head_in(u32 count, u32 head, u32 heads) const {

@@ -49,9 +49,10 @@ class StateRows {
   }
 
   LATHE_INLINE void step(const Token& token, float (&u)[C.rows], float (&out)[C.rows]) {
+    if constexpr (kShape.channel_decay != 0) decay_columns(token.alphas());
     float vector[kElements];
     read_columns(token.k, vector);
-    const float alpha = token.alpha;
+    const float alpha = kShape.channel_decay != 0 ? 1 : token.alpha;
 #pragma unroll
     for (int r = 0; r < C.rows; ++r) {
       u[r] = token.beta * ptx::fma(-alpha, dot(state_[r], vector), token.v[row(r)]);
@@ -64,12 +65,22 @@ class StateRows {
     for (int r = 0; r < C.rows; ++r) out[r] = dot(state_[r], vector);
   }
 
-  // These two in turn round as a step's update does.
+  // A decay and then `add` round as a step's update does.
   LATHE_INLINE void decay(float alpha) {
 #pragma unroll
     for (int r = 0; r < C.rows; ++r) {
 #pragma unroll
       for (int e = 0; e < kElements; ++e) state_[r][e] *= alpha;
+    }
+  }
+
+  LATHE_INLINE void decay_columns(const typename Token::Four* alphas) {
+    float vector[kElements];
+    read_columns(alphas, vector);
+#pragma unroll
+    for (int r = 0; r < C.rows; ++r) {
+#pragma unroll
+      for (int e = 0; e < kElements; ++e) state_[r][e] *= vector[e];
     }
   }
 

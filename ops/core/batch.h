@@ -122,6 +122,7 @@ class Batch {
 
   const StateTensors& states() const { return states_; }
   BatchProblem problem() const { return problem_; }
+  int token_axes() const { return token_axes_; }
 
  private:
   DType check_states(Shape shape, const char* reason) const;

@@ -30,7 +30,7 @@ DecodeProblem Decode::check(ops::Call& call, const Args& args, Params& params) {
       take_replay(call, RingTensors::of(call, args), FlushRule::of(call, args), rule, params.ring);
   if (record != DType::none) {
     if (args.gate_form == LATHE_GATES_LINEAR)
-      reject("a record has log alpha, so replay needs the gate_form log or raw");
+      reject("a record has log alpha, so replay needs the gate_form log, raw or bounded");
     if (args.checkpoint_interval != 0) reject("checkpoint_interval does not go with replay");
   }
   return {rule.batch.problem(), rule.shape, record};

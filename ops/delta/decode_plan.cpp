@@ -91,7 +91,7 @@ std::vector<DecodeConfig> Decode::candidates(const Problem& problem) {
   return configs;
 }
 
-const char* Decode::objection(const Config& config, const jit::Architecture& /*architecture*/) {
+const char* Decode::objection(const Config& config, const jit::Architecture& architecture) {
   if (config.threads < kWarpSize || config.threads > kMaxThreads || config.threads % kWarpSize != 0)
     return "threads must be a multiple of 32 up to 256";
   if (!std::has_single_bit<unsigned>(config.lanes) || config.lanes > kWarpSize) {
@@ -107,6 +107,8 @@ const char* Decode::objection(const Config& config, const jit::Architecture& /*a
   if (config.replays() &&
       larger(config.record_key_quads(), config.record_row_quads()) > kMaxRecordQuads)
     return "the records would not fit in the registers";
+  if (config.shared_bytes() > architecture.max_shared_bytes)
+    return "a round of tokens would not fit in shared memory";
   return nullptr;
 }
 

@@ -47,7 +47,8 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_layer_args,
     config(LATHE_MEMBER(config)),
     LATHE_QUANT_ARGUMENTS(Variants()),
     LATHE_REPLAY_ARGUMENTS(Variants()),
-    flag(LATHE_MEMBER(batch_invariant)));
+    flag(LATHE_MEMBER(batch_invariant)),
+    number(LATHE_MEMBER(lower_bound)).zero_for_default());
 
 constexpr Field dtype_of(Member member, const char* help) {
   return key(member, help).of(kFloats).same_as("dtype");
@@ -60,7 +61,8 @@ constexpr auto kLayerShapeFields = LATHE_FIELDS(LayerShape,
     key(LATHE_MEMBER(value_dim), "elements in a head of v").up_to(kMaxNormed),
     key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kHalves),
     dtype_of(LATHE_MEMBER(state), "dtype of the states").named("state_dtype").by_default(DType::f32),
-    record_key(LATHE_MEMBER(record)).or_none().by_default(DType::none));
+    record_key(LATHE_MEMBER(record)).or_none().by_default(DType::none),
+    channel_decay_key(LATHE_MEMBER(channel_decay)));
 
 constexpr auto kOptionFields = LATHE_FIELDS(LayerOptions,
     key(LATHE_MEMBER(width), "tokens that a filter sees").between(2, conv::kMaxWidth)
@@ -217,6 +219,7 @@ LayerProblem Layer::check(ops::Call& call, const Args& args, Params& params) {
   take_heads(rule.batch, params.decode.rule.out, call[args.out], shape);
   take_gates(call, {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]}, rule,
              params.decode.rule.gates);
+  shape.channel_decay = rule.shape.channel_decay;
   take_states(rule, params.decode.rule.sequences);
   if (rule.batch.problem().aligned == 0) reject("each state must be aligned to 16 bytes");
   shape.record = take_replay(call, RingTensors::of(call, args), FlushRule::of(call, args), rule,
@@ -232,7 +235,9 @@ LayerProblem Layer::check(ops::Call& call, const Args& args, Params& params) {
   quantised.take(call, params.quant);
   if (args.quant == LATHE_QUANT_NONE) ops::require(call[args.out]);
 
-  take_options(rule, {LATHE_GATES_RAW, args.double_beta != 0, true, args.head_map, args.scale},
+  const int form = args.lower_bound != 0 ? LATHE_GATES_BOUNDED : LATHE_GATES_RAW;
+  take_options(rule,
+               {form, args.double_beta != 0, true, args.head_map, args.scale, args.lower_bound},
                params.decode.rule);
   params.eps = static_cast<float>(args.eps);
   params.sigmoid_gate = args.gate_mode == LATHE_GATE_SIGMOID;

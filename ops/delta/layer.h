@@ -16,9 +16,11 @@ struct LayerShape {
   DType dtype;
   DType state;
   DType record = DType::none;
+  int channel_decay = 0;
 
   RuleShape rule() const {
-    return {key_heads, key_heads, value_heads, key_dim, value_dim, dtype, state};
+    return {key_heads, key_heads, value_heads, key_dim, value_dim,
+            dtype,     state,     dtype,       dtype,   channel_decay};
   }
 };
 

@@ -12,9 +12,10 @@ constexpr int kMaxChunkedKeyDim = 256;
 bool can_be_chunked(const PrefillProblem& problem) {
   constexpr int kWordElements = kWordBytes / 2;
   const RuleShape& shape = problem.shape;
-  return problem.batch.aligned != 0 && kHalves.holds(shape.dtype) && kHalves.holds(shape.keys) &&
-         kHalves.holds(shape.out) && shape.key_dim <= kMaxChunkedKeyDim &&
-         shape.key_dim % kWordElements == 0 && shape.value_dim % kWordElements == 0;
+  return shape.channel_decay == 0 && problem.batch.aligned != 0 && kHalves.holds(shape.dtype) &&
+         kHalves.holds(shape.keys) && kHalves.holds(shape.out) &&
+         shape.key_dim <= kMaxChunkedKeyDim && shape.key_dim % kWordElements == 0 &&
+         shape.value_dim % kWordElements == 0;
 }
 
 // With three or four groups, the state's need registers from the others, which takes sm_90.

@@ -27,7 +27,8 @@ constexpr auto kFlushFields = LATHE_FIELDS(FlushProblem,
     key(LATHE_MEMBER(value_dim), "rows of a head").up_to(kMaxValueDim),
     key(LATHE_MEMBER(state), "dtype of the states").named("state_dtype").of(kFloats)
         .by_default(DType::f32),
-    record_key(LATHE_MEMBER(record)).by_default(DType::f32));
+    record_key(LATHE_MEMBER(record)).by_default(DType::f32),
+    channel_decay_key(LATHE_MEMBER(channel_decay)));
 
 constexpr auto kAdvanceArguments = LATHE_ARGUMENTS(lathe_gated_delta_advance_args,
     updated(LATHE_MEMBER(cursors), kIndices).required(),
@@ -91,6 +92,7 @@ FlushProblem Flush::check(ops::Call& call, const Args& args, Params& params) {
                 .first_valid_slot = args.first_valid_slot}),
       {heads, key_heads, heads, ops::bounded(sizes[3], kMaxKeyDim, "pool", "columns in a head"),
        ops::bounded(sizes[2], kMaxValueDim, "pool", "rows in a head"), DType::f32, DType::f32}};
+  rule.shape.channel_decay = args.ring_g.rank == 4;
   check_heads(rule.shape);
   take_states(rule, params.rule.sequences);
   if (rule.batch.problem().aligned == 0) reject("each state must be aligned to 16 bytes");
@@ -103,7 +105,8 @@ FlushProblem Flush::check(ops::Call& call, const Args& args, Params& params) {
           shape.key_dim,
           shape.value_dim,
           shape.state,
-          record};
+          record,
+          shape.channel_decay};
 }
 
 void Flush::settle(Problem& problem) {

@@ -14,10 +14,12 @@ struct FlushProblem {
   int value_dim;
   DType state;
   DType record;
+  int channel_decay;
 
   DecodeProblem as_decode() const {
     return {{sequences, 1, sequences, 1, 1},
-            {key_heads, key_heads, heads, key_dim, value_dim, DType::f32, state},
+            {key_heads, key_heads, heads, key_dim, value_dim, DType::f32, state, DType::f32,
+             DType::f32, channel_decay},
             record};
   }
 };

@@ -40,7 +40,15 @@ void take_records(ops::Call& call, const RingTensors& ring, const RuleShape& sha
   take(params.k_low, ring.k_low, key_heads, shape.key_dim, "that of ring_k");
   take(params.u, ring.u, shape.heads(), shape.value_dim, "slots, heads, rows, V");
   take(params.u_low, ring.u_low, shape.heads(), shape.value_dim, "that of ring_u");
-  ops::require_shape(ring.g, {}, {slots, shape.heads(), rows}, "slots, heads, rows");
+  if (shape.channel_decay != 0) {
+    ops::require_shape(ring.g, {}, {slots, shape.heads(), rows, shape.key_dim},
+                       "slots, heads, rows, K");
+    ops::require_contiguous(ring.g, 1);
+    ops::require_aligned(ring.g, 1, kWordBytes);
+    if (ring.summed) reject("summed_gates does not go with a decay for each channel");
+  } else {
+    ops::require_shape(ring.g, {}, {slots, shape.heads(), rows}, "slots, heads, rows");
+  }
   take_view(call, params.g, ring.g);
 }
 

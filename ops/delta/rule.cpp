@@ -12,14 +12,15 @@ using namespace ops::arguments;
 using Args = lathe_gated_delta_args;
 using ops::Tensor;
 
-constexpr std::array kGateForms{"log", "linear", "raw"};
+constexpr std::array kGateForms{"log", "linear", "raw", "bounded"};
 constexpr int kStates = 1;
 constexpr Variants kDecodeOnly(Form::decode);
 constexpr Variants kPrefillOnly(Form::prefill);
 
 static_assert(kCheckpointGrain % kChunk == 0);
 static_assert(static_cast<int>(GateForm::linear) == LATHE_GATES_LINEAR &&
-              static_cast<int>(GateForm::raw) == LATHE_GATES_RAW);
+              static_cast<int>(GateForm::raw) == LATHE_GATES_RAW &&
+              static_cast<int>(GateForm::bounded) == LATHE_GATES_BOUNDED);
 
 // clang-format off
 constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_args,
@@ -56,16 +57,18 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_args,
     workspace_bytes(LATHE_MEMBER(workspace_bytes)).only(kPrefillOnly),
     updated(LATHE_MEMBER(draft_pool), kFloats).only(kDecodeOnly),
     input(LATHE_MEMBER(checkpoint_offsets), kIndices),
-    LATHE_REPLAY_ARGUMENTS(kDecodeOnly));
+    LATHE_REPLAY_ARGUMENTS(kDecodeOnly),
+    number(LATHE_MEMBER(lower_bound)).zero_for_default());
 // clang-format on
 
 void check_options(const Args& args) {
   using ops::is_present;
-  if (args.gate_form == LATHE_GATES_RAW) {
-    if (!is_present(args.g) || !is_present(args.A_log)) reject("raw gates need g and A_log");
+  if (args.gate_form == LATHE_GATES_RAW || args.gate_form == LATHE_GATES_BOUNDED) {
+    if (!is_present(args.g) || !is_present(args.A_log))
+      reject(kGateForms[args.gate_form], " gates need g and A_log");
     if (args.double_beta != 0 && !is_present(args.beta)) reject("double_beta needs beta");
   } else if (is_present(args.A_log) || is_present(args.dt_bias) || args.double_beta != 0) {
-    reject("A_log, dt_bias and double_beta need the gate_form raw");
+    reject("A_log, dt_bias and double_beta need the gate_form raw or bounded");
   }
 }
 
@@ -98,6 +101,34 @@ RuleShape take_tokens(const ops::Call& call, const Args& args, ops::Batch& batch
   batch.needs_alignment(q);
   batch.needs_alignment(k);
   return shape;
+}
+
+// Models keep it flat.
+void take_channel_bias(ops::Call& call, const Tensor& bias, const RuleShape& shape,
+                       GateView& gate) {
+  if (!bias.present()) return;
+  if (bias.rank() == 1) {
+    ops::require_shape(bias, {}, {shape.heads() * shape.key_dim},
+                       "heads x K, as g has a last axis of K");
+  } else {
+    ops::require_shape(bias, {}, {shape.heads(), shape.key_dim}, "heads, K");
+  }
+  ops::require_contiguous(bias, 1);
+  gate.view.head_stride =
+      (bias.rank() == 1 ? shape.key_dim : bias.view.strides[0]) * size_of(bias.dtype());
+  gate.dtype = bias.dtype();
+  call.point(gate.view.data, bias);
+}
+
+void check_bound(const RuleShape& shape, const RuleOptions& options) {
+  const auto bound = static_cast<float>(options.lower_bound);
+  if (options.gate_form != LATHE_GATES_BOUNDED) {
+    if (options.lower_bound != 0) reject("lower_bound needs the gate_form bounded");
+  } else if (!std::isfinite(bound) || bound >= 0) {
+    reject("bounded gates need a finite lower_bound below 0, got ", options.lower_bound);
+  } else if (shape.channel_decay == 0) {
+    reject("with a lower_bound, g must have a last axis of K");
+  }
 }
 
 void check_state_layout(ops::Batch& batch, const Tensor& state) {
@@ -185,10 +216,19 @@ void take_gates(ops::Call& call, const GateTensors& tensors, CheckedRule& rule, 
     gate.dtype = tensor.dtype();
     call.point(gate.view.data, tensor);
   };
-  take_gate(gates.views[Gates::kG], tensors.g);
+  GateView& g = gates.views[Gates::kG];
+  rule.shape.channel_decay = tensors.g.present() && tensors.g.rank() == rule.batch.token_axes() + 2;
+  if (rule.shape.channel_decay != 0) {
+    rule.batch.take_tokens(g.view, tensors.g, {heads, rule.shape.key_dim}, "tokens, heads, K");
+    if (ops::count_elements(tensors.g) > 0) ops::require_contiguous(tensors.g, 1);
+    g.dtype = tensors.g.dtype();
+    take_channel_bias(call, tensors.dt_bias, rule.shape, gates.views[Gates::kDtBias]);
+  } else {
+    take_gate(g, tensors.g);
+    take_parameter(gates.views[Gates::kDtBias], tensors.dt_bias);
+  }
   take_gate(gates.views[Gates::kBeta], tensors.beta);
   take_parameter(gates.views[Gates::kALog], tensors.A_log);
-  take_parameter(gates.views[Gates::kDtBias], tensors.dt_bias);
 }
 
 void take_states(CheckedRule& rule, Sequences& all) {
@@ -217,6 +257,8 @@ void take_options(const CheckedRule& rule, const RuleOptions& options, RuleParam
     reject("sequences x heads x V may be up to ", kMaxStateRows, ", got ", rows);
   params.scale =
       static_cast<float>(options.scale == 0 ? 1 / std::sqrt(shape.key_dim) : options.scale);
+  check_bound(shape, options);
+  params.lower_bound = static_cast<float>(options.lower_bound);
   params.l2norm = options.l2norm;
   params.cyclic = options.head_map == LATHE_HEADS_CYCLIC;
   params.gates.form = static_cast<GateForm>(options.gate_form);
@@ -234,7 +276,8 @@ CheckedRule check_rule(ops::Call& call, const Args& args, RuleParams& params) {
   take_states(rule, params.sequences);
   take_checkpoints(call, args, rule, params);
   take_options(rule,
-               {args.gate_form, args.double_beta != 0, args.l2norm != 0, args.head_map, args.scale},
+               {args.gate_form, args.double_beta != 0, args.l2norm != 0, args.head_map, args.scale,
+                args.lower_bound},
                params);
   return rule;
 }

@@ -11,6 +11,10 @@ namespace lathe::delta {
 // The variants.
 enum class Form { decode, prefill };
 
+constexpr Field channel_decay_key(Member member) {
+  return fields::key(member, "g has a decay for each key channel").flag();
+}
+
 inline constexpr std::array kHeadMaps{"grouped", "cyclic"};
 
 constexpr std::int64_t kMaxHeads = 1024;
@@ -30,7 +34,8 @@ inline constexpr auto kShapeFields = LATHE_FIELDS(RuleShape,
     fields::key(LATHE_MEMBER(keys), "dtype of q and k").named("key_dtype").of(kFloats)
         .same_as("dtype"),
     fields::key(LATHE_MEMBER(out), "dtype of the output").named("out_dtype").of(kFloats)
-        .same_as("dtype"));
+        .same_as("dtype"),
+    channel_decay_key(LATHE_MEMBER(channel_decay)));
 // clang-format on
 
 std::span<const ops::Argument> rule_arguments();
@@ -55,9 +60,10 @@ struct RuleOptions {
   bool l2norm;
   int head_map;
   double scale;
+  double lower_bound = 0;
 };
 
-// The steps of check_rule that the fused layer shares.
+// The steps of check_rule that the fused layer shares. The axes of g settle `channel_decay`.
 void take_gates(ops::Call& call, const GateTensors& tensors, CheckedRule& rule, Gates& gates);
 void take_states(CheckedRule& rule, Sequences& all);
 void take_options(const CheckedRule& rule, const RuleOptions& options, RuleParams& params);

@@ -19,7 +19,8 @@ Array = TypeVar("Array")
 
 
 class RuleOptions(StateOptions, total=False):
-    gate_form: Literal["log", "linear", "raw"]  # "log" by default
+    gate_form: Literal["log", "linear", "raw", "bounded"]  # "log" by default
+    lower_bound: float  # of log alpha, for "bounded"
     A_log: Any
     dt_bias: Any
     double_beta: bool

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class LayerOptions(LaunchOptions, QuantOptions, ReplayOptions, total=False):
     conv_bias: Any
     dt_bias: Any
+    lower_bound: float  # with it, the gates are "bounded"
     cu_seqlens: Any
     indices: Any  # without them, sequence n has slot n
     write_indices: Any

@@ -191,7 +191,10 @@ void RuleRun::run_reference(int n, Values& outputs, std::map<int, Values>& state
       Values own(state.begin() + h * size, state.begin() + (h + 1) * size);
       const Values result = delta::reference_step(
           own,
-          {row(q, shape.query_heads), row(k, shape.key_heads), row(v, shape.value_heads), alpha,
+          {row(q, shape.query_heads),
+           row(k, shape.key_heads),
+           row(v, shape.value_heads),
+           {alpha},
            strength},
           given.l2norm, given.scale == 0 ? 1 / std::sqrt(shape.key_dim) : given.scale);
       std::copy(own.begin(), own.end(), state.begin() + h * size);

@@ -21,7 +21,7 @@ TEST_CASE("every template compiles", "[.][every_template]") {
     {"op": ["gated_delta_decode", "gated_delta_prefill", "gated_delta_layer"], "key_heads": 16,
      "value_heads": 32, "key_dim": 128, "value_dim": 128, "dtype": "bf16"},
     {"op": "gated_delta_decode", "key_heads": 1, "value_heads": 2, "key_dim": 8, "value_dim": 8,
-     "dtype": "bf16", "record_dtype": "bf16"},
+     "dtype": "bf16", "record_dtype": "bf16", "channel_decay": [false, true]},
     {"op": "gated_delta_flush", "key_heads": 1, "value_heads": 2, "key_dim": 8, "value_dim": 8},
     {"op": "gated_delta_advance"},
     {"op": "causal_conv1d", "channels": 8192, "dtype": "bf16", "silu": true},

@@ -102,6 +102,13 @@ TEST_CASE("replay does not spill", "[cubins]") {
       {"sm_90"});
 }
 
+TEST_CASE("a decay for each channel does not spill", "[cubins]") {
+  check_no_spills(R"([{"op": ["gated_delta_decode", "gated_delta_layer"], "key_heads": 32,
+    "value_heads": 32, "key_dim": 128, "value_dim": 128, "dtype": "bf16", "channel_decay": true,
+    "record_dtype": ["none", "fp32"]}])",
+                  {"sm_90"});
+}
+
 TEST_CASE("prefill does not spill", "[cubins]") {
   check_no_spills(R"([{"op": "gated_delta_prefill", "key_heads": 16, "value_heads": 32,
                        "key_dim": 128, "value_dim": 128, "dtype": "bf16"}])",

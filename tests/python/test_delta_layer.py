@@ -51,6 +51,8 @@ class Layer:
     def apart(self, memory, rows, config=None, gate_mode="silu", rounding="once", **options):
         (x, z, g, beta), weights, views = rows, self.weights, self.views(memory)
         rule = {n: options.pop(n) for n in ("head_map", "double_beta", "scale") if n in options}
+        rule["gate_form"] = "bounded" if "lower_bound" in options else "raw"
+        rule["lower_bound"] = options.pop("lower_bound", None)
 
         def states(pool, drafts):
             if "indices" not in options:
@@ -68,7 +70,7 @@ class Layer:
             p.unflatten(-1, (-1, n)) for p, n in zip(x.split(self.parts, -1), sizes, strict=True)
         )
         out = lathe.gated_delta_decode(
-            *heads, g, beta, gate_form="raw", A_log=weights["A_log"], dt_bias=weights["dt_bias"],
+            *heads, g, beta, A_log=weights["A_log"], dt_bias=weights["dt_bias"],
             l2norm=True, **rule, **states("pool", "draft_pool"),
         )  # fmt: skip
         return lathe.rms_norm(

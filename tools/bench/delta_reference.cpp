@@ -22,7 +22,7 @@ Values reference_step(Values& state, RuleToken token, bool l2norm, double scale)
     normalise(token.q);
     normalise(token.k);
   }
-  for (double& value : state) value *= token.alpha;
+  for (std::size_t i = 0; i < state.size(); ++i) state[i] *= token.alpha[i % token.alpha.size()];
   Values out(token.v.size());
   for (std::size_t i = 0; i < out.size(); ++i) {
     double* row = &state[i * token.k.size()];

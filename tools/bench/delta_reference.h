@@ -15,7 +15,7 @@ struct RuleToken {
   Values q;
   Values k;
   Values v;
-  double alpha;
+  Values alpha;  // one, or one for each column
   double beta;
 };
 

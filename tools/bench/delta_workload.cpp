@@ -23,10 +23,11 @@ void expect_head(const RuleShape& shape, const Lengths& batch, const RingWorkloa
     const auto row = [&](std::size_t buffer, std::int64_t count, std::int64_t width) {
       return read(buffer, (token * count + head / (heads / count)) * width, width);
     };
-    const RuleToken given{row(kQ, shape.query_heads, shape.key_dim),
-                          row(kK, shape.key_heads, shape.key_dim),
-                          row(kV, shape.value_heads, shape.value_dim),
-                          std::exp(row(kG, heads, 1)[0]), row(kBeta, heads, 1)[0]};
+    Values alpha = row(kG, heads, shape.decays());
+    for (double& value : alpha) value = std::exp(value);
+    const RuleToken given{
+        row(kQ, shape.query_heads, shape.key_dim), row(kK, shape.key_heads, shape.key_dim),
+        row(kV, shape.value_heads, shape.value_dim), alpha, row(kBeta, heads, 1)[0]};
     Values out = reference_step(state, given, l2norm, 1 / std::sqrt(shape.key_dim));
     if (token % 37 == 0 || token + 1 == (n + 1) * batch.length) {
       expected.push_back({kOut, (token * heads + head) * shape.value_dim, std::move(out)});
@@ -55,7 +56,7 @@ Workload rule_workload(const ops::Problem& whole, const ops::BatchProblem& probl
       {input(shape.keys, shape.query_heads, shape.key_dim),
        input(shape.keys, shape.key_heads, shape.key_dim, 1 / std::sqrt(shape.key_dim)),
        input(shape.dtype, shape.value_heads, shape.value_dim),
-       {DType::f32, batch.tokens() * heads, false, -0.02, 0.004},
+       {DType::f32, batch.tokens() * heads * shape.decays(), false, -0.02, 0.004},
        {DType::f32, batch.tokens() * heads, false, 0.5, 0.1}});
   // Beside a state, one token is not worth counting.
   for (const std::size_t buffer :
@@ -73,7 +74,7 @@ Workload rule_workload(const ops::Problem& whole, const ops::BatchProblem& probl
     args.k = views(kK, {shape.key_heads, shape.key_dim});
     args.v = views(kV, {shape.value_heads, shape.value_dim});
     args.out = views(kOut, {heads, shape.value_dim});
-    args.g = views(kG, {heads});
+    args.g = shape.channel_decay != 0 ? views(kG, {heads, shape.key_dim}) : views(kG, {heads});
     args.beta = views(kBeta, {heads});
     args.pool = views(kPool, {heads, shape.value_dim, shape.key_dim});
     args.l2norm = !prefill;

@@ -61,10 +61,11 @@ class Reference {
     const std::int64_t keys = config_.key_channels();
     const std::int64_t query = head / config_.family() * shape_.key_dim;
     const std::int64_t gate = token * shape_.value_heads + head;
-    const double softplus = std::log1p(std::exp(read_(kG, gate, 1)[0]));
+    const double rate = std::exp(read_(kALog, head, 1)[0]);
+    Values alpha = read_(kG, gate * shape_.decays(), shape_.decays());
+    for (double& value : alpha) value = std::exp(-rate * std::log1p(std::exp(value)));
     const RuleToken given{part(query, shape_.key_dim), part(keys + query, shape_.key_dim),
-                          part(2 * keys + head * shape_.value_dim, shape_.value_dim),
-                          std::exp(-std::exp(read_(kALog, head, 1)[0]) * softplus),
+                          part(2 * keys + head * shape_.value_dim, shape_.value_dim), alpha,
                           1 / (1 + std::exp(-read_(kBeta, gate, 1)[0]))};
     return reference_step(states[head], given, true, 1 / std::sqrt(shape_.key_dim));
   }
@@ -111,7 +112,7 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
                           {{options.window, 2 * batch.sequences * channels * (options.width - 1)},
                            {shape.dtype, tokens * channels},
                            {shape.dtype, tokens * width},
-                           {shape.dtype, tokens * heads},
+                           {shape.dtype, tokens * heads * shape.rule().decays()},
                            {shape.dtype, tokens * heads},
                            {options.conv_weight, channels * options.width, false, 0, 0.5},
                            {options.conv_bias, options.conv_bias == DType::none ? 0 : channels},
@@ -127,7 +128,7 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
     auto args = shared_args<lathe_gated_delta_layer_args>(views);
     args.x = views(kX, {channels});
     args.z = views(kZ, {heads, shape.value_dim});
-    args.g = views(kG, {heads});
+    args.g = shape.channel_decay != 0 ? views(kG, {heads, shape.key_dim}) : views(kG, {heads});
     args.beta = views(kBeta, {heads});
     args.out = views(kOut, {heads, shape.value_dim});
     args.conv_weight = views(kFilters, {options.width});

@@ -29,12 +29,13 @@ RingWorkload::RingWorkload(Workload& workload, const RuleShape& shape, DType rec
       workload.least_bytes -= updates * shape.state_row_bytes();
   }
   workload.only_reads = true;
-  workload.buffers.insert(workload.buffers.end(),
-                          {{record, all_rows * keys, false, 0, 1 / std::sqrt(shape.key_dim)},
-                           {record, all_rows * updates},
-                           {DType::f32, all_rows * shape.heads(), false, -0.02, 0.004},
-                           cursors,
-                           counting(batch.sequences, 0, 0)});
+  workload.buffers.insert(
+      workload.buffers.end(),
+      {{record, all_rows * keys, false, 0, 1 / std::sqrt(shape.key_dim)},
+       {record, all_rows * updates},
+       {DType::f32, all_rows * shape.heads() * shape.decays(), false, -0.02, 0.004},
+       cursors,
+       counting(batch.sequences, 0, 0)});
 }
 
 Values RingWorkload::current_state(const InputReader& read, std::int64_t n,
@@ -50,9 +51,10 @@ Values RingWorkload::current_state(const InputReader& read, std::int64_t n,
     };
     const Values k = row(kKeys, shape_.key_heads, shape_.key_dim);
     const Values u = row(kUpdates, heads, shape_.value_dim);
-    const double alpha = std::exp(row(kGates, heads, 1)[0]);
+    Values alpha = row(kGates, heads, shape_.decays());
+    for (double& value : alpha) value = std::exp(value);
     for (std::size_t i = 0; i < state.size(); ++i)
-      state[i] = alpha * state[i] + u[i / k.size()] * k[i % k.size()];
+      state[i] = alpha[i % alpha.size()] * state[i] + u[i / k.size()] * k[i % k.size()];
   }
   return state;
 }

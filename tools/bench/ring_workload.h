@@ -20,7 +20,9 @@ class RingWorkload {
     if (!is_on_) return;
     args.ring_k = views(first_ + kKeys, {shape_.key_heads, rows_, shape_.key_dim});
     args.ring_u = views(first_ + kUpdates, {shape_.heads(), rows_, shape_.value_dim});
-    args.ring_g = views(first_ + kGates, {shape_.heads(), rows_});
+    args.ring_g = shape_.channel_decay != 0
+                      ? views(first_ + kGates, {shape_.heads(), rows_, shape_.key_dim})
+                      : views(first_ + kGates, {shape_.heads(), rows_});
     args.cursors = views(first_ + kCursors);
     args.ring_starts = views(first_ + kRingStarts);
     if constexpr (requires { args.ring_drafts; }) {

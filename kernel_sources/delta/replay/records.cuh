@@ -7,14 +7,17 @@
 namespace lathe::delta {
 
 // Before it adds record j, the state decays by decay[j]. Unless the replay is exact, the first
-// has all the decay, and each u has that of the records after it.
+// has all the decay, and each u has that of the records after it. Decays for each channel follow
+// their record's k instead, and are always applied one by one.
 template <DecodeConfig C>
 struct StagedRecords {
   using Four = typename StagedToken<C>::Four;
 
-  Four k[kStagedRecords][C.staged_columns() / 4];
+  Four k[kStagedRecords][(C.staged_columns() + C.decay_columns()) / 4];
   Four u[kStagedRecords][C.staged_rows() / 4];
   float decay[kStagedRecords];
+
+  LATHE_INLINE Four* alphas(int record) { return k[record] + C.staged_columns() / 4; }
 };
 
 // One head's ring, as a block sees it.
@@ -37,7 +40,9 @@ template <DecodeConfig C>
 class RecordFetch {
   static constexpr int kTeam = C.record_team();
   static constexpr int kSize = size_of(C.record);
+  static constexpr bool kByChannel = C.shape.channel_decay != 0;
   using Quad = Packed<C.record, 4>;
+  using GateQuad = Packed<DType::f32, 4>;
 
   // Four numbers of a record.
   struct Parts {
@@ -58,7 +63,7 @@ class RecordFetch {
   LATHE_INLINE void start(const RingParams& p, const RingPlace& place, int first) {
     const int count = smaller(place.step.count - first, kStagedRecords);
     // Every warp reads all the gates, so that it needs no barrier for the weights.
-    if (lane() < count) {
+    if (!kByChannel && lane() < count) {
       const int record = first + lane();
       g_ = ptx::load(place.g(p, record));
       if (p.summed != 0 && record > 0) g_before_ = ptx::load(place.g(p, record - 1));
@@ -75,6 +80,12 @@ class RecordFetch {
 #pragma unroll
     for (int i = 0; i < C.record_key_quads(); ++i)
       k_[i] = load(p.k, p.k_low, place.key_head, 4 * quad(i), 4 * quad(i) < C.shape.key_dim);
+    if constexpr (kByChannel) {
+      const char* gates = place.at(p, p.g, place.head, first + team());
+#pragma unroll
+      for (int i = 0; i < C.record_key_quads(); ++i)
+        channel_g_[i] = GateQuad::load(gates + quad(i) * kWordBytes, 4 * quad(i) < C.shape.key_dim);
+    }
 #pragma unroll
     for (int i = 0; i < C.record_row_quads(); ++i) {
       const int row = static_cast<int>(place.first_row) + 4 * quad(i);
@@ -92,12 +103,18 @@ class RecordFetch {
     for (int step = 1; step < kStagedRecords; step *= 2)
       from_here *= of_lane(from_here, smaller(lane() + step, kWarpSize - 1));
     const float after_own = of_lane(from_here, team() + 1);
-    const bool is_exact = p.exact != 0;
+    const bool is_exact = kByChannel || p.exact != 0;
     if (ptx::thread_index() < kStagedRecords) staged.decay[lane()] = is_exact ? alpha : from_here;
     if (!is_wanted_) return;
 #pragma unroll
     for (int i = 0; i < C.record_key_quads(); ++i) {
-      if (4 * quad(i) < C.staged_columns()) staged.k[team()][quad(i)] = k_[i].times(1);
+      if (4 * quad(i) >= C.staged_columns()) continue;
+      staged.k[team()][quad(i)] = k_[i].times(1);
+      if constexpr (kByChannel) {
+        const GateQuad& g = channel_g_[i];
+        staged.alphas(team())[quad(i)] = {
+            {exp_of_decay(g[0]), exp_of_decay(g[1]), exp_of_decay(g[2]), exp_of_decay(g[3])}};
+      }
     }
 #pragma unroll
     for (int i = 0; i < C.record_row_quads(); ++i) {
@@ -118,6 +135,7 @@ class RecordFetch {
 
   Parts k_[C.record_key_quads()];
   Parts u_[C.record_row_quads()];
+  GateQuad channel_g_[C.record_key_quads()];
   float g_ = 0;
   float g_before_ = 0;
   bool is_wanted_ = false;

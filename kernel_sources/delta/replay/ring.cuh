@@ -53,11 +53,15 @@ class Ring {
       }
       ptx::sync_block();
       const int staged_count = smaller(count - first, kStagedRecords);
-      const int decaying = p_.exact != 0 ? staged_count : 1;
+      const int decaying = kShape.channel_decay != 0 || p_.exact != 0 ? staged_count : 1;
       int j = 0;
 #pragma unroll 1
       for (; j < decaying; ++j) {
-        state.decay(staged.decay[j]);
+        if constexpr (kShape.channel_decay != 0) {
+          state.decay_columns(staged.alphas(j));
+        } else {
+          state.decay(staged.decay[j]);
+        }
         state.add(staged.k[j], staged.u[j]);
       }
 #pragma unroll 1
@@ -86,6 +90,14 @@ class Ring {
         const auto four = token.k[quad];
         row_of(p_.k, p_.k_low, place_.key_head, record).template store<4>(4 * quad, four.values);
       }
+    }
+    if constexpr (kShape.channel_decay != 0) {
+      char* gates = place_.at(p_, p_.g, place_.head, record);
+#pragma unroll 1
+      for (u32 quad = ptx::thread_index(); 4 * quad < kShape.key_dim; quad += C.threads)
+        Packed<DType::f32, 4>::round(token.log_alphas()[quad].values)
+            .store(gates + quad * kWordBytes);
+      return;
     }
     if (!stores_gates()) return;
     // Below this, alpha is 0 in fp32. A larger step would round the weak gates after it away.
