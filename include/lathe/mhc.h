@@ -9,6 +9,20 @@
 #include "lathe/core.h"
 #include "lathe/quant.h"
 
+/* With which gates `out` sums the streams. */
+typedef enum lathe_pre_form {
+  LATHE_PRE_OWN = 0,
+  LATHE_PRE_SHIFTED = 1, /* those in `pre`, from the site before. A head then has no parameters. */
+  LATHE_PRE_MEAN = 2     /* for head, with no parameters: 1 / n each */
+} lathe_pre_form;
+
+typedef enum lathe_comb_form {
+  LATHE_COMB_SINKHORN = 0,
+  LATHE_COMB_TRANSPOSED = 1, /* comb_out is the transpose of Sinkhorn's result */
+  /* The streams do not mix. fn has 2 n rows and scale 2 values, and post_out gains pre_eps. */
+  LATHE_COMB_NONE = 2
+} lathe_comb_form;
+
 /* Tensors that an op does not use must be absent. Each output may be the very same view as the
  * input that it replaces: residual_out as residual, post_out as post, comb_out as comb, out as x.
  */
@@ -54,6 +68,13 @@ typedef struct lathe_mhc_args {
   int32_t quant_group;
   int32_t scale_layout; /* a lathe_scale_layout */
   int32_t power_of_two;
+
+  /* For other models' hyper-connections. */
+  lathe_tensor pre;     /* optional, like post, for LATHE_PRE_SHIFTED; by default (1, 0, ...) */
+  lathe_tensor pre_out; /* output, like post: the site's own, for the next. It may not be `pre`. */
+  int32_t pre_form;     /* a lathe_pre_form */
+  int32_t comb_form;    /* a lathe_comb_form */
+  int64_t eps_outside;  /* nonzero: rms_eps is added after the root */
 } lathe_mhc_args;
 
 /* Each op has three functions, as in norm.h. The second and third need no data, and cover 1 to

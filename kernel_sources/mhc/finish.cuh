@@ -1,6 +1,7 @@
 // The second of two launches. A block has some columns of one token. Each half of a warp adds up
 // one word of the sums over the splits. Then the last warp of a token's first block runs Sinkhorn,
-// while the others collapse the streams.
+// while the others collapse the streams. A head with no projection has no sums, and is this launch
+// alone.
 #pragma once
 
 #include "common/quantiser.cuh"
@@ -19,6 +20,30 @@ LATHE_INLINE float own_squares(const Collapser<S>& collapser, const Tokens& stre
     squares += collapser.squares_of(collapser.collapse(Streams<S>::load(streams, token, column)));
   }
   return sum_over_lanes<kWarpSize>(squares);
+}
+
+// The same from each collapsing thread's `own`, where that is needed every time. A token's blocks
+// must agree to the bit, so if there are several, each sums all columns.
+template <FinishConfig C>
+LATHE_INLINE float squares_of_token(float own, const Collapser<C.shape>& collapser, const Params& p,
+                                    u32 token, float* slots) {
+  const u32 thread = ptx::thread_index();
+  if constexpr (C.blocks() > 1) {
+    own = 0;
+#pragma unroll 1
+    for (u32 column = thread * kWordColumns; column < C.shape.hidden;
+         column += C.kCollapsing * kWordColumns) {
+      own += collapser.squares_of(
+          collapser.collapse(Streams<C.shape>::load(p.residual, token, column)));
+    }
+  }
+  own = sum_over_lanes<kWarpSize>(own);
+  if (thread % kWarpSize == 0) slots[thread / kWarpSize] = own;
+  ptx::sync_on(1, C.kCollapsing);
+  float sum = 0;
+#pragma unroll
+  for (int warp = 0; warp < C.kCollapsing / kWarpSize; ++warp) sum += slots[warp];
+  return sum;
 }
 
 // Over a token's whole result, from each collapsing thread's `own`. The block works out the columns
@@ -78,8 +103,8 @@ LATHE_INLINE void finish(const Params& p) {
     streams[i] = Streams<kShape>::load(residual, token, column(i));
     if (p.weight != nullptr) weights[i] = ptx::load_word(p.weight + 2 * column(i));
   }
-  const float parameter = warp == 0 ? load_affine<kShape>(p, lane) : 0;
-  if (2 * warp < kShape.sum_words()) {
+  const float parameter = kShape.projects() && warp == 0 ? load_affine<kShape>(p, lane) : 0;
+  if (kShape.projects() && 2 * warp < kShape.sum_words()) {
     constexpr int kBatch = C.words == 1 ? 4 : 2;  // loads in flight
     const u32 word = smaller<u32>(thread / kLanes, kShape.sum_words() - 1);
     const Word* partials = p.partials + (u64{row} * kShape.sum_words() + word) * p.splits;
@@ -99,16 +124,25 @@ LATHE_INLINE void finish(const Params& p) {
       bits = ptx::bits_of(sum_over_lanes<kLanes>(ptx::float_from_bits(bits)));
     if (thread == word * kLanes) totals[word] = sum;
   }
-  if (warp == 0) store_affine(affine, lane, parameter);
-  ptx::sync_block();  // the totals are written
+  if constexpr (kShape.projects()) {
+    if (warp == 0) store_affine(affine, lane, parameter);
+    ptx::sync_block();  // the totals are written
+  }
 
   if (thread < C.kCollapsing) {
-    Collapser<kShape> collapser({totals, 1, p}, affine, p);
+    auto collapser = kShape.projects() ? Collapser<kShape>({totals, 1, p}, affine, p, token)
+                                       : Collapser<kShape>(p, token);
     Word u[C.words];
 #pragma unroll
     for (int i = 0; i < C.words; ++i) u[i] = collapser.collapse(streams[i]);
-    if (collapser.cancels()) [[unlikely]]
+    if (!kShape.projects() && p.weight != nullptr) {
+      float squares = 0;
+#pragma unroll
+      for (int i = 0; i < C.words; ++i) squares += collapses(i) ? collapser.squares_of(u[i]) : 0;
+      collapser.use_own_squares(squares_of_token<C>(squares, collapser, p, token, affine.base));
+    } else if (collapser.cancels()) [[unlikely]] {
       collapser.use_own_squares(own_squares(collapser, residual, token));
+    }
     Word results[C.words] = {};
     u32 largest = 0;
 #pragma unroll

@@ -17,7 +17,7 @@ LATHE_INLINE void add_to(Word& sum, const Word& term) {
 template <Shape S>
 LATHE_INLINE float load_affine(const Params& p, u32 lane) {
   if (lane < S.rows()) return ptx::load(p.base + lane);
-  return lane - kMaxRows < (S.has_gates() ? 3 : 1) ? ptx::load(p.scale + lane - kMaxRows) : 0;
+  return lane - kMaxRows < S.scales() ? ptx::load(p.scale + lane - kMaxRows) : 0;
 }
 
 LATHE_INLINE void store_affine(Affine& affine, u32 lane, float value) {
@@ -35,7 +35,12 @@ class Sums {
     float squares = 0;
 #pragma unroll
     for (int s = 0; s < S.streams; ++s) squares += product(s, s);
-    rho_ = ptx::rsqrt(ptx::fma(squares, 1.0F / (S.streams * S.hidden), p.rms_eps));
+    constexpr float kShare = 1.0F / (S.streams * S.hidden);
+    if constexpr (S.eps_outside != 0) {
+      rho_ = ptx::reciprocal(ptx::reciprocal(ptx::rsqrt(squares * kShare)) + p.rms_eps);
+    } else {
+      rho_ = ptx::rsqrt(ptx::fma(squares, kShare, p.rms_eps));
+    }
   }
 
   // The dot product of streams a and b, for a <= b.
@@ -46,6 +51,10 @@ class Sums {
   LATHE_INLINE float logit(int row, const Affine& affine) const {
     const float scale = affine.scale[smaller(row / S.streams, 2)];
     return ptx::fma(rho_ * at(4 * S.gram_words() + row), scale, affine.base[row]);
+  }
+
+  LATHE_INLINE float pre(int stream, const Affine& affine, const Params& p) const {
+    return sigmoid(logit(stream, affine)) + p.pre_eps;
   }
 
  private:
@@ -62,12 +71,13 @@ template <Shape S>
 class Collapser {
  public:
   LATHE_INLINE Collapser(const Sums<S, S.urgent_words()>& sums, const Affine& affine,
-                         const Params& p)
+                         const Params& p, u32 token)
       : p_(p) {
     // G is good to about 2^-20, so this leaves the factor good to 2^-13.
     constexpr float kMostCancellation = 256;
 #pragma unroll
-    for (int s = 0; s < S.streams; ++s) pre_[s] = sigmoid(sums.logit(s, affine)) + p.pre_eps;
+    for (int s = 0; s < S.streams; ++s)
+      pre_[s] = S.pre_form == PreForm::own ? sums.pre(s, affine, p) : given_pre(s, token);
     float squares = 0;
     float apart = 0;  // what the streams' squares come to before they cancel
 #pragma unroll
@@ -80,6 +90,13 @@ class Collapser {
     }
     cancels_ = p.weight != nullptr && !(ptx::fma(kMostCancellation, squares, -apart) >= 0);
     factor_ = factor_for(squares);
+  }
+
+  // With no projection there is no G, so a norm always needs `use_own_squares`.
+  LATHE_INLINE Collapser(const Params& p, u32 token)
+      : p_(p), factor_(0), cancels_(p.weight != nullptr) {
+#pragma unroll
+    for (int s = 0; s < S.streams; ++s) pre_[s] = given_pre(s, token);
   }
 
   LATHE_INLINE bool cancels() const { return cancels_; }
@@ -123,6 +140,13 @@ class Collapser {
   }
 
  private:
+  // A model's first site has none to take over, and reads the first stream.
+  LATHE_INLINE float given_pre(int stream, u32 token) const {
+    if (S.pre_form == PreForm::mean) return 1.0F / S.streams;
+    if (p_.pre.data == nullptr) return stream == 0 ? 1 : 0;
+    return ptx::load(reinterpret_cast<const float*>(p_.pre.at(token)) + stream);
+  }
+
   LATHE_INLINE float factor_for(float squares) const {
     return ptx::rsqrt(ptx::fma(squares, 1.0F / S.hidden, p_.norm_eps));
   }
@@ -165,6 +189,18 @@ LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& 
                               const Params& p, u32 token) {
   constexpr int kN = S.streams;
   float post[kN];
+  if constexpr (S.pre_form == PreForm::shifted) {
+    float pre[kN];
+#pragma unroll
+    for (int s = 0; s < kN; ++s) pre[s] = sums.pre(s, affine, p);
+    Packed<DType::f32, kN>::round(pre).store(p.pre_out.at(token));
+  }
+  if constexpr (!S.has_comb()) {
+#pragma unroll
+    for (int s = 0; s < kN; ++s)
+      post[s] = p.post_mult * sigmoid(sums.logit(kN + s, affine)) + p.pre_eps;
+    return Packed<DType::f32, kN>::round(post).store(p.post_out.at(token));
+  }
   float comb[kN * kN];
   float factors[kN];
 #pragma unroll
@@ -196,7 +232,11 @@ LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& 
   }
 #pragma unroll
   for (int i = 0; i < kN * kN; ++i) comb[i] *= factors[i % kN];
-  Packed<DType::f32, kN * kN>::round(comb).store(p.comb_out.at(token));
+  float stored[kN * kN];
+#pragma unroll
+  for (int i = 0; i < kN * kN; ++i)
+    stored[i] = comb[S.comb_form == CombForm::transposed ? i % kN * kN + i / kN : i];
+  Packed<DType::f32, kN * kN>::round(stored).store(p.comb_out.at(token));
 }
 
 }  // namespace lathe::mhc

@@ -20,6 +20,10 @@ constexpr int kWaitingTiles = 4;  // whose Sinkhorn one warp runs together
 
 enum class Kind : int { pre, post, fused, head };
 
+// The values are those of lathe_pre_form and lathe_comb_form.
+enum class PreForm : int { own, shifted, mean };
+enum class CombForm : int { sinkhorn, transposed, none };
+
 struct Shape {
   Kind kind;
   int hidden;
@@ -27,10 +31,18 @@ struct Shape {
   DType dtype;
   DType fn = DType::f32;
   QuantConfig quant = {};
+  PreForm pre_form = PreForm::own;
+  CombForm comb_form = CombForm::sinkhorn;
+  int eps_outside = 0;  // of the root, in the streams' norm
 
   constexpr bool mixes() const { return kind == Kind::post || kind == Kind::fused; }
   constexpr bool has_gates() const { return kind == Kind::pre || kind == Kind::fused; }
-  constexpr int rows() const { return has_gates() ? streams * (streams + 2) : streams; }
+  constexpr bool has_comb() const { return comb_form != CombForm::none; }
+  constexpr bool projects() const {
+    return has_gates() || (kind == Kind::head && pre_form == PreForm::own);
+  }
+  constexpr int scales() const { return !has_gates() ? 1 : has_comb() ? 3 : 2; }
+  constexpr int rows() const { return streams * (scales() == 3 ? streams + 2 : scales()); }
   constexpr int row_groups() const { return ceil_div(rows(), kGroupRows); }
 
   // A token's sums: pairs of streams with single ones from that pair on, and then the rows of fn.
@@ -155,6 +167,8 @@ struct Params {
   float post_mult;
   int sinkhorn_iters;
   QuantParams quant;
+  Tokens pre;  // may be null
+  Tokens pre_out;
 };
 
 }  // namespace lathe::mhc

@@ -1,5 +1,5 @@
-// R'[d] = post[d] x + sum over s of comb[s][d] R[s]. Every kernel that gives R' does it here, so
-// they agree bit for bit.
+// R'[d] = post[d] x + sum over s of comb[s][d] R[s]. Without comb, that sum is R[d]. Every kernel
+// that gives R' does it here, so they agree bit for bit.
 #pragma once
 
 #include "common/packed.cuh"
@@ -46,6 +46,11 @@ struct Mixer {
         float pair[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
+          if constexpr (!S.has_comb()) {
+            pair[i] =
+                ptx::fma(post[d], unpack<S.dtype>(x.part, column + i), before.at(d, column + i));
+            continue;
+          }
           pair[i] = post[d] * unpack<S.dtype>(x.part, column + i);
 #pragma unroll
           for (int s = 0; s < kN; ++s)

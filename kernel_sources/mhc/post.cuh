@@ -18,7 +18,7 @@ LATHE_INLINE void post(const Params& p) {
   const auto before = Streams<C.shape>::load(p.residual, token, column);
   Mixer<C.shape> mixer;
   mixer.post = mixer.post.load(p.post.at(token));
-  mixer.comb = mixer.comb.load(p.comb.at(token));
+  if constexpr (C.shape.has_comb()) mixer.comb = mixer.comb.load(p.comb.at(token));
   mixer.mix(x, before).store(p.residual_out, token, column);
 }
 

@@ -32,7 +32,8 @@ LATHE_INLINE Word finish_round(const Worker<C>& worker, u32 round, const Streams
                                const Affine& affine, const Word& weight, const Params& p) {
   const Place<C>& place = worker.place;
   const u32 tile = worker.first + round * kTile;
-  Collapser<C.shape> collapser({Exchange<C>::urgent_totals(round) + place.g, kTile, p}, affine, p);
+  Collapser<C.shape> collapser({Exchange<C>::urgent_totals(round) + place.g, kTile, p}, affine, p,
+                               smaller(tile + place.g, worker.end - 1));
   const Word u = collapser.collapse(streams);
   Word result{};
   const auto store = [&] {

@@ -110,7 +110,8 @@ class Worker {
   LATHE_INLINE void load_gates(u32 tile) {
     if (!kShape.mixes() || tile + place.g >= end || place.q >= kShape.streams) return;
     post_ = post_.load(p_.post.at(tile + place.g) + place.q * 4);
-    comb_ = comb_.load(p_.comb.at(tile + place.g) + place.q * 4 * kShape.streams);
+    if constexpr (kShape.has_comb())
+      comb_ = comb_.load(p_.comb.at(tile + place.g) + place.q * 4 * kShape.streams);
   }
 
   LATHE_INLINE Mixer<kShape> gather_gates() const {
@@ -120,7 +121,7 @@ class Worker {
       const auto lane = static_cast<int>(4 * place.g + s);
       mixer.post.part[s] = ptx::shuffle(post_.part[0], lane);
 #pragma unroll
-      for (int d = 0; d < kShape.streams; ++d)
+      for (int d = 0; kShape.has_comb() && d < kShape.streams; ++d)
         mixer.comb.part[s * kShape.streams + d] = ptx::shuffle(comb_.part[d], lane);
     }
     return mixer;

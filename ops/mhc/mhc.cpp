@@ -17,6 +17,9 @@ constexpr std::array kNames{"mhc_pre", "mhc_post", "mhc_fused", "mhc_head"};
 constexpr Variants kMixing(Kind::post, Kind::fused);
 constexpr Variants kProjecting(Kind::pre, Kind::fused, Kind::head);
 constexpr Variants kGating(Kind::pre, Kind::fused);
+constexpr Variants kCombing(Kind::pre, Kind::post, Kind::fused);
+constexpr std::array kPreForms{"own", "shifted", "mean"};
+constexpr std::array kCombForms{"sinkhorn", "transposed", "none"};
 enum InPlace { kResidual = 1, kX, kPost, kComb };
 
 // clang-format off
@@ -24,15 +27,15 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_mhc_args,
     input(LATHE_MEMBER(residual), kHalves).required().in_place(kResidual),
     input(LATHE_MEMBER(x), kHalves).only(kMixing).required().in_place(kX),
     input(LATHE_MEMBER(post), kSingles).only(kMixing).required().in_place(kPost),
-    input(LATHE_MEMBER(comb), kSingles).only(kMixing).required().in_place(kComb),
+    input(LATHE_MEMBER(comb), kSingles).only(kMixing).in_place(kComb),
     output(LATHE_MEMBER(residual_out), kHalves).only(kMixing).required().in_place(kResidual),
-    input(LATHE_MEMBER(fn), kFloats).only(kProjecting).required(),
-    input(LATHE_MEMBER(base), kSingles).only(kProjecting).required(),
-    input(LATHE_MEMBER(scale), kSingles).only(kProjecting).required(),
+    input(LATHE_MEMBER(fn), kFloats).only(kProjecting),
+    input(LATHE_MEMBER(base), kSingles).only(kProjecting),
+    input(LATHE_MEMBER(scale), kSingles).only(kProjecting),
     input(LATHE_MEMBER(weight), kHalves).only(kProjecting),
     output(LATHE_MEMBER(out), kHalves).only(kProjecting).in_place(kX),
     output(LATHE_MEMBER(post_out), kSingles).only(kGating).required().in_place(kPost),
-    output(LATHE_MEMBER(comb_out), kSingles).only(kGating).required().in_place(kComb),
+    output(LATHE_MEMBER(comb_out), kSingles).only(kGating).in_place(kComb),
     number(LATHE_MEMBER(rms_eps)).only(kProjecting),
     number(LATHE_MEMBER(pre_eps)).only(kProjecting),
     number(LATHE_MEMBER(sinkhorn_eps)).only(kGating),
@@ -43,7 +46,12 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_mhc_args,
     config(LATHE_MEMBER(config)).only(kProjecting),
     workspace(LATHE_MEMBER(workspace)).only(kProjecting),
     workspace_bytes(LATHE_MEMBER(workspace_bytes)).only(kProjecting),
-    LATHE_QUANT_ARGUMENTS(kProjecting));
+    LATHE_QUANT_ARGUMENTS(kProjecting),
+    input(LATHE_MEMBER(pre), kSingles).only(kProjecting),
+    output(LATHE_MEMBER(pre_out), kSingles).only(kGating),
+    choice(LATHE_MEMBER(pre_form), kPreForms).only(kProjecting),
+    choice(LATHE_MEMBER(comb_form), kCombForms).only(kCombing),
+    flag(LATHE_MEMBER(eps_outside)).only(kProjecting));
 
 constexpr auto kShapeFields = LATHE_FIELDS(Shape,
     variant(LATHE_MEMBER(kind), kNames, "mhc::Kind"),
@@ -51,7 +59,10 @@ constexpr auto kShapeFields = LATHE_FIELDS(Shape,
     key(LATHE_MEMBER(streams), "residual streams: 2 or 4").between(2, 4).by_default(4),
     key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kHalves),
     key(LATHE_MEMBER(fn), "dtype of fn, for the ops that take it").named("fn_dtype").of(kFloats).by_default(DType::f32),
-    nested(LATHE_MEMBER(quant), ops::kQuantFields));
+    nested(LATHE_MEMBER(quant), ops::kQuantFields),
+    key(LATHE_MEMBER(pre_form), "the gates that sum the streams").choice(kPreForms, "mhc::PreForm"),
+    key(LATHE_MEMBER(comb_form), "how the streams mix").choice(kCombForms, "mhc::CombForm"),
+    key(LATHE_MEMBER(eps_outside), "rms_eps is added after the root").flag());
 
 constexpr auto kProblemFields = LATHE_FIELDS(MhcProblem,
     size(LATHE_MEMBER(tokens), "token count").up_to(kMaxTokens).as_count(),
@@ -179,6 +190,27 @@ ops::Quantised quantised_of(const ops::Tensors& call, const lathe_mhc_args& args
   return {call, args, {call[args.residual], count_token_axes(call[args.residual]), 1}};
 }
 
+// Each form has just the tensors that it uses.
+void check_forms(const ops::Call& call, const lathe_mhc_args& args, const Shape& shape) {
+  const auto check = [&](const lathe_tensor& member, bool is_used, const char* form) {
+    if (is_used) return ops::require(call[member]);
+    if (ops::is_present(member)) reject(call[member].name, " does not go with ", form);
+  };
+  const bool is_shifted = shape.pre_form == PreForm::shifted;
+  if (shape.pre_form == PreForm::mean && shape.kind != Kind::head)
+    reject("the pre_form mean is for mhc_head alone");
+  if (!is_shifted && (ops::is_present(args.pre) || ops::is_present(args.pre_out)))
+    reject("pre and pre_out need the pre_form shifted");
+  if (is_shifted && shape.has_gates()) ops::require(call[args.pre_out]);
+  check(args.comb, shape.mixes() && shape.has_comb(), "the comb_form none");
+  check(args.comb_out, shape.has_gates() && shape.has_comb(), "the comb_form none");
+  for (const lathe_tensor* parameter : {&args.fn, &args.base, &args.scale})
+    check(*parameter, shape.projects(), "a head whose pre_form is not own");
+  if (!shape.has_comb() && args.sinkhorn_iters != 0)
+    reject("sinkhorn_iters does not go with the comb_form none");
+  if (!shape.projects() && shape.eps_outside != 0) reject("eps_outside needs fn");
+}
+
 float checked_number(const char* name, double value) {
   if (!(value >= 0 && value <= FLT_MAX))
     reject(name, " must be a finite number that is not negative, got ", value);
@@ -214,6 +246,10 @@ const jit::KernelTemplate Mhc::kPostKernel =
 MhcProblem Mhc::check(ops::Call& call, const Args& args, Params& params) {
   const Checker all(call, call[args.residual], call[args.fn].dtype());
   Shape shape = all.shape;
+  shape.pre_form = static_cast<PreForm>(args.pre_form);
+  shape.comb_form = static_cast<CombForm>(args.comb_form);
+  shape.eps_outside = args.eps_outside != 0;
+  check_forms(call, args, shape);
   const std::int64_t n = shape.streams;
   const std::int64_t h = shape.hidden;
   all.take_tokens(params.residual, args.residual, {n, h}, 1);
@@ -222,12 +258,14 @@ MhcProblem Mhc::check(ops::Call& call, const Args& args, Params& params) {
   all.take_tokens(params.comb, args.comb, {n, n}, 2);
   all.take_parameter(params.fn, args.fn, {shape.rows(), n * h}, kWordBytes);
   all.take_parameter(params.base, args.base, {shape.rows()}, sizeof(float));
-  all.take_parameter(params.scale, args.scale, {shape.has_gates() ? 3 : 1}, sizeof(float));
+  all.take_parameter(params.scale, args.scale, {shape.scales()}, sizeof(float));
   all.take_parameter(params.weight, args.weight, {h}, kWordBytes);
   all.take_tokens(params.residual_out, args.residual_out, {n, h}, 1);
   all.take_tokens(params.out, args.out, {h}, 1);
   all.take_post_gates(params.post_out, args.post_out);
   all.take_tokens(params.comb_out, args.comb_out, {n, n}, 2);
+  all.take_post_gates(params.pre, args.pre);
+  all.take_post_gates(params.pre_out, args.pre_out);
   take_options(args, params);
   const ops::Quantised quantised = quantised_of(call, args);
   shape.quant = quantised.config();
@@ -255,8 +293,19 @@ ops::Output Mhc::shape_output(const ops::Tensors& call, const Args& args,
 void Mhc::settle(Problem& problem) {
   Shape& shape = problem.shape;
   check_sizes(shape.hidden, shape.streams);
-  // It has neither fn nor an output to quantise, and one kernel serves.
-  if (shape.kind == Kind::post) shape = {shape.kind, shape.hidden, shape.streams, shape.dtype};
+  // One manifest entry may name all four ops, so each drops the keys that do not change its kernel.
+  if (shape.kind == Kind::post) {
+    shape = {shape.kind,    shape.hidden,
+             shape.streams, shape.dtype,
+             DType::f32,    {},
+             PreForm::own,  shape.has_comb() ? CombForm::sinkhorn : CombForm::none};
+  }
+  if (shape.kind == Kind::head) shape.comb_form = CombForm::sinkhorn;
+  if (shape.kind != Kind::head && shape.pre_form == PreForm::mean) shape.pre_form = PreForm::own;
+  if (!shape.projects()) {
+    shape.fn = DType::f32;
+    shape.eps_outside = 0;
+  }
   ops::settle(shape.quant, shape.hidden);
 }
 

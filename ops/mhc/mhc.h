@@ -14,7 +14,7 @@ struct MhcProblem {
 };
 
 struct Mhc {
-  // mhc_post has one kernel, and takes no notice of this.
+  // An op with no projection has one kernel, and takes no notice of this.
   struct Config {
     ProjectConfig project;
     int tile;   // tokens that are worth another set of splits; not compiled in

@@ -23,7 +23,9 @@ std::int64_t pass_tokens(const MhcProblem& problem, const ProjectConfig& config)
   const std::int64_t residual_bytes =
       problem.tokens * shape.streams * shape.hidden * size_of(shape.dtype);
   const std::int64_t most = residual_bytes / 20 + kAlwaysAllowedBytes;
-  return config.single != 0 ? problem.tokens : smaller(problem.tokens, most / token_bytes(config));
+  return config.single != 0 || !shape.projects()
+             ? problem.tokens
+             : smaller(problem.tokens, most / token_bytes(config));
 }
 
 // With many tokens or one scale for each, the second launch gives each as few blocks as it can.
@@ -41,6 +43,17 @@ Mhc::Config config_with(const Shape& shape, int splits, bool single, bool fma, i
                       .partial_sets = 1},
           .tile = kTile,
           .words = words};
+}
+
+void add_finish(ops::Plan& result, const FinishConfig& finish, std::int64_t tokens) {
+  // Each word that a thread holds takes registers.
+  const int finishing = larger(5 - finish.words, 2);
+  result.add({Mhc::kFinishKernel,
+              finish,
+              {.threads = FinishConfig::kThreads,
+               .shared_bytes = finish.shared_bytes(),
+               .resident_blocks = finishing}},
+             tokens * finish.blocks());
 }
 
 }  // namespace
@@ -107,7 +120,7 @@ Mhc::Config Mhc::choose(const Problem& problem, const ops::Card& card) {
 
 std::vector<Mhc::Config> Mhc::candidates(const Problem& problem) {
   std::vector<Config> configs;
-  if (problem.shape.kind == Kind::post) return configs;
+  if (!problem.shape.projects()) return configs;
   for (int fma = 0; fma <= (problem.tokens <= 64 ? 1 : 0); ++fma) {
     for (const int splits : {1, 2, 4, 8, 16}) {
       configs.push_back(config_with(problem.shape, splits, true, fma != 0, 1));
@@ -152,6 +165,10 @@ ops::Plan Mhc::plan(const Problem& problem, const Config& config, const jit::Tar
         ceil_div<std::int64_t>(problem.tokens * shape.hidden, PostConfig::kThreads * kWordColumns));
     return result;
   }
+  if (!shape.projects()) {
+    add_finish(result, {shape, words_for(shape, true)}, problem.tokens);
+    return result;
+  }
   const std::int64_t tokens = pass_tokens(problem, project);
   const auto wanted = ceil_div<std::int64_t>(tokens, config.tile);
   // An SM has registers for eight warps that hold all of their fn.
@@ -164,15 +181,7 @@ ops::Plan Mhc::plan(const Problem& problem, const Config& config, const jit::Tar
       {project.threads(), clustered ? project.splits : 1, project.shared_bytes()});
   result.add(projecting, teams * project.splits).persistent = clustered;
   if (project.single != 0) return result;
-  const FinishConfig finish{shape, config.words};
-  // Each word that a thread holds takes registers.
-  const int finishing = larger(5 - finish.words, 2);
-  result.add({kFinishKernel,
-              finish,
-              {.threads = FinishConfig::kThreads,
-               .shared_bytes = finish.shared_bytes(),
-               .resident_blocks = finishing}},
-             tokens * finish.blocks());
+  add_finish(result, {shape, config.words}, tokens);
   result.workspace_bytes = tokens * token_bytes(project);
   return result;
 }

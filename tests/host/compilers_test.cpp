@@ -27,6 +27,8 @@ TEST_CASE("every template compiles", "[.][every_template]") {
     {"op": "causal_conv1d", "channels": 8192, "dtype": "bf16", "silu": true},
     {"op": ["mhc_fused", "mhc_post"], "hidden": 4096, "dtype": "bf16"},
     {"op": ["mhc_pre", "mhc_head"], "hidden": 64, "dtype": "fp16", "quant": "fp8_token"},
+    {"op": ["mhc_pre", "mhc_head"], "hidden": 64, "dtype": "bf16", "pre_form": "shifted",
+     "comb_form": "none", "eps_outside": true},
     {"op": "rms_norm", "hidden": 64, "dtype": "bf16", "quant": ["int8_token", "nvfp4"]},
     {"op": "beam_step", "vocabulary": 50257, "beams": 4, "dtype": "fp16", "bias_place": "after"},
     {"op": "log_softmax_topk", "vocabulary": 50257, "k": 4, "dtype": "fp32"}])");

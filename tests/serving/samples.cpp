@@ -52,6 +52,8 @@ std::vector<Sample> samples() {
          rule + R"("sequences": 9, "record_dtype": "bf16", "channel_decay": true)"),
       of("mhc_post", streams + R"("tokens": 3)"),
       of("mhc_fused", streams + R"("tokens": 1)"),
+      of("mhc_fused", streams + R"("tokens": 11, "pre_form": "shifted", "comb_form": "none")"),
+      of("mhc_head", streams + R"("tokens": 3, "pre_form": "mean", "quant": "fp8_token")"),
       of("mhc_pre", streams + R"("tokens": 20, "streams": 2, "fn_dtype": "fp16")"),
       of("mhc_head", streams + R"("tokens": 11, "batch_invariant": true)"),
       of("log_softmax_topk", R"("vocabulary": 3001, "k": 5, "rows": 3, "bias_place": "after")"),

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/types.h"
+#include "mhc/mhc.h"
 
 namespace lathe::mhc {
 
@@ -21,15 +21,19 @@ struct Site {
   double norm_eps = 1e-6;
   double post_mult = 2;
   int sinkhorn_iters = 20;
+  CombForm comb_form = CombForm::sinkhorn;
+  bool eps_outside = false;
+  Values pre = {};  // if given, `out` uses these
 };
 
 struct Boundary {
   Values out;  // not rounded, though the norm's input is
   Values post;
   Values comb;
+  Values pre = {};
 };
 
-// The result is not rounded to the streams' dtype.
+// The result is not rounded to the streams' dtype. With no comb, the streams do not mix.
 Values reference_post(const Values& x, const Values& residual, const Values& post,
                       const Values& comb);
 
