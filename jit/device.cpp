@@ -30,10 +30,9 @@ std::vector<Device> find_devices() {
     };
     const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     const int minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    const Architecture* own = architecture_for(major, minor);
     found.push_back({ordinal, handle, name.data(), major, minor,
                      attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-                     own == nullptr ? nullptr : &planned_on(*own)});
+                     planned_on(architecture_for(major, minor))});
   }
   return found;
 }

@@ -81,7 +81,7 @@ bool Nvrtc::supports(const Architecture& architecture) const {
   count_targets(&count);
   std::vector<int> targets(count);
   list_targets(targets.data());
-  return std::ranges::count(targets, compiled_for(architecture).number()) > 0;
+  return std::ranges::count(targets, compiled_for(&architecture)->number()) > 0;
 }
 
 const Nvrtc& nvrtc(int driver_major, const Architecture& architecture) {

@@ -39,7 +39,7 @@ Source make_source(std::string op, std::string name, std::string text,
   add_included(source.text, available, source.headers);
   // wgmma needs sm_90a.
   const char* suffix = architecture.has_warp_groups() ? "a" : "";
-  const Architecture& card = compiled_for(architecture);
+  const Architecture& card = *compiled_for(&architecture);
   source.options = {std::string("--gpu-architecture=") + card.name + suffix, "--std=c++20",
                     "--device-as-default-execution-space", "--minimal", "--fmad=false"};
   if (&card != &architecture)

@@ -94,12 +94,12 @@ const Architecture* architecture_for(int major, int minor) {
   return best != nullptr ? best : &unknown_architecture(major, minor);
 }
 
-const Architecture& planned_on(const Architecture& card) {
-  return &card == stand_in().card ? *stand_in().planned : card;
+const Architecture* planned_on(const Architecture* card) {
+  return card == stand_in().card ? stand_in().planned : card;
 }
 
-const Architecture& compiled_for(const Architecture& planned) {
-  return &planned == stand_in().planned ? *stand_in().card : planned;
+const Architecture* compiled_for(const Architecture* planned) {
+  return planned == stand_in().planned ? stand_in().card : planned;
 }
 
 }  // namespace lathe::jit

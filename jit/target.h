@@ -51,8 +51,8 @@ const Architecture* architecture_for(int major, int minor);
 
 // LATHE_PLAN_AS="sm_80 on sm_90" tests one architecture's plans and instructions on a card of
 // another. Without it, both of these give their argument.
-const Architecture& planned_on(const Architecture& card);
-const Architecture& compiled_for(const Architecture& planned);
+const Architecture* planned_on(const Architecture* card);
+const Architecture* compiled_for(const Architecture* planned);
 
 inline Target typical_target(const Architecture& architecture) {
   return {&architecture, architecture.typical_sm_count};

@@ -3,6 +3,7 @@
 
 #include "ops/beam/search.h"
 #include "ops/beam/slots.h"
+#include "ops/conv/backward.h"
 #include "ops/conv/conv.h"
 #include "ops/delta/decode.h"
 #include "ops/delta/layer.h"
@@ -24,6 +25,7 @@
   OP(gated_delta_flush, delta::Flush, 0, "Replay: stores the up-to-date states")               \
   OP(gated_delta_advance, delta::Advance, 0, "Replay: moves the cursors past a step")          \
   OP(causal_conv1d, conv::Conv, 0, "Causal depthwise convolution")                             \
+  OP(causal_conv1d_backward, conv::Backward, 0, "The convolution's gradients")                 \
   OP(mhc_pre, mhc::Mhc, mhc::Kind::pre, "mHC: the gates and a sub-layer's input")              \
   OP(mhc_post, mhc::Mhc, mhc::Kind::post, "mHC: mixes the streams, and adds x")                \
   OP(mhc_fused, mhc::Mhc, mhc::Kind::fused, "mHC: post and the next pre in one pass")          \

@@ -3,6 +3,7 @@
 #define LATHE_LATHE_H
 
 #include "lathe/beam.h"
+#include "lathe/conv_backward.h"
 #include "lathe/core.h"
 #include "lathe/delta.h"
 #include "lathe/delta_layer.h"

@@ -78,6 +78,11 @@ typedef struct lathe_norm_backward_args {
   const char* config;
   void* workspace; /* device memory, 16-byte aligned; needed for dweight and dbias */
   size_t workspace_bytes;
+
+  lathe_tensor gate;  /* optional, like x */
+  lathe_tensor bias;  /* forward's, if it had one and a gate on its output; dgate depends on it */
+  lathe_tensor dgate; /* output, like x; with a gate, it goes with dx */
+  int64_t gate_mode;  /* a lathe_gate */
 } lathe_norm_backward_args;
 
 /* Each op has three functions. The second and third need no data, and cover every row count from 1

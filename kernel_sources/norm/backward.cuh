@@ -2,6 +2,9 @@
 //
 //   dx = rstd * (g - avg(g) - u * avg(g * u)) + dresidual    dw = sum of dy * u    db = sum of dy
 //
+// A gate f(z) on the output makes dy into dy f(z), and has dz = dy (u w + b) f'(z). One on the
+// input makes x into x f(z), whose gradient then splits into dx and dz.
+//
 // RMSNorm has no mean and no avg(g). Blocks are persistent. A thread keeps its columns from row to
 // row, so its shares of dw and db stay in registers, and leave once, as a partial row that
 // sum_partials.cuh finishes. Coming rows stream into shared memory meanwhile. A thread reads only
@@ -23,6 +26,7 @@ struct Backward {
   static constexpr BackwardOptions O = C.options;
   static constexpr int kVector = L.vector();
   static constexpr int kSliceWords = L.items * L.block_threads();
+  static constexpr int kGateWords = (O.inputs() - 1) * kSliceWords;  // before a stage's gate
   using T = Real<L.dtype>;
   using At = Place<L>;
   using Slice = RowSlice<L>;
@@ -40,6 +44,7 @@ struct Backward {
     Slice x_ends;
     Slice dy_ends;
     Slice dresidual_ends;
+    Slice gate_ends;
   };
 
   const BackwardParams& p;
@@ -52,7 +57,9 @@ struct Backward {
   Slice x{};
   Slice dy{};
   Slice dresidual{};
+  Slice gate{};
   ParameterSlice<L, O.weight> weight{};
+  ParameterSlice<L, O.bias> bias{};
   ColumnSums<L> dweight{};
   ColumnSums<L> dbias{};
   T mean = 0;
@@ -76,10 +83,11 @@ struct Backward {
 
   LATHE_INLINE void load_weight(const At& at) {
     if constexpr (O.weight != DType::none) weight.load(row_address(p.weight, {0, weight_head}), at);
+    if constexpr (O.bias != DType::none) bias.load(row_address(p.bias, {0, weight_head}), at);
   }
 
   LATHE_INLINE Scalars load_scalars(const Row& row) const {
-    Scalars scalars{0, 1, {}, {}, {}};
+    Scalars scalars{0, 1, {}, {}, {}, {}};
     if (row.at.live) {
       if constexpr (O.centred) scalars.mean = ptx::load(static_cast<const T*>(p.mean) + row.number);
       scalars.spread = ptx::load(static_cast<const T*>(p.spread) + row.number);
@@ -89,6 +97,7 @@ struct Backward {
     if constexpr (O.residual) {
       scalars.dresidual_ends.load_ends(row_address(p.dresidual, row.index), row.at);
     }
+    if constexpr (O.is_gated()) scalars.gate_ends.load_ends(row_address(p.gate, row.index), row.at);
     return scalars;
   }
 
@@ -99,16 +108,48 @@ struct Backward {
     x.take_ends(scalars.x_ends);
     dy.take_ends(scalars.dy_ends);
     dresidual.take_ends(scalars.dresidual_ends);
+    gate.take_ends(scalars.gate_ends);
+  }
+
+  LATHE_INLINE T activation(int item, int element) const {
+    const T z = gate.get(item, element);
+    return O.gate == Gate::sigmoid ? sigmoid(z) : z * sigmoid(z);
+  }
+
+  LATHE_INLINE T slope(int item, int element) const {
+    const T z = gate.get(item, element);
+    const T s = sigmoid(z);
+    return O.gate == Gate::sigmoid ? s * (1 - s) : s * ptx::fma(z, 1 - s, T{1});
+  }
+
+  // Of the norm's own output, before any gate.
+  LATHE_INLINE T gradient(int item, int element) const {
+    if constexpr (O.gates_output()) return dy.get(item, element) * activation(item, element);
+    return dy.get(item, element);
+  }
+
+  LATHE_INLINE T times_weight(T value, int item, int element) const {
+    if constexpr (O.weight == DType::none) return value;
+    const T w = weight.get(item, element);
+    return value * (O.weight_offset ? T{1} + w : w);
   }
 
   LATHE_INLINE T unit_value(int item, int element) const {
-    return (O.centred ? x.get(item, element) - mean : x.get(item, element)) * rstd;
+    T input = x.get(item, element);
+    if constexpr (O.gate == Gate::silu_before) input *= activation(item, element);
+    return (O.centred ? input - mean : input) * rstd;
   }
 
   LATHE_INLINE T scaled_gradient(int item, int element) const {
-    if constexpr (O.weight == DType::none) return dy.get(item, element);
-    const T w = weight.get(item, element);
-    return dy.get(item, element) * (O.weight_offset ? T{1} + w : w);
+    return times_weight(gradient(item, element), item, element);
+  }
+
+  // `of_input` is the gradient of what was normalised.
+  LATHE_INLINE T gate_gradient(T of_input, int item, int element) const {
+    if constexpr (!O.gates_output()) return of_input * x.get(item, element) * slope(item, element);
+    T y = times_weight(unit_value(item, element), item, element);
+    if constexpr (O.bias != DType::none) y += bias.get(item, element);
+    return dy.get(item, element) * y * slope(item, element);
   }
 
   // Outside the row dy reads as zero, so none of these sums needs a mask.
@@ -133,8 +174,8 @@ struct Backward {
 #pragma unroll
       for (int e = 0; e < At::width(i); ++e) {
         T& sum = dweight.sum[i][e];
-        if constexpr (O.dweight) sum = ptx::fma(dy.get(i, e), unit_value(i, e), sum);
-        if constexpr (O.dbias) dbias.sum[i][e] += dy.get(i, e);
+        if constexpr (O.dweight) sum = ptx::fma(gradient(i, e), unit_value(i, e), sum);
+        if constexpr (O.dbias) dbias.sum[i][e] += gradient(i, e);
       }
     }
   }
@@ -142,18 +183,24 @@ struct Backward {
   LATHE_INLINE void write_dx(RowIndex index, const At& at, const T* sums) const {
     constexpr T kPerElement = T{1} / L.hidden;
     Slice dx{};
+    Slice dgate{};
 #pragma unroll
     for (int i = 0; i < At::kSlots; ++i) {
       T values[kVector] = {};
+      T of_gate[kVector] = {};
 #pragma unroll
       for (int e = 0; e < At::width(i); ++e) {
         T g = ptx::fma(unit_value(i, e), -sums[0] * kPerElement, scaled_gradient(i, e));
         if constexpr (O.centred) g -= sums[1] * kPerElement;
+        if constexpr (O.is_gated()) of_gate[e] = gate_gradient(g * rstd, i, e);
+        if constexpr (O.gate == Gate::silu_before) g *= activation(i, e);
         values[e] = O.residual ? ptx::fma(g, rstd, dresidual.get(i, e)) : g * rstd;
       }
       dx.set(i, values);
+      if constexpr (O.is_gated()) dgate.set(i, of_gate);
     }
     dx.store(row_address(p.dx, index), at);
+    if constexpr (O.is_gated()) dgate.store(row_address(p.dgate, index), at);
   }
 
   static LATHE_INLINE Word* stage_memory() {
@@ -174,6 +221,8 @@ struct Backward {
       if constexpr (O.residual) {
         Slice::stage(slots + 2 * kSliceWords, row_address(p.dresidual, row.index), row.at);
       }
+      if constexpr (O.is_gated())
+        Slice::stage(slots + kGateWords, row_address(p.gate, row.index), row.at);
     }
     ptx::commit_copies();
   }
@@ -206,6 +255,8 @@ struct Backward {
       if constexpr (O.residual) {
         dresidual.collect(slots + 2 * kSliceWords, row_address(p.dresidual, row.index), row.at);
       }
+      if constexpr (O.is_gated())
+        gate.collect(slots + kGateWords, row_address(p.gate, row.index), row.at);
       add_column_sums();
       // Any earlier, and the wait for a row that could not be staged would cover these loads too.
       coming = load_scalars(row_at(step + 1));
@@ -226,6 +277,7 @@ struct Backward {
     x.load(row_address(p.x, row.index), at);
     dy.load(row_address(p.dy, row.index), at);
     if constexpr (O.residual) dresidual.load(row_address(p.dresidual, row.index), at);
+    if constexpr (O.is_gated()) gate.load(row_address(p.gate, row.index), at);
     load_weight(at);
     return at;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/row_layout.h"
+#include "norm/gate.h"
 
 namespace lathe::norm {
 
@@ -13,8 +14,12 @@ struct BackwardOptions {
   int dx;
   int dweight;
   int dbias;
+  Gate gate = Gate::none;
+  DType bias = DType::none;  // only a gate's gradient needs it
 
-  constexpr int inputs() const { return residual != 0 ? 3 : 2; }
+  constexpr bool is_gated() const { return gate != Gate::none; }
+  constexpr bool gates_output() const { return is_gated() && gate != Gate::silu_before; }
+  constexpr int inputs() const { return 2 + residual + (is_gated() ? 1 : 0); }
   constexpr int parameter_gradients() const { return dweight + dbias; }
 };
 
@@ -61,6 +66,9 @@ struct BackwardParams {
   u32 weight_heads;  // 1, or all heads
   u32 parts;
   RowAxes axes;
+  RowView gate;
+  RowView dgate;
+  RowView bias;
 };
 
 }  // namespace lathe::norm

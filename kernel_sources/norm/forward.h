@@ -3,11 +3,9 @@
 
 #include "common/quant.h"
 #include "common/row_layout.h"
+#include "norm/gate.h"
 
 namespace lathe::norm {
-
-// The values are those of lathe_gate.
-enum class Gate : int { none, silu, sigmoid, silu_before };
 
 struct ForwardOptions {
   int centred;  // LayerNorm

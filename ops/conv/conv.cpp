@@ -6,7 +6,6 @@ namespace {
 using namespace fields;
 using namespace ops::arguments;
 
-constexpr std::int64_t kMaxChannels = 1 << 20;
 enum InPlace { kTokens = 1, kStates };
 
 // clang-format off
@@ -29,19 +28,6 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_causal_conv1d_args,
     updated(LATHE_MEMBER(draft_pool), kFloats),
     input(LATHE_MEMBER(checkpoint_offsets), kIndices),
     input(LATHE_MEMBER(checkpoint_indices), kIndices));
-
-constexpr auto kShapeFields = LATHE_FIELDS(ConvShape,
-    key(LATHE_MEMBER(channels), "elements in a token").up_to(kMaxChannels),
-    key(LATHE_MEMBER(width), "tokens that a filter sees").between(2, kMaxWidth)
-        .by_default(kUsualWidth),
-    key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kFloats),
-    key(LATHE_MEMBER(weight), "dtype of the weight").of(kFloats).same_as("dtype"),
-    key(LATHE_MEMBER(bias), "dtype of the bias").of(kFloats).or_none().same_as("dtype")
-        .by_default(DType::none),
-    key(LATHE_MEMBER(state), "dtype of the states").named("state_dtype").of(kFloats)
-        .same_as("dtype"),
-    key(LATHE_MEMBER(silu), "apply SiLU").flag(),
-    key(LATHE_MEMBER(channels_first), "the channels of x or out are not neighbours").flag());
 
 constexpr auto kProblemFields = LATHE_FIELDS(ConvProblem,
     nested(LATHE_MEMBER(batch), ops::kBatchFields<ops::Counted::sequences, ops::kMaxTokens>),

@@ -8,8 +8,25 @@
 
 namespace lathe::conv {
 
+constexpr std::int64_t kMaxChannels = 1 << 20;
 constexpr std::int64_t kMaxWidth = 8;
 constexpr std::int64_t kUsualWidth = 4;
+
+// clang-format off
+inline constexpr auto kShapeFields = LATHE_FIELDS(ConvShape,
+    fields::key(LATHE_MEMBER(channels), "elements in a token").up_to(kMaxChannels),
+    fields::key(LATHE_MEMBER(width), "tokens that a filter sees").between(2, kMaxWidth)
+        .by_default(kUsualWidth),
+    fields::key(LATHE_MEMBER(dtype), "dtype of the inputs").of(kFloats),
+    fields::key(LATHE_MEMBER(weight), "dtype of the weight").of(kFloats).same_as("dtype"),
+    fields::key(LATHE_MEMBER(bias), "dtype of the bias").of(kFloats).or_none().same_as("dtype")
+        .by_default(DType::none),
+    fields::key(LATHE_MEMBER(state), "dtype of the states").named("state_dtype").of(kFloats)
+        .same_as("dtype"),
+    fields::key(LATHE_MEMBER(silu), "apply SiLU").flag(),
+    fields::key(LATHE_MEMBER(channels_first), "the channels of x or out are not neighbours")
+        .flag());
+// clang-format on
 
 // Returns the width.
 int check_filters(const ops::Tensor& weight, const ops::Tensor& bias, std::int64_t channels);

@@ -30,7 +30,11 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_norm_backward_args,
     reserved(LATHE_MEMBER(reserved)),
     config(LATHE_MEMBER(config)),
     workspace(LATHE_MEMBER(workspace)),
-    workspace_bytes(LATHE_MEMBER(workspace_bytes)));
+    workspace_bytes(LATHE_MEMBER(workspace_bytes)),
+    input(LATHE_MEMBER(gate), kReals),
+    input(LATHE_MEMBER(bias), kReals),
+    output(LATHE_MEMBER(dgate), kReals),
+    choice(LATHE_MEMBER(gate_mode), kGates));
 
 constexpr auto kOptionFields = LATHE_FIELDS(BackwardOptions,
     variant(LATHE_MEMBER(centred), kNames),
@@ -39,7 +43,11 @@ constexpr auto kOptionFields = LATHE_FIELDS(BackwardOptions,
     key(LATHE_MEMBER(residual), "fused residual add").flag(),
     key(LATHE_MEMBER(dx), "compute the input's gradient").flag().by_default(true),
     derived(LATHE_MEMBER(dweight)).flag(),
-    derived(LATHE_MEMBER(dbias)).flag());
+    derived(LATHE_MEMBER(dbias)).flag(),
+    key(LATHE_MEMBER(gate), "the gate's activation").choice(kGates, "norm::Gate")
+        .also_named("gate_mode"),
+    key(LATHE_MEMBER(bias), "dtype of the bias, for the gate's gradient").of(kReals).or_none()
+        .same_as("dtype").by_default(DType::none));
 // clang-format on
 
 constexpr Field bias_gradient(Member member) {
@@ -64,12 +72,15 @@ constexpr auto kConfigFields = LATHE_FIELDS(BackwardConfig,
     nested(LATHE_MEMBER(options), kOptionFields),
     knob(LATHE_MEMBER(stages)),
     knob(LATHE_MEMBER(resident)));
-
-constexpr auto kSumFields = LATHE_FIELDS(SumConfig,
-    derived(LATHE_MEMBER(accumulator)),
-    derived(LATHE_MEMBER(first)),
-    derived(LATHE_MEMBER(second)));
 // clang-format on
+
+void check_gate(const lathe_norm_backward_args& args) {
+  const bool is_gated = ops::is_present(args.gate);
+  if (is_gated != (args.gate_mode != LATHE_GATE_NONE))
+    reject("gate and gate_mode must be given together");
+  if (ops::is_present(args.dgate) != (is_gated && ops::is_present(args.dx)))
+    reject("dgate must be given just where there are both a gate and dx");
+}
 
 void take_statistics(ops::Call& call, const lathe_norm_backward_args& args, const Rows& rows,
                      BackwardParams& params) {
@@ -116,28 +127,24 @@ const jit::KernelTemplate Backward::kKernel{.header = "norm/backward.cuh",
                                             .params_type = "norm::BackwardParams",
                                             .params_bytes = sizeof(BackwardParams)};
 
-const jit::KernelTemplate Backward::kSumKernel{.op = "norm_backward",
-                                               .stage = "_sum",
-                                               .header = "norm/sum_partials.cuh",
-                                               .function = "norm::sum_partials",
-                                               .config_type = "norm::SumConfig",
-                                               .fields = kSumFields,
-                                               .params_type = "norm::SumParams",
-                                               .params_bytes = sizeof(SumParams)};
-
 BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& all) {
   BackwardParams& params = all.rows;
   const ops::Tensor dweight = call[args.dweight];
   const ops::Tensor dbias = call[args.dbias];
-  Rows rows(call, call[args.x], args.axes, {call[args.dy], call[args.dresidual], call[args.dx]},
-            {call[args.weight], dweight, dbias});
+  Rows rows(call, call[args.x], args.axes,
+            {call[args.dy], call[args.dresidual], call[args.dx], call[args.gate], call[args.dgate]},
+            {call[args.weight], dweight, dbias, call[args.bias]});
   check_eps(args.eps);
   if (ops::is_present(args.dresidual) && !ops::is_present(args.dx)) reject("dresidual needs dx");
+  check_gate(args);
 
   rows.take_like_x(params.x, call[args.x]);
   rows.take_like_x(params.dy, call[args.dy]);
   rows.take_like_x(params.dresidual, call[args.dresidual]);
   rows.take_like_x(params.dx, call[args.dx]);
+  rows.take_like_x(params.gate, call[args.gate]);
+  rows.take_like_x(params.dgate, call[args.dgate]);
+  rows.take_parameter(params.bias, call[args.bias]);
   rows.take_parameter(params.weight, call[args.weight]);
   take_statistics(call, args, rows, params);
   take_parameter_gradients(call, args, all.sum);
@@ -152,6 +159,8 @@ BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& all) 
   problem.options.weight_offset = args.weight_offset != 0;
   problem.options.residual = ops::is_present(args.dresidual);
   problem.options.dx = ops::is_present(args.dx);
+  problem.options.gate = static_cast<Gate>(args.gate_mode);
+  problem.options.bias = call[args.bias].dtype();
   params.eps = args.eps;
   params.rows_per_weight = static_cast<u32>(problem.rows.count / problem.weight_heads);
   params.axes = rows.axes();
@@ -165,7 +174,7 @@ BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& all) 
 ops::Output Backward::shape_output(const ops::Tensors& call, const Args& args,
                                    const lathe_tensor& output) {
   const ops::Tensor x = call[args.x];
-  if (&output == &args.dx) return ops::Output::like(x);
+  if (&output == &args.dx || &output == &args.dgate) return ops::Output::like(x);
   if (ops::is_present(args.weight)) return ops::Output::like(call[args.weight]);
   ops::Output row(x, 0);
   for (int axis = count_row_axes(x, args.axes); axis < x.rank(); ++axis) row.then_axis(axis);
@@ -180,6 +189,8 @@ void Backward::settle(Problem& problem) {
   if (options.weight_offset != 0 && options.weight == DType::none)
     reject("weight_offset needs a weight");
   if (options.residual != 0 && options.dx == 0) reject("residual needs dx");
+  if (options.bias != DType::none && !(options.gates_output() && options.dx != 0))
+    reject("bias is only for the gradient of a gate on the output");
   // Only a call knows the weight's heads. It may ask for no gradient, and then does nothing.
   if (problem.weight_heads > 0) return;
   problem.weight_heads = 1;

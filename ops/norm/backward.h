@@ -31,7 +31,6 @@ struct Backward {
 
   static const ops::Tables kTables;
   static const jit::KernelTemplate kKernel;
-  static const jit::KernelTemplate kSumKernel;
 
   static Problem check(ops::Call& call, const Args& args, Params& params);
   static ops::Output shape_output(const ops::Tensors& call, const Args& args,

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ops/norm/backward.h"
+#include "ops/norm/partial_sums.h"
 
 namespace lathe::norm {
 namespace {
@@ -10,12 +11,13 @@ int registers_needed(const BackwardConfig& config) {
   const RowLayout& layout = config.layout;
   const BackwardOptions& options = config.options;
   const int unpacked = parameter_registers(layout, accumulator_of(layout.dtype));
-  const int vectors_held =
-      2 + options.parameter_gradients() + (options.weight == DType::none ? 0 : 1);
+  const int vectors_held = 2 + options.parameter_gradients() +
+                           (options.weight == DType::none ? 0 : 1) + (options.is_gated() ? 3 : 0) +
+                           (options.bias == DType::none ? 0 : 1);
   const int fixed =
       24 + (layout.dtype == DType::f64 ? 16 : 0) + (layout.cut == Cut::aligned ? 0 : 16);
   return fixed + 8 * (layout.ends() + layout.batched) +
-         layout.items * (unpacked * vectors_held + 4 * options.residual);
+         layout.items * (unpacked * vectors_held + 4 * (options.inputs() - 2));
 }
 
 // The length of one part's partial row of dweight or dbias, over all weight heads.
@@ -39,17 +41,11 @@ std::uint32_t count_parts(const BackwardProblem& problem, const BackwardConfig& 
   return std::min(groups, std::max(room, 1U));
 }
 
-// With few parts, narrow blocks would leave most threads idle, and fill the SMs that the next
-// launch needs (a quarter of the time at 3x11008).
-std::uint32_t sum_block_bits(const BackwardProblem& problem, std::int64_t parts,
-                             const jit::Target& target) {
-  const std::int64_t words = partial_words(problem) * problem.options.parameter_gradients();
-  u32 bits = SumConfig::kLeastBits;
-  while (bits < SumConfig::kMostBits && words >> bits > target.sm_count / 2 &&
-         parts <= std::int64_t{SumConfig::kInFlight} * SumConfig::shares(bits + 1)) {
-    ++bits;
-  }
-  return bits;
+PartialSums sums_of(const BackwardProblem& problem, std::int64_t parts) {
+  const SumConfig config{.accumulator = accumulator_of(problem.rows.bare.dtype),
+                         .first = problem.dweight == DType::none ? problem.dbias : problem.dweight,
+                         .second = problem.dweight == DType::none ? DType::none : problem.dbias};
+  return {config, partial_words(problem), parts};
 }
 
 }  // namespace
@@ -144,27 +140,17 @@ ops::Plan Backward::plan(const Problem& problem, const Config& config, const jit
   const int gradients = problem.options.parameter_gradients();
   if (gradients == 0) return result;
 
-  const SumConfig sum{.accumulator = accumulator_of(layout.dtype),
-                      .first = problem.dweight == DType::none ? problem.dbias : problem.dweight,
-                      .second = gradients == 2 ? problem.dbias : DType::none};
-  const std::int64_t words = partial_words(problem);
-  const std::int64_t block_words = std::int64_t{1} << sum_block_bits(problem, parts, target);
-  const jit::Kernel adding(
-      kSumKernel, sum, {.threads = SumConfig::kThreads, .shared_bytes = SumConfig::kSharedBytes});
-  result.add(adding, gradients * ceil_div(words, block_words)).params_offset =
-      offsetof(Params, sum);
-  result.workspace_bytes = gradients * parts * words * kWordBytes;
+  sums_of(problem, parts).add_launch(result, target, offsetof(Params, sum));
+  result.workspace_bytes = gradients * parts * partial_words(problem) * kWordBytes;
   return result;
 }
 
 void Backward::bind(ops::Call& call, const Problem& problem, const Config& config,
                     const jit::Target& target, Params& params) {
   SumParams& sum = params.sum;
-  sum.parts = params.rows.parts = count_parts(problem, config, target);
-  sum.block_bits = sum_block_bits(problem, sum.parts, target);
-  sum.words = static_cast<u32>(partial_words(problem));
-  sum.hidden = config.layout.hidden;
-  sum.padded_hidden = config.layout.padded_hidden();
+  params.rows.parts = count_parts(problem, config, target);
+  sums_of(problem, params.rows.parts)
+      .bind(sum, target, config.layout.hidden, config.layout.padded_hidden());
   call.point_into_workspace(sum.partials);
   call.point_into_workspace(params.rows.partial_dweight);
   call.point_into_workspace(params.rows.partial_dbias,

@@ -10,7 +10,6 @@ using namespace fields;
 using namespace ops::arguments;
 
 constexpr std::array kNames{"rms_norm", "layer_norm"};
-constexpr std::array kGates{"none", "silu", "sigmoid", "silu_before"};
 constexpr std::array kRoundings{"once", "twice"};
 // At the places of their lathe_dtype.
 constexpr auto kOutDTypes = [] {

@@ -9,6 +9,8 @@
 
 namespace lathe::norm {
 
+inline constexpr std::array kGates{"none", "silu", "sigmoid", "silu_before"};
+
 // Every tensor but x may be absent, and then leaves its view empty.
 class Rows {
  public:

@@ -6,7 +6,7 @@ Importing this touches neither CUDA nor PyTorch.
 from lathe import _native
 from lathe._nvrtc import register_wheels as _register_wheels
 from lathe.beam import BeamSearch, BeamStep, Hypotheses, log_softmax_topk
-from lathe.conv import causal_conv1d
+from lathe.conv import causal_conv1d, causal_conv1d_backward
 from lathe.delta import gated_delta_decode, gated_delta_prefill
 from lathe.delta_layer import gated_delta_layer
 from lathe.delta_replay import gated_delta_advance, gated_delta_flush
@@ -39,6 +39,7 @@ __all__ = [
     "Quantised",
     "bench",
     "causal_conv1d",
+    "causal_conv1d_backward",
     "configure",
     "counters",
     "doctor",

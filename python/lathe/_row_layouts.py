@@ -17,7 +17,7 @@ def _strides_of(array: Any) -> tuple[int, ...] | None:
     return None
 
 
-def _is_awkward(array: Any, axes: int) -> bool:
+def is_awkward(array: Any, axes: int) -> bool:
     strides = _strides_of(array)
     if strides is None:
         return False
@@ -33,4 +33,4 @@ def awkward_rows(arguments: Arguments) -> list[str]:
     axes = arguments.get("axes") or 1
     if not isinstance(axes, int):
         return []
-    return [name for name in _ROW_INPUTS if _is_awkward(arguments.get(name), axes)]
+    return [name for name in _ROW_INPUTS if is_awkward(arguments.get(name), axes)]

@@ -42,6 +42,10 @@ class BackwardOptions(LaunchOptions, total=False):
     dx: Any  # True by default
     dweight: Any  # True by default if there is a weight
     dbias: Any  # True by default for LayerNorm with a weight
+    gate: Any
+    gate_mode: Literal["silu", "sigmoid", "silu_before"]  # "silu" by default
+    dgate: Any  # a buffer like x, which a gate needs beside dx
+    bias: Any  # forward's, for dgate
     variance: Any  # LayerNorm takes this, with eps, in place of rstd
     eps: float
     axes: int
@@ -183,6 +187,8 @@ def _backward(op: str, arguments: Arguments) -> tuple[Any, Any, Any]:
         arguments[name] = None if isinstance(wanted, bool) else wanted
         missing += [name] if wanted is True else []
     arguments.setdefault("eps", 1e-5)
+    if arguments.get("gate") is not None and arguments.get("gate_mode") is None:
+        arguments["gate_mode"] = "silu"
     launch(op, arguments, tuple(missing))
     return arguments["dx"], arguments["dweight"], arguments["dbias"]
 
@@ -251,7 +257,7 @@ def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str])
     if gate is None:
         dx, dweight, dbias = run(dy, x, None if dtotal is None else dtotal.contiguous())
         return {"x": dx, "residual": dx, "weight": dweight, "bias": dbias}
-    # The backward kernel has no gate, so PyTorch does that part, in the statistics' precision.
+    # PyTorch does the gate's part, in the statistics' precision.
     wide_x, wide_dy, wide_gate = (tensor.to(kept["rstd"].dtype) for tensor in (x, dy, gate))
     value, slope = _activation(wide_gate, kept["gate_mode"])
     if kept["gate_mode"] == "silu_before":

@@ -24,7 +24,7 @@ TEST_CASE("every template compiles", "[.][every_template]") {
      "dtype": "bf16", "record_dtype": "bf16", "channel_decay": [false, true]},
     {"op": "gated_delta_flush", "key_heads": 1, "value_heads": 2, "key_dim": 8, "value_dim": 8},
     {"op": "gated_delta_advance"},
-    {"op": "causal_conv1d", "channels": 8192, "dtype": "bf16", "silu": true},
+    {"op": ["causal_conv1d", "causal_conv1d_backward"], "channels": 8192, "dtype": "bf16", "silu": true},
     {"op": ["mhc_fused", "mhc_post"], "hidden": 4096, "dtype": "bf16"},
     {"op": ["mhc_pre", "mhc_head"], "hidden": 64, "dtype": "fp16", "quant": "fp8_token"},
     {"op": ["mhc_pre", "mhc_head"], "hidden": 64, "dtype": "bf16", "pre_form": "shifted",

@@ -89,6 +89,15 @@ TEST_CASE("decode and the convolution do not spill", "[cubins]") {
                   {"sm_80", "sm_90"});
 }
 
+TEST_CASE("the gradients of gates and of the convolution do not spill", "[cubins]") {
+  check_no_spills(R"([
+    {"op": "rms_norm_backward", "hidden": [128, 4099], "dtype": "bf16", "gate": ["silu", "silu_before"]},
+    {"op": "layer_norm_backward", "hidden": [4096, 131072], "dtype": "bf16", "gate": "silu", "bias": "fp32",
+     "residual": true},
+    {"op": "causal_conv1d_backward", "channels": 8192, "width": [4, 8], "dtype": "bf16", "silu": true}])",
+                  {"sm_90"});
+}
+
 TEST_CASE("the fused layer does not spill", "[cubins]") {
   check_no_spills(R"([{"op": "gated_delta_layer", "key_heads": 16, "value_heads": [32, 48],
                        "key_dim": 128, "value_dim": 128, "dtype": "bf16"}])",

@@ -50,23 +50,37 @@ ForwardResult reference_forward(const ForwardOptions& options, DType dtype, doub
 Values reference_backward(const BackwardOptions& options, const BackwardRow& row, Values& dweight,
                           Values& dbias) {
   const std::size_t n = row.x.size();
-  const auto u = [&](std::size_t i) { return (row.x[i] - row.mean) * row.rstd; };
-  const auto g = [&](std::size_t i) {
-    return row.weight.empty() ? row.dy[i] : row.dy[i] * (row.weight[i] + options.weight_offset);
+  Values before(n, 1);  // the gate's factor on the input
+  Values after(n, 1);
+  Values slope(n);
+  for (std::size_t i = 0; i < row.gate.size(); ++i) {
+    const double z = row.gate[i];
+    const double s = sigmoid(z);
+    (options.gates_output() ? after : before)[i] = options.gate == Gate::sigmoid ? s : z * s;
+    slope[i] = options.gate == Gate::sigmoid ? s * (1 - s) : s + z * s * (1 - s);
+  }
+  const auto u = [&](std::size_t i) { return (row.x[i] * before[i] - row.mean) * row.rstd; };
+  const auto w = [&](std::size_t i) {
+    return row.weight.empty() ? 1 : row.weight[i] + options.weight_offset;
   };
+  const auto g = [&](std::size_t i) { return row.dy[i] * after[i] * w(i); };
   double mean_g = 0;
   double mean_gu = 0;
   for (std::size_t i = 0; i < n; ++i) {
     mean_g += g(i);
     mean_gu += g(i) * u(i);
-    dweight[i] += row.dy[i] * u(i);
-    dbias[i] += row.dy[i];
+    dweight[i] += row.dy[i] * after[i] * u(i);
+    dbias[i] += row.dy[i] * after[i];
   }
   mean_g = options.centred != 0 ? mean_g / static_cast<double>(n) : 0;
   mean_gu /= static_cast<double>(n);
   Values dx(n);
   for (std::size_t i = 0; i < n; ++i) {
-    dx[i] = row.rstd * (g(i) - mean_g - u(i) * mean_gu);
+    const double of_input = row.rstd * (g(i) - mean_g - u(i) * mean_gu);
+    const double y = u(i) * w(i) + (row.bias.empty() ? 0 : row.bias[i]);
+    if (options.is_gated())
+      dx.push_back(slope[i] * (options.gates_output() ? row.dy[i] * y : of_input * row.x[i]));
+    dx[i] = of_input * before[i];
     if (!row.dresidual.empty()) dx[i] += row.dresidual[i];
   }
   return dx;

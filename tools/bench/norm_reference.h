@@ -36,9 +36,11 @@ struct BackwardRow {
   Values weight;
   double mean = 0;
   double rstd = 0;
+  Values gate = {};
+  Values bias = {};
 };
 
-// Returns dx, and adds the row's share to dweight and dbias.
+// Returns dx and then any dgate, and adds the row's share to dweight and dbias.
 Values reference_backward(const BackwardOptions& options, const BackwardRow& row, Values& dweight,
                           Values& dbias);
 

@@ -110,7 +110,20 @@ Workload workload_for<Forward>(const ops::Problem& whole, const ForwardProblem& 
 template <>
 Workload workload_for<Backward>(const ops::Problem& whole, const BackwardProblem& own) {
   const RowProblem& problem = own.rows;
-  enum : std::size_t { kX, kDy, kDresidual, kDx, kWeight, kDweight, kDbias, kMean, kRstd };
+  enum : std::size_t {
+    kX,
+    kDy,
+    kDresidual,
+    kDx,
+    kGate,
+    kDgate,
+    kWeight,
+    kBias,
+    kDweight,
+    kDbias,
+    kMean,
+    kRstd
+  };
   const BackwardOptions& options = own.options;
   // The formulas hold for any statistics, so these are drawn like the other inputs.
   const DType statistics = accumulator_of(problem.bare.dtype);
@@ -120,7 +133,10 @@ Workload workload_for<Backward>(const ops::Problem& whole, const BackwardProblem
       like_x(problem, true, false),
       like_x(problem, options.residual != 0, false),
       like_x(problem, options.dx != 0, true),
+      like_x(problem, options.is_gated(), false),
+      like_x(problem, options.is_gated() && options.dx != 0, true),
       parameter(problem, options.weight, false),
+      parameter(problem, options.bias, false),
       parameter(problem, own.dweight, true),
       parameter(problem, own.dbias, true),
       options.centred != 0 ? Buffer{statistics, problem.count, false, 0, 0.1} : Buffer{},
@@ -135,6 +151,9 @@ Workload workload_for<Backward>(const ops::Problem& whole, const BackwardProblem
     args.dresidual = views(kDresidual, {problem.bare.hidden});
     args.dx = views(kDx, {problem.bare.hidden});
     args.weight = views(kWeight);
+    args.gate = views(kGate, {problem.bare.hidden});
+    args.dgate = views(kDgate, {problem.bare.hidden});
+    args.bias = views(kBias);
     args.dweight = views(kDweight);
     args.dbias = views(kDbias);
     args.mean = views(kMean);
@@ -148,16 +167,19 @@ Workload workload_for<Backward>(const ops::Problem& whole, const BackwardProblem
     Values dweight(n);
     Values dbias(n);
     BackwardRow input;
+    input.bias = read(kBias, 0, n);
     input.weight = read(kWeight, 0, n);
     for (std::int64_t row = 0; row < problem.count; ++row) {
       input.x = read(kX, row * n, n);
       input.dy = read(kDy, row * n, n);
+      input.gate = read(kGate, row * n, n);
       input.dresidual = read(kDresidual, row * n, n);
       input.mean = options.centred != 0 ? read(kMean, row, 1)[0] : 0;
       input.rstd = read(kRstd, row, 1)[0];
       Values dx = reference_backward(options, input, dweight, dbias);
       if (options.dx != 0 && is_sampled(row, problem)) {
-        expected.push_back({kDx, row * n, std::move(dx)});
+        expected.push_back({kDx, row * n, {dx.begin(), dx.begin() + n}});
+        if (options.is_gated()) expected.push_back({kDgate, row * n, {dx.begin() + n, dx.end()}});
       }
     }
     if (options.dweight != 0) expected.push_back({kDweight, 0, std::move(dweight)});
