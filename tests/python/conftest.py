@@ -39,8 +39,6 @@ def device(monkeypatch):
     """The PyTorch device to test on."""
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
-    # The tests' models are small, and are to reach the kernels.
-    monkeypatch.setattr("lathe.transformers._norms._LEAST_TO_BEAT_ONE_KERNEL", 0)
     if not emulation.active():
         return "cuda"
     monkeypatch.setattr(emulation.cpu_tensors, "served", True)

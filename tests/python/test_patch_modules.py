@@ -213,17 +213,14 @@ def test_after_prepare_no_size_loads_a_kernel(device):
         lathe.prepare(manifest(model), device=99)
 
 
-@torch.no_grad()
-def test_pytorchs_own_norm_keeps_the_inputs_that_are_too_small_to_gain(device, monkeypatch):
-    monkeypatch.setattr("lathe.transformers._norms._LEAST_TO_BEAT_ONE_KERNEL", 4 * 64)
-    model = torch.nn.Sequential(torch.nn.LayerNorm(64, device=device))
-    patch(model)
-    for rows, is_served in ((3, False), (4, True)):
-        x, before = torch.randn(rows, 64, device=device), launches()
-        torch.testing.assert_close(model(x), torch.layer_norm(x, [64]))
-        assert (launches() > before) == is_served
-    if device == "cuda":
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"dtype": torch.float64}], ids=str)
+def test_pytorchs_own_norm_on_small_inputs(device, options):
+    norm = torch.nn.LayerNorm(64, 0.1, device=device, **options)
+    torch.nn.init.normal_(norm.weight)
+    patch(torch.nn.Sequential(norm))
+    x = torch.randn(3, 2, 64).to(norm.weight)
+    for view in (x, x[0, 0], x.transpose(0, 1)):
         before = launches()
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            model(x[:1])
-        assert launches() > before
+        got, expected = norm(view), torch.layer_norm(view, [64], norm.weight, norm.bias, 0.1)
+        torch.testing.assert_close(got, expected, check_stride=True)
+        assert got.requires_grad and (launches() > before) == ("dtype" not in options)

@@ -24,8 +24,6 @@ _ROW_AXES = ((), (5,), (5, 2), (5, 2, 3), (5, 2, 3, 1))
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _WIDTH_KEYS = ("head_dim", "hidden_size")
 _WORD = 8  # a stride that is a multiple of this is one of 16 bytes
-# Below this many elements, lathe's kernel saves less than its way through Python costs the host.
-_LEAST_TO_BEAT_ONE_KERNEL = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -125,19 +123,26 @@ class Norm:
 
 
 class PyTorchLayerNorm(Norm):
-    """Its own kernel takes small inputs, except in a graph, which pays the host's cost once."""
+    """It is one kernel already, so every step here could make a model slower than it was.
+
+    The usual call, of one dtype and one dense axis, therefore skips what cannot matter to it.
+    """
 
     def __call__(self, module: Any, /, *inputs: Any, **keywords: Any) -> Any:
         x = inputs[0] if len(inputs) == 1 and not keywords else None
+        weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
         if (
             type(x) is Tensor
-            and not torch.compiler.is_dynamo_compiling()
-            and x.numel() < _LEAST_TO_BEAT_ONE_KERNEL
-            and not (x.is_cuda and torch._C._cuda_isCurrentStreamCapturing())
+            and type(weight) is type(bias) is torch.nn.Parameter
+            and x.dtype is weight.dtype is bias.dtype is not torch.float64
+            and len(module.normalized_shape) == weight.dim() == 1
+            and nn._are_plain(x)
+            and x.is_contiguous()
+            and not torch._C._is_any_autocast_enabled()
         ):
-            # Without the module's slow way to its parameters, which makes up for this call.
-            weight, bias = _weight_of(module, "weight"), _weight_of(module, "bias")
-            return torch.layer_norm(x, module.normalized_shape, weight, bias, module.eps)
+            call = {"x": x, "weight": weight, "bias": bias, "eps": module.eps}
+            if (out := nn._attempt("layer_norm", call)) is not None:
+                return out
         return super().__call__(module, *inputs, **keywords)
 
 
