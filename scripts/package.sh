@@ -22,10 +22,15 @@ fi
 
 python3 -m venv "$scratch/tools"
 export PATH=$scratch/tools/bin:$PATH
-pip install -q build auditwheel patchelf
+pip install -q build auditwheel patchelf wheel
 # Systems with that glibc have no libstdc++ for C++20. lathe's copy stays hidden from the process.
 LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL" \
   python -m build -Ccmake.define.CMAKE_IGNORE_PATH=/usr/include --outdir "$scratch/built"
+# A compiler may add its own folder to the search path, where anyone could later put a library.
+wheel unpack --dest "$scratch/unpacked" "$scratch"/built/*.whl
+# shellcheck disable=SC2016
+find "$scratch/unpacked" -name '*.so' -exec patchelf --set-rpath '$ORIGIN' {} +
+wheel pack --dest-dir "$scratch/built" "$scratch"/unpacked/*
 auditwheel repair --plat "manylinux_2_28_$(uname -m)" --only-plat --wheel-dir "$scratch/checked" "$scratch"/built/*.whl
 
 cd "$scratch"

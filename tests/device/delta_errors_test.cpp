@@ -64,7 +64,7 @@ TEST_CASE("delta: bad arguments are named, and nothing is written", "[delta]") {
   refuses("first_valid_slot", [](auto& a) { a.first_valid_slot = -1; });
   refuses("raw gates need g and A_log", [](auto& a) { a.gate_form = LATHE_GATES_RAW; });
   refuses("need the gate_form raw", [](auto& a) { a.double_beta = 1; });
-  refuses("gate_form must be", [](auto& a) { a.gate_form = 3; });
+  refuses("gate_form must be", [](auto& a) { a.gate_form = 4; });
   refuses("head_map must be", [](auto& a) { a.head_map = 2; });
   refuses("scale must be finite", [](auto& a) { a.scale = 1e300; });
   refuses("checkpoint_interval must be a multiple of 64, got 100",

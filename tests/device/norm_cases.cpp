@@ -220,7 +220,11 @@ lathe_norm_backward_args BackwardRun::args() const {
           .reserved = 0,
           .config = config_of(c),
           .workspace = scratch.data,
-          .workspace_bytes = static_cast<std::size_t>(scratch.shape[0]) * 4};
+          .workspace_bytes = static_cast<std::size_t>(scratch.shape[0]) * 4,
+          .gate = {},
+          .bias = {},
+          .dgate = {},
+          .gate_mode = LATHE_GATE_NONE};
 }
 
 lathe_status BackwardRun::call(const lathe_norm_backward_args& with, lathe_context* context,
