@@ -57,13 +57,13 @@ struct Backward {
   Slice x{};
   Slice dy{};
   Slice dresidual{};
-  Slice gate{};
   ParameterSlice<L, O.weight> weight{};
-  ParameterSlice<L, O.bias> bias{};
   ColumnSums<L> dweight{};
   ColumnSums<L> dbias{};
   T mean = 0;
   T rstd = 0;
+  Slice gate{};
+  ParameterSlice<L, O.bias> bias{};
 
   LATHE_INLINE Row row_at(u32 step, u32 row_in_block) const {
     constexpr u32 kPeriod = C.period();
