@@ -337,7 +337,7 @@ def test_a_graph_replays_whole_rings(device):
         (lambda a: {"cursors_by_slot": False}, "cursors must have the shape"),
         (lambda a: {"ring_length": 5}, "ring_length must be from 1 to the ring's 4 rows"),
         (lambda a: {"ring_drafts": True}, "need ring_starts and ring_length"),
-        (lambda a: {"gate_form": "linear"}, "the gate_form log or raw"),
+        (lambda a: {"gate_form": "linear"}, "the gate_form log, raw or bounded"),
         (lambda a: {"has_initial_state": a["cursors"][:2] > 0}, "has_initial_state does not go"),
         (lambda a: {"force_flush": a["cursors"]}, "force_flush must have the shape"),
     ],

@@ -23,6 +23,7 @@ KEYWORDS = {
     "gated_delta_flush": lathe.delta_replay.FlushOptions,
     "gated_delta_advance": lathe.delta_replay.AdvanceOptions,
     "causal_conv1d": lathe.conv.ConvOptions,
+    "causal_conv1d_backward": lathe.conv.ConvBackwardOptions,
     "mhc_pre": lathe.mhc.PreOptions,
     "mhc_post": None,
     "mhc_fused": lathe.mhc.FusedOptions,
