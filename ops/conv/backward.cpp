@@ -123,12 +123,8 @@ ops::Output Backward::shape_output(const ops::Tensors& call, const Args& args,
   return ops::Output::like(call[input]);
 }
 
-// Only the count of all tokens shapes the plan.
 void Backward::settle(Problem& problem) {
-  ops::BatchProblem& batch = problem.batch;
-  batch.settle();
-  batch = batch.packed(batch.sequences, larger<std::int64_t>(batch.all_tokens(), 1));
-  batch.settle();
+  problem.batch.settle_packed();
   if (problem.shape.channels_first != 0) reject("the backward pass needs contiguous channels");
 }
 

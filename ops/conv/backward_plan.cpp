@@ -33,6 +33,10 @@ std::int64_t partial_bytes(const Parts& parts, int row) {
   return parts.count * row * size_of(DType::f32);
 }
 
+norm::PartialSums sums_of(const Parts& parts, DType gradient, int row) {
+  return {{DType::f32, gradient, DType::none}, row * size_of(DType::f32) / kWordBytes, parts.count};
+}
+
 }  // namespace
 
 BackwardConfig Backward::choose(const Problem& problem, const ops::Card& /*card*/) {
@@ -72,8 +76,7 @@ ops::Plan Backward::plan(const Problem& problem, const Config& config, const jit
              parts.count * config.blocks_per_part());
   const auto add_up = [&](DType dtype, int row, std::size_t params_offset) {
     if (problem.frozen != 0 || dtype == DType::none) return;
-    norm::PartialSums{{DType::f32, dtype, DType::none}, row / 4, parts.count}.add_launch(
-        result, target, params_offset);
+    sums_of(parts, dtype, row).add_launch(result, target, params_offset);
     result.workspace_bytes += partial_bytes(parts, row);
   };
   add_up(problem.shape.weight, config.weight_row(), offsetof(Params, dweight));
@@ -89,8 +92,7 @@ void Backward::bind(ops::Call& call, const Problem& problem, const Config& confi
   if (problem.frozen != 0) return;
   const auto bind_sums = [&](norm::SumParams& sums, float*& partials, DType dtype, int columns,
                              int row, std::int64_t offset) {
-    norm::PartialSums{{DType::f32, dtype, DType::none}, row / 4, parts.count}.bind(sums, target,
-                                                                                   columns, row);
+    sums_of(parts, dtype, row).bind(sums, target, columns, row);
     call.point_into_workspace(sums.partials, offset);
     call.point_into_workspace(partials, offset);
   };

@@ -38,6 +38,12 @@ void BatchProblem::settle() {
   tokens = length > 1 ? total : 1;
 }
 
+void BatchProblem::settle_packed() {
+  settle();
+  *this = packed(sequences, larger<std::int64_t>(all_tokens(), 1));
+  settle();
+}
+
 int bounded(std::int64_t size, std::int64_t most, const char* tensor, const char* unit) {
   if (size < 1 || size > most) reject(tensor, " must have 1 to ", most, " ", unit, ", got ", size);
   return static_cast<int>(size);

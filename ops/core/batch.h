@@ -22,6 +22,9 @@ struct BatchProblem {
   int aligned;          // pointers and strides of what moves in vectors are multiples of 16 bytes
 
   void settle();
+  // For plans that follow the count of all tokens. It is at least 1, since empty sequences have
+  // work too.
+  void settle_packed();
   std::int64_t all_tokens() const { return rows * tokens; }
 
   // This batch with its sequences packed, as a call with cu_seqlens has them.

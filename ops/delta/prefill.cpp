@@ -76,11 +76,7 @@ PrefillProblem Prefill::check(ops::Call& call, const Args& args, Params& params)
 }
 
 void Prefill::settle(Problem& problem) {
-  ops::BatchProblem& batch = problem.batch;
-  batch.settle();
-  // Empty sequences still have their states copied.
-  batch = batch.packed(batch.sequences, larger<std::int64_t>(batch.all_tokens(), 1));
-  batch.settle();
+  problem.batch.settle_packed();
   check_heads(problem.shape);
 }
 

@@ -75,10 +75,8 @@ constexpr auto kConfigFields = LATHE_FIELDS(BackwardConfig,
 // clang-format on
 
 void check_gate(const lathe_norm_backward_args& args) {
-  const bool is_gated = ops::is_present(args.gate);
-  if (is_gated != (args.gate_mode != LATHE_GATE_NONE))
-    reject("gate and gate_mode must be given together");
-  if (ops::is_present(args.dgate) != (is_gated && ops::is_present(args.dx)))
+  check_gate_mode(args.gate, args.gate_mode);
+  if (ops::is_present(args.dgate) != (ops::is_present(args.gate) && ops::is_present(args.dx)))
     reject("dgate must be given just where there are both a gate and dx");
 }
 

@@ -87,8 +87,7 @@ constexpr auto kConfigFields = LATHE_FIELDS(ForwardConfig,
 void check_options(Kind kind, const lathe_norm_args& args) {
   using ops::is_present;
   check_eps(args.eps);
-  if (is_present(args.gate) != (args.gate_mode != LATHE_GATE_NONE))
-    reject("gate and gate_mode must be given together");
+  check_gate_mode(args.gate, args.gate_mode);
   if (is_present(args.residual_out) && !is_present(args.residual))
     reject("residual_out needs residual");
   if (kind == Kind::rms && (is_present(args.mean) || is_present(args.variance)))

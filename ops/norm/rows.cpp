@@ -1,5 +1,7 @@
 #include "ops/norm/rows.h"
 
+#include "lathe/norm.h"
+
 #include <bit>
 #include <cmath>
 
@@ -130,6 +132,11 @@ RowProblem Rows::problem(bool batch_invariant) const {
   problem.bare.dtype = x_.dtype();
   problem.bare.batched = merged_[kBatch].innermost >= 0;
   return problem;
+}
+
+void check_gate_mode(const lathe_tensor& gate, std::int64_t mode) {
+  if (ops::is_present(gate) != (mode != LATHE_GATE_NONE))
+    reject("gate and gate_mode must be given together");
 }
 
 void check_eps(double eps) {

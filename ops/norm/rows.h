@@ -57,5 +57,6 @@ class Rows {
 int count_row_axes(const ops::Tensor& x, int axes);
 
 void check_eps(double eps);
+void check_gate_mode(const lathe_tensor& gate, std::int64_t mode);
 
 }  // namespace lathe::norm
