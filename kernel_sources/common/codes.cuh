@@ -34,14 +34,28 @@ LATHE_INLINE u32 e4m3_four(float a, float b, float c, float d) {
 // For a code with no sign.
 LATHE_INLINE float float_from_e4m3(u32 code) { return ptx::float_from_bits(code << 20) * 0x1p120F; }
 
-// The codes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 lie on three lines, and a sum with 2^23 rounds to a
-// whole code. NaN gives a size of 6.
-LATHE_INLINE u32 e2m1_of(float value) {
+// Eight codes with no signs. Those of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 lie on three lines, and a sum
+// with 2^23 rounds to a whole code in its last bits. NaN gives 6.
+LATHE_INLINE u32 e2m1_sizes(const float* values) {
   constexpr float kWhole = 0x1p23F;
-  const float size = ptx::min(ptx::size(value), 6);
-  const float code = ptx::min(ptx::min(ptx::fma(size, 2, kWhole), size + (kWhole + 2)),
-                              ptx::fma(size, 0.5F, kWhole + 4));
-  return (ptx::bits_of(code) & 7) | (ptx::bits_of(value) >> 31 << 3);
+  u32 sizes = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    const float size = ptx::min(ptx::size(values[i]), 6);
+    const u32 below_four =
+        smaller(ptx::bits_of(ptx::fma(size, 2, kWhole)), ptx::bits_of(size + (kWhole + 2)));
+    sizes = 16 * sizes + smaller(below_four, ptx::bits_of(ptx::fma(size, 0.5F, kWhole + 4)));
+  }
+  return sizes - ptx::bits_of(kWhole) * 0x11111111U;
+}
+
+// The signs for those, from eight 16-bit numbers.
+LATHE_INLINE u32 e2m1_signs(const Word& word) {
+  u32 signs = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i)
+    signs = ptx::funnel_right(word.part[i / 2] << (i % 2 == 0 ? 16 : 0), signs, 28);
+  return signs & 0x88888888U;
 }
 
 // NaN gives 0.
@@ -49,18 +63,15 @@ LATHE_INLINE u32 int8_of(float value) {
   return static_cast<u32>(ptx::round_to_int(ptx::clamp_size(value, 127))) & 0xff;
 }
 
-// As many codes as fill 32 bits, the first one lowest.
+// Four codes of a byte each, the first one lowest.
 template <Code kCode>
 LATHE_INLINE u32 codes_of(const float* values) {
   u32 codes = 0;
   if constexpr (kCode == Code::e4m3) {
     codes = e4m3_four(values[0], values[1], values[2], values[3]);
-  } else if constexpr (kCode == Code::int8) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) codes |= int8_of(values[i]) << (8 * i);
   } else {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) codes |= e2m1_of(values[i]) << (4 * i);
+    for (int i = 0; i < 4; ++i) codes |= int8_of(values[i]) << (8 * i);
   }
   return codes;
 }

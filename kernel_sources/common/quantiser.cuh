@@ -16,12 +16,20 @@ class Divisor {
   LATHE_INLINE explicit Divisor(float value) : value_(value), inverse_(ptx::reciprocal(value)) {}
 
   LATHE_INLINE float into(float dividend) const {
-    // An infinite guess would be corrected to NaN. The signs here keep that of a zero.
-    const float guess = ptx::clamp_size(dividend * inverse_, kLargestFloat);
-    return ptx::fma(-ptx::fma(guess, value_, -dividend), inverse_, guess);
+    return corrected(ptx::clamp_size(dividend * inverse_, kLargestFloat), dividend);
+  }
+
+  // One instruction less, and NaN in place of an infinite quotient.
+  LATHE_INLINE float into_finite(float dividend) const {
+    return corrected(dividend * inverse_, dividend);
   }
 
  private:
+  // The signs here keep that of a zero.
+  LATHE_INLINE float corrected(float guess, float dividend) const {
+    return ptx::fma(-ptx::fma(guess, value_, -dividend), inverse_, guess);
+  }
+
   float value_;
   float inverse_;
 };
@@ -92,10 +100,11 @@ class Quantiser {
     for (int i = 0; i < kQuantColumns; ++i) values[i] = unpack<T>(word.part, i);
     const u32 scale = divide(values, unpack<T>(&largest_size, 0));
     char* codes = p_.codes + token * p_.token_stride + column / kFormat.codes_in_byte();
-    const u32 low = codes_of<kFormat.code>(values);
     if constexpr (kFormat.code == Code::e2m1) {
-      ptx::store(reinterpret_cast<u32*>(codes), scale == 0 ? 0 : low);
+      const u32 eight = e2m1_sizes(values) | e2m1_signs(word);
+      ptx::store(reinterpret_cast<u32*>(codes), scale == 0 ? 0 : eight);
     } else {
+      const u32 low = codes_of<kFormat.code>(values);
       const u64 high = codes_of<kFormat.code>(values + 4);
       ptx::store(reinterpret_cast<u64*>(codes), low | high << 32);
     }
@@ -121,9 +130,15 @@ class Quantiser {
   }
 
  private:
-  // The exponent's field of the least power of two that is not below the value.
-  LATHE_INLINE static u32 exponent_above(float value) {
-    return (ptx::bits_of(value) + kFloatFraction) >> kFractionBits;
+  // Divides by the least power of two that is not below `scale`, and returns its exponent's field.
+  // That power may be subnormal, and its inverse is not.
+  LATHE_INLINE static u32 divide_by_power(float (&values)[kQuantColumns], float scale) {
+    constexpr u32 kTwiceBias = 254;
+    const u32 exponent = (ptx::bits_of(scale) + kFloatFraction) >> kFractionBits;
+    const float inverse = ptx::float_from_bits((kTwiceBias - exponent) << kFractionBits);
+#pragma unroll
+    for (float& value : values) value *= inverse;
+    return exponent;
   }
 
   // Divides the values by their scale, and returns the bits that stand for it.
@@ -132,25 +147,19 @@ class Quantiser {
     float scale = given_;
     u32 bits = 0;
     if constexpr (kFormat.scale == Scale::e8m0) {
-      // The scale may be subnormal, and its inverse is not.
-      constexpr u32 kTwiceBias = 254;
-      bits = exponent_above(by_largest_code.into(ptx::min(largest, kLargestFinite)));
-      const float inverse = ptx::float_from_bits((kTwiceBias - bits) << kFractionBits);
-#pragma unroll
-      for (float& value : values) value *= inverse;
-      return bits;
+      return divide_by_power(values, by_largest_code.into(ptx::min(largest, kLargestFinite)));
     } else if constexpr (kFormat.scale == Scale::e4m3) {
       bits = e4m3_four(by_largest_code.into(given_ * largest), 0, 0, 0);
       scale = Divisor(given_).into(float_from_e4m3(bits));
     } else if constexpr (kFormat.scale == Scale::fp32) {
       scale = by_largest_code.into(ptx::max(ptx::min(largest, given_), p_.floor));
-      if (p_.power_of_two != 0)
-        scale = ptx::float_from_bits(exponent_above(scale) << kFractionBits);
+      if (p_.power_of_two != 0) return divide_by_power(values, scale) << kFractionBits;
       bits = ptx::bits_of(scale);
     }
     const Divisor by_scale(scale);
 #pragma unroll
-    for (float& value : values) value = by_scale.into(value);
+    for (float& value : values)
+      value = kFormat.code == Code::e2m1 ? by_scale.into_finite(value) : by_scale.into(value);
     return bits;
   }
 

@@ -16,6 +16,8 @@ class Maxima {
   static constexpr u32 kSpan = C.scale_warps();
   static constexpr bool kCrosses = C.splits > 1 && kWarps % kSpan != 0;
   static constexpr bool kSpansAll = kSpan == C.splits * kWarps;
+  // Among 14 or 16 warps, it has no part in the exchange of sums and a scheduler that is less busy.
+  static constexpr u32 kRelayingWarp = 11 % kWarps;
 
  public:
   // Before Exchange::begin, whose arrival publishes it to the cluster.
@@ -30,9 +32,9 @@ class Maxima {
 
   LATHE_INLINE static void relay(const Place<C>& place, u32 round) {
     if constexpr (kCrosses) {
-      if (place.warp != 0) return;
+      if (place.warp != kRelayingWarp) return;
       Set& own = set(round);
-      if (place.thread == 0) ptx::expect_bytes(&own.barrier, sizeof(own.by_block));
+      if (place.thread % kWarpSize == 0) ptx::expect_bytes(&own.barrier, sizeof(own.by_block));
       const auto share_at = [&](u32 warp) {
         return largest_over_lanes<4>(own_share(place, round, span_start(place, warp)));
       };

@@ -42,12 +42,12 @@ LATHE_INLINE Word finish_round(const Worker<C>& worker, u32 round, const Streams
     store_result<C.shape>(p, tile + place.g, place.column, result);
   };
   store();
-  if constexpr (C.shape.has_gates()) store_owned_gates(worker, round, affine, p);
   // Every warp of the cluster has the same totals of all the tile's tokens, and so votes alike.
   if (ptx::ballot(collapser.cancels() && tile + place.g < worker.end) != 0) [[unlikely]] {
     collapser.use_own_squares(Recount<C>::sum(collapser.squares_of(u)));
     store();
   }
+  if constexpr (C.shape.has_gates()) store_owned_gates(worker, round, affine, p);
   return result;
 }
 

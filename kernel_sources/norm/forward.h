@@ -26,6 +26,11 @@ struct ForwardConfig {
   ForwardOptions options;
   int early;  // load weight and bias beside the row: less latency, more registers
 
+  // Where a row is one group, that needs no more lanes than the row has.
+  constexpr bool row_is_group() const {
+    return options.quant.group == layout.hidden && layout.teams() == 1 && layout.tiles() == 1;
+  }
+
   // A block takes just one token's rows if they are joined, and the rest of its rows idle.
   constexpr int block_rows() const { return options.joined != 0 ? options.joined : layout.rows; }
   constexpr RowLayout whole_block() const {

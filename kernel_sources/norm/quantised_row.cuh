@@ -42,14 +42,20 @@ class QuantisedRow {
   }
 
   LATHE_INLINE void store(const Place<L>& at, const RowSlice<L>& y, u32 largest) const {
-    if constexpr (Q.group != 0) return store_groups(at, y);
+    if constexpr (C.row_is_group()) {
+      largest = largest_over_lanes<L.team()>(largest_in(at, y));
+    } else if constexpr (Q.group != 0) {
+      return store_groups(at, y);
+    }
     u32 scale = 0;
 #pragma unroll
     for (int i = 0; i < L.items; ++i) {
       if (at.holds_whole(i))
         scale = quantiser_.store_codes(y.word(i), largest, token_, column(at, i));
     }
-    if (Q.is_per_token() && at.live && column(at, 0) == 0) quantiser_.store_scale(scale, token_, 0);
+    const bool has_first_column =
+        C.row_is_group() ? at.column(0) == 0 : Q.is_per_token() && column(at, 0) == 0;
+    if (at.live && has_first_column) quantiser_.store_scale(scale, token_, first_column_);
   }
 
  private:

@@ -35,10 +35,12 @@ ForwardConfig choose_joined(const ForwardProblem& problem, const ops::Card& card
   for (int items = 1; items <= kMaxItems; items *= 2) {
     const RowLayout layout = joining(fit_layout(problem.rows, items, 1), problem.options.joined);
     const RowLayout costliest = problem.rows.costliest(layout);
-    const bool is_legal =
-        Forward::objection({costliest, problem.options, 0}, card.architecture) == nullptr;
+    const auto suits = [&](int early) {
+      return Forward::objection({costliest, problem.options, early}, card.architecture) == nullptr;
+    };
+    const bool is_legal = suits(0);
     if (is_legal || (items == kMaxItems && chosen.layout.items == 0))
-      chosen = {layout, problem.options, 0};
+      chosen = {layout, problem.options, suits(1) && items <= 2};
     if (is_legal && (layout.block_threads() <= kUsualBlock || items >= 4)) break;
   }
   return chosen;
@@ -59,8 +61,8 @@ ForwardConfig Forward::choose(const Problem& problem, const ops::Card& card) {
   const bool ragged = rows.is_ragged();
   // Fewer threads pay where each has the ends to peel, where LayerNorm's two rounds would cross a
   // cluster, and where a row then stays in one warp.
-  // So they do where there are codes to work out, since instructions then bound the speed.
-  const bool wants_fewer_threads = (problem.options.quant.is_on() && vectors > 2 * kWarpSize) ||
+  // So they do for codes with no residual, since so few bytes leave instructions the bound.
+  const bool wants_fewer_threads = (problem.options.quant.is_on() && problem.options.residual == 0 && vectors > 2 * kWarpSize) ||
                                    (ragged && vectors > kUsualBlock) ||
                                    (problem.options.centred != 0 && vectors > 2 * kUsualBlock) ||
                                    (!ragged && vectors > 2 * kWarpSize && vectors <= 4 * kWarpSize);
@@ -97,7 +99,7 @@ std::vector<ForwardConfig> Forward::candidates(const Problem& problem) {
 const char* Forward::objection(const Config& config, const jit::Architecture& architecture) {
   if (const char* reason = norm::objection(config.layout, architecture)) return reason;
   if (config.early > 1) return "early must be 0 or 1";
-  if (config.layout.threads < config.options.quant.group_lanes())
+  if (config.layout.threads < config.options.quant.group_lanes() && !config.row_is_group())
     return "threads must be at least an eighth of quant_group";
   if (const int rows = config.options.joined;
       rows != 0 && (config.layout.cluster > 1 || config.layout.rows < rows)) {

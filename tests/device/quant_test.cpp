@@ -109,6 +109,12 @@ TEST_CASE("quant: a gated norm's heads make one row", "[quant]") {
     NormWithCodes({.shape = {5, 3, 128}, .gate = LATHE_GATE_SILU, .in = {0, 8, 16}}, format)
         .check();
   }
+  // A head that is one group may have fewer lanes than other groups.
+  NormWithCodes({.shape = {5, 3, 128},
+                 .gate = LATHE_GATE_SILU,
+                 .config = "threads=4,items=4,cluster=1,rows=8,early=0"},
+                quant_cases(true)[2])
+      .check();
   const QuantCase per_token = quant_cases(true)[1];
   for (const Shape shape :
        {Shape{2, 48, 128}, Shape{3, 5, 24}, Shape{2, 30, 192}, Shape{2, 2, 8192}})

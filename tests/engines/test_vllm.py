@@ -28,12 +28,15 @@ from tests.engines.checks import (
 )
 
 # isort: split
+import triton
+import triton.language as tl
 from vllm import ir
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers import layernorm, mhc
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.mamba.ops import causal_conv1d
+from vllm.models.qwen3_5.nvidia.ops import fused_norm_quant
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 
@@ -315,6 +318,46 @@ def test_a_quantising_norm_gives_what_vllm_gives(plugin, quant):
 
     assert_as_the_engine(lambda: run(residual), [x, residual], [NORM], 0.04)
     assert_as_the_engine(lambda: run(None), [x], [NORM], 0.005)
+    assert not plugin.said
+
+
+@triton.jit
+def reciprocal(x):
+    return 1 / x
+
+
+@triton.jit
+def e2m1_of(x):
+    size = tl.abs(x)
+    code = tl.where(x < 0, 8, 0)
+    # Ties go to the even code.
+    code += tl.where(size > 0.25, 1, 0) + tl.where(size >= 0.75, 1, 0) + tl.where(size > 1.25, 1, 0)
+    code += tl.where(size >= 1.75, 1, 0) + tl.where(size > 2.5, 1, 0) + tl.where(size >= 3.5, 1, 0)
+    return code + tl.where(size > 5, 1, 0)
+
+
+@triton.jit
+def e2m1_pair(low, high):
+    return (e2m1_of(low) + 16 * e2m1_of(high)).to(tl.uint8)
+
+
+def test_an_nvfp4_norm_gives_what_vllm_gives(plugin, monkeypatch):
+    """vLLM's kernel rounds with an instruction of Blackwell's, which plain code stands in for."""
+    monkeypatch.setattr(fused_norm_quant, "_cvt_e2m1x2", e2m1_pair)
+    monkeypatch.setattr(fused_norm_quant, "_rcp_approx_ftz", reciprocal)
+    Rig(config, 2)
+    x, residual, weight = normal(128, 1024), normal(128, 1024), normal(1024) / 4
+    scale, sizes = torch.tensor(300.0, device=DEVICE), x.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+    def run(residual):
+        codes, scales, y = qwen.gemma_add_rms_norm_quant(
+            x, residual, weight, 1e-6, scale, qwen.kNvfp4Dynamic, True
+        )
+        halves = torch.stack([codes & 15, codes >> 4], -1).long()
+        return torch.cat([sizes, -sizes])[halves], scales, y
+
+    assert_as_the_engine(lambda: run(residual), [x, residual], [NORM], 0.06)
+    assert_as_the_engine(lambda: run(None), [x], [NORM], 0.03)
     assert not plugin.said
 
 
