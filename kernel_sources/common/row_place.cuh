@@ -92,8 +92,11 @@ struct Place {
 
   LATHE_INLINE bool holds_whole(int item) const { return live && holds(item, kVector - 1); }
 
-  // Whether this is the one thread of its block that prefetches for its row.
-  LATHE_INLINE bool leads() const { return static_cast<u32>(thread) % L.threads == 0; }
+  // Whether this is the one thread of its block that prefetches for its row. The first warp
+  // has barriers to set up.
+  LATHE_INLINE bool prefetches() const {
+    return static_cast<u32>(thread) % L.threads == L.threads - 1;
+  }
 
   // Asks L2 for the whole words of this block's share of the first tile of a row of T.
   template <DType T = L.dtype>

@@ -21,7 +21,10 @@ struct RowReducer {
 
   LATHE_INLINE RowReducer() {
     if constexpr (L.cluster > 1) {
-      if (ptx::thread_index() < 2) ptx::init_barrier(barrier(ptx::thread_index()));
+      if (ptx::thread_index() == 0) {
+        ptx::init_barrier(barrier(0));
+        ptx::init_barrier(barrier(1));
+      }
       ptx::cluster_arrive();
     }
   }

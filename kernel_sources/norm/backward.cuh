@@ -232,7 +232,7 @@ struct Backward {
   LATHE_INLINE void start() {
     place.peel_for(row_address(O.dx ? p.dx : p.x, row_at(0, 0).index));
     const Row row = row_at(0);
-    if (!row.at.live || !row.at.leads()) return;
+    if (!row.at.live || !row.at.prefetches()) return;
     row.at.prefetch(row_address(p.x, row.index));
     row.at.prefetch(row_address(p.dy, row.index));
   }

@@ -54,7 +54,7 @@ struct Forward {
   // While the kernel before drains, the first blocks ask for their own rows and the parameters.
   // Later ones find that another block has asked for theirs, so that a load waits for L2 alone.
   LATHE_INLINE void prefetch_ahead(const At& at, u32 number) const {
-    if (!at.live || !at.leads()) return;
+    if (!at.live || !at.prefetches()) return;
     if (index.batch == 0 && index.token < p.tokens_ahead) prefetch(at, index);
     if (index.batch == 0 && index.token == 0) {
       if constexpr (kWeighted) at.template prefetch<O.weight>(address(p.weight));
@@ -72,13 +72,17 @@ struct Forward {
     if constexpr (kBiased) bias.load_item(address(p.bias), at, item);
   }
 
-  // The sum goes out only with the last read, since it may overwrite the residual.
-  LATHE_INLINE void read(const At& at, bool last) {
+  struct Addends {
     RowSlice<L> x;
     RowSlice<L, O.sum> residual;
+  };
+
+  // Loading and adding are two steps, so that other work fits between them.
+  LATHE_INLINE Addends load(const At& at, bool last) {
+    Addends addends;
     if constexpr (O.residual) {
-      x.load(address(p.x), at);
-      residual.load(address(p.residual), at);
+      addends.x.load(address(p.x), at);
+      addends.residual.load(address(p.residual), at);
     } else {
       row.load(address(p.x), at);
     }
@@ -87,12 +91,18 @@ struct Forward {
       if constexpr (kWeighted) weight.load(address(p.weight), at);
       if constexpr (kBiased) bias.load(address(p.bias), at);
     }
+    return addends;
+  }
+
+  // The sum goes out only with the last read, since it may overwrite the residual.
+  LATHE_INLINE void add(const Addends& addends, const At& at, bool last) {
     if constexpr (O.residual) {
 #pragma unroll
       for (int i = 0; i < At::kSlots; ++i) {
         T sum[kVector] = {};
 #pragma unroll
-        for (int e = 0; e < At::width(i); ++e) sum[e] = x.get(i, e) + residual.get(i, e);
+        for (int e = 0; e < At::width(i); ++e)
+          sum[e] = addends.x.get(i, e) + addends.residual.get(i, e);
         row.set(i, sum);
       }
       if (last && p.residual_out.data != nullptr) row.store(address(p.residual_out), at);
@@ -102,7 +112,7 @@ struct Forward {
   // The thread's place in a tile, with that tile in registers.
   LATHE_INLINE At enter(const At& place, int tile, bool last) {
     const At at = place.in_tile(tile);
-    if constexpr (kTiles > 1) read(at, last);
+    if constexpr (kTiles > 1) add(load(at, last), at, last);
     return at;
   }
 
@@ -214,13 +224,15 @@ LATHE_INLINE void forward(const ForwardParams& p) {
       C.options.joined != 0 ? at.row_in_block < C.options.joined : L.rows == 1 || row < p.rows;
   Forward<C> state{p, split_row<L>(row, p.axes), {}, {}, {}, {}};
   at.peel_for(state.address(size_of(C.options.out) == size_of(L.dtype) ? p.y : p.x));
-  RowReducer<L> reducer;
   const T eps = static_cast<T>(p.eps);
 
   state.prefetch_ahead(at, row);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
-  if constexpr (L.tiles() == 1) state.read(at, true);
+  typename Forward<C>::Addends addends;
+  if constexpr (L.tiles() == 1) addends = state.load(at, true);
+  RowReducer<L> reducer;  // sets up its barriers while the row is on its way
+  if constexpr (L.tiles() == 1) state.add(addends, at, true);
   QuantisedRow<C> codes(p, row, reducer);
   reducer.wait_for_peers();
 

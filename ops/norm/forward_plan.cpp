@@ -59,21 +59,26 @@ ForwardConfig Forward::choose(const Problem& problem, const ops::Card& card) {
   const bool many = rows.fill_the_card();
   // This looks at the width alone, since with batch_invariant the address must not matter.
   const bool ragged = rows.is_ragged();
+  const bool has_codes = problem.options.quant.is_on();
   // Fewer threads pay where each has the ends to peel, where LayerNorm's two rounds would cross a
   // cluster, and where a row then stays in one warp.
   // So they do for codes with no residual, since so few bytes leave instructions the bound.
-  const bool wants_fewer_threads = (problem.options.quant.is_on() && problem.options.residual == 0 && vectors > 2 * kWarpSize) ||
-                                   (ragged && vectors > kUsualBlock) ||
-                                   (problem.options.centred != 0 && vectors > 2 * kUsualBlock) ||
-                                   (!ragged && vectors > 2 * kWarpSize && vectors <= 4 * kWarpSize);
-  int items = vectors <= kWarpSize / 2 && !ragged ? 1 : many && wants_fewer_threads ? 4 : 2;
+  const bool wants_fewer_threads =
+      (has_codes && problem.options.residual == 0 && vectors > 2 * kWarpSize) ||
+      (ragged && vectors > kUsualBlock) ||
+      (problem.options.centred != 0 && vectors > 2 * kUsualBlock) ||
+      (!ragged && vectors > 2 * kWarpSize && vectors <= 4 * kWarpSize);
+  const bool is_short = vectors <= kWarpSize / 2 && !ragged && !(many && has_codes);
+  int items = is_short ? 1 : many && wants_fewer_threads ? 4 : 2;
 
   const int cluster = fit_cluster(rows, items * kUsualBlock, max_cluster);
   for (; items <= kMaxItems; items *= 2) {
     RowLayout layout = fit_layout(rows, items, cluster);
     if (layout.threads > kWidestBlock && items < kMaxItems) continue;
     if (layout.threads <= kWarpSize)
-      layout = fill_block(layout, many ? kUsualBlock : 2 * kWarpSize);
+      layout = fill_block(layout, !many       ? 2 * kWarpSize
+                                  : has_codes ? kUsualBlock / 2
+                                              : kUsualBlock);
     // A wide block has enough loads in flight without the parameters'.
     for (int early = layout.threads <= kUsualBlock; early >= 0; --early) {
       if (objection({rows.costliest(layout), problem.options, early}, card.architecture) == nullptr)
