@@ -93,16 +93,37 @@ class Run {
     }
   }
 
-  // One token's ranked value.
-  LATHE_INLINE static float value_of(const Row& row, u32 token) {
-    const float logit = Packed<C.dtype, 1, false>::load(row.logits + token * size_of(C.dtype))[0];
-    if constexpr (C.bias == Bias::none) return logit;
-    return logit + ptx::load(reinterpret_cast<const float*>(row.bias) + token);
-  }
-
  private:
   RawRun<C.dtype, C.vocabulary> logits_;
   RawRun<DType::f32, C.vocabulary> bias_;
+};
+
+// One token's ranked value. Reading and using it are two steps, so that other loads fit between.
+template <ScanConfig C>
+class TokenValue {
+  using Logit = Packed<C.dtype, 1, false>;
+
+ public:
+  // It is -inf until it is read.
+  LATHE_INLINE TokenValue() {
+    const float none = lowest();
+    logit_ = Logit::round(&none);
+  }
+
+  LATHE_INLINE void load(const Row& row, u32 token) {
+    logit_ = Logit::load(row.logits + token * size_of(C.dtype));
+    if constexpr (C.bias != Bias::none)
+      bias_ = ptx::load(reinterpret_cast<const float*>(row.bias) + token);
+  }
+
+  LATHE_INLINE float ranked() const {
+    const float logit = Logit{{ptx::hidden(logit_.part[0])}}[0];
+    return C.bias == Bias::none ? logit : logit + bias_;
+  }
+
+ private:
+  Logit logit_;
+  float bias_ = 0;
 };
 
 LATHE_INLINE float max_over_warp(float value) {

@@ -36,7 +36,7 @@ class Stepper {
     if (p_.indirection.data != nullptr) prefetch_table(slot.index, before.prompt_length, steps);
 
     // Asked for now, it is there when the search has a floor. In most steps no end reaches that.
-    const float first_end = end_value(judge, thread_);
+    const TokenValue<C.scan> first_end = end_value(judge, thread_);
     const auto ending = [&](const Key& floor, const auto& visit) {
       visit_ending(judge, first_end, floor, visit);
     };
@@ -123,15 +123,16 @@ class Stepper {
   }
 
   // The logit of end id i / k in the row of beam i % k.
-  LATHE_INLINE float end_value(const Judge& judge, u32 i) const {
-    if (i >= C.k * kMaxEnds) return lowest();
-    const u32 token = judge.request.excluded[i / C.k];
-    if (token >= C.scan.vocabulary) return lowest();
-    return Run<C.scan>::value_of(Row::of(p_, request_, p_.rows == 1 ? 0 : i % C.k), token);
+  LATHE_INLINE TokenValue<C.scan> end_value(const Judge& judge, u32 i) const {
+    TokenValue<C.scan> value;
+    const u32 token = i < C.k * kMaxEnds ? judge.request.excluded[i / C.k] : ~0U;
+    if (token < C.scan.vocabulary)
+      value.load(Row::of(p_, request_, p_.rows == 1 ? 0 : i % C.k), token);
+    return value;
   }
 
   template <class Visit>
-  LATHE_INLINE void visit_ending(const Judge& judge, float first_end, const Key& floor,
+  LATHE_INLINE void visit_ending(const Judge& judge, TokenValue<C.scan> first_end, const Key& floor,
                                  const Visit& visit) const {
     if (judge.request.pooled == 0) {
       if (thread_ >= C.k || judge.beams[thread_].length == 0) return;
@@ -143,7 +144,7 @@ class Stepper {
 #pragma unroll 1
     for (u32 i = thread_; i < C.k * smaller<u32>(judge.request.end_count, kMaxEnds);
          i += C.threads) {
-      const float value = i == thread_ ? first_end : end_value(judge, i);
+      const float value = (i == thread_ ? first_end : end_value(judge, i)).ranked();
       const float score = judge.scorer(i % C.k)(value);
       if (floor.admits(score) &&
           !visit(Key::of(score, i % C.k, value, judge.request.ends[i / C.k])))

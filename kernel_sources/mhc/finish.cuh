@@ -88,6 +88,15 @@ LATHE_INLINE void finish(const Params& p) {
   };
   const auto collapses = [&](int i) { return thread < C.kCollapsing && column(i) < kShape.hidden; };
   ptx::release_next_grid();
+  // The first launch is still running, and does not read these.
+  if (kShape.projects() && row == 0 && thread == 0) {
+    constexpr u32 kBlockBytes = 2 * C.words * C.kCollapsing * kWordColumns;
+    if (p.weight != nullptr)
+      prefetch_within(p.weight + 2 * column(0),
+                      smaller(kBlockBytes, 2 * (kShape.hidden - column(0))));
+    ptx::peek(p.base);
+    ptx::peek(p.scale);
+  }
   ptx::wait_for_prior_grid();
   constexpr QuantConfig kQuant = kShape.quant;
   const Quantiser<kQuant, kShape.dtype> quantiser(p.quant);

@@ -1,8 +1,9 @@
 // Finds the largest size under each scale of a quantised tile, where a scale spans several warps.
 //
-// A warp posts its own after one round's barrier, and reads those of its span after the next. If
-// spans cross blocks, one warp then relays those of the block's first and last span to all blocks.
-// No block can relay a round before it has every block's last one, so two sets of slots are enough.
+// A warp posts its own, and reads those of its span after a barrier. If spans cross blocks, that is
+// the next round's, and one warp then relays those of the block's first and last span to all
+// blocks. No block can relay a round before it has every block's last one, so two sets of slots are
+// enough.
 #pragma once
 
 #include "common/quantiser.cuh"
@@ -14,10 +15,8 @@ template <ProjectConfig C>
 class Maxima {
   static constexpr u32 kWarps = C.warps();
   static constexpr u32 kSpan = C.scale_warps();
-  static constexpr bool kCrosses = C.splits > 1 && kWarps % kSpan != 0;
+  static constexpr bool kCrosses = C.scales_cross_blocks();
   static constexpr bool kSpansAll = kSpan == C.splits * kWarps;
-  // Among 14 or 16 warps, it has no part in the exchange of sums and a scheduler that is less busy.
-  static constexpr u32 kRelayingWarp = 11 % kWarps;
 
  public:
   // Before Exchange::begin, whose arrival publishes it to the cluster.
@@ -30,11 +29,16 @@ class Maxima {
     if (place.q == 0) set(round).by_warp[place.warp][place.g] = static_cast<u16>(size);
   }
 
+  // In place of the next round's barrier, where spans stay within the block.
+  LATHE_INLINE static void meet_span(const Place<C>& place) {
+    ptx::sync_on(1 + place.warp / kSpan, kSpan * kWarpSize);
+  }
+
   LATHE_INLINE static void relay(const Place<C>& place, u32 round) {
     if constexpr (kCrosses) {
-      if (place.warp != kRelayingWarp) return;
+      if (place.warp != 0) return;
       Set& own = set(round);
-      if (place.thread % kWarpSize == 0) ptx::expect_bytes(&own.barrier, sizeof(own.by_block));
+      if (place.thread == 0) ptx::expect_bytes(&own.barrier, sizeof(own.by_block));
       const auto share_at = [&](u32 warp) {
         return largest_over_lanes<4>(own_share(place, round, span_start(place, warp)));
       };

@@ -76,6 +76,7 @@ struct ProjectConfig {
     return shape.quant.is_per_token() ? splits * warps()
                                       : larger(shape.quant.group / kWarpColumns, 1);
   }
+  constexpr bool scales_cross_blocks() const { return splits > 1 && warps() % scale_warps() != 0; }
 
   // As much of fn as fits stays in registers, and the rest in shared memory.
   constexpr int held_groups() const {
@@ -104,8 +105,10 @@ struct ProjectConfig {
   constexpr int maxima_words() const {
     return scale_warps() > 1 ? 2 * (warps() + 2 * splits + 1) : 0;
   }
+  constexpr int results_at() const { return maxima_at() + maxima_words(); }
+  constexpr int result_words() const { return scales_cross_blocks() ? threads() : 0; }
   constexpr int shared_bytes() const {
-    return kWordBytes * (single != 0 ? maxima_at() + maxima_words() : inbox_at());
+    return kWordBytes * (single != 0 ? results_at() + result_words() : inbox_at());
   }
 };
 
