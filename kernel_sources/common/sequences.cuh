@@ -125,19 +125,20 @@ struct Slots {
 // A sequence's indices as they were read.
 class SlotIndices {
  public:
-  LATHE_INLINE SlotIndices(const Sequences& all, u32 n) {
+  LATHE_INLINE SlotIndices(const Sequences& all, u32 n) : n_(n) {
     if (all.accepted.columns != 0) {
       draft_ = larger(Index::at(all.accepted, n, 0, 0).value(all.accepted), 1) - 1;
     }
-    from_ = slot_index(all.indices, n, draft_);
-    to_ = slot_index(all.write_indices, n, 0);
+    // A default that is no constant would wait for the load that it stands in for.
+    from_ = Index::at(all.indices, n, draft_, kNoSlot);
+    to_ = Index::at(all.write_indices, n, 0, kNoSlot);
     const IndexView& flags = all.has_initial_state;
     if (flags.columns != 0) continues_ = ptx::load(flags.data + u64{n} * flags.row_stride);
   }
 
   LATHE_INLINE Slots resolve(const Sequences& all) const {
-    const int source = valid_slot(all, all.indices, from_);
-    const int destination = valid_destination(all, to_);
+    const int source = valid_slot(all, all.indices, or_own(all.indices, from_));
+    const int destination = valid_destination(all, or_own(all.write_indices, to_));
     const bool padding = source == kNoSlot && (continues_ != 0 || destination == kNoSlot);
     const bool stores = !padding && all.per_token == 0 && all.destination.data != nullptr;
     return {draft_, continues_ != 0 && all.source.data != nullptr ? source : kNoSlot,
@@ -145,6 +146,11 @@ class SlotIndices {
   }
 
  private:
+  LATHE_INLINE Index or_own(const IndexView& view, Index index) const {
+    return view.columns == 0 ? Index{n_, 0} : index;
+  }
+
+  u32 n_;
   int draft_ = 0;
   Index from_;
   Index to_;

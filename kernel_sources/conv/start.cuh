@@ -16,23 +16,28 @@ class Channel {
   using Stored = Packed<kShape.state, 1>;
 
  public:
-  LATHE_INLINE void start(const ConvParams& p, int channel) {
-    channel_ = channel;
-    filter_.load(p, channel);
+  LATHE_INLINE void choose(int channel) { channel_ = channel; }
+  LATHE_INLINE void load_filter(const ConvParams& p) { filter_.load(p, channel_); }
+
+  // Loading and taking are two steps, so that other work fits between them.
+  LATHE_INLINE void load_window(const StateView& states, int slot, int column,
+                                bool is_wanted = true) {
+    const char* address = place(states, slot, column);
+#pragma unroll
+    for (int j = 0; j < kWindow; ++j, address += states.column_stride)
+      stored_[j] = Stored::load(address, slot == kNoSlot || !is_wanted ? 0 : count());
   }
 
-  LATHE_INLINE void load_window(const StateView& states, int slot, int column) {
+  LATHE_INLINE void take_window() {
 #pragma unroll
-    for (int j = 0; j < kWindow; ++j) {
-      inputs_[j] = Stored::load(place(states, slot, column + j), slot == kNoSlot ? 0 : count())[0];
-    }
+    for (int j = 0; j < kWindow; ++j) inputs_[j] = stored_[j][0];
   }
 
   LATHE_INLINE void store_window(const StateView& states, int slot) const {
+    char* address = place(states, slot, 0);
 #pragma unroll
-    for (int j = 0; j < kWindow; ++j) {
-      Stored::round(inputs_ + j).store(place(states, slot, j), count());
-    }
+    for (int j = 0; j < kWindow; ++j, address += states.column_stride)
+      Stored::round(inputs_ + j).store(address, count());
   }
 
   LATHE_INLINE void load_input(const TokenView& x, u32 sequence, u32 token) {
@@ -61,13 +66,14 @@ class Channel {
     return kShape.channels % (C.threads * C.items) == 0 ? 1 : kShape.channels - channel_;
   }
   LATHE_INLINE float input(int j) const { return j < kWindow ? inputs_[j] : newest_[0]; }
-  LATHE_INLINE char* place(const StateView& states, int slot, int column) const {
+  LATHE_INLINE char* place(const StateView& states, u32 slot, u32 column) const {
     return states.data + slot * states.slot_stride + column * states.column_stride +
-           channel_ * states.channel_stride;
+           static_cast<u32>(channel_) * states.channel_stride;
   }
 
   int channel_;
   Filters<C, 1> filter_;
+  Stored stored_[kWindow];
   float inputs_[kWindow];
   Element newest_;
 };
@@ -89,7 +95,8 @@ LATHE_INLINE void convolve_start(const ConvParams& p, u32 block) {
 #pragma unroll
   for (int i = 0; i < C.items; ++i) {
     const u32 run = block % C.blocks_per_start() * C.items + i;
-    channels[i].start(p, static_cast<int>(run * C.threads + ptx::thread_index()));
+    channels[i].choose(static_cast<int>(run * C.threads + ptx::thread_index()));
+    channels[i].load_filter(p);
   }
   const SlotIndices indices(all, n);
   const Span sequence = span_of(all, n);
@@ -99,6 +106,7 @@ LATHE_INLINE void convolve_start(const ConvParams& p, u32 block) {
   if (sequence.length > 0) load_inputs(0);
   const Slots slots = indices.resolve(all);
   each([&](Channel<C>& c) { c.load_window(all.source, slots.source, p.rolls * slots.draft); });
+  each([](Channel<C>& c) { c.take_window(); });
 
   const int own = all.per_token != 0 ? sequence.length : smaller(sequence.length, kWindow);
 #pragma unroll 1

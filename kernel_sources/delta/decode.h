@@ -20,6 +20,8 @@ struct DecodeConfig {
   constexpr int pieces() const { return ceil_div(shape.key_dim, lanes * piece_elements()); }
   constexpr int elements() const { return pieces() * piece_elements(); }
   constexpr int block_rows() const { return threads / lanes * rows; }
+  // A thread's rows whose sums are worked out together, and end on as many lanes.
+  constexpr int joint_rows() const { return smaller(rows & -rows, lanes); }
   constexpr int warps() const { return threads / kWarpSize; }
   constexpr int staged_columns() const { return round_up(lanes * elements(), 4 * kWarpSize); }
   constexpr int staged_rows() const { return round_up(block_rows(), kWarpSize); }

@@ -21,6 +21,12 @@ struct DecodeBlock {
   LATHE_INLINE DecodeBlock(u32 its_sequence, u32 its_head, u32 its_first_row)
       : sequence(its_sequence), head(its_head), first_row(its_first_row) {}
 
+  // For a rare path in a loop. The compiler would work its addresses out before the loop, in every
+  // call.
+  LATHE_INLINE DecodeBlock hidden() const {
+    return {ptx::hidden(sequence), ptx::hidden(head), first_row};
+  }
+
   // Rows count from the block's first.
   LATHE_INLINE bool has_row(u32 row) const {
     return C.shape.value_dim % C.block_rows() == 0 || first_row + row < C.shape.value_dim;
@@ -59,9 +65,9 @@ struct StagedToken {
   LATHE_INLINE const Four* log_alphas() const { return alphas() + C.decay_columns() / 4; }
 };
 
-// A token on its way there, spread over one warp.
+// A token's q, k and v on their way there, spread over one warp.
 template <DecodeConfig C>
-class TokenFetch {
+class VectorFetch {
   static constexpr RuleShape kShape = C.shape;
   static constexpr int kPieces = C.staged_columns() / (4 * kWarpSize);
   static constexpr int kValues = C.staged_rows() / kWarpSize;
@@ -69,13 +75,11 @@ class TokenFetch {
   using Value = Packed<kShape.dtype, 1>;
 
  public:
-  LATHE_INLINE explicit TokenFetch(u32 thread = ptx::thread_index()) : thread_(thread) {}
+  LATHE_INLINE explicit VectorFetch(u32 thread = ptx::thread_index()) : thread_(thread) {}
 
-  // `number` counts from the sequence's start.
-  LATHE_INLINE void start(const RuleParams& p, const DecodeBlock<C>& block, Span span, int number) {
+  LATHE_INLINE void start(const RuleParams& p, const DecodeBlock<C>& block, u32 token) {
     constexpr int kSize = size_of(kShape.keys);
     constexpr int kValueSize = size_of(kShape.dtype);
-    const u32 token = span.first + number;
     const auto head_of = [&](const TokenView& view, int heads) {
       return view.at(block.sequence, token, p.head_in(heads, block.head, kShape.heads()));
     };
@@ -94,21 +98,9 @@ class TokenFetch {
       v_[i] =
           Value::load(v + i * kWarpSize * kValueSize, row < C.block_rows() && block.has_row(row));
     }
-    start_gates(p, block, span, number);
   }
 
-  // In place of start, with take_row.
-  LATHE_INLINE void start_gates(const RuleParams& p, const DecodeBlock<C>& block, Span span,
-                                int number) {
-    gate_ = GateValue::at(own_gate(p.gates), block.sequence, span.first + number, block.head);
-    if constexpr (kShape.channel_decay != 0)
-      channels_.start(p.gates, block.sequence, span.first + number, block.head, lane());
-    const Sequences& all = p.sequences;
-    slot_ = all.per_token != 0 ? slot_after(all, block.sequence, number)
-                               : checkpoint_after(p.checkpoints, all, block.sequence, number + 1);
-  }
-
-  // From 16-bit numbers in shared memory: q, k and the block's rows of v.
+  // In place of start, from 16-bit numbers in shared memory: q, k and the block's rows of v.
   LATHE_INLINE void take_row(const u16* row, const DecodeBlock<C>& block) {
     const auto* pairs = reinterpret_cast<const u32*>(row);
 #pragma unroll
@@ -143,8 +135,41 @@ class TokenFetch {
     };
     put(k_, staged.k, 1);
     put(q_, staged.q, p.scale);
+    // Hidden, or the compiler widens v beside its load, and waits for it there.
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) staged.v[i * kWarpSize + lane()] = v_[i][0];
+    for (int i = 0; i < kValues; ++i)
+      staged.v[i * kWarpSize + lane()] = Value{{ptx::hidden(v_[i].part[0])}}[0];
+  }
+
+ private:
+  LATHE_INLINE int lane() const { return static_cast<int>(thread_ % kWarpSize); }
+
+  u32 thread_;
+  Piece k_[kPieces];
+  Piece q_[kPieces];
+  Value v_[kValues];
+};
+
+// The same for its gates, and for the slot of the state after it.
+template <DecodeConfig C>
+class GateFetch {
+  static constexpr RuleShape kShape = C.shape;
+
+ public:
+  LATHE_INLINE explicit GateFetch(u32 thread = ptx::thread_index()) : thread_(thread) {}
+
+  // `number` counts from the sequence's start.
+  LATHE_INLINE void start(const RuleParams& p, const DecodeBlock<C>& block, Span span, int number) {
+    const u32 token = span.first + number;
+    gate_ = GateValue::at(own_gate(p.gates), block.sequence, token, block.head);
+    if constexpr (kShape.channel_decay != 0)
+      channels_.start(p.gates, block.sequence, token, block.head, lane());
+    const Sequences& all = p.sequences;
+    slot_ = all.per_token != 0 ? slot_after(all, block.sequence, number)
+                               : checkpoint_after(p.checkpoints, all, block.sequence, number + 1);
+  }
+
+  LATHE_INLINE void finish(const RuleParams& p, StagedToken<C>& staged) const {
     const u32 own = ptx::bits_of(gate_.value(own_gate(p.gates)));
     GateValues gates;
 #pragma unroll
@@ -170,12 +195,31 @@ class TokenFetch {
   }
 
   u32 thread_;
-  Piece k_[kPieces];
-  Piece q_[kPieces];
-  Value v_[kValues];
   GateValue gate_;
   ChannelGates<C> channels_;
   int slot_ = kNoSlot;
+};
+
+// Both, by one warp.
+template <DecodeConfig C>
+class TokenFetch {
+ public:
+  LATHE_INLINE explicit TokenFetch(u32 thread = ptx::thread_index())
+      : vectors_(thread), gates_(thread) {}
+
+  LATHE_INLINE void start(const RuleParams& p, const DecodeBlock<C>& block, Span span, int number) {
+    vectors_.start(p, block, span.first + number);
+    gates_.start(p, block, span, number);
+  }
+
+  LATHE_INLINE void finish(const RuleParams& p, StagedToken<C>& staged) const {
+    vectors_.finish(p, staged);
+    gates_.finish(p, staged);
+  }
+
+ private:
+  VectorFetch<C> vectors_;
+  GateFetch<C> gates_;
 };
 
 }  // namespace lathe::delta

@@ -18,8 +18,14 @@ inline constexpr auto kDecodeFields = LATHE_FIELDS(DecodeConfig,
     record_key(LATHE_MEMBER(record)).or_none().by_default(DType::none));
 // clang-format on
 
+// In MiB, for kernels whose resident blocks hold more states than decode's usual distance.
+constexpr int kFarPrefetch = 8;
+
 // That share a row of the state. They follow from the shape alone, and decide the order of sums.
 int lanes_for(const RuleShape& shape);
+
+// Whether it replays records that fit in 128 registers beside any number of rows.
+bool has_light_records(const DecodeConfig& config);
 
 // That are to fit an SM, for a kernel that would otherwise take many more registers than decode.
 int resident_blocks(const DecodeConfig& config);

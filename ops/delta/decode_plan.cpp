@@ -25,6 +25,7 @@ DecodeConfig bare_config(const DecodeProblem& problem) {
 // as fit, while `threads`, which would have one each, still fill the chip.
 DecodeConfig for_replay(DecodeConfig config, std::int64_t threads, const ops::Card& card) {
   if (config.record_key_quads() > kMaxRecordQuads) config.threads = kMaxThreads;
+  config.prefetch = kFarPrefetch;
   DecodeConfig next = config;
   while (true) {
     next.rows *= 2;
@@ -43,10 +44,16 @@ int lanes_for(const RuleShape& shape) {
   return config.lanes;
 }
 
+bool has_light_records(const DecodeConfig& config) {
+  return config.record == DType::f32 && config.shape.channel_decay == 0 && config.elements() <= 8 &&
+         config.record_key_quads() + config.record_row_quads() <= 6;
+}
+
 int resident_blocks(const DecodeConfig& config) {
   constexpr int kLightThreads = 512;  // of 128 registers
   constexpr int kHeavyThreads = 384;  // of 168
-  return (config.rows * config.elements() <= 32 ? kLightThreads : kHeavyThreads) / config.threads;
+  const bool is_light = config.rows * config.elements() <= 32 || has_light_records(config);
+  return (is_light ? kLightThreads : kHeavyThreads) / config.threads;
 }
 
 // From sweeps on an H100: a thread does best with two words of each of four rows, once the chip is

@@ -83,7 +83,8 @@ constexpr auto kProblemFields = LATHE_FIELDS(LayerProblem,
 constexpr auto kConfigFields = LATHE_FIELDS(LayerConfig,
     nested(LATHE_MEMBER(rule), kDecodeFields),
     nested(LATHE_MEMBER(options), kOptionFields),
-    knob(LATHE_MEMBER(heads)));
+    knob(LATHE_MEMBER(heads)),
+    knob(LATHE_MEMBER(early)));
 // clang-format on
 
 // With no indices, a pool is the dense states, in place. With replay, drafts have no states of
@@ -242,6 +243,7 @@ LayerProblem Layer::check(ops::Call& call, const Args& args, Params& params) {
   params.eps = static_cast<float>(args.eps);
   params.sigmoid_gate = args.gate_mode == LATHE_GATE_SIGMOID;
   params.round_twice = args.rounding == LATHE_ROUND_TWICE;
+  params.has_drafts = ops::is_present(args.accepted) || ops::is_present(args.draft_windows);
   ops::BatchProblem batch = rule.batch.problem();
   batch.settle();
   return {batch.sequences,

@@ -8,29 +8,41 @@ struct Block {
   int rows;
 };
 
-// From the block that suits decode up to the largest.
-constexpr std::array kBlocks{Block{128, 4}, Block{256, 4}, Block{256, 8}};
-constexpr std::array kReplayBlocks{Block{128, 8}, Block{128, 4}, Block{256, 8}, Block{256, 4},
-                                   Block{256, 1}};
+// Each list begins with the best block, for rows of 128 in fp32. The others are for shapes or cards
+// that it does not fit.
+constexpr std::array kSpreadBlocks{Block{256, 4}, Block{256, 8}, Block{256, 2}, Block{256, 1}};
+constexpr std::array kHeadBlocks{Block{256, 8}, Block{256, 4}, Block{256, 2}, Block{256, 1}};
+constexpr std::array kStreamingBlocks{Block{128, 8}, Block{256, 8}, Block{128, 4}, Block{256, 4},
+                                      Block{256, 1}};
 
 // The lanes are decode's, so that the sums are too.
-LayerConfig config_with(const LayerProblem& problem, Block block, int heads) {
+LayerConfig config_with(const LayerProblem& problem, Block block, int heads, bool streams) {
   const RuleShape shape = problem.shape.rule();
-  return {{shape, 1, block.threads, lanes_for(shape), block.rows, 2, problem.shape.record},
+  const DType record = problem.shape.record;
+  const int prefetch = streams || record != DType::none ? kFarPrefetch : 2;
+  return {{shape, 1, block.threads, lanes_for(shape), block.rows, prefetch, record},
           problem.options,
-          heads};
+          heads,
+          streams};
 }
 
 }  // namespace
 
-// The smallest blocks with which a cluster has the most of a key head's value heads.
+// Few heads get an SM or two each. With more, the state's bytes bound the time, and blocks that
+// hold many rows for each thread keep the most of them on their way. Either way, a cluster takes
+// as many of a key head's value heads as it can.
 LayerConfig Layer::choose(const Problem& problem, const ops::Card& card) {
+  constexpr std::int64_t kSpreadHeads = 64;
+  constexpr std::int64_t kFewHeads = 128;
   const int family = problem.shape.value_heads / problem.shape.key_heads;
-  std::span<const Block> blocks = kBlocks;
-  if (problem.shape.record != DType::none) blocks = kReplayBlocks;
+  const std::int64_t all_heads = problem.sequences * problem.shape.value_heads;
+  // Records take the registers that an early state would need.
+  const bool streams = all_heads > kFewHeads && problem.shape.record == DType::none;
+  std::span<const Block> blocks = all_heads <= kSpreadHeads ? kSpreadBlocks : kHeadBlocks;
+  if (streams) blocks = kStreamingBlocks;
   for (int heads = smaller(family, jit::kPortableCluster); heads > 0; --heads) {
     for (const Block block : blocks) {
-      const LayerConfig config = config_with(problem, block, heads);
+      const LayerConfig config = config_with(problem, block, heads, streams);
       if (config.cluster() <= jit::kPortableCluster &&
           objection(config, card.architecture) == nullptr)
         return config;
@@ -44,8 +56,10 @@ std::vector<LayerConfig> Layer::candidates(const Problem& problem) {
   std::vector<LayerConfig> configs;
   for (const int threads : {64, 128, 256}) {
     for (const int rows : {1, 2, 4, 8}) {
-      for (int heads = 1; heads <= jit::kPortableCluster; ++heads)
-        configs.push_back(config_with(problem, {threads, rows}, heads));
+      for (int heads = 1; heads <= jit::kPortableCluster; ++heads) {
+        for (const bool streams : {false, true})
+          configs.push_back(config_with(problem, {threads, rows}, heads, streams));
+      }
     }
   }
   return configs;
@@ -53,6 +67,7 @@ std::vector<LayerConfig> Layer::candidates(const Problem& problem) {
 
 const char* Layer::objection(const Config& config, const jit::Architecture& architecture) {
   if (const char* reason = Decode::objection(config.rule, architecture)) return reason;
+  if (config.early > 1) return "early must be 0 or 1";
   if (config.heads < 1 || config.family() % config.heads != 0)
     return "heads must divide the value heads of a key head";
   if (config.cluster() > architecture.max_cluster) return "the target has no cluster of that size";
@@ -63,8 +78,9 @@ const char* Layer::objection(const Config& config, const jit::Architecture& arch
 
 ops::Plan Layer::plan(const Problem& problem, const Config& config, const jit::Target& /*target*/) {
   const DecodeConfig& rule = config.rule;
-  // Records beside the windows and the state need all the registers that a thread can have.
-  const int resident = rule.replays() ? 1 : resident_blocks(rule);
+  // Records beside the windows and the state may need all the registers that a thread can have.
+  const bool is_light = has_light_records(rule) && config.early == 0 && rule.threads == 256;
+  const int resident = rule.replays() && !is_light ? 1 : resident_blocks(rule);
   ops::Plan result;
   result.add({kKernel,
               config,

@@ -1,5 +1,8 @@
 """The fused layer, against the three ops that it stands for."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 
 import lathe
@@ -123,7 +126,7 @@ def test_other_dtypes_and_widths(device):
 
 # A whole family at once, in passes over a cluster, and in passes in one block.
 @pytest.mark.parametrize(
-    "config", [None, "threads=64,rows=1,heads=1", "threads=64,rows=4,heads=1"], ids=str
+    "config", [None, "threads=64,rows=1,heads=1", "threads=64,rows=4,heads=1,early=1"], ids=str
 )
 def test_ragged_sequences_of_several_rounds(device, config):
     if "rows=1" in str(config) and lathe.doctor()["gpus"][0]["target"].startswith("sm_8"):
@@ -131,6 +134,27 @@ def test_ragged_sequences_of_several_rounds(device, config):
     layer = Layer(device, SMALL)
     batch = {"cu_seqlens": [0, 9, 9, 10, 14], "indices": [3, 8, -1, 6], "config": config}
     layer.check(14, write_indices=[3, 9, 1, 2], **batch)
+
+
+@pytest.mark.gpu
+def test_every_config_at_the_real_size(device):
+    sizes = {"key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128}
+    explain = partial(lathe.explain, "gated_delta_layer", dtype="bf16", sequences=6, **sizes)
+    configs = explain(plan_only=True)["configs"]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda config: explain(config=config), configs))
+    layer = Layer(device, sizes.values())
+    for config in configs:
+        layer.check(6, indices=[3, 8, -1, 6, 0, 12], config=config)
+        layer.check(23, cu_seqlens=[0, 19, 19, 23], indices=[5, 1, 2], config=config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(16, 48, 128, 128), (2, 4, 128, 128)], ids=str)
+def test_bf16_states_at_real_sizes(device, sizes):
+    layer = Layer(device, sizes, state=torch.bfloat16)
+    for sequences in (1, 2, SLOTS):
+        layer.check(sequences, indices=list(range(sequences)))
 
 
 def test_dense_states(device):

@@ -119,6 +119,53 @@ def test_a_green_context_keeps_its_streams_order():
     assert torch.equal(got, expected)
 
 
+def calls_whose_blocks_cooperate():
+    def normal(*shape):
+        return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
+
+    def prefill(sequences, length, heads):
+        q, k, v = (normal(sequences, length, heads, 128) for _ in range(3))
+        g, beta = -normal(sequences, length, heads).abs() / 100, normal(sequences, length, heads)
+        return lambda: lathe.gated_delta_prefill(q, k, v, g, beta.sigmoid(), l2norm=True)
+
+    def layer(sequences):
+        rows = [normal(sequences, *shape) for shape in ((8192,), (32, 128), (32,), (32,))]
+        weights = {"conv_weight": normal(8192, 4), "A_log": normal(32), "norm_weight": normal(128)}
+        windows, pool = normal(sequences, 8192, 3), normal(sequences, 32, 128, 128).float()
+        return lambda: lathe.gated_delta_layer(
+            *rows, **weights, windows=windows.clone(), pool=pool.clone()
+        )
+
+    def mhc(tokens, hidden):
+        site = draw(tokens, hidden, torch.bfloat16, "cuda")
+        return lambda: lathe.mhc_fused(**site)[3]
+
+    x, rstd = normal(3, 131072), torch.ones(3, device="cuda")
+    return [
+        *(prefill(*sizes) for sizes in ((1, 8192, 4), (1, 2048, 32), (3, 1500, 32))),
+        *(layer(sequences) for sequences in (1, 16)),
+        *(mhc(*sizes) for sizes in ((64, 4096), (2048, 7168))),
+        lambda: lathe.rms_norm(x),
+        lambda: lathe.rms_norm_backward(x, x, rstd, x[0])[0],
+    ]
+
+
+@pytest.mark.parametrize("sms", [8, 16])
+def test_no_blocks_wait_for_ever_on_a_few_sms(sms):
+    calls = calls_whose_blocks_cooperate()
+    expected = [call().float() for call in calls]
+    green = torch.cuda.green_contexts.GreenContext.create(sms, 0)
+    torch.cuda.synchronize()
+    green.set_context()
+    try:
+        results = [call() for call in calls]
+        torch.cuda.current_stream().synchronize()
+    finally:
+        green.pop_context()
+    for got, wanted in zip(results, expected, strict=True):
+        assert (got - wanted).norm() < 0.005 * wanted.norm()
+
+
 def test_beam_search_never_waits():
     logits = torch.randn(2, 4, 97, device="cuda")
 

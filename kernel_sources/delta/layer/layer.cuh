@@ -7,131 +7,114 @@
 #pragma once
 
 #include "delta/layer/norm.cuh"
-#include "delta/layer/windows.cuh"
+#include "delta/layer/staging.cuh"
 #include "delta/replay/ring.cuh"
 
 namespace lathe::delta {
 
+// After it, the staged tokens and the leader's inbox may be written again.
 template <LayerConfig C>
-class LayerPass {
-  static constexpr DecodeConfig R = C.rule;
+LATHE_INLINE void meet() {
+  ptx::sync_block();
+  if constexpr (C.cluster() > 1) {
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+  }
+}
 
- public:
-  LATHE_INLINE LayerPass(const LayerParams& p, const LayerPlace<C>& place, Span span,
-                         u32 first_head)
-      : p_(p),
-        place_(place),
-        span_(span),
-        first_head_(first_head),
-        block_(place.block(p.decode.rule, first_head)),
-        windows_(p.convolution, place.key_head, block_, span) {}
+// For the value heads from `first_head` on. Returns false for padding.
+template <LayerConfig C, class Prefetch>
+LATHE_INLINE bool layer_pass(const LayerParams& p, const LayerPlace<C>& place, u32 first_head,
+                             GatedNorm<C>& norm, const Prefetch& prefetch_ahead) {
+  constexpr DecodeConfig R = C.rule;
+  const Sequences& all = p.decode.rule.sequences;
+  const Sequences& all_windows = p.convolution.sequences;
+  const DecodeBlock<R> block = place.block(p.decode.rule, first_head);
+  const Span span = span_of(all, place.sequence);
+  const SlotIndices indices(all, place.sequence);
+  const RingIndices ring_indices(p.decode.ring, place.sequence);
+  const Slots slots = indices.resolve(all);
+  if (slots.padding) [[unlikely]] {
+    norm.wait_for_peers();
+    norm.store_zeros(span);
+    return false;
+  }
+  Slots window_slots = slots;
+  if (p.has_drafts != 0)
+    window_slots = SlotIndices(all_windows, place.sequence).resolve(all_windows);
 
-  LATHE_INLINE void run(const Slots& slots, const Slots& window_slots, GatedNorm<C>& norm) {
-    const Sequences& all = p_.decode.rule.sequences;
-    StateRows<R> state(block_);
-    windows_.load(window_slots);
-    const auto stored = state.load(all.source, slots.source);
-    auto ring = ring_of(p_.decode, block_, slots.source, span_.length);
-    Round round = round_from(0);
-    stage(round, window_slots.padding, norm);
-    ring.stage();
-    state.take(stored);
-    ring.replay(state);
-    if (ring.flushes_before()) state.store(all.destination, slots.destination);
-    while (round.count > 0) {
+  const auto round_from = [&](int first) {
+    return Round{first, smaller(span.length - first, R.warps())};
+  };
+  Round round = round_from(0);
+  auto ring = ring_of(p.decode, block, ring_indices, slots.source, span.length);
+  Staging<C> staging(p, place.key_head, block, span, round, window_slots);
+  if constexpr (C.early == 0) staging.convolve();
+  StateRows<R> state(block);
+  const auto stored = state.load(all.source, slots.source);
+  ring.start();
+  norm.start(span, round, first_head);
+  if constexpr (C.early != 0) staging.convolve();
+  staging.normalise();
+  if (first_head == 0) prefetch_ahead();
+  if (first_head == 0) norm.wait_for_peers();
+  ring.stage();
+  ptx::sync_block();
+  state.take(stored);
+  ring.replay(state);
+  if (ring.flushes_before()) state.store(all.destination, slots.destination);
+
 #pragma unroll 1
-      for (int t = 0; t < round.count; ++t) {
-        float u[R.rows];
-        float out[R.rows];
-        state.step(staged()[t], u, out);
-        state.for_each_output(out, [&](u32 row, float value) { norm.send(t, row, value); });
-        ring.append(round.first + t, staged()[t], state, u);
-        if constexpr (!R.replays()) {
-          state.store(all.destination.moved_by((round.first + t) * all.draft_stride),
-                      staged()[t].slot);
-        }
-      }
-      round = round_from(round.first + round.count);
-      if (round.count == 0) break;
+  for (int t = 0; t < span.length; ++t) {
+    if (t == round.first + round.count) [[unlikely]] {
       norm.finish();
-      meet();
-      stage(round, window_slots.padding, norm);
+      meet<C>();
+      round = round_from(t);
+      Staging<C> next(p, ptx::hidden(place.key_head), block.hidden(), span, round, window_slots);
+      norm.start(span, round, first_head);
+      next.convolve();
+      next.normalise();
+      ptx::sync_block();
     }
-    if (ring.flushes_after()) state.store(all.destination, slots.destination);
-    if (span_.length > 0) norm.finish();
-    const bool is_last = first_head_ + C.heads == C.family();
-    windows_.store(window_slots, is_last && place_.leads());
-    if (!is_last) meet();
+    const StagedToken<R>& token = Staging<C>::token(t - round.first);
+    const RowValues<R> u = state.update(token);
+    state.for_each_value(state.output(token),
+                         [&](u32 row, float value) { norm.send(t - round.first, row, value); });
+    ring.append(t, token, state, u);
+    if constexpr (!R.replays())
+      state.store(all.destination.moved_by(t * all.draft_stride), token.slot);
   }
+  if (ring.flushes_after()) state.store(all.destination, slots.destination);
 
- private:
-  LATHE_INLINE static StagedToken<R>* staged() {
-    return reinterpret_cast<StagedToken<R>*>(ptx::shared_memory());
-  }
-
-  // After it, the staged tokens and the leader's inbox may be written again.
-  LATHE_INLINE static void meet() {
-    ptx::sync_block();
-    if constexpr (C.cluster() > 1) {
-      ptx::cluster_arrive();
-      ptx::cluster_wait();
-    }
-  }
-
-  LATHE_INLINE Round round_from(int first) const {
-    return {first, smaller(span_.length - first, R.warps())};
-  }
-
-  LATHE_INLINE void stage(Round round, bool has_no_window, GatedNorm<C>& norm) {
-    if (round.count == 0) return;
-    const int warp = static_cast<int>(ptx::thread_index() / kWarpSize);
-    TokenFetch<R> fetch;
-    if (warp < round.count) fetch.start_gates(p_.decode.rule, block_, span_, round.first + warp);
-    norm.expect(round, first_head_);
-    windows_.convolve(round, has_no_window);
-    ptx::sync_block();
-    if (warp < round.count) {
-      fetch.take_row(windows_.row(warp), block_);
-      fetch.finish(p_.decode.rule, staged()[warp]);
-    }
-    ptx::sync_block();
-  }
-
-  const LayerParams& p_;
-  const LayerPlace<C>& place_;
-  Span span_;
-  u32 first_head_;
-  DecodeBlock<R> block_;
-  LayerWindows<C> windows_;
-};
+  const bool is_last = first_head + C.heads == C.family();
+  LayerWindows<C> windows(p.convolution, place.key_head, block, span, window_slots,
+                          is_last && place.leads());
+  if (windows.takes_part()) windows.load(0);
+  norm.finish();
+  if (windows.takes_part()) windows.store();
+  if (!is_last) meet<C>();
+  return true;
+}
 
 template <LayerConfig C>
 LATHE_INLINE void layer(const LayerParams& p) {
   constexpr u32 kAhead =
       (C.rule.prefetch << 20) / (C.rule.block_rows() * C.rule.shape.state_row_bytes());
-  const Sequences& all = p.decode.rule.sequences;
   const LayerPlace<C> place(ptx::block_index());
   const auto prefetch = [&](u32 block) {
     if (kAhead > 0 && ptx::thread_index() == C.rule.threads - 1)
-      LayerPlace<C>(block).block(p.decode.rule, 0).prefetch(all);
+      LayerPlace<C>(block).block(p.decode.rule, 0).prefetch(p.decode.rule.sequences);
   };
   GatedNorm<C>::begin();
   if (ptx::block_index() < kAhead) prefetch(ptx::block_index());
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
 
-  const SlotIndices indices(all, place.sequence);
-  const SlotIndices window_indices(p.convolution.sequences, place.sequence);
-  const Span span = span_of(all, place.sequence);
-  GatedNorm<C> norm(p, place, span);
-  if constexpr (C.cluster() > 1) ptx::cluster_wait();
+  GatedNorm<C> norm(p, place);
 #pragma unroll 1
   for (u32 first_head = 0; first_head < C.family(); first_head += C.heads) {
-    LayerPass<C> pass(p, place, span, first_head);
-    const Slots slots = indices.resolve(all);
-    if (slots.padding) return norm.store_zeros();
-    if (first_head == 0) prefetch(ptx::block_index() + kAhead);
-    pass.run(slots, window_indices.resolve(p.convolution.sequences), norm);
+    if (!layer_pass(p, place, first_head, norm, [&] { prefetch(ptx::block_index() + kAhead); }))
+      return;
   }
 }
 

@@ -21,6 +21,7 @@ struct LayerConfig {
   DecodeConfig rule;
   LayerOptions options;
   int heads;  // value heads that a cluster takes at once
+  int early;  // the state is asked for before the convolution, which then waits for it too
 
   // The value heads of one key head.
   constexpr int family() const { return rule.shape.value_heads / rule.shape.key_heads; }
@@ -65,6 +66,7 @@ struct LayerParams {
   float eps;
   int sigmoid_gate;
   int round_twice;
+  int has_drafts;  // or else the windows have the slots of the states
 };
 
 }  // namespace lathe::delta

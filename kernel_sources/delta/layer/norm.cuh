@@ -17,6 +17,7 @@ class GatedNorm {
                                 : kShape.value_dim <= 128 ? 16
                                                           : kWarpSize;
   static constexpr int kTeams = C.rule.threads / kLanes;
+  static constexpr int kWarpTeams = kWarpSize / kLanes;
   using Row = Packed<kShape.dtype, kColumns>;
   using Weights = Packed<C.options.norm_weight, kColumns>;
 
@@ -29,22 +30,25 @@ class GatedNorm {
     }
   }
 
-  LATHE_INLINE GatedNorm(const LayerParams& p, const LayerPlace<C>& place, Span span)
-      : p_(p), place_(place), span_(span), quantiser_(p.quant) {
+  LATHE_INLINE GatedNorm(const LayerParams& p, const LayerPlace<C>& place)
+      : p_(p), place_(place), quantiser_(p.quant) {
     quantiser_.write_padding(C.rule.threads);
-    if (place.leads())
-      weights_ =
-          Weights::load(p.norm_weight + column() * size_of(C.options.norm_weight), has_columns());
+  }
+
+  // Once, before the first message.
+  LATHE_INLINE static void wait_for_peers() {
+    if constexpr (C.cluster() > 1) ptx::cluster_wait();
   }
 
   // So that the first gates are there when the outputs come.
-  LATHE_INLINE void expect(Round round, u32 first_head) {
-    round_ = round;
+  LATHE_INLINE void start(Span span, Round round, u32 first_head) {
+    first_token_ = span.first + round.first;
+    count_ = round.count;
     first_head_ = first_head;
-    if (!place_.leads()) return;
+    if (!place_.leads() || !warp_has(team())) return;
+    weights_ =
+        Weights::load(p_.norm_weight + column() * size_of(C.options.norm_weight), has_columns());
     gates_ = load_gates(team());
-    if (C.cluster() > 1 && ptx::thread_index() == 0)
-      ptx::expect_bytes(barrier(), units() * kShape.value_dim * sizeof(float));
   }
 
   LATHE_INLINE void send(int token, u32 row, float value) const {
@@ -59,26 +63,29 @@ class GatedNorm {
   LATHE_INLINE void finish() {
     if (!place_.leads()) return;
     if constexpr (C.cluster() > 1) {
+      if (ptx::thread_index() == C.rule.threads - 1)
+        ptx::expect_bytes(barrier(), units() * kShape.value_dim * sizeof(float));
       ptx::wait_for_messages(barrier(), phase_++ % 2);
     } else {
       ptx::sync_block();
     }
 #pragma unroll 1
-    for (u32 unit = team(); unit - team() < units(); unit += kTeams) {
+    for (u32 unit = team(); warp_has(unit); unit += kTeams) {
       if (unit >= kTeams) gates_ = load_gates(unit);
       store(unit, normalised(unit));
     }
   }
 
   // For padding, whose gates may hold anything.
-  LATHE_INLINE void store_zeros() {
-    round_ = {0, 1};
+  LATHE_INLINE void store_zeros(Span span) {
+    count_ = 1;
 #pragma unroll 1
-    for (; place_.leads() && round_.first < span_.length; ++round_.first) {
+    for (int t = 0; place_.leads() && t < span.length; ++t) {
+      first_token_ = span.first + t;
 #pragma unroll 1
       for (first_head_ = 0; first_head_ < C.family(); first_head_ += C.heads) {
 #pragma unroll 1
-        for (u32 unit = team(); unit - team() < units(); unit += kTeams) store(unit, {});
+        for (u32 unit = team(); warp_has(unit); unit += kTeams) store(unit, {});
       }
     }
   }
@@ -91,19 +98,23 @@ class GatedNorm {
   LATHE_INLINE static float* inbox(u32 unit) {
     return reinterpret_cast<float*>(ptx::shared_memory() + C.inbox_at()) + unit * kShape.value_dim;
   }
-  LATHE_INLINE static u32 team() { return ptx::thread_index() / kLanes; }
+  // From the last warp on, which has no windows to store.
+  LATHE_INLINE static u32 team() { return kTeams - 1 - ptx::thread_index() / kLanes; }
   LATHE_INLINE static u32 column() { return ptx::thread_index() % kLanes * kColumns; }
   LATHE_INLINE static bool has_columns() { return column() < kShape.value_dim; }
 
-  LATHE_INLINE u32 units() const { return round_.count * C.heads; }
+  LATHE_INLINE u32 units() const { return count_ * C.heads; }
+  LATHE_INLINE bool warp_has(u32 unit) const { return unit / kWarpTeams * kWarpTeams < units(); }
   LATHE_INLINE bool has_work(u32 unit) const { return unit < units() && has_columns(); }
-  LATHE_INLINE u32 token(u32 unit) const { return span_.first + round_.first + unit / C.heads; }
+  LATHE_INLINE u32 token(u32 unit) const { return first_token_ + unit / C.heads; }
   LATHE_INLINE u32 head(u32 unit) const {
     return place_.head(p_.decode.rule, first_head_ + unit % C.heads);
   }
 
   LATHE_INLINE char* address(const TokenView& view, u32 unit) const {
-    return view.at(place_.sequence, token(unit), head(unit)) + column() * size_of(kShape.dtype);
+    // Hidden, or all warps would work it out before their tokens.
+    return view.at(ptx::hidden(place_.sequence), token(unit), head(unit)) +
+           column() * size_of(kShape.dtype);
   }
 
   LATHE_INLINE Row load_gates(u32 unit) const {
@@ -111,11 +122,15 @@ class GatedNorm {
   }
 
   LATHE_INLINE Row normalised(u32 unit) const {
+    using Outputs = typename StagedToken<C.rule>::Four;
+    const auto* sent = reinterpret_cast<const Outputs*>(inbox(unit) + column());
+    const Outputs fours[] = {has_work(unit) ? sent[0] : Outputs{},
+                             has_work(unit) ? sent[1] : Outputs{}};
     float values[kColumns];
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
-      values[i] = has_work(unit) ? rounded<kShape.dtype>(inbox(unit)[column() + i]) : 0;
+      values[i] = rounded<kShape.dtype>(fours[i / 4].values[i % 4]);
       squares = ptx::fma(values[i], values[i], squares);
     }
     const float rstd =
@@ -149,11 +164,11 @@ class GatedNorm {
 
   const LayerParams& p_;
   const LayerPlace<C>& place_;
-  Span span_;
   Quantiser<kQuant, kShape.dtype> quantiser_;
   Weights weights_;
   Row gates_;
-  Round round_{};
+  int first_token_ = 0;  // of the round
+  int count_ = 0;
   u32 first_head_ = 0;
   u32 phase_ = 0;
 };

@@ -25,7 +25,7 @@ LATHE_INLINE void advance(const AdvanceParams& p) {
 
   const int slot = valid_slot(all, all.indices, slot_index(all.indices, n, 0));
   const int tokens = span_of(all, n).length;
-  const RingStep step = RingStep::of(cursors, n, slot, tokens);
+  const RingStep step = CursorIndices(cursors, n).step(cursors, slot, tokens);
   if (!step.fits) return;
   if (cursors.drafts == 0)
     return store_cursor(cursors.counts, slot, step.flushes ? 0 : step.count + tokens);

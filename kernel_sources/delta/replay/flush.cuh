@@ -16,7 +16,8 @@ LATHE_INLINE void flush(const DecodeParams& p) {
   if (slots.padding) return;
   StateRows<C> state(block);
   const auto stored = state.load(all.source, slots.source);
-  Ring<C> ring(p, block, slots.source, 0);
+  Ring<C> ring(p, block, {p.ring, block.sequence}, slots.source, 0);
+  ring.start();
   ring.stage();
   state.take(stored);
   ring.replay(state);

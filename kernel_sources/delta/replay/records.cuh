@@ -42,6 +42,7 @@ class RecordFetch {
   static constexpr int kSize = size_of(C.record);
   static constexpr bool kByChannel = C.shape.channel_decay != 0;
   using Quad = Packed<C.record, 4>;
+  using Gate = Packed<DType::f32, 1>;
   using GateQuad = Packed<DType::f32, 4>;
 
   // Four numbers of a record.
@@ -59,21 +60,23 @@ class RecordFetch {
   };
 
  public:
-  // Asks for the records from `first` on.
+  // Asks for the records from `first` on. After a branch, it would wait for one load before the
+  // next.
   LATHE_INLINE void start(const RingParams& p, const RingPlace& place, int first) {
     const int count = smaller(place.step.count - first, kStagedRecords);
     // Every warp reads all the gates, so that it needs no barrier for the weights.
-    if (!kByChannel && lane() < count) {
-      const int record = first + lane();
-      g_ = ptx::load(place.g(p, record));
-      if (p.summed != 0 && record > 0) g_before_ = ptx::load(place.g(p, record - 1));
-    }
+    const auto gate = [&](int record, bool exists) {
+      return Gate::load(place.at(p, p.g, place.head, record),
+                        !kByChannel && exists && lane() < count);
+    };
+    g_ = gate(first + lane(), true);
+    g_before_ = gate(first + lane() - 1, p.summed != 0 && first + lane() > 0);
     is_wanted_ = team() < count;
-    if (!is_wanted_) return;
     const auto load = [&](const RingView& high, const RingView& low, u32 head, int column,
                           bool exists) {
       const auto quad = [&](const RingView& view, bool is_there) {
-        return Quad::load(place.at(p, view, head, first + team()) + column * kSize, is_there);
+        return Quad::load(place.at(p, view, head, first + team()) + column * kSize,
+                          is_wanted_ && is_there);
       };
       return Parts{quad(high, exists), quad(low, kSize == 2 && exists && low.data != nullptr)};
     };
@@ -84,7 +87,8 @@ class RecordFetch {
       const char* gates = place.at(p, p.g, place.head, first + team());
 #pragma unroll
       for (int i = 0; i < C.record_key_quads(); ++i)
-        channel_g_[i] = GateQuad::load(gates + quad(i) * kWordBytes, 4 * quad(i) < C.shape.key_dim);
+        channel_g_[i] = GateQuad::load(gates + quad(i) * kWordBytes,
+                                       is_wanted_ && 4 * quad(i) < C.shape.key_dim);
     }
 #pragma unroll
     for (int i = 0; i < C.record_row_quads(); ++i) {
@@ -97,7 +101,7 @@ class RecordFetch {
   LATHE_INLINE void finish(const RingParams& p, StagedRecords<C>& staged) const {
     // A lane with no record has 1. Products of decays stay right after g = -inf, and differences
     // of running sums would not.
-    const float alpha = exp_of_decay(g_ - g_before_);
+    const float alpha = exp_of_decay(g_[0] - g_before_[0]);
     float from_here = alpha;
 #pragma unroll
     for (int step = 1; step < kStagedRecords; step *= 2)
@@ -136,8 +140,8 @@ class RecordFetch {
   Parts k_[C.record_key_quads()];
   Parts u_[C.record_row_quads()];
   GateQuad channel_g_[C.record_key_quads()];
-  float g_ = 0;
-  float g_before_ = 0;
+  Gate g_;
+  Gate g_before_;
   bool is_wanted_ = false;
 };
 

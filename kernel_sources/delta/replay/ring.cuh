@@ -11,25 +11,39 @@
 
 namespace lathe::delta {
 
+// Where a sequence's ring is, as that was read. Plain decode uses none, and so reads none.
+struct RingIndices {
+  LATHE_INLINE RingIndices(const RingParams& p, u32 sequence)
+      : slot(Index::at(p.indices, sequence, 0, 0)), cursors(p.cursors, sequence) {}
+
+  Index slot;
+  CursorIndices cursors;
+};
+
 template <DecodeConfig C>
 class Ring {
   static constexpr RuleShape kShape = C.shape;
   static constexpr int kSize = size_of(C.record);
 
  public:
-  // `slot` is the state's. This asks for the first records.
-  LATHE_INLINE Ring(const DecodeParams& p, const DecodeBlock<C>& block, int slot, int tokens)
+  // `slot` is the state's.
+  LATHE_INLINE Ring(const DecodeParams& p, const DecodeBlock<C>& block, RingIndices indices,
+                    int slot, int tokens)
       : rule_(p.rule), p_(p.ring) {
     static_assert(sizeof(StagedRecords<C>) == C.record_bytes());
     if (p_.indices.columns != 0) {
-      slot = Index::at(p_.indices, block.sequence, 0, 0).value(p_.indices);
+      slot = indices.slot.value(p_.indices);
       if (slot < 0 || slot >= p_.slots) slot = kNoSlot;
     }
     const u32 key_head = p_.shares_keys != 0
                              ? rule_.head_in(kShape.key_heads, block.head, kShape.heads())
                              : block.head;
-    place_ = {RingStep::of(p_.cursors, block.sequence, slot, tokens), slot, block.head, key_head,
+    place_ = {indices.cursors.step(p_.cursors, slot, tokens), slot, block.head, key_head,
               block.first_row};
+  }
+
+  // Asks for the first records.
+  LATHE_INLINE void start() {
     fetch_.start(p_, place_, 0);
     const bool keeps_old_records = place_.step.count > 0 && !place_.step.flushes;
     if (p_.summed != 0 && keeps_old_records && stores_gates())
@@ -78,11 +92,11 @@ class Ring {
 
   // Stores the record of the step's token t.
   LATHE_INLINE void append(int t, const StagedToken<C>& token, const StateRows<C>& state,
-                           const float (&u)[C.rows]) {
+                           const RowValues<C>& u) {
     if (!place_.step.fits || flushes_after()) return;
     const int record = place_.step.count + t;
     const Row updates = row_of(p_.u, p_.u_low, place_.head, record);
-    state.for_each_output(u, [&](u32 row, float value) { updates.template store<1>(row, &value); });
+    state.for_each_value(u, [&](u32 row, float value) { updates.template store<1>(row, &value); });
     if (place_.first_row != 0) return;
     if (stores_keys()) {
 #pragma unroll 1
@@ -156,21 +170,21 @@ class Ring {
 // Plain decode has no records, and stores the state after every step.
 template <DecodeConfig C>
 struct NoRing {
-  LATHE_INLINE NoRing(const DecodeParams&, const DecodeBlock<C>&, int /*slot*/, int /*tokens*/) {}
+  LATHE_INLINE void start() {}
   LATHE_INLINE void stage() const {}
   LATHE_INLINE void replay(StateRows<C>&) const {}
   LATHE_INLINE bool flushes_before() const { return false; }
   LATHE_INLINE bool flushes_after() const { return true; }
-  LATHE_INLINE void append(int, const StagedToken<C>&, const StateRows<C>&, const float*) {}
+  LATHE_INLINE void append(int, const StagedToken<C>&, const StateRows<C>&, RowValues<C>) {}
 };
 
 template <DecodeConfig C>
-LATHE_INLINE auto ring_of(const DecodeParams& p, const DecodeBlock<C>& block, int slot,
-                          int tokens) {
+LATHE_INLINE auto ring_of(const DecodeParams& p, const DecodeBlock<C>& block,
+                          const RingIndices& indices, int slot, int tokens) {
   if constexpr (C.replays()) {
-    return Ring<C>(p, block, slot, tokens);
+    return Ring<C>(p, block, indices, slot, tokens);
   } else {
-    return NoRing<C>(p, block, slot, tokens);
+    return NoRing<C>();
   }
 }
 
