@@ -121,10 +121,9 @@ def main() -> None:
         # The engines capture the steps that have no prompt.
         in_graph = drafts or max(lengths) == 1
         with _stream():
-            calls = list(layers(name))
-            ours = _time(calls, in_graph)
+            ours = _time(list(layers(name)), in_graph)
             with without_plugin():
-                theirs = _time(calls, in_graph)
+                theirs = _time(list(layers(name)), in_graph)
         print(f"| {name} | {theirs:.1f} | {ours:.1f} |", flush=True)
 
 

@@ -245,8 +245,14 @@ def test_a_width_that_the_group_does_not_divide_is_not_quantised(cli):
 def test_an_engine_gets_one_form_of_the_rule_and_no_layer_norm(cli, engine, state_dtype):
     config = {"model_type": "qwen3_5", "text_config": QWEN, "vision_config": {"hidden_size": 1152}}
     entries = manifest_of(cli, config, "--engine", engine, "--tp", 8)
-    (rule,) = (entry for entry in entries if "key_heads" in entry)
-    assert (rule["key_heads"], rule["value_heads"], rule["state_dtype"]) == (2, 4, state_dtype)
+    rule, layer = (entry for entry in entries if "key_heads" in entry)
+    for entry in (rule, layer):
+        assert (entry["key_heads"], entry["value_heads"], entry["state_dtype"]) == (
+            2,
+            4,
+            state_dtype,
+        )
+    assert layer["op"] == "gated_delta_layer"
     assert widths(entries) == {"2048O", "256O", "128G"}
 
 

@@ -100,6 +100,14 @@ def without_checkpoints(op):
     return mock.patch.object(lathe, op, wrong)
 
 
+def without_gate():
+    """A fused layer whose norm has another gate than the engine's."""
+    real = lathe.gated_delta_layer
+    return mock.patch.object(
+        lathe, "gated_delta_layer", lambda x, z, *rest, **options: real(x, -z, *rest, **options)
+    )
+
+
 def captured(run):
     """Returns a function that replays `run`, and gives its result."""
     run()

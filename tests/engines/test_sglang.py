@@ -25,6 +25,7 @@ from tests.engines.checks import (
     normal,
     site,
     without_checkpoints,
+    without_gate,
 )
 
 # isort: split
@@ -37,12 +38,14 @@ from sglang.srt.models import qwen3_5
 
 from lathe._engines.mhc import StandIn
 from lathe._engines.plugin import Unfit
+from lathe.sglang._qwen import QwenLayers
 from lathe.sglang._replay import ONE_STEP, RING
 
 ENGINE = "SGLang"
 CONV, DECODE, PREFILL, NORM = (
     "causal_conv1d", "gated_delta_decode", "gated_delta_prefill", "rms_norm",
 )  # fmt: skip
+LAYER = "gated_delta_layer"
 
 interpreter.adapt("sglang.kernels.ops.attention")
 if not ON_GPU:
@@ -94,15 +97,33 @@ BATCHES = {
 def test_a_batch_gives_what_sglang_gives(plugin, name):
     kind, requests, rule = BATCHES[name]
     rig = Rig(MODEL, DTYPE, 8, drafts=3)
-    check_batch(rig, kind, requests, [CONV, rule, NORM])
+    check_batch(rig, kind, requests, [LAYER] if rule == DECODE else [CONV, rule, NORM])
     assert rig.backend.forward_metadata.has_mamba_track_mask == ("checkpoint" in name)
     assert not plugin.said
 
 
-def test_decode_as_qwen3_next_calls_it(plugin, monkeypatch):
-    monkeypatch.setattr(qwen3_5, "_gdn_decode_fused_proj_conv", False)
-    check_batch(Rig(MODEL, DTYPE, 8), *BATCHES["decode"][:2], [CONV, DECODE, NORM])
+@pytest.mark.parametrize(
+    ("name", "is_packed"), [("decode", False), ("decode", True), ("drafts", False)]
+)
+def test_the_backend_alone_as_other_models_call_it(plugin, monkeypatch, name, is_packed):
+    monkeypatch.setattr(qwen3_5, "_gdn_decode_fused_proj_conv", is_packed)
+    monkeypatch.setattr(QwenLayers, "_step_for", lambda *_: None)
+    check_batch(Rig(MODEL, DTYPE, 8, drafts=3), *BATCHES[name][:2], [CONV, DECODE, NORM])
     assert not plugin.said
+
+
+def test_many_drafts_take_the_three_ops(plugin, monkeypatch):
+    monkeypatch.setattr("lathe.sglang._batches.MOST_FUSED_DRAFTS", 1)
+    check_batch(Rig(MODEL, DTYPE, 8, drafts=3), *BATCHES["drafts"][:2], [CONV, DECODE, NORM])
+    assert not plugin.said
+
+
+def test_if_the_one_launch_differs_the_three_ops_run_with_one_warning(plugin):
+    plugin._verdicts.clear()
+    with without_gate():
+        check_batch(Rig(MODEL, DTYPE, 8), *BATCHES["decode"][:2], [CONV, DECODE, NORM])
+    (warning,) = plugin.said
+    assert "in one launch to SGLang: for decode, lathe's output is" in warning
 
 
 def test_one_of_two_ranks(plugin):
@@ -117,7 +138,7 @@ def test_one_of_two_ranks(plugin):
     seed_weights(rig.layer)
     assert rig.layer.attn_tp_size == 2
     check_batch(rig, *BATCHES["checkpoints"][:2], [CONV, PREFILL, NORM])
-    check_batch(rig, *BATCHES["decode"][:2], [CONV, DECODE, NORM])
+    check_batch(rig, *BATCHES["decode"][:2], [LAYER])
     assert not plugin.said
 
 
@@ -131,7 +152,7 @@ def test_a_pool_whose_windows_and_states_share_pages(plugin):
 def test_drafts_that_have_a_window_each(plugin):
     rig = Rig(MODEL, DTYPE, 8, drafts=3, speculative_eagle_topk=2)
     assert rig.cache.intermediate_conv_window[0].is_contiguous()
-    check_batch(rig, *BATCHES["drafts"][:2], [CONV, DECODE, NORM])
+    check_batch(rig, *BATCHES["drafts"][:2], [LAYER])
     assert not plugin.said
 
 
@@ -210,7 +231,7 @@ def test_if_lathe_differs_sglang_runs_that_kind_with_one_warning(plugin):
     plugin._verdicts.clear()
     rig = Rig(MODEL, DTYPE, 8)
     with without_checkpoints(CONV):
-        check_batch(rig, *BATCHES["decode"][:2], [CONV, DECODE, NORM])
+        check_batch(rig, *BATCHES["decode"][:2], [LAYER])
     check_batch(rig, "prefill", [Request(1, 3)], [NORM])
     (warning,) = plugin.said
     assert "layer's prefill to SGLang: for prefill, lathe's window is" in warning

@@ -25,6 +25,7 @@ from tests.engines.checks import (
     normal,
     site,
     without_checkpoints,
+    without_gate,
 )
 
 # isort: split
@@ -48,6 +49,9 @@ CONV, DECODE, PREFILL, NORM = (
     "causal_conv1d", "gated_delta_decode", "gated_delta_prefill", "rms_norm",
 )  # fmt: skip
 Layer = vllm_rig.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
+LAYER = "gated_delta_layer"
+# vLLM hands its core the norm only in bf16, which the interpreter lacks.
+WHOLE = [LAYER] if ON_GPU else [CONV, DECODE, NORM]
 PADDING = Request(0)
 
 config = make_config(MODEL)
@@ -80,6 +84,20 @@ def check_batch(rig, requests, ops):
     return metadata
 
 
+def with_norm(ops):
+    return WHOLE if ops == [CONV, DECODE] else [*ops, NORM]
+
+
+@torch.no_grad()
+def core_and_norm(rig, metadata, hidden):
+    layer = rig.layer
+    out = hidden.new_zeros(len(hidden), layer.num_v_heads, layer.head_v_dim)
+    with rig.running(metadata):
+        projections = (layer.in_proj_qkvz(hidden)[0], layer.in_proj_ba(hidden)[0])
+        layer._forward_core_fused_norm_packed(*projections, out)
+    return out
+
+
 BATCHES = {
     "decode": ([Request(1, 7), Request(1, 90)], [CONV, DECODE]),
     "prompts": ([Request(70), Request(1), Request(3, 40)], [CONV, PREFILL]),
@@ -107,7 +125,7 @@ DRAFT_BATCHES = {
 @pytest.mark.parametrize("name", BATCHES)
 def test_a_batch_gives_what_vllm_gives(plugin, name):
     requests, ops = BATCHES[name]
-    metadata = check_batch(started(config, **QWEN3_5), requests, [*ops, NORM])
+    metadata = check_batch(started(config, **QWEN3_5), requests, with_norm(ops))
     assert (metadata.checkpoint is not None) == (name == "checkpoints")
     assert not plugin.said
 
@@ -115,7 +133,7 @@ def test_a_batch_gives_what_vllm_gives(plugin, name):
 @pytest.mark.parametrize("name", DRAFT_BATCHES)
 def test_drafts_give_what_vllm_gives(plugin, name):
     requests, ops = DRAFT_BATCHES[name]
-    check_batch(started(drafting, **QWEN3_5), requests, [*ops, NORM])
+    check_batch(started(drafting, **QWEN3_5), requests, with_norm(ops))
     assert not plugin.said
 
 
@@ -139,24 +157,42 @@ def test_drafts_are_kept_from_the_kernel_that_would_pass_lathe_by(plugin, monkey
     fused = mock.Mock()
     monkeypatch.setattr(gdn, "fused_mtp_decode_impl", lambda: fused)
     metadata = rig.describe([Request(3, 9, 2)], [[1, 2, 3]])
-    hidden = normal(3, HIDDEN)
-
-    @torch.no_grad()
-    def run():
-        layer = rig.layer
-        out = normal(3, layer.num_v_heads, layer.head_v_dim)
-        with rig.running(metadata):
-            projections = (layer.in_proj_qkvz(hidden)[0], layer.in_proj_ba(hidden)[0])
-            layer._forward_core_fused_norm_packed(*projections, out)
-        return out
-
+    run = functools.partial(core_and_norm, rig, metadata, normal(3, HIDDEN))
     with without_plugin():
         run()
     assert fused.call_count == 1
     run()
     assert fused.call_count == 1
     rig.layer.gdn_decode_kernel = "triton"
+    assert_as_the_engine(run, rig.layer.kv_cache, [LAYER])
+    monkeypatch.setattr("lathe.vllm._delta.MOST_FUSED_DRAFTS", 0)
     assert_as_the_engine(run, rig.layer.kv_cache, [CONV, DECODE, NORM])
+
+
+@pytest.mark.parametrize("name", ["decode", "ragged", "padded", "none drafted"])
+def test_a_batch_with_no_prompt_is_one_launch(plugin, name):
+    rig = started(config if name in BATCHES else drafting, **QWEN3_5)
+    requests, width = (BATCHES | DRAFT_BATCHES)[name][0], rig.layer.num_spec + 1
+    slots = [
+        [(9 - 3 * row - i) * (request.tokens > 0) for i in range(width)]
+        for row, request in enumerate(requests)
+    ]
+    metadata = rig.describe(requests, slots)
+    run = functools.partial(core_and_norm, rig, metadata, normal(7, HIDDEN))
+    assert_as_the_engine(run, [pool[1:] for pool in rig.layer.kv_cache], [LAYER])
+    assert rig.layer.enable_fused_gdn_spec_decode and not plugin.said
+
+
+def test_if_the_one_launch_differs_the_three_ops_run_with_one_warning(plugin):
+    plugin._verdicts.clear()
+    with without_gate():
+        rig = started(config, **QWEN3_5)
+    run = functools.partial(
+        core_and_norm, rig, rig.describe([Request(1, 9)], [[1]]), normal(1, HIDDEN)
+    )
+    assert_as_the_engine(run, rig.layer.kv_cache, [CONV, DECODE, NORM])
+    (warning,) = plugin.said
+    assert "in one launch to vLLM: for decode, lathe's output is" in warning
 
 
 @pytest.mark.gpu

@@ -1,12 +1,22 @@
 """The convolution and the delta rule of one layer, on an engine's packed rows and pools."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 import lathe
+
+ONE_LAUNCH = "the delta-rule layer's decode in one launch"
+# Past this many sequences with drafts, three launches are faster than one.
+MOST_FUSED_DRAFTS = 16
+
+
+class GatedNorm(NamedTuple):
+    weight: Tensor
+    eps: float
+    gate_mode: Literal["silu", "sigmoid"]
 
 
 class LayerForm(NamedTuple):
@@ -30,9 +40,28 @@ class LayerForm(NamedTuple):
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
+    @property
+    def fuses(self) -> bool:
+        """Whether decode is one launch. With replay, three are as fast, and faster when large."""
+        return self.silu and self.record_dtype is None
+
+    def _rule(self) -> dict[str, Any]:
+        keys = ("key_heads", "value_heads", "key_dim", "value_dim", "dtype", "state_dtype")
+        return {name: getattr(self, name) for name in keys}
+
+    def fused_entry(self, norm: GatedNorm) -> dict[str, Any]:
+        return {
+            "op": "gated_delta_layer",
+            **self._rule(),
+            "width": self.width,
+            "conv_weight": self.weight_dtype,
+            "conv_bias": self.bias_dtype or "none",
+            "window_dtype": self.window_dtype,
+            "norm_weight": norm.weight.dtype,
+        }
+
     def entries(self) -> list[dict[str, Any]]:
-        heads = ("key_heads", "value_heads", "key_dim", "value_dim", "dtype", "state_dtype")
-        rule = {name: getattr(self, name) for name in heads}
+        rule = self._rule()
         convolution = {
             "channels": self.channels,
             "width": self.width,
@@ -62,6 +91,16 @@ class Layer(NamedTuple):
         return lathe.causal_conv1d(
             x, self.weight, self.bias, silu=self.form.silu, pool=windows,
             first_valid_slot=self.first_valid_slot, **batch,
+        )  # fmt: skip
+
+    def decode_whole(
+        self, norm: GatedNorm, x: Tensor, z: Tensor, a: Tensor, b: Tensor, **batch: Any
+    ) -> Any:
+        """The convolution, the rule and the norm. `batch` has the pools too."""
+        return lathe.gated_delta_layer(
+            x, z, a, b, conv_weight=self.weight, conv_bias=self.bias, A_log=self.A_log,
+            dt_bias=self.dt_bias, double_beta=self.form.double_beta, norm_weight=norm.weight,
+            eps=norm.eps, gate_mode=norm.gate_mode, first_valid_slot=self.first_valid_slot, **batch,
         )  # fmt: skip
 
     def apply(

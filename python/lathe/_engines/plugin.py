@@ -48,7 +48,7 @@ class Plugin:
             self._warnings.add(warning)
             self._log.warning(warning)
 
-    def admits(self, what: str, form: Hashable, vet: Callable[[], None]) -> bool:
+    def admits(self, what: str, form: Hashable, vet: Callable[[], object]) -> bool:
         """The first time, `vet` loads the form's kernels and compares lathe with the engine."""
         verdict = self._verdicts.get(form)
         if verdict is not None:

@@ -34,6 +34,11 @@ class Draws:
         return memory.as_strided((slots, *shape), (span, *strides))
 
 
+def gate_from(x: Tensor, heads: int, size: int) -> Tensor:
+    """A gate for the output, which both sides of a comparison can make from their rows."""
+    return x[:, : heads * size].flip(1).view(-1, heads, size)
+
+
 def load_kernels(entries: Sequence[Mapping[str, Any]], device: torch.device) -> None:
     lathe.prepare(entries, device=device.index or 0)
 

@@ -7,7 +7,7 @@ from sglang.srt.layers.attention.linear.utils import select_verify_intermediate_
 from torch import Tensor
 
 import lathe
-from lathe._engines.layer import Layer
+from lathe._engines.layer import MOST_FUSED_DRAFTS, GatedNorm, Layer
 from lathe.sglang import _replay
 
 KNOWN_FIELDS = """
@@ -31,10 +31,33 @@ class Step:
 
     def packed_decode(self, projections: tuple[Tensor, Tensor], *_: Tensor, **__: Any) -> Any:
         """Qwen3.5 gives its two projections whole, and wants the output's gate back."""
-        form, (rows, gates) = self._ours.form, projections
+        x, z, a, b = self._parts(*projections)
+        return self.decode(x, a, b), z
+
+    def with_norm(self, kind: str, norm: GatedNorm, rows: Tensor, gates: Tensor) -> Any:
+        """From Qwen3.5's two projections of a batch with no prompt, to the input of its third."""
+        x, z, a, b = self._parts(rows, gates)
+        cache, slots = self._cache, self._metadata.mamba_cache_indices
+        if not self._ours.form.fuses or (kind == "drafts" and len(slots) > MOST_FUSED_DRAFTS):
+            out = getattr(self, kind)(x, a, b)[0]
+            return lathe.rms_norm(out, norm.weight, norm.eps, gate=z, gate_mode=norm.gate_mode)
+        pools = {"windows": cache.conv[0], "pool": cache.temporal}
+        if kind == "drafts":
+            batch, scratch_rows, windows = self._describe_drafts()
+            return self._ours.decode_whole(
+                norm, x, z, a, b, **pools, **batch, write_indices=scratch_rows,
+                draft_windows=windows, draft_pool=cache.intermediate_ssm,
+            )  # fmt: skip
+        out = self._ours.decode_whole(norm, x, z, a, b, **pools, indices=slots)
+        self._backend._track_mamba_state_decode(self._batch, *pools.values(), slots, self._layer_id)
+        return out
+
+    def _parts(self, rows: Tensor, gates: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """x, z, a and b."""
+        form = self._ours.form
         heads, channels = form.value_heads, form.channels
-        out = self.decode(rows[:, :channels], gates[:, heads : 2 * heads], gates[:, :heads])
-        return out, rows[:, channels:].view(-1, heads, form.value_dim)
+        z = rows[:, channels:].view(-1, heads, form.value_dim)
+        return rows[:, :channels], z, gates[:, heads : 2 * heads], gates[:, :heads]
 
     def decode(self, x: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor:
         windows, states = self._cache.conv[0], self._cache.temporal
@@ -69,7 +92,8 @@ class Step:
             batch["checkpoint_indices"] = metadata.mamba_track_indices
         return given.extend_prefix_lens > 0, batch
 
-    def drafts(self, x: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor:
+    def _describe_drafts(self) -> tuple[dict[str, Any], Tensor, Tensor]:
+        """Their keywords, their rows of the scratch pools, and the pool of their windows."""
         backend, metadata, cache = self._backend, self._metadata, self._cache
         count = metadata.query_start_loc.shape[0] - 1
         slots = metadata.mamba_cache_indices[:count]
@@ -80,8 +104,12 @@ class Step:
             backend.req_to_token_pool.size,
             metadata.verify_scratch_rows,
         )
-        batch, rows = {"cu_seqlens": metadata.query_start_loc, "indices": slots}, rows[:count]
-        windows = _without_repeats(cache.intermediate_conv_window[0])
+        batch = {"cu_seqlens": metadata.query_start_loc, "indices": slots}
+        return batch, rows[:count], _without_repeats(cache.intermediate_conv_window[0])
+
+    def drafts(self, x: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor:
+        backend, metadata, cache = self._backend, self._metadata, self._cache
+        batch, rows, windows = self._describe_drafts()
         x = self._ours.convolve(x, cache.conv[0], draft_pool=windows, write_indices=rows, **batch)
         if cache.intermediate_ssm is None:
             batch |= _replay.for_drafts(cache, backend.state_pool, metadata.request_units, rows)

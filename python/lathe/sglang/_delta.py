@@ -14,6 +14,7 @@ from lathe._engines.plugin import NewFields, Plugin, Unfit, require_signature
 from lathe._engines.trial import load_kernels
 from lathe.sglang._batches import KNOWN_FIELDS, Step
 from lathe.sglang._hooks import wrap
+from lathe.sglang._qwen import QwenLayers
 from lathe.sglang._replay import LOW_PARTS, ONE_STEP, RING, updates_in
 from lathe.sglang._trial import compare
 
@@ -49,19 +50,16 @@ def _form_of(layer: Any, cache: Any, dtype: torch.dtype) -> LayerForm:
     )
 
 
-def _run(
-    kind: str,
-    form: LayerForm,
-    cache: Any,
-    backend: Any,
-    layer: Any,
-    batch: Any,
-    *rows: Any,
-    **keywords: Any,
-) -> Any:
+def _step_of(form: LayerForm, backend: Any, layer: Any, batch: Any) -> Step:
     ours = Layer(form, layer.conv_weights, layer.bias, layer.A_log, layer.dt_bias, 0)
-    with torch.no_grad():
-        return getattr(Step(ours, backend, layer.layer_id, cache, batch), kind)(*rows, **keywords)
+    return Step(ours, backend, layer.layer_id, backend.state_layer_cache(layer.layer_id), batch)
+
+
+@torch.no_grad()
+def _run(
+    kind: str, form: LayerForm, backend: Any, layer: Any, batch: Any, *rows: Any, **keywords: Any
+) -> Any:
+    return getattr(_step_of(form, backend, layer, batch), kind)(*rows, **keywords)
 
 
 def _pools_in(cache: Any) -> tuple[str, ...]:
@@ -101,15 +99,14 @@ def install(plugin: Plugin) -> None:
     new_fields = NewFields(ForwardMetadata, KNOWN_FIELDS)
 
     def vet(kind: str, backend: Any, layer: Any, cache: Any, form: LayerForm) -> None:
-        def ours(twin: Any, layer: Any, *rest: Any) -> Any:
-            return _run(kind, form, twin.state_layer_cache(layer.layer_id), twin, layer, *rest)
-
         _require_known_pools(kind, backend, cache)
         # Records may be for drafts alone, and the other kinds then need no kernel of replay.
         replays = kind == "drafts" or backend.state_pool.enable_linear_replayssm
         needed = form if replays else form._replace(record_dtype=None)
         load_kernels(needed.entries(), cache.temporal.device)
-        new_fields.accept([compare(kind, backend, layer, form, ours, own[kind])])
+        new_fields.accept(
+            [compare(kind, backend, layer, form, partial(_run, kind, form), own[kind])]
+        )
 
     def admitted_form(
         kind: str, backend: Any, layer: Any, cache: Any, dtype: torch.dtype
@@ -121,6 +118,23 @@ def install(plugin: Plugin) -> None:
             trial = partial(vet, each, backend, layer, cache, form)
             verdicts[each] = plugin.admits(_WHAT[each], (each, form, pools), trial)
         return form if verdicts[kind] else None
+
+    def served_form(
+        kind: str, backend: Any, layer: Any, dtype: torch.dtype, **keywords: Any
+    ) -> LayerForm | None:
+        """None where SGLang's code is to run."""
+        try:
+            form = None
+            if not (lacking := _lacking_feature(kind, backend, keywords)):
+                cache = backend.state_layer_cache(layer.layer_id)
+                form = admitted_form(kind, backend, layer, cache, dtype)
+                lacking = ", ".join(new_fields.set_in(backend.forward_metadata)) if form else None
+        except AttributeError as error:
+            plugin.decline(_WHAT[kind], error)
+            return None
+        if lacking:
+            plugin.decline(_WHAT[kind], f"lathe does not serve {lacking}")
+        return None if lacking else form
 
     def forward(
         decodes: bool,
@@ -140,20 +154,14 @@ def install(plugin: Plugin) -> None:
             kind = "decode" if isinstance(mixed_qkv, Tensor) else "packed_decode"
         else:
             kind = "drafts" if forward_batch.forward_mode.is_target_verify() else "prefill"
-        try:
-            cache = backend.state_layer_cache(layer.layer_id)
-            form = None
-            if not (lacking := _lacking_feature(kind, backend, keywords)):
-                form = admitted_form(kind, backend, layer, cache, a.dtype)
-                lacking = ", ".join(new_fields.set_in(backend.forward_metadata)) if form else None
-        except AttributeError as error:
-            plugin.decline(_WHAT[kind], error)
-            return theirs(*call, **keywords)
-        if lacking:
-            plugin.decline(_WHAT[kind], f"lathe does not serve {lacking}")
-        if lacking or form is None:
-            return theirs(*call, **keywords)
-        return _run(kind, form, cache, *call, **keywords)
+        form = served_form(kind, backend, layer, a.dtype, **keywords)
+        return theirs(*call, **keywords) if form is None else _run(kind, form, *call, **keywords)
 
+    def construct(theirs: Forward, *values: Any, **keywords: Any) -> None:
+        theirs(*values, **keywords)
+        qwen.replace_forward()
+
+    qwen = QwenLayers(plugin, own, served_form, _step_of)
+    wrap(plugin, f"{_BACKEND}.__init__", construct)
     wrap(plugin, f"{_BACKEND}.forward_decode", partial(forward, True))
     wrap(plugin, f"{_BACKEND}.forward_extend", partial(forward, False))

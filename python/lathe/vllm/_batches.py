@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 import lathe
-from lathe._engines.layer import Layer
+from lathe._engines.layer import GatedNorm, Layer
 from lathe.vllm._replay import Rings
 
 KNOWN_FIELDS = """
@@ -37,8 +37,7 @@ class Step:
             if m.num_prefills > 0:
                 self._prompts(*_between(rows, 0, m.num_actual_tokens))
             elif m.num_decodes > 0:
-                count = min(m.num_actual_tokens, m.non_spec_state_indices_tensor.shape[0])
-                self._decode(*_between(rows, 0, count))
+                self._decode(*_between(rows, 0, len(self._decode_slots())))
         elif m.num_prefills == 0:
             self._drafts(*_between(rows, 0, m.num_actual_tokens))
         elif m.spec_sequence_masks_cpu[: m.num_spec_decodes].all():
@@ -55,11 +54,34 @@ class Step:
                 part(x[tokens], a[tokens], b[tokens], results)
                 out[tokens] = results
 
+    def run_whole(self, norm: GatedNorm, *rows: Tensor) -> None:
+        """For a batch with no prompt. The rows are x, the output's gate, a, b and the output."""
+        m = self._metadata
+        if m.spec_sequence_masks is None:
+            batch = {"indices": self._decode_slots(), "windows": self._short_windows()}
+            count = len(batch["indices"])
+        else:
+            batch, count = self._draft_batch() | {"windows": self._windows}, m.num_actual_tokens
+        *inputs, out = _between(rows, 0, count)
+        self._layer.decode_whole(norm, *inputs, pool=self._states, out=out, **batch)
+
+    def _decode_slots(self) -> Tensor:
+        slots: Tensor = self._metadata.non_spec_state_indices_tensor
+        return slots[: self._metadata.num_actual_tokens]
+
+    def _draft_batch(self) -> dict[str, Tensor]:
+        m, count = self._metadata, self._metadata.num_spec_decodes
+        return {
+            "indices": m.spec_state_indices_tensor[:count],
+            "cu_seqlens": m.spec_query_start_loc[: count + 1],
+            "accepted": m.num_accepted_tokens[:count],
+        }
+
     def _short_windows(self) -> Tensor:
         return self._windows[:, :, : self._layer.form.width - 1]
 
     def _decode(self, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
-        slots = self._metadata.non_spec_state_indices_tensor[: x.shape[0]]
+        slots = self._decode_slots()
         x = self._layer.convolve(x, self._short_windows(), indices=slots)
         self._decode_rule(slots, x, a, b, out)
 
@@ -70,12 +92,8 @@ class Step:
         )
 
     def _drafts(self, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
-        m, count = self._metadata, self._metadata.num_spec_decodes
-        slots = m.spec_state_indices_tensor[:count]
-        batch = {
-            "cu_seqlens": m.spec_query_start_loc[: count + 1],
-            "accepted": m.num_accepted_tokens[:count],
-        }
+        batch = self._draft_batch()
+        slots = batch.pop("indices")
         x = self._layer.convolve(x, self._windows, indices=slots[:, 0], **batch)
         if self._rings:
             slots, batch = (

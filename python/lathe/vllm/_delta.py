@@ -1,5 +1,6 @@
 """The delta-rule layer of Qwen3-Next and Qwen3.5 in vLLM, between its two projections."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
-from lathe._engines.layer import Layer, LayerForm
+import lathe
+from lathe._engines.layer import MOST_FUSED_DRAFTS, ONE_LAUNCH, GatedNorm, Layer, LayerForm
 from lathe._engines.norm import Style, gate_mode_of, serve_norm
 from lathe._engines.plugin import NewFields, Plugin, require_signature
-from lathe._engines.trial import load_kernels
+from lathe._engines.trial import gate_from, load_kernels
 from lathe.vllm._batches import KNOWN_FIELDS, Step
 from lathe.vllm._hooks import replace_methods
 from lathe.vllm._qwen_norms import replace_qwen_norms
@@ -51,15 +53,48 @@ def _metadata_of(layer: Any) -> Any:
     return by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
 
 
-def _run(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+def _suits_one_launch(metadata: Any) -> bool:
+    decodes = metadata.num_decodes > 0 or 0 < metadata.num_spec_decodes <= MOST_FUSED_DRAFTS
+    return bool(decodes and metadata.num_prefills == 0)
+
+
+def _norm_of(layer: Any) -> GatedNorm:
+    return GatedNorm(layer.norm.weight, layer.norm.eps, gate_mode_of(layer.norm.activation))
+
+
+def _step_of(layer: Any) -> Step:
     windows, states, *_ = layer.kv_cache
     rings = Rings(layer) if layer.use_replayssm else None
     convolution = layer.conv1d
     weights = (convolution.weight, convolution.bias, layer.A_log, layer.dt_bias)
     ours = Layer(_form_of(layer), *weights, first_valid_slot=NULL_BLOCK_ID + 1)
     windows = windows if is_conv_state_dim_first() else windows.mT
-    with torch.no_grad():
-        Step(ours, _metadata_of(layer), windows, states, rings).run(mixed_qkv, a, b, core_attn_out)
+    return Step(ours, _metadata_of(layer), windows, states, rings)
+
+
+@torch.no_grad()
+def _run(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+    _step_of(layer).run(mixed_qkv, a, b, core_attn_out)
+
+
+@torch.no_grad()
+def _run_whole(layer: Any, x: Tensor, b: Tensor, a: Tensor, gate: Tensor, out: Tensor) -> None:
+    _step_of(layer).run_whole(_norm_of(layer), x, gate, a, b, out)
+
+
+def _vet_whole(layer: Any) -> None:
+    form = _form_of(layer)
+
+    def ours(twin: Any, x: Tensor, b: Tensor, a: Tensor, out: Tensor) -> None:
+        _run_whole(twin, x, b, a, gate_from(x, form.value_heads, form.value_dim), out)
+
+    def theirs(twin: Any, x: Tensor, b: Tensor, a: Tensor, out: Tensor) -> None:
+        gate = gate_from(x, form.value_heads, form.value_dim)  # before vLLM overwrites x
+        Own._forward_core(twin, x, b, a, out)
+        Own._rms_norm_gated_cuda(twin, out, gate, out)
+
+    load_kernels([form.fused_entry(_norm_of(layer))], layer.A_log.device)
+    compare(layer, form, ours, theirs, with_prompts=False)
 
 
 def install(plugin: Plugin) -> None:
@@ -67,6 +102,7 @@ def install(plugin: Plugin) -> None:
     require_signature(Own._warmup_prefill_kernels, "self qkv_or_qkvz v_dim")
     require_signature(Own._can_use_fused_gdn_mtp_decode, "self attn_metadata")
     require_signature(Own._rms_norm_gated_cuda, "self x output_gate out")
+    require_signature(Own._forward_core_fused_norm, "self mixed_qkv b a output_gate core_attn_out")
     new_fields = NewFields(GDNAttentionMetadata, KNOWN_FIELDS)
 
     def vet(layer: Any) -> None:
@@ -92,9 +128,29 @@ def install(plugin: Plugin) -> None:
             plugin.decline(_WHAT, f"a batch has {', '.join(names)}, which lathe does not know")
         return not names
 
+    def fuses(layer: Any) -> bool:
+        form, (weight, _, gate_mode) = _form_of(layer), _norm_of(layer)
+        whole = (form, layer.num_spec, weight.dtype, gate_mode)
+        return form.fuses and plugin.admits(ONE_LAUNCH, whole, lambda: _vet_whole(layer))
+
+    def ask_for_the_norm(layer: Any) -> None:
+        """vLLM has a path that hands the core its norm too. In a quantised model it would cost
+        the norm its fused quantiser, and for Qwen3-Next's layout there is none."""
+        if layer.gqa_interleaved_layout or layer.quant_config is not None:
+            return
+        form = _form_of(layer)
+        entry = form.fused_entry(_norm_of(layer))
+        check_sizes = partial(lathe.explain, **entry, target="sm_90", plan_only=True)
+        if form.fuses and plugin.admits(ONE_LAUNCH, (ONE_LAUNCH, form), check_sizes):
+            layer.enable_fused_gdn_spec_decode = True
+
     def construct(self: Any, *values: Any, **keywords: Any) -> None:
         Own.__init__(self, *values, **keywords)
         replace_qwen_norms(plugin)
+        try:
+            ask_for_the_norm(self)
+        except AttributeError as error:
+            plugin.decline(ONE_LAUNCH, error)
 
     def warm_up(self: Any, qkv_or_qkvz: Tensor, v_dim: int) -> None:
         # vLLM's kernels are warmed up too, for the comparison and for batches that lathe leaves.
@@ -103,10 +159,24 @@ def install(plugin: Plugin) -> None:
             form = _form_of(self)
             x = qkv_or_qkvz.new_zeros(1, form.value_heads, form.value_dim)
             gated_norm(self, x, torch.zeros_like(x), x)
+            fuses(self)
 
     def core(self: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         run = _run if serves(self, _metadata_of(self)) else Own._forward_core
         run(self, mixed_qkv, b, a, core_attn_out)
+
+    def core_and_norm(
+        self: Any,
+        mixed_qkv: Tensor,
+        b: Tensor,
+        a: Tensor,
+        output_gate: Tensor,
+        core_attn_out: Tensor,
+    ) -> None:
+        metadata = _metadata_of(self)
+        is_whole = serves(self, metadata) and _suits_one_launch(metadata) and fuses(self)
+        run = _run_whole if is_whole else Own._forward_core_fused_norm
+        run(self, mixed_qkv, b, a, output_gate, core_attn_out)
 
     def fuses_drafts(self: Any, attn_metadata: Any) -> bool:
         """If so, a batch of drafts would pass `_forward_core` by."""
@@ -127,6 +197,7 @@ def install(plugin: Plugin) -> None:
         __init__=construct,
         _warmup_prefill_kernels=warm_up,
         _forward_core=core,
+        _forward_core_fused_norm=core_and_norm,
         _can_use_fused_gdn_mtp_decode=fuses_drafts,
         _rms_norm_gated_cuda=gated_norm,
     )

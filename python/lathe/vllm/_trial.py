@@ -72,7 +72,9 @@ def _cases(drafts: int) -> dict[str, list[Request]]:
     return cases
 
 
-def compare(layer: Any, form: LayerForm, ours: Core, theirs: Core) -> list[Any]:
+def compare(
+    layer: Any, form: LayerForm, ours: Core, theirs: Core, with_prompts: bool = True
+) -> list[Any]:
     """Returns the metadata of the batches, on all of which they agree."""
     device, width = layer.A_log.device, layer.num_spec + 1
     compared = []
@@ -98,6 +100,8 @@ def compare(layer: Any, form: LayerForm, ours: Core, theirs: Core) -> list[Any]:
         return {"output": out} | {name: pool[1:] for name, pool in pools}
 
     for name, requests in _cases(layer.num_spec).items():
+        if "prompt" in name and not with_prompts:
+            continue
         spare = 1 + len(requests) * width
         slots = torch.arange(spare - 1, 0, -1, dtype=torch.int32, device=device).view(-1, width)
         metadata = describe(make_builder(layer, device), requests, slots, [spare] * len(requests))
