@@ -224,3 +224,27 @@ def test_pytorchs_own_norm_on_small_inputs(device, options):
         got, expected = norm(view), torch.layer_norm(view, [64], norm.weight, norm.bias, 0.1)
         torch.testing.assert_close(got, expected, check_stride=True)
         assert got.requires_grad and (launches() > before) == ("dtype" not in options)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning"
+)  # the emulator's view
+def test_the_short_way_of_pytorchs_own_norm_gives_way_to_every_transform(device):
+    norm = torch.nn.LayerNorm(64, 0.1, device=device)
+    torch.nn.init.normal_(norm.weight)
+    plain, x = copy.deepcopy(norm), torch.randn(3, 2, 64, device=device)
+    patch(torch.nn.Sequential(norm))
+    before = launches()
+    torch.testing.assert_close(norm(x), plain(x))
+    assert launches() == before + 1
+    for run in (
+        lambda module: torch.func.vmap(module)(x),
+        lambda module: torch.func.functionalize(module)(x),
+        lambda module: torch.func.jvp(module, (x,), (x.flip(0),)),
+        lambda module: torch.func.grad(lambda rows: module(rows).square().sum())(x),
+        lambda module: module(torch.nested.nested_tensor([x[0], x[1, :1]])).unbind(),
+        lambda module: module(torch._neg_view(x)),
+        lambda module: module(x[:0]),
+    ):
+        torch.testing.assert_close(run(norm), run(plain))

@@ -3,16 +3,19 @@
 import copy
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 import lathe
+from lathe.errors import from_status
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from bench.models import MODELS, build, to_bf16  # noqa: E402
 from lathe.transformers import patch  # noqa: E402
+from lathe.transformers._kernels import Kernels  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("without_fla")
 
@@ -105,3 +108,45 @@ def test_training_gives_the_same_gradients_from_a_baked_cache(device):
                 assert (got - wanted).norm() <= 1e-3 * wanted.norm() + 1e-9
     finally:
         lathe.configure()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text"])
+def test_steps_of_decode_are_one_launch_and_leave_the_cache_that_transformers_does(
+    device, baked, model_type, monkeypatch
+):
+    model = to_bf16(build(model_type, device, small=device != "cuda"))
+    steps = 64 if device == "cuda" else 3
+    prompt, *tokens = torch.randint(1000, (2, 70 + steps), device=device).split(
+        [70, *[1] * steps], 1
+    )
+    fused, apart = (
+        mock.Mock(wraps=op) for op in (Kernels.gated_delta_layer, Kernels.gated_delta_decode)
+    )
+    monkeypatch.setattr(Kernels, "gated_delta_layer", fused)
+    monkeypatch.setattr(Kernels, "gated_delta_decode", apart)
+
+    def first_layers_cache():
+        cache = model(prompt, use_cache=True).past_key_values
+        for token in tokens:
+            model(token, past_key_values=cache, use_cache=True)
+        return cache.layers[0].conv_states[0].float(), cache.layers[0].recurrent_states[0]
+
+    expected = first_layers_cache()
+    baked(model.config)
+    with patch(model) as done:
+        got = first_layers_cache()
+        assert fused.call_count == steps * [*done.replaced.values()].count("gated delta rule") > 0
+        assert not apart.called
+        for ours, theirs in zip(got, expected, strict=True):
+            assert (ours - theirs).norm() < 0.01 * theirs.norm()
+        # As with a cache that has only the separate ops.
+        fused.side_effect = from_status("", "not_cached")
+        assert all(map(torch.equal, first_layers_cache(), got)) and apart.called
+        # A hook on the norm must still be called.
+        fused.reset_mock()
+        for name, op in done.replaced.items():
+            if op == "gated rms_norm":
+                model.get_submodule(name).register_forward_hook(lambda *_: None)
+        first_layers_cache()
+        assert not fused.called

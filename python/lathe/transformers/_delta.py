@@ -5,6 +5,7 @@ Whenever it cannot, the layer's own code runs, with lathe in the functions that 
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,11 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lathe.transformers._attach import Entries, moves_weights, own_class
+from lathe.errors import Error
+from lathe.transformers._attach import Entries, can_bypass, moves_weights, own_class
 from lathe.transformers._functions import WIDEST_FILTER, Functions, plain_forward
 from lathe.transformers._kernels import Kernels, keywords_of, knows, require_kernels
+from lathe.transformers._norms import Norm
+from lathe.transformers._norms import recognise as recognise_norm
 from lathe.transformers._plain_ops import PlainOps
-from lathe.transformers._twins import Draws, require_agreement, twin_of
+from lathe.transformers._twins import Draws, Objection, require_agreement, twin_of
 
 
 def _project(module: Any, x: Tensor) -> tuple[Tensor, ...]:
@@ -35,6 +39,7 @@ class DeltaLayer:
     cache_keyword: str
     cache_layer_type: type
     apply_mask: Callable[[Tensor, Any], Tensor]
+    norm: Norm | None = None  # with it, a step of decode is one launch
     ops: Any = Kernels
     op = "gated delta rule"
 
@@ -62,8 +67,13 @@ class DeltaLayer:
         ops, index = self.ops, module.layer_idx
         packed, z, beta, g = _project(module, x)
 
-        # The cache's window has one column more than the convolution needs.
         goes_on = cache is not None and cache.has_previous_state(index, 0)
+        if goes_on and x.shape[1] == 1:
+            gated = self._decode(module, cache.layers[index], packed, z, g, beta)
+            if gated is not None:
+                return module.out_proj(gated.flatten(2))
+
+        # The cache's window has one column more than the convolution needs.
         window = cache.layers[index].conv_states[0][..., 1:] if goes_on else None
         mixed = ops.causal_conv1d(
             packed, module.conv1d.weight, module.conv1d.bias, silu=True, initial_state=window
@@ -91,8 +101,62 @@ class DeltaLayer:
         gated = module.norm(out.flatten(0, 2), z.reshape(-1, module.head_v_dim))
         return module.out_proj(gated.reshape(*x.shape[:2], -1))
 
+    def _decode(self, module: Any, cached: Any, x: Tensor, z: Tensor, *gates: Tensor) -> Any:
+        """None, with the cache as it was, where the separate ops are to run."""
+        norm = self._norm_options(module, x.dtype)
+        windows, states = cached.conv_states[0], cached.recurrent_states[0].mT
+        if (
+            norm is None
+            or not self.ops.serves(x, norm["norm_weight"], windows, states)
+            or (windows.dtype, states.dtype) != (x.dtype, torch.float32)
+            or not states.is_contiguous()
+            or not can_bypass(module.norm.modules())
+            or torch._C._is_any_autocast_enabled()
+        ):
+            return None
+        oldest = windows[..., 1].clone()
+        try:
+            out = self.ops.gated_delta_layer(
+                x, z.reshape(*x.shape[:2], -1, module.head_v_dim), *gates, **norm,
+                conv_weight=module.conv1d.weight, conv_bias=module.conv1d.bias, A_log=module.A_log,
+                dt_bias=module.dt_bias, windows=windows[..., 1:], pool=states,
+            )  # fmt: skip
+        except Error as error:
+            # A cache may have been baked for the separate ops alone.
+            if error.status not in ("invalid_argument", "not_cached"):
+                raise
+            return None
+        windows[..., 0] = oldest
+        return out
+
+    def _norm_options(self, module: Any, dtype: torch.dtype) -> dict[str, Any] | None:
+        if self.norm is None or own_class(module.norm).forward is not self.norm.own:
+            return None
+        call = self.norm.arguments(module.norm)
+        rounding = self.norm.roundings.get((dtype, call["weight"].dtype))
+        # A trial is in fp32, which the kernel lacks.
+        if rounding is None or (dtype.itemsize != 2 and self.ops is Kernels):
+            return None
+        options = {name: call[name] for name in ("eps", "gate_mode")}
+        return options | {"norm_weight": call["weight"], "rounding": rounding}
+
     def entries(self, module: Any, parent: Any, dtype: torch.dtype) -> Entries:
-        return self.functions.entries(module, parent, dtype)
+        entries, conv = self.functions.entries(module, parent, dtype), module.conv1d
+        if (norm := self._norm_options(module, dtype)) is None:
+            return entries
+        fused = {
+            "op": "gated_delta_layer",
+            "key_heads": module.num_k_heads,
+            "value_heads": module.num_v_heads,
+            "key_dim": module.head_k_dim,
+            "value_dim": module.head_v_dim,
+            "dtype": dtype,
+            "width": module.conv_kernel_size,
+            "conv_weight": conv.weight.dtype,
+            "conv_bias": None if conv.bias is None else conv.bias.dtype,
+            "norm_weight": norm["norm_weight"].dtype,
+        }
+        return [*entries, fused]
 
 
 def _new_cache(config: Any) -> Any:
@@ -127,4 +191,18 @@ def whole_layer(module: Any, config: Any, functions: Functions) -> DeltaLayer:
     require_kernels(layer.entries(module, None, torch.bfloat16))
     if not 2 <= module.conv_kernel_size <= WIDEST_FILTER:
         raise ValueError("the convolution is too wide")
+    with suppress(Objection, Error):
+        return _with_one_launch(layer, module, trials)
     return layer
+
+
+def _with_one_launch(layer: DeltaLayer, module: Any, trials: Callable[..., Any]) -> DeltaLayer:
+    norm = recognise_norm(module.norm)
+    gates_after = norm is not None and norm.options.get("gate_mode") in ("silu", "sigmoid")
+    if norm is None or not gates_after or norm.kernel != "rms_norm" or not norm.weight:
+        return layer
+    fused = replace(layer, norm=norm)
+    require_agreement(trials, replace(fused, ops=PlainOps), plain_forward(own_class(module)))
+    # The card is not yet known, and the oldest has the least room.
+    require_kernels(fused.entries(module, None, torch.bfloat16), "sm_80")
+    return fused

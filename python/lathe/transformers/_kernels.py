@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lathe import conv, delta, mhc, nn, tools
+from lathe import conv, delta, delta_layer, mhc, nn, tools
 from lathe.transformers._attach import Entries, own_class
 
 _log = logging.getLogger("lathe.transformers")
@@ -26,6 +26,7 @@ class Kernels:
     causal_conv1d = staticmethod(conv.causal_conv1d)
     gated_delta_decode = staticmethod(delta.gated_delta_decode)
     gated_delta_prefill = staticmethod(delta.gated_delta_prefill)
+    gated_delta_layer = staticmethod(delta_layer.gated_delta_layer)
     mhc_pre = staticmethod(mhc.mhc_pre)
     mhc_post = staticmethod(mhc.mhc_post)
     mhc_fused = staticmethod(mhc.mhc_fused)
@@ -45,10 +46,10 @@ class Kernels:
         return is_usual and not torch._C._is_any_autocast_enabled()
 
 
-def require_kernels(entries: Entries) -> None:
+def require_kernels(entries: Entries, target: str = "sm_90") -> None:
     """Raises for sizes past the ops' limits, which a layer could not learn in time as it runs."""
     for entry in entries:
-        tools.explain(**entry, target="sm_90", plan_only=True)
+        tools.explain(**entry, target=target, plan_only=True)
 
 
 def keywords_of(module: torch.nn.Module) -> tuple[str, ...]:

@@ -58,6 +58,20 @@ class PlainOps:
     gated_delta_prefill = gated_delta_decode
 
     @staticmethod
+    def gated_delta_layer(x: Tensor, z: Tensor, g: Tensor, beta: Tensor, **given: Any) -> Tensor:
+        windows, states = given["windows"], given["pool"]
+        mixed = PlainOps.causal_conv1d(x, given["conv_weight"], given["conv_bias"], True, windows)
+        windows.copy_(torch.cat([windows, x.mT], -1)[..., x.shape[1] :])
+        keys, v = mixed.tensor_split([-z[0, 0].numel()], -1)
+        q, k = keys.view(*x.shape[:2], -1, states.shape[-1]).chunk(2, -2)
+        out = PlainOps.gated_delta_decode(
+            q, k, v.view_as(z), g, beta, **given, gate_form="raw", l2norm=True,
+            initial_state=states, final_state=states,
+        )  # fmt: skip
+        norm = {name: given[name] for name in ("eps", "gate_mode", "rounding")}
+        return plain_norm("rms_norm", out, given["norm_weight"], gate=z, **norm)
+
+    @staticmethod
     def mhc_pre(streams: Tensor, **site: Any) -> tuple[Tensor, Tensor, Tensor]:
         n, eps = streams.shape[-2], site["sinkhorn_eps"]
         scales = site["scale"].repeat_interleave(torch.tensor([n, n, n * n]))
