@@ -42,7 +42,7 @@ def _versions() -> dict[str, str]:
 def _run(options: argparse.Namespace) -> int:
     import torch
 
-    from bench.measure import measure
+    from bench.measure import floors_of, measure
 
     names = FAMILIES if options.family == "all" else [options.family]
     families = [import_module(f"bench.{name}").FAMILY for name in names]
@@ -67,8 +67,8 @@ def _run(options: argparse.Namespace) -> int:
     }
     notes: dict[str, None] = {}
     print(report.table_head())
-    for case in cases:
-        measured = measure(case, contenders)
+    for case, floor in zip(cases, floors_of(cases), strict=True):
+        measured = measure(case, contenders, floor)
         results["cases"].append(measured)
         print(report.table_row(measured), flush=True)
         for name, result in measured["results"].items():

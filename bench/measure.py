@@ -3,7 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -105,9 +107,15 @@ def _contend(
     return result | ({"host_us": round(_host_microseconds(calls[0]), 2)} if host else {})
 
 
-def measure(case: Case, contenders: Sequence[str]) -> dict[str, Any]:
-    fields: dict[str, Any] = case.problem
-    floor = lathe.bench(device=torch.cuda.current_device(), **fields)
+def floors_of(cases: Sequence[Case]) -> list[dict[str, Any]]:
+    """In another process, since each takes a new stream, and that slows later short kernels."""
+    bench = partial(lathe.bench, device=torch.cuda.current_device())
+    with ProcessPoolExecutor(1, get_context("spawn")) as child:
+        problems: list[Any] = [case.problem for case in cases]
+        return [child.submit(bench, **problem).result() for problem in problems]
+
+
+def measure(case: Case, contenders: Sequence[str], floor: dict[str, Any]) -> dict[str, Any]:
     results: dict[str, Any] = {}
     activation = case.activation if floor["us"] < SHORT_CALL else None
     with _stream():

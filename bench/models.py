@@ -4,6 +4,7 @@ Each has a few layers at the real widths, seeded weights, and few experts and to
 lathe's sees. Run it as `python -m bench.models`.
 """
 
+import copy
 import statistics
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import transformers
 
 from lathe.transformers import beam_search, patch
 
-ROUNDS = 3
+WARM_UPS, ROUNDS = 3, 25
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 512}
 _DELTA = {
     "linear_num_key_heads": 2,
@@ -90,45 +91,45 @@ def to_bf16(model: Any) -> Any:
     return model
 
 
-def _milliseconds(call: Callable[[], object]) -> float:
-    times = []
-    for _ in range(12):
+def _milliseconds(*calls: Callable[[], object]) -> list[float]:
+    """In turn, since these times are mostly the host's, and its speed drifts."""
+
+    def once(call: Callable[[], object]) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
         call()
         torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1000)
-    return statistics.median(times[3:])
+        return (time.perf_counter() - start) * 1000
+
+    rounds = [[once(call) for call in calls] for _ in range(WARM_UPS + ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds[WARM_UPS:], strict=True)]
 
 
 @torch.no_grad()
-def _time(model: Any, prompt: int) -> tuple[float, float]:
+def _time(plain: Any, prompt: int) -> list[float]:
+    """Prefill plain and patched, and then decode."""
+    models = (plain, patch(copy.deepcopy(plain)).model)
     tokens = torch.randint(1000, (1, prompt), device="cuda")
-    cache = model(tokens, use_cache=True).past_key_values
-    return (
-        _milliseconds(lambda: model(tokens, use_cache=True)),
-        _milliseconds(lambda: model(tokens[:, :1], past_key_values=cache, use_cache=True)),
-    )
+    prefills = [partial(model, tokens, use_cache=True) for model in models]
+    # cuDNN's attention plans each new length once, which the model that comes first would pay for.
+    cache = prefills[0]().past_key_values
+    for _ in range(WARM_UPS + ROUNDS):
+        plain(tokens[:, :1], past_key_values=cache, use_cache=True)
+    decodes = [
+        partial(model, tokens[:, :1], past_key_values=prefill().past_key_values, use_cache=True)
+        for model, prefill in zip(models, prefills, strict=True)
+    ]
+    return _milliseconds(*prefills) + _milliseconds(*decodes)
 
 
-def _best_in_turn(model: Any, prompt: int) -> list[list[float]]:
-    """Plain and patched. The host's speed drifts, and these times are mostly the host's."""
-    plain, patched = [], []
-    for _ in range(ROUNDS):
-        plain.append(_time(model, prompt))
-        with patch(model):
-            patched.append(_time(model, prompt))
-    return [[min(times) for times in zip(*rounds, strict=True)] for rounds in (plain, patched)]
-
-
-def _time_beam_search(model: Any) -> tuple[float, float]:
+def _time_beam_search(model: Any) -> list[float]:
     """Of `generate`'s own loop, and of lathe's."""
     tokens = torch.randint(1000, (4, 32), device="cuda")
     search = partial(
         model.generate, tokens, attention_mask=torch.ones_like(tokens), num_beams=4,
         max_new_tokens=32, eos_token_id=None, pad_token_id=0,
     )  # fmt: skip
-    return _milliseconds(search), _milliseconds(partial(search, custom_generate=beam_search))
+    return _milliseconds(search, partial(search, custom_generate=beam_search))
 
 
 def main() -> None:
@@ -136,9 +137,8 @@ def main() -> None:
     print("| Model | Prompt | Prefill | Patched | Decode | Patched |\n|---|--:|--:|--:|--:|--:|")
     for model_type in MODELS:
         model = to_bf16(build(model_type, "cuda"))
-        prompt = 1000 if model_type == "gpt2" else 2048
-        before, after = _best_in_turn(model, prompt)
-        cells = " | ".join(f"{ms:.2f}" for pair in zip(before, after, strict=True) for ms in pair)
+        prompt = 960 if model_type == "gpt2" else 2048  # its positions end at 1024
+        cells = " | ".join(f"{ms:.2f}" for ms in _time(model, prompt))
         print(f"| `{model_type}` | {prompt} | {cells} |", flush=True)
     own, ours = _time_beam_search(to_bf16(build("llama", "cuda", vocabulary=128256)))
     print(f"\n32 steps of 4 x 4 beams on llama: {own:.1f}, and with lathe's loop {ours:.1f}")

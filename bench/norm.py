@@ -25,7 +25,8 @@ _SHAPES = {
         "8x131072",
         "2048x65536",
     ],
-    "add_rms_norm": ["1x7168", "32x7168", "256x7168", "16384x7168"],
+    "add_rms_norm": ["32x7168", "16384x7168"],
+    "add_rms_norm_in_place": ["1x7168", "32x7168", "256x7168"],
     "add_rms_norm_fp8": ["32x7168", "4096x4096", "16384x7168"],
     "layer_norm": ["32768x768", "4096x4096", "8192x4099"],
     "rms_norm_backward": _BACKWARD_SHAPES,
@@ -34,6 +35,7 @@ _SHAPES = {
 _ARGUMENTS = {
     "rms_norm": ("x", "weight"),
     "add_rms_norm": ("x", "residual", "weight"),
+    "add_rms_norm_in_place": ("x", "residual", "weight"),
     "add_rms_norm_fp8": ("x", "residual", "weight"),
     "layer_norm": ("x", "weight", "bias"),
 }
@@ -53,6 +55,9 @@ def _lathe() -> Forwards:
         "add_rms_norm_fp8": add_rms_norm_fp8,
         "rms_norm": lambda x, w: lathe.rms_norm(x, w, EPS),
         "add_rms_norm": lambda x, r, w: lathe.rms_norm(x, w, EPS, residual=r),
+        "add_rms_norm_in_place": lambda x, r, w: lathe.rms_norm(
+            x, w, EPS, residual=r, residual_out=r, out=x
+        ),
         "layer_norm": lambda x, w, b: lathe.layer_norm(x, w, b, EPS),
     }
 
@@ -73,6 +78,7 @@ def _eager() -> Forwards:
         "add_rms_norm_fp8": add_rms_norm_fp8,
         "rms_norm": lambda x, w: functional.rms_norm(x, w.shape, w, EPS),
         "add_rms_norm": add_rms_norm,
+        "add_rms_norm_in_place": add_rms_norm,
         "layer_norm": lambda x, w, b: functional.layer_norm(x, w.shape, w, b, EPS),
     }
 
@@ -141,11 +147,13 @@ def _make_case(op: str, shape: str, dtype: str) -> Case:
         "liger": _liger,
         "fla": _fla,
     }
-    kernel = op.removeprefix("add_").removesuffix("_fp8")
+    kernel = op.removeprefix("add_").removesuffix("_fp8").removesuffix("_in_place")
     problem = {"op": kernel, "rows": rows, "hidden": hidden, "dtype": dtype}
     if op.endswith("_fp8"):
         problem["quant"] = "fp8_group"
         del libraries["liger"], libraries["fla"]
+    if op.endswith("_in_place"):
+        libraries = {"lathe": _lathe}
     return Case(
         op,
         shape,

@@ -83,7 +83,7 @@ def draw_chart(report: Report, path: Path) -> None:
     for case in report["cases"]:
         op, shape, floor, times = case["op"], case["shape"], case["floor_us"], _times(case)
         ours = times.pop("lathe", None)
-        peers = [(time, LABELS[name], False) for name, time in times.items()]
+        peers = [(time, LABELS[name], False) for name, time in times.items() if name != "plain"]
         if record := recorded.get((op, shape)):
             peers.append((record["us"], record["peer"].split()[0], True))
         if ours is not None and peers:

@@ -100,13 +100,13 @@ def test_the_cases_of_decoding_give_their_references_results(device, op, shape):
 
 @pytest.mark.gpu
 def test_a_wrong_or_missing_contender_gets_no_time():
-    from bench.measure import measure
+    from bench.measure import floors_of, measure
     from bench.norm import FAMILY
 
     case = FAMILY.make_case("rms_norm", "512x1024", "bfloat16")
     others = {"wrong": lambda inputs: lambda: (inputs["x"],), "gone": lambda _: __import__("gone")}
     case = dataclasses.replace(case, contenders=case.contenders | others)
-    results = measure(case, ["lathe", "wrong", "gone"])["results"]
+    results = measure(case, ["lathe", "wrong", "gone"], *floors_of([case]))["results"]
     assert results["lathe"]["us"] > 0 and "after_gemm_us" in results["lathe"]
     assert "wrong result" in results["wrong"]["failed"]
     assert "'gone'" in results["gone"]["skipped"]
