@@ -108,7 +108,7 @@ def _contend(
 
 
 def floors_of(cases: Sequence[Case]) -> list[dict[str, Any]]:
-    """In another process, since each takes a new stream, and that slows later short kernels."""
+    """In another process: once one has called `lathe.bench`, its short kernels take longer."""
     bench = partial(lathe.bench, device=torch.cuda.current_device())
     with ProcessPoolExecutor(1, get_context("spawn")) as child:
         problems: list[Any] = [case.problem for case in cases]

@@ -56,6 +56,10 @@ TEST_CASE("beam: widths, dtypes, biases and rows of any alignment", "[beam]") {
                                              {256, 1503, DType::f32, Bias::after},
                                              {257, 1503, DType::bf16, Bias::none},
                                              {1024, 1503, DType::f32, Bias::none}}));
+  if (beams > 512 && current_device().architecture->max_shared_bytes < (128 << 10)) {
+    report_skip("beam: 1,024 beams", "needs more shared memory");
+    return;
+  }
   const BeamCase given{.logits = {vocabulary, dtype, bias, {3, 2, 5}, "", favour_ends},
                        .beams = beams,
                        .max_length = 3,

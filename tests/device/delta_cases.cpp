@@ -259,6 +259,12 @@ std::vector<std::string> prefill_paths() {
           "groups=2,helpers=2,split=1,ahead=1,prepared=0", portable + "0", portable + "1"};
 }
 
+std::string fitted(const std::string& config) {
+  constexpr int kRoomForTwoStages = 128 << 10;
+  const bool has_room = current_device().architecture->max_shared_bytes >= kRoomForTwoStages;
+  return has_room || config.empty() ? config : config + ",ahead=0,stages=1";
+}
+
 ConvRun::ConvRun(const ConvCase& wanted)
     : given(wanted),
       columns_(std::max(given.columns, given.shape.window())),

@@ -119,7 +119,7 @@ TEST_CASE("delta: lengths and counts that make no sense stay in bounds", "[delta
                  .prefill = prefill,
                  .checkpoint_interval = 64,
                  .checkpoint_starts = {0, 1, 2, 3},
-                 .config = config});
+                 .config = fitted(config)});
     run.upload();
     lathe_gated_delta_args args = run.args();
     args.cu_seqlens = args.checkpoint_cu_starts = wild.view();

@@ -23,7 +23,7 @@ TEST_CASE("prefill: every way to give states", "[prefill]") {
   for (const Sequencing& layout : state_layouts({70, 130, 1, 0, 64})) {
     RuleCase given = prefill(kSmall, layout);
     for (const char* config : {"prepared=0,ahead=1", "prepared=1,helpers=1,ahead=1"}) {
-      given.config = config;
+      given.config = fitted(config);
       RuleRun(given).run_and_check();
     }
   }
@@ -165,8 +165,9 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   for (const int length : lengths)
     given.checkpoint_starts.push_back(given.checkpoint_starts.back() + std::floor(length / 512.0));
   const int prepared = GENERATE(0, 1);
-  given.config = shape.value_dim > 64 ? prefill_paths()[prepared]
-                                      : concat("split=1,helpers=1,ahead=1,prepared=", prepared);
+  given.config = shape.value_dim > 64
+                     ? prefill_paths()[prepared]
+                     : fitted(concat("split=1,helpers=1,ahead=1,prepared=", prepared));
   RuleRun run(given);
   // Weak writes, so that the first state still counts at the end.
   for (int t = 0; t < run.sequences.total(); ++t) run.beta.set_row(t, {run.beta.given(t)[0] / 16});

@@ -198,8 +198,11 @@ TEST_CASE("quant: every 16-bit number, zeros, NaN and infinities", "[quant]") {
 TEST_CASE("quant: mHC, on each path", "[quant]") {
   // With 2 splits a group lies in one block, with 3 in two, and with 12 in four.
   std::vector<std::string> configs{"single=1,fma=0,splits=1", "single=0,fma=1,splits=3,words=1"};
-  if (current_device().architecture->max_cluster > 1)
-    configs.insert(configs.end(), {"single=1,fma=0,splits=4", "single=1,fma=0,splits=12"});
+  const jit::Architecture& card = *current_device().architecture;
+  if (card.max_shared_bytes < (128 << 10)) configs.erase(configs.begin());
+  for (const int splits : {4, 12}) {
+    if (splits <= card.max_cluster) configs.push_back(concat("single=1,fma=0,splits=", splits));
+  }
   for (const QuantCase& format : quant_cases(emulated())) {
     const Quant quant = format.settings.config.quant;
     const bool spans_warps = quant == Quant::fp8_token || quant == Quant::fp8_group;

@@ -71,6 +71,7 @@ class DeltaLayer:
         if goes_on and x.shape[1] == 1:
             gated = self._decode(module, cache.layers[index], packed, z, g, beta)
             if gated is not None:
+                cache.update_conv_state(packed.mT, index, conv_kernel_size=module.conv_kernel_size)
                 return module.out_proj(gated.flatten(2))
 
         # The cache's window has one column more than the convolution needs.
@@ -102,7 +103,8 @@ class DeltaLayer:
         return module.out_proj(gated.reshape(*x.shape[:2], -1))
 
     def _decode(self, module: Any, cached: Any, x: Tensor, z: Tensor, *gates: Tensor) -> Any:
-        """None, with the cache as it was, where the separate ops are to run."""
+        """None where the separate ops are to run. It leaves the cache's window to the cache,
+        which may count its tokens."""
         norm = self._norm_options(module, x.dtype)
         windows, states = cached.conv_states[0], cached.recurrent_states[0].mT
         if (
@@ -114,20 +116,17 @@ class DeltaLayer:
             or torch._C._is_any_autocast_enabled()
         ):
             return None
-        oldest = windows[..., 1].clone()
         try:
-            out = self.ops.gated_delta_layer(
+            return self.ops.gated_delta_layer(
                 x, z.reshape(*x.shape[:2], -1, module.head_v_dim), *gates, **norm,
                 conv_weight=module.conv1d.weight, conv_bias=module.conv1d.bias, A_log=module.A_log,
-                dt_bias=module.dt_bias, windows=windows[..., 1:], pool=states,
+                dt_bias=module.dt_bias, windows=windows[..., 1:].clone(), pool=states,
             )  # fmt: skip
         except Error as error:
             # A cache may have been baked for the separate ops alone.
             if error.status not in ("invalid_argument", "not_cached"):
                 raise
             return None
-        windows[..., 0] = oldest
-        return out
 
     def _norm_options(self, module: Any, dtype: torch.dtype) -> dict[str, Any] | None:
         if self.norm is None or own_class(module.norm).forward is not self.norm.own:
