@@ -220,14 +220,6 @@ def _keeps(op: str, arguments: Arguments) -> list[str]:
     return [normalised, "weight", "bias", "gate", "rstd", *(["mean"] if op == "layer_norm" else [])]
 
 
-def _activation(gate: Any, mode: str) -> tuple[Any, Any]:
-    """Its value and its slope."""
-    sigmoid = gate.sigmoid()
-    if mode == "sigmoid":
-        return sigmoid, sigmoid * (1 - sigmoid)
-    return gate * sigmoid, sigmoid * (1 + gate * (1 - sigmoid))
-
-
 def _refuse_quantised(op: str, cotangents: Arguments) -> None:
     if cotangents["codes"] is not None or cotangents["scales"] is not None:
         raise ArgumentError(
@@ -238,7 +230,6 @@ def _refuse_quantised(op: str, cotangents: Arguments) -> None:
 def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str]) -> Arguments:
     _refuse_quantised(op, cotangents)
     x, bias, gate = kept["x" if "x" in kept else "residual_out"], kept["bias"], kept["gate"]
-    shared = {name: kept[name] for name in ("weight", "axes", "weight_offset", "batch_invariant")}
     needs_dx = bool(needed & {"x", "residual", "gate"})
     # Autograd hands over gradients of any layout, such as the expanded one of a sum.
     dy, dtotal = cotangents["out"], cotangents["residual_out"] if needs_dx else None
@@ -246,29 +237,23 @@ def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str])
     if dy.dtype != x.dtype:
         # The backward kernel has one dtype. Autograd rounds each gradient to that of its input.
         x, dy, dtotal = (None if t is None else t.float() for t in (x, dy, dtotal))
-
-    def run(dy: Any, x: Any, dresidual: Any = None) -> tuple[Any, Any, Any]:
-        tensors = {"x": x, "dy": dy, "dresidual": dresidual, "mean": kept.get("mean")}
-        dbias = bias.new_empty(bias.shape) if "bias" in needed else False
-        wanted = {"dx": needs_dx, "dweight": "weight" in needed, "dbias": dbias}
-        return _backward(f"{op}_backward", {"rstd": kept["rstd"], **tensors, **wanted, **shared})
-
-    dgate: Any
-    if gate is None:
-        dx, dweight, dbias = run(dy, x, None if dtotal is None else dtotal.contiguous())
-        return {"x": dx, "residual": dx, "weight": dweight, "bias": dbias}
-    # PyTorch does the gate's part, in the statistics' precision.
-    wide_x, wide_dy, wide_gate = (tensor.to(kept["rstd"].dtype) for tensor in (x, dy, gate))
-    value, slope = _activation(wide_gate, kept["gate_mode"])
-    if kept["gate_mode"] == "silu_before":
-        dx, dweight, dbias = run(wide_dy, wide_x * value)
-        dx, dgate = (dx * value, dx * wide_x * slope) if needs_dx else (None, None)
-    else:
-        dx, dweight, dbias = run(wide_dy * value, wide_x)
-        ungated = _forward(op, {"x": wide_x, "bias": bias, "eps": kept["eps"], **shared})
-        dgate = wide_dy * ungated * slope
-    if needs_dx:
-        dx, dgate = (dx if dtotal is None else dx + dtotal).to(x.dtype), dgate.to(x.dtype)
+    arguments = {
+        name: kept[name] for name in ("weight", "axes", "weight_offset", "batch_invariant")
+    }
+    arguments |= {"x": x, "dy": dy, "rstd": kept["rstd"], "mean": kept.get("mean")}
+    arguments |= {
+        "dresidual": None if dtotal is None else dtotal.contiguous(),
+        "dx": needs_dx,
+        "dweight": "weight" in needed,
+        "dbias": bias.new_empty(bias.shape) if "bias" in needed else False,
+    }
+    if gate is not None:
+        arguments |= {"gate": gate.to(x.dtype), "gate_mode": kept["gate_mode"]}
+        if needs_dx:
+            arguments["dgate"] = x.new_empty(x.shape)
+            arguments["bias"] = None if kept["gate_mode"] == "silu_before" else bias
+    dx, dweight, dbias = _backward(f"{op}_backward", arguments)
+    dgate = arguments.get("dgate")
     return {"x": dx, "residual": dx, "weight": dweight, "bias": dbias, "gate": dgate}
 
 

@@ -74,6 +74,32 @@ def test_gradcheck(device, op, options):
     assert torch.autograd.gradcheck(function, leaves(device, torch.float64, *shapes.values()))
 
 
+@pytest.mark.parametrize("gate_mode", ["silu", "sigmoid", "silu_before"])
+@pytest.mark.parametrize("wide", [None, "residual", "out"])
+@pytest.mark.parametrize("trained", ["x gate weight bias", "gate", "weight"])
+def test_a_gated_norms_gradients_are_rounded_once(device, gate_mode, wide, trained):
+    packed = torch.randn(7, 2, 3, 128, device=device).bfloat16()
+    weight, bias = torch.randn(2, 128, device=device).bfloat16()
+    given = {"x": packed[:, 0], "gate": packed[:, 1], "weight": weight, "bias": bias}
+    exact = {name: tensor.double() for name, tensor in given.items()}
+    inputs, exact_inputs = (
+        [d[n].requires_grad_() for n in trained.split()] for d in (given, exact)
+    )
+    options, total = {"out_dtype": torch.float32} if wide == "out" else {}, exact["x"]
+    if wide == "residual":
+        options = {"residual": torch.randn(7, 3, 128, device=device)}
+        total = total + options["residual"]
+    result = lathe.rms_norm(**given, eps=1e-5, gate_mode=gate_mode, **options)
+    y = result[0] if wide == "residual" else result
+    factor = (torch.sigmoid if gate_mode == "sigmoid" else F.silu)(exact["gate"])
+    before, after = (factor, 1) if gate_mode == "silu_before" else (1, factor)
+    exact_y = reference("rms_norm", total * before, exact["weight"], exact["bias"]) * after
+    dy = torch.randn_like(y)
+    wanted = torch.autograd.grad(exact_y, exact_inputs, dy.double())
+    for got, expected in zip(torch.autograd.grad(y, inputs, dy), wanted, strict=True):
+        assert_rounded(got, expected)
+
+
 def test_only_the_gradients_asked_for(device):
     x = torch.randn(9, 128, device=device)
     weight, bias = leaves(device, torch.float32, 128, 128)
@@ -189,7 +215,7 @@ def compiled(function, device, **options):
 def test_compile_with_gradients_and_dynamic_shapes(device):
     def block(x, residual, weight):
         y, total = lathe.rms_norm(x * 2, weight, residual=residual)
-        return lathe.layer_norm(y, weight, weight) + total
+        return lathe.layer_norm(y, weight, weight, gate=x) + total
 
     fast = compiled(block, device, dynamic=True)
     for rows in (5, 40):

@@ -102,12 +102,6 @@ void add_gradients(Json entry, Json& entries) {
   const std::string op = entry["op"].is_string() ? entry["op"] : "";
   if (!op.ends_with("_norm") || entry.contains("quant")) return;
   entry.erase("rounding");
-  if (entry.erase("gate") > 0) {
-    // The backward kernel has no gate, so that part is done around it, in fp32.
-    entry["weight"] = entry["dtype"];
-    entry["dtype"] = "fp32";
-    entries.push_back(entry);
-  }
   entry["op"] = op + "_backward";
   entries.push_back(entry);
   entry["dweight"] = "none";
