@@ -67,7 +67,7 @@ test_other_transformers() {
 # Each engine has a process of its own, since both patch what they share.
 test_in_engine() {
   PYTHONPATH=.venv/others/engines:.venv/others/engines-imports \
-    .venv/bin/pytest -q -p no:cacheprovider "tests/engines/test_$1.py"
+    .venv/bin/pytest -q -p no:cacheprovider "tests/engines/test_$1"*.py
 }
 
 test_engines() {

@@ -237,11 +237,11 @@ def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str])
     if dy.dtype != x.dtype:
         # The backward kernel has one dtype. Autograd rounds each gradient to that of its input.
         x, dy, dtotal = (None if t is None else t.float() for t in (x, dy, dtotal))
-    arguments = {
-        name: kept[name] for name in ("weight", "axes", "weight_offset", "batch_invariant")
-    }
-    arguments |= {"x": x, "dy": dy, "rstd": kept["rstd"], "mean": kept.get("mean")}
-    arguments |= {
+    as_in_forward = ("weight", "rstd", "axes", "weight_offset", "batch_invariant")
+    arguments = {name: kept[name] for name in as_in_forward} | {
+        "x": x,
+        "dy": dy,
+        "mean": kept.get("mean"),
         "dresidual": None if dtotal is None else dtotal.contiguous(),
         "dx": needs_dx,
         "dweight": "weight" in needed,

@@ -100,7 +100,7 @@ def without_checkpoints(op):
     return mock.patch.object(lathe, op, wrong)
 
 
-def without_gate():
+def with_wrong_gate():
     """A fused layer whose norm has another gate than the engine's."""
     real = lathe.gated_delta_layer
     return mock.patch.object(

@@ -24,8 +24,8 @@ from tests.engines.checks import (
     captured,
     normal,
     site,
+    with_wrong_gate,
     without_checkpoints,
-    without_gate,
 )
 
 # isort: split
@@ -120,7 +120,7 @@ def test_many_drafts_take_the_three_ops(plugin, monkeypatch):
 
 def test_if_the_one_launch_differs_the_three_ops_run_with_one_warning(plugin):
     plugin._verdicts.clear()
-    with without_gate():
+    with with_wrong_gate():
         check_batch(Rig(MODEL, DTYPE, 8), *BATCHES["decode"][:2], [CONV, DECODE, NORM])
     (warning,) = plugin.said
     assert "in one launch to SGLang: for decode, lathe's output is" in warning

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import lathe
+from lathe._engines.norm import gate_mode_of
 
 ONE_LAUNCH = "the delta-rule layer's decode in one launch"
 # Past this many sequences with drafts, three launches are faster than one.
@@ -17,6 +18,11 @@ class GatedNorm(NamedTuple):
     weight: Tensor
     eps: float
     gate_mode: Literal["silu", "sigmoid"]
+
+
+def norm_of(layer: Any) -> GatedNorm:
+    """Both engines' layers give their norm the same names."""
+    return GatedNorm(layer.norm.weight, layer.norm.eps, gate_mode_of(layer.norm.activation))
 
 
 class LayerForm(NamedTuple):

@@ -14,8 +14,7 @@ from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
-from lathe._engines.layer import ONE_LAUNCH, GatedNorm, LayerForm
-from lathe._engines.norm import gate_mode_of
+from lathe._engines.layer import ONE_LAUNCH, LayerForm, norm_of
 from lathe._engines.plugin import Plugin, require_signature
 from lathe._engines.trial import gate_from, load_kernels
 from lathe.sglang._batches import Step
@@ -32,10 +31,6 @@ class _Changed:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
-
-
-def _norm_of(module: Any) -> GatedNorm:
-    return GatedNorm(module.norm.weight, module.norm.eps, gate_mode_of(module.norm.activation))
 
 
 def _kind_of(batch: Any) -> str | None:
@@ -82,7 +77,7 @@ class QwenLayers:
     @torch.no_grad()
     def _run(step: Step, module: Any, hidden: Tensor, batch: Any) -> Any:
         kind, projections = str(_kind_of(batch)), module._forward_input_proj(hidden)
-        return module.out_proj(step.with_norm(kind, _norm_of(module), *projections).flatten(1))[0]
+        return module.out_proj(step.with_norm(kind, norm_of(module), *projections).flatten(1))[0]
 
     def _step_for(self, module: Any, hidden: Any, batch: Any) -> Step | None:
         """None where SGLang's code is to run."""
@@ -95,7 +90,7 @@ class QwenLayers:
             kind == "decode" and len(hidden) != len(backend.forward_metadata.mamba_cache_indices)
         ):
             return None
-        weight, _, gate_mode = _norm_of(module)
+        weight, _, gate_mode = norm_of(module)
         whole = (kind, type(module).__qualname__, form, weight.dtype, gate_mode)
         if not self.plugin.admits(
             ONE_LAUNCH, whole, partial(self._vet, kind, form, backend, module)
@@ -121,5 +116,5 @@ class QwenLayers:
             return self.own_forward(without_projections(twin, *rows), rows[0], batch)
 
         if form.fuses:
-            load_kernels([form.fused_entry(_norm_of(module))], module.norm.weight.device)
+            load_kernels([form.fused_entry(norm_of(module))], module.norm.weight.device)
         compare(kind, backend, module.attn, form, ours, theirs)

@@ -197,8 +197,9 @@ def whole_layer(module: Any, config: Any, functions: Functions) -> DeltaLayer:
 
 def _with_one_launch(layer: DeltaLayer, module: Any, trials: Callable[..., Any]) -> DeltaLayer:
     norm = recognise_norm(module.norm)
-    gates_after = norm is not None and norm.options.get("gate_mode") in ("silu", "sigmoid")
-    if norm is None or not gates_after or norm.kernel != "rms_norm" or not norm.weight:
+    if norm is None or norm.kernel != "rms_norm" or not norm.weight:
+        return layer
+    if norm.options.get("gate_mode") not in ("silu", "sigmoid"):
         return layer
     fused = replace(layer, norm=norm)
     require_agreement(trials, replace(fused, ops=PlainOps), plain_forward(own_class(module)))

@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 import lathe
-from lathe._engines.layer import MOST_FUSED_DRAFTS, ONE_LAUNCH, GatedNorm, Layer, LayerForm
+from lathe._engines.layer import MOST_FUSED_DRAFTS, ONE_LAUNCH, Layer, LayerForm, norm_of
 from lathe._engines.norm import Style, gate_mode_of, serve_norm
 from lathe._engines.plugin import NewFields, Plugin, require_signature
 from lathe._engines.trial import gate_from, load_kernels
@@ -58,10 +58,6 @@ def _suits_one_launch(metadata: Any) -> bool:
     return bool(decodes and metadata.num_prefills == 0)
 
 
-def _norm_of(layer: Any) -> GatedNorm:
-    return GatedNorm(layer.norm.weight, layer.norm.eps, gate_mode_of(layer.norm.activation))
-
-
 def _step_of(layer: Any) -> Step:
     windows, states, *_ = layer.kv_cache
     rings = Rings(layer) if layer.use_replayssm else None
@@ -79,7 +75,7 @@ def _run(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Ten
 
 @torch.no_grad()
 def _run_whole(layer: Any, x: Tensor, b: Tensor, a: Tensor, gate: Tensor, out: Tensor) -> None:
-    _step_of(layer).run_whole(_norm_of(layer), x, gate, a, b, out)
+    _step_of(layer).run_whole(norm_of(layer), x, gate, a, b, out)
 
 
 def _vet_whole(layer: Any) -> None:
@@ -93,7 +89,7 @@ def _vet_whole(layer: Any) -> None:
         Own._forward_core(twin, x, b, a, out)
         Own._rms_norm_gated_cuda(twin, out, gate, out)
 
-    load_kernels([form.fused_entry(_norm_of(layer))], layer.A_log.device)
+    load_kernels([form.fused_entry(norm_of(layer))], layer.A_log.device)
     compare(layer, form, ours, theirs, with_prompts=False)
 
 
@@ -129,7 +125,7 @@ def install(plugin: Plugin) -> None:
         return not names
 
     def fuses(layer: Any) -> bool:
-        form, (weight, _, gate_mode) = _form_of(layer), _norm_of(layer)
+        form, (weight, _, gate_mode) = _form_of(layer), norm_of(layer)
         whole = (form, layer.num_spec, weight.dtype, gate_mode)
         return form.fuses and plugin.admits(ONE_LAUNCH, whole, lambda: _vet_whole(layer))
 
@@ -139,7 +135,7 @@ def install(plugin: Plugin) -> None:
         if layer.gqa_interleaved_layout or layer.quant_config is not None:
             return
         form = _form_of(layer)
-        entry = form.fused_entry(_norm_of(layer))
+        entry = form.fused_entry(norm_of(layer))
         check_sizes = partial(lathe.explain, **entry, target="sm_90", plan_only=True)
         if form.fuses and plugin.admits(ONE_LAUNCH, (ONE_LAUNCH, form), check_sizes):
             layer.enable_fused_gdn_spec_decode = True
