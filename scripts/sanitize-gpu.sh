@@ -11,5 +11,7 @@ for tool in memcheck racecheck initcheck synccheck; do
   # By default its table of mbarriers overflows on clusters, and it crashes.
   [ "$tool" != synccheck ] || sanitize+=(--num-cuda-barriers 4096)
   "${sanitize[@]}" "$programs/serving_tests" '[every]'
+  # It replays each op many times, which takes racecheck too long.
+  [ "$tool" = racecheck ] || "${sanitize[@]}" "$programs/serving_tests" '[producer]'
   "${sanitize[@]}" "$programs/device_tests" 'beam: requests join*'
 done

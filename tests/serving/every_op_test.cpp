@@ -62,7 +62,7 @@ TEST_CASE("the floor copies every word and no more, or only reads", "[every]") {
   }
 }
 
-TEST_CASE("a producer leaves every op's inputs as they are", "[every]") {
+TEST_CASE("a producer leaves every op's inputs as they are", "[producer]") {
   ops::Context context = context_with();
   const jit::DeviceScope scope(current_device());
   const tools::Timer timer;
