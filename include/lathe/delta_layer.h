@@ -1,5 +1,6 @@
-/* A delta-rule layer between its two projections, for one token or a few drafts in each sequence:
- * the convolution with SiLU, the rule with raw gates and the L2 norm, and the gated RMSNorm.
+/* A delta-rule layer between its two projections: the convolution with SiLU, the rule with raw
+ * gates and the L2 norm, and the gated RMSNorm. Single tokens and drafts take one launch. Prompts
+ * take those of the convolution and of prefill, and need a workspace.
  *
  * Token axes, indices and padding are those of delta.h, and both pools share the indices. With no
  * indices, sequence n has slot n. Windows and states get the bits that the separate ops give.
@@ -76,9 +77,19 @@ typedef struct lathe_gated_delta_layer_args {
   int64_t batch_invariant;
 
   double lower_bound; /* if it is not 0, the gates are LATHE_GATES_BOUNDED */
+
+  /* Optional flags [sequences], for prompts among drafts. A prompt stores only its last state and
+   * window, to the place of its first draft, or with draft_pool to its slot of the pool. With no
+   * drafts and no flags, the batch goes to prefill if it has over four tokens for each sequence. */
+  lathe_tensor is_prompt;
+  lathe_tensor checkpoint_offsets; /* as in delta.h, for both pools of a prompt */
+  lathe_tensor checkpoint_indices;
+  void* workspace; /* device memory, 16-byte aligned */
+  size_t workspace_bytes;
 } lathe_gated_delta_layer_args;
 
-/* The three functions are as those of lathe_gated_delta_decode. */
+/* The three functions are as those of lathe_gated_delta_decode. With prompts, the second and third
+ * cover up to the tokens of the call. */
 LATHE_API lathe_status lathe_gated_delta_layer(lathe_context* context,
                                                const lathe_gated_delta_layer_args* args,
                                                lathe_stream stream);

@@ -29,6 +29,16 @@ struct Tile {
     for (int i = 0; i < 8; i += 2) pack_pair<T>(tile.quarters, i, values[i], values[i + 1]);
     return tile;
   }
+
+  LATHE_INLINE Word word() const { return {{quarters[0], quarters[1], quarters[2], quarters[3]}}; }
+
+  // Element by element, in fp16.
+  LATHE_INLINE Tile operator*(const Tile& other) const {
+    Tile tile;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) tile.quarters[i] = ptx::multiply_pairs(quarters[i], other.quarters[i]);
+    return tile;
+  }
 };
 
 // A warp's 16x64 sums: four tiles of eight values.

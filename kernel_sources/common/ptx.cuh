@@ -87,6 +87,9 @@ LATHE_INLINE void store_word_for_later(void* address, Word word) {
                : "memory");
 }
 
+// Returns what was there before, and orders nothing.
+LATHE_INLINE u32 add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
+
 // Returns what was there before. Whoever adds later sees this thread's earlier writes, and those of
 // the threads that it has met at a barrier.
 LATHE_INLINE u32 add_in_order(u32* counter, u32 amount) {
@@ -525,6 +528,12 @@ LATHE_INLINE u32 max_size_pairs(u32 a, u32 b) {
   } else {
     asm(LATHE_MAX_SIZE("bf16x2") : "+r"(a) : "r"(b));
   }
+  return a;
+}
+
+// Each half of two pairs of fp16.
+LATHE_INLINE u32 multiply_pairs(u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 

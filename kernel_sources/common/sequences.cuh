@@ -115,6 +115,12 @@ LATHE_INLINE Span span_of(const Sequences& all, u32 n) {
   return {first, larger(token_at(all, end) - first, 0)};
 }
 
+LATHE_INLINE bool is_prompt(const Prompts& prompts, u32 n, Span span) {
+  const IndexView& flags = prompts.flags;
+  if (flags.columns == 0) return span.length >= prompts.least_length;
+  return ptx::load(flags.data + u64{n} * flags.row_stride) != 0;
+}
+
 struct Slots {
   int draft;        // the column of indices that it starts from
   int source;       // kNoSlot: it starts from zero

@@ -55,6 +55,12 @@ struct Sequences {
   int per_token;  // a state is stored after each token
 };
 
+// Which sequences of a layer's batch are prompts. With all zeros, every one is.
+struct Prompts {
+  IndexView flags;
+  int least_length;  // where there are no flags
+};
+
 constexpr int kCheckpointGrain = 64;  // tokens
 
 // States from within the sequences.

@@ -46,6 +46,7 @@ struct ConvParams {
   Sequences sequences;
   Checkpoints checkpoints;
   int rolls;  // the source's drafts are columns of one slot, not slots
+  Prompts prompts;  // the others keep their windows
 };
 
 }  // namespace lathe::conv

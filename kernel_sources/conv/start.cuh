@@ -129,7 +129,7 @@ LATHE_INLINE void convolve_start(const ConvParams& p, u32 block) {
       each([&](Channel<C>& c) { c.advance(); });
     }
   };
-  const bool is_long = sequence.length >= kCheckpointGrain;
+  const bool is_long = sequence.length >= kCheckpointGrain && is_prompt(p.prompts, n, sequence);
   const int offset = is_long && !slots.padding ? checkpoint_offset(p.checkpoints, n) : 0;
   if (offset > 0 && offset <= sequence.length) {
     const int slot = checkpoint_after(p.checkpoints, all, n, offset);
@@ -138,7 +138,7 @@ LATHE_INLINE void convolve_start(const ConvParams& p, u32 block) {
       each([&](Channel<C>& c) { c.store_window(p.checkpoints.states, slot); });
     }
   }
-  if (slots.destination == kNoSlot) return;
+  if (slots.destination == kNoSlot || !is_prompt(p.prompts, n, sequence)) return;
   if (sequence.length > own) load_window_before(sequence.length);
   each([&](Channel<C>& c) { c.store_window(all.destination, slots.destination); });
 }

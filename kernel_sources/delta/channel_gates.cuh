@@ -31,7 +31,7 @@ class ChannelGates {
     for (int i = 0; i < kEach; ++i) {
       gates.given[Gates::kG] = g_[i].value(p.gates.views[Gates::kG]);
       gates.given[Gates::kDtBias] = dt_bias_[i].value(p.gates.views[Gates::kDtBias]);
-      const float log_alpha = gates.channel_log_alpha(p);
+      const float log_alpha = gates.log_alpha(p.gates);
       const int column = i * kWarpSize + lane;
       alphas[column] =
           p.gates.form == GateForm::linear ? gates.given[Gates::kG] : exp_of_decay(log_alpha);

@@ -178,7 +178,7 @@ class GateFetch {
     if constexpr (kShape.channel_decay != 0) {
       channels_.finish(p, gates, reinterpret_cast<float*>(staged.alphas()), lane());
       if (lane() != 0) return;
-      staged.beta = gates.channel_beta(p.gates);
+      staged.beta = gates.beta(p.gates);
       staged.slot = slot_;
     } else if (lane() == 0) {
       staged.alpha = gates.alpha(p.gates);

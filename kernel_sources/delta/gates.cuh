@@ -35,6 +35,13 @@ LATHE_INLINE float exp_of_decay(float g) {
                                                : ptx::exp(g);
 }
 
+LATHE_INLINE float softplus(float value) {
+  constexpr float kLinearAbove = 20;
+  return value > kLinearAbove ? value : ptx::log1p(ptx::exp(value));
+}
+
+constexpr float kLog2E = 1.442695041F;
+
 // What was read for one token of one head. An absent value is zero.
 struct GateValues {
   float given[Gates::kCount];
@@ -47,34 +54,21 @@ struct GateValues {
   LATHE_INLINE float beta(const Gates& gates) const {
     const float b = given[Gates::kBeta];
     if (gates.views[Gates::kBeta].dtype == DType::none) return 1;
-    return gates.form == GateForm::raw ? gates.beta_scale * sigmoid(b) : b;
-  }
-
-  // These two also serve the bounded form, which only a decay for each channel has.
-  LATHE_INLINE float channel_beta(const Gates& gates) const {
-    const bool is_raw =
-        gates.form == GateForm::bounded && gates.views[Gates::kBeta].dtype != DType::none;
-    return is_raw ? gates.beta_scale * sigmoid(given[Gates::kBeta]) : beta(gates);
-  }
-
-  LATHE_INLINE float channel_log_alpha(const RuleParams& p) const {
-    if (p.gates.form != GateForm::bounded) return log_alpha(p.gates);
-    const float a = given[Gates::kG] + given[Gates::kDtBias];
-    return p.lower_bound * sigmoid(ptx::exp(given[Gates::kALog]) * a);
+    return gates.are_raw() ? gates.beta_scale * sigmoid(b) : b;
   }
 
   // It avoids the hardware's logarithm, whose error near 1 would pile up in a slow state.
   LATHE_INLINE float log2_alpha(const Gates& gates) const {
-    return 1.442695041F *
+    return kLog2E *
            (gates.form == GateForm::linear ? ptx::log(alpha(gates)) : log_alpha(gates));
   }
 
   // The linear form has no logarithm here, so its callers must not use this.
   LATHE_INLINE float log_alpha(const Gates& gates) const {
-    constexpr float kLinearAbove = 20;
     if (gates.form == GateForm::log) return given[Gates::kG];
     const float a = given[Gates::kG] + given[Gates::kDtBias];
-    return -ptx::exp(given[Gates::kALog]) * (a > kLinearAbove ? a : ptx::log1p(ptx::exp(a)));
+    const float rate = ptx::exp(given[Gates::kALog]);
+    return gates.form == GateForm::raw ? -rate * softplus(a) : gates.lower_bound * sigmoid(rate * a);
   }
 };
 

@@ -44,6 +44,9 @@ struct Gates {
   GateView views[kCount];
   GateForm form;
   float beta_scale;
+  float lower_bound;
+
+  constexpr bool are_raw() const { return form >= GateForm::raw; }
 };
 
 struct RuleParams {
@@ -57,7 +60,6 @@ struct RuleParams {
   float scale;
   int l2norm;
   int cyclic;
-  float lower_bound;
 
   // Which of `count` heads serves this one of `heads`.
   constexpr u32 head_in(u32 count, u32 head, u32 heads) const {

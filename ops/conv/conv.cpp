@@ -97,7 +97,7 @@ void take_windows(ops::Batch& batch, ConvShape& shape, ConvParams& params) {
   if (dtype != DType::none) shape.state = dtype;
   if (states.draft_pool.present()) {
     take_draft_pool(batch, shape, all);
-  } else if (params.rolls != 0) {
+  } else if (params.rolls != 0 && !states.stores_last) {
     if (states.destination_indices().rank() > states.indices.rank())
       reject("with accepted, write_indices must have one axis, as indices has");
     all.write_indices.column_stride = 0;

@@ -173,7 +173,7 @@ DType Batch::take_sequences(Sequences& all, Shape shape, const char* reason) {
   all.destination_slots = all.slots;
   all.count = static_cast<int>(problem_.sequences);
   all.tokens = static_cast<int>(problem_.tokens);
-  all.per_token = states_.destination_indices().rank() == 2;
+  all.per_token = states_.destination_indices().rank() == 2 && !states_.stores_last;
   return dtype;
 }
 

@@ -85,6 +85,7 @@ struct StateTensors {
   Tensor checkpoint_offsets = kAbsent;
   Tensor checkpoint_indices = kAbsent;
   int first_valid_slot = 0;
+  bool stores_last = false;  // to the first draft's place, even where there are drafts
 };
 
 // Fails unless it is from 1 to `most`.
@@ -108,6 +109,7 @@ class Batch {
   // The tensor has the token axes and then this shape, whose first axis is taken for the heads.
   void take_tokens(TokenView& view, const Tensor& tensor, Shape own, const char* reason);
   void take_indices(IndexView& view, const Tensor& tensor);
+  void take_per_sequence(IndexView& view, const Tensor& tensor, int most_axes);
   void take_state(StateView& view, const Tensor& tensor);
 
   // The states have this shape after their first axis. Returns their dtype, or none.
@@ -129,7 +131,6 @@ class Batch {
 
  private:
   DType check_states(Shape shape, const char* reason) const;
-  void take_per_sequence(IndexView& view, const Tensor& tensor, int most_axes);
 
   Call& call_;
   Tensor first_;

@@ -19,6 +19,7 @@ void set_knobs(const Op& op, Box& config, std::string_view text) {
     text.remove_prefix(std::min(text.size(), item.size() + 1));
     item.remove_prefix(std::min(item.size(), item.find_first_not_of(' ')));
     const std::string_view name = item.substr(0, item.find('='));
+    if (std::ranges::count(op.former_knobs, name) > 0) continue;
     const auto knob = std::ranges::find(op.knobs, name, &Field::name);
     if (knob == op.knobs.end() || name == item)
       reject("config has '", item, "'; expected text like '", config_text(op, config), "'");

@@ -23,6 +23,8 @@ struct Tables {
   std::span<const Field> config;
   // Ops with no keys that warm-up bakes along with this one.
   std::span<const char* const> companions = {};
+  // Tuning files and manifests of earlier releases may name these. They now follow from the others.
+  std::span<const char* const> former_knobs = {};
 };
 
 // What a planner's rule may look at, beside the problem.
@@ -78,6 +80,7 @@ class Op {
   const std::size_t args_bytes;
   const std::size_t params_bytes;
   const std::span<const char* const> companions;
+  const std::span<const char* const> former_knobs;
   const std::vector<Field> fields;  // the problem's keys, and then its sizes
   const std::vector<Field> knobs;
   const Field count;

@@ -1,7 +1,7 @@
 #include "ops/delta/layer.h"
 
-#include "ops/conv/conv.h"
 #include "ops/core/quantised.h"
+#include "ops/delta/panel_maps.h"
 #include "ops/norm/rows.h"
 
 namespace lathe::delta {
@@ -13,6 +13,7 @@ using Args = lathe_gated_delta_layer_args;
 using ops::Tensor;
 
 constexpr int kMaxNormed = kWarpSize * kQuantColumns;
+constexpr const char* kAxesOfX = "[tokens, channels] or [sequences, length, channels]";
 constexpr std::array kGates{"none", "silu", "sigmoid"};
 constexpr std::array kRoundings{"once", "twice"};
 
@@ -48,7 +49,12 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_layer_args,
     LATHE_QUANT_ARGUMENTS(Variants()),
     LATHE_REPLAY_ARGUMENTS(Variants()),
     flag(LATHE_MEMBER(batch_invariant)),
-    number(LATHE_MEMBER(lower_bound)).zero_for_default());
+    number(LATHE_MEMBER(lower_bound)).zero_for_default(),
+    input(LATHE_MEMBER(is_prompt), kFlags),
+    input(LATHE_MEMBER(checkpoint_offsets), kIndices),
+    input(LATHE_MEMBER(checkpoint_indices), kIndices),
+    workspace(LATHE_MEMBER(workspace)),
+    workspace_bytes(LATHE_MEMBER(workspace_bytes)));
 
 constexpr Field dtype_of(Member member, const char* help) {
   return key(member, help).of(kFloats).same_as("dtype");
@@ -74,10 +80,16 @@ constexpr auto kOptionFields = LATHE_FIELDS(LayerOptions,
     nested(LATHE_MEMBER(quant), ops::kQuantFields));
 
 constexpr auto kProblemFields = LATHE_FIELDS(LayerProblem,
-    size(LATHE_MEMBER(sequences), "sequence count").up_to(ops::kMaxSequences).tuned_up_to(256)
-        .as_count(),
-    size(LATHE_MEMBER(length), "tokens in each sequence").up_to(ops::kMaxTokens).tuned_up_to(1),
+    nested(LATHE_MEMBER(batch), ops::kBatchFields<ops::Counted::sequences, 1>),
     nested(LATHE_MEMBER(shape), kLayerShapeFields),
+    nested(LATHE_MEMBER(options), kOptionFields),
+    key(LATHE_MEMBER(prompts), "the batch may have prompts").flag(),
+    key(LATHE_MEMBER(batch_invariant), kInvariantHelp).flag(),
+    derived(LATHE_MEMBER(only_prompts)),
+    derived(LATHE_MEMBER(most_tokens)));
+
+constexpr auto kNormFields = LATHE_FIELDS(HeadNormConfig,
+    nested(LATHE_MEMBER(shape), kShapeFields),
     nested(LATHE_MEMBER(options), kOptionFields));
 
 constexpr auto kConfigFields = LATHE_FIELDS(LayerConfig,
@@ -90,17 +102,17 @@ constexpr auto kConfigFields = LATHE_FIELDS(LayerConfig,
 // With no indices, a pool is the dense states, in place. With replay, drafts have no states of
 // their own, so what places those is for the windows alone.
 ops::Batch batch_of(ops::Call& call, const Args& args, const lathe_tensor& pool,
-                    const lathe_tensor& drafts) {
+                    const lathe_tensor& drafts, bool of_prompts) {
   const auto given_if = [&](bool is_wanted, const lathe_tensor& view) {
     return is_wanted ? call[view] : ops::kAbsent;
   };
   const bool is_dense = !ops::is_present(args.indices);
   const bool has_drafts = &pool == &args.windows || args.ring_drafts == 0;
-  const bool is_moved = has_drafts || !ops::is_present(args.draft_windows);
+  const bool is_moved = (has_drafts && !of_prompts) || !ops::is_present(args.draft_windows);
   return {call,
           call[args.x],
           1,
-          "[tokens, channels] or [sequences, length, channels]",
+          kAxesOfX,
           {.cu_seqlens = call[args.cu_seqlens],
            .initial_state = given_if(is_dense, pool),
            .final_state = given_if(is_dense, pool),
@@ -109,8 +121,11 @@ ops::Batch batch_of(ops::Call& call, const Args& args, const lathe_tensor& pool,
            .write_indices = given_if(is_moved, args.write_indices),
            .accepted = given_if(has_drafts, args.accepted),
            .has_initial_state = call[args.has_initial_state],
-           .draft_pool = call[drafts],
-           .first_valid_slot = args.first_valid_slot}};
+           .draft_pool = given_if(!of_prompts, drafts),
+           .checkpoint_offsets = given_if(of_prompts, args.checkpoint_offsets),
+           .checkpoint_indices = given_if(of_prompts, args.checkpoint_indices),
+           .first_valid_slot = args.first_valid_slot,
+           .stores_last = of_prompts}};
 }
 
 void check_drafts(const Args& args) {
@@ -125,8 +140,9 @@ void check_drafts(const Args& args) {
 
 void check_combination(const ops::Call& call, const Args& args) {
   check_drafts(args);
+  ops::require_rank(call[args.x], 2, 3, kAxesOfX);
   for (const Tensor& tensor :
-       {call[args.write_indices], call[args.accepted], call[args.draft_windows]}) {
+       {call[args.write_indices], call[args.accepted], call[args.draft_windows], call[args.checkpoint_offsets]}) {
     if (tensor.present() && !ops::is_present(args.indices)) reject(tensor.name, " needs indices");
   }
   ops::require_rank(call[args.pool], 4, 4, "[slots, heads, V, K]");
@@ -168,11 +184,11 @@ void take_heads(ops::Batch& batch, TokenView& view, const Tensor& tensor, const 
   ops::require_aligned(tensor, 1, kWordBytes);
 }
 
-conv::ConvShape take_convolution(ops::Call& call, const Args& args, conv::ConvParams& params) {
+conv::ConvShape take_convolution(ops::Call& call, const Args& args, conv::ConvParams& params, bool of_prompts) {
   const Tensor x = call[args.x];
   const Tensor weight = call[args.conv_weight];
   const Tensor bias = call[args.conv_bias];
-  ops::Batch batch = batch_of(call, args, args.windows, args.draft_windows);
+  ops::Batch batch = batch_of(call, args, args.windows, args.draft_windows, of_prompts);
   const auto channels = static_cast<int>(x.shape().back());
   conv::ConvShape shape{channels,
                         conv::check_filters(weight, bias, channels),
@@ -193,6 +209,59 @@ conv::ConvShape take_convolution(ops::Call& call, const Args& args, conv::ConvPa
   return shape;
 }
 
+// All of the rule's Params but q, k, v and out.
+CheckedRule take_rule(ops::Call& call, const Args& args, const LayerShape& shape, RuleParams& params,
+                      bool of_prompts) {
+  CheckedRule rule{batch_of(call, args, args.pool, args.draft_pool, of_prompts), shape.rule()};
+  take_gates(call, {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]}, rule,
+             params.gates);
+  take_states(rule, params.sequences);
+  if (rule.batch.problem().aligned == 0) reject("each state must be aligned to 16 bytes");
+  const int form = args.lower_bound != 0 ? LATHE_GATES_BOUNDED : LATHE_GATES_RAW;
+  take_options(rule, {form, args.double_beta != 0, true, args.head_map, args.scale, args.lower_bound},
+               params);
+  return rule;
+}
+
+// Decides which sequences go to prefill.
+void take_prompts(ops::Call& call, const Args& args, CheckedRule& rule, LayerProblem& problem,
+                  LayerAndPromptParams& params) {
+  const Tensor flags = call[args.is_prompt];
+  const bool has_drafts = params.layer.decode.rule.sequences.per_token != 0;
+  const bool has_checkpoints =
+      ops::is_present(args.checkpoint_offsets) || ops::is_present(args.checkpoint_indices);
+  need_aligned_channel_gates(rule.batch, rule.shape, call[args.g], call[args.dt_bias]);
+  problem.batch = rule.batch.problem();
+  const bool can_prefill = can_be_chunked(problem.chunks()) && problem.shape.record == DType::none;
+  if ((flags.present() || has_checkpoints) && !can_prefill) {
+    reject("is_prompt and checkpoints need the sizes and alignment that prefill takes in chunks, "
+           "and do not go with replay");
+  }
+  if (has_checkpoints && has_drafts && !flags.present()) reject("beside drafts, checkpoints need is_prompt");
+  // For the same bits in any batch, each sequence's own length decides.
+  const bool by_length = args.batch_invariant != 0;
+  const bool is_long = by_length ? problem.batch.tokens > kBriefTokens
+                                 : problem.batch.all_tokens() > kBriefTokens * problem.batch.sequences;
+  problem.prompts = flags.present() || has_checkpoints || (is_long && can_prefill && !has_drafts);
+  params.layer.prompts.least_length = std::numeric_limits<int>::max();
+  problem.batch.aligned = 1;
+  if (problem.prompts == 0) return;
+
+  problem.batch_invariant = by_length;
+  problem.only_prompts = !flags.present() && !by_length;
+  for (Prompts* prompts : {&params.layer.prompts, &params.convolution.prompts, &params.rule.prompts}) {
+    rule.batch.take_per_sequence(prompts->flags, flags, 1);
+    prompts->least_length = by_length ? kBriefTokens + 1 : 0;
+  }
+  take_convolution(call, args, params.convolution, true);
+  RuleParams& chunked = params.rule.rule;
+  ops::Batch batch = take_rule(call, args, problem.shape, chunked, true).batch;
+  if (has_checkpoints) batch.take_checkpoint_offsets(chunked.checkpoints, chunked.sequences);
+  batch.needs_alignment(call[args.x]);
+  batch.needs_alignment(call[args.conv_bias]);
+  problem.batch = batch.problem();
+}
+
 ops::Quantised quantised_of(const ops::Tensors& call, const Args& args) {
   const Tensor z = call[args.z];
   ops::require_rank(z, 3, 4, "[tokens..., heads, V]");
@@ -211,21 +280,26 @@ const jit::KernelTemplate Layer::kKernel{.op = "gated_delta_layer",
                                          .params_type = "delta::LayerParams",
                                          .params_bytes = sizeof(LayerParams)};
 
-LayerProblem Layer::check(ops::Call& call, const Args& args, Params& params) {
+const jit::KernelTemplate Layer::kNormKernel{.op = "gated_delta_layer",
+                                             .stage = "_norm",
+                                             .header = "delta/layer/prompt_norm.cuh",
+                                             .function = "delta::normalise_prompts",
+                                             .config_type = "delta::HeadNormConfig",
+                                             .fields = kNormFields,
+                                             .params_type = "delta::LayerParams",
+                                             .params_bytes = sizeof(LayerParams)};
+
+LayerProblem Layer::check(ops::Call& call, const Args& args, Params& all) {
+  LayerParams& params = all.layer;
   check_combination(call, args);
-  CheckedRule rule{batch_of(call, args, args.pool, args.draft_pool), {}};
   LayerShape shape = shape_of(call, args);
-  rule.shape = shape.rule();
+  CheckedRule rule = take_rule(call, args, shape, params.decode.rule, false);
   take_heads(rule.batch, params.z, call[args.z], shape);
   take_heads(rule.batch, params.decode.rule.out, call[args.out], shape);
-  take_gates(call, {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]}, rule,
-             params.decode.rule.gates);
   shape.channel_decay = rule.shape.channel_decay;
-  take_states(rule, params.decode.rule.sequences);
-  if (rule.batch.problem().aligned == 0) reject("each state must be aligned to 16 bytes");
   shape.record = take_replay(call, RingTensors::of(call, args), FlushRule::of(call, args), rule,
                              params.decode.ring);
-  const conv::ConvShape filters = take_convolution(call, args, params.convolution);
+  const conv::ConvShape filters = take_convolution(call, args, params.convolution, false);
 
   const Tensor weight = call[args.norm_weight];
   ops::require_shape(weight, {}, {shape.value_dim}, "the V of pool");
@@ -236,21 +310,16 @@ LayerProblem Layer::check(ops::Call& call, const Args& args, Params& params) {
   quantised.take(call, params.quant);
   if (args.quant == LATHE_QUANT_NONE) ops::require(call[args.out]);
 
-  const int form = args.lower_bound != 0 ? LATHE_GATES_BOUNDED : LATHE_GATES_RAW;
-  take_options(rule,
-               {form, args.double_beta != 0, true, args.head_map, args.scale, args.lower_bound},
-               params.decode.rule);
   params.eps = static_cast<float>(args.eps);
   params.sigmoid_gate = args.gate_mode == LATHE_GATE_SIGMOID;
   params.round_twice = args.rounding == LATHE_ROUND_TWICE;
   params.has_drafts = ops::is_present(args.accepted) || ops::is_present(args.draft_windows);
-  ops::BatchProblem batch = rule.batch.problem();
-  batch.settle();
-  return {batch.sequences,
-          batch.length,
-          shape,
-          {filters.width, filters.weight, filters.bias, filters.state, weight.dtype(),
-           quantised.config()}};
+  LayerProblem problem{};
+  problem.shape = shape;
+  problem.options = {filters.width, filters.weight, filters.bias, filters.state, weight.dtype(), quantised.config()};
+  take_prompts(call, args, rule, problem, all);
+  problem.most_tokens = larger<std::int64_t>(problem.batch.all_tokens(), 1);
+  return problem;
 }
 
 ops::Output Layer::shape_output(const ops::Tensors& call, const Args& args,
@@ -261,6 +330,12 @@ ops::Output Layer::shape_output(const ops::Tensors& call, const Args& args,
 
 void Layer::settle(Problem& problem) {
   const LayerShape& shape = problem.shape;
+  problem.batch.settle();
+  if (problem.most_tokens == 0) {
+    // It is a tool's, and no call's.
+    problem.most_tokens = ops::kMaxTokens;
+    if (problem.batch.length > kBriefTokens) problem.prompts = 1;
+  }
   if (shape.value_heads % shape.key_heads != 0)
     reject("the ", shape.key_heads, " key heads must divide the ", shape.value_heads,
            " value heads");
@@ -270,6 +345,14 @@ void Layer::settle(Problem& problem) {
   ops::settle(problem.options.quant, shape.value_dim);
   if (problem.options.quant.is_per_token())
     reject("a token's one scale would span all key heads; use the separate norm with quant_axes");
+  ChunkProblem chunks = problem.chunks();
+  chunks.batch.aligned = 1;
+  if (!can_be_chunked(chunks) || shape.record != DType::none) problem.prompts = 0;
+}
+
+void Layer::launch(Params& params, ops::Launches launches, CUstream stream) {
+  if (params.rule.mapped != 0) move_panel_maps(params.rule);
+  ops::launch_in_turn(params, launches, stream);
 }
 
 }  // namespace lathe::delta

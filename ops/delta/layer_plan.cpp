@@ -35,7 +35,7 @@ LayerConfig Layer::choose(const Problem& problem, const ops::Card& card) {
   constexpr std::int64_t kSpreadHeads = 64;
   constexpr std::int64_t kFewHeads = 128;
   const int family = problem.shape.value_heads / problem.shape.key_heads;
-  const std::int64_t all_heads = problem.sequences * problem.shape.value_heads;
+  const std::int64_t all_heads = problem.batch.sequences * problem.shape.value_heads;
   // Records take the registers that an early state would need.
   const bool streams = all_heads > kFewHeads && problem.shape.record == DType::none;
   std::span<const Block> blocks = all_heads <= kSpreadHeads ? kSpreadBlocks : kHeadBlocks;
@@ -50,6 +50,22 @@ LayerConfig Layer::choose(const Problem& problem, const ops::Card& card) {
   }
   fail(LATHE_ERROR_UNSUPPORTED, "a head of ", problem.shape.value_dim, " x ", problem.shape.key_dim,
        " is too large for one launch on ", card.architecture.name, "; use the three separate ops");
+}
+
+// The prompts' kernels follow the tokens too.
+std::vector<LayerProblem> Layer::extremes(const Problem& problem) {
+  std::vector<Problem> problems;
+  if (problem.prompts == 0) return problems;
+  std::vector<std::int64_t> counts = telling_sequence_counts(problem.chunks());
+  counts.push_back(problem.batch.sequences);
+  for (const std::int64_t sequences : counts) {
+    for (std::int64_t tokens = 1; tokens < 2 * problem.most_tokens; tokens *= 2) {
+      Problem& added = problems.emplace_back(problem);
+      added.batch = problem.batch.packed(sequences, smaller(tokens, problem.most_tokens));
+      added.only_prompts = sequences != problem.batch.sequences;
+    }
+  }
+  return problems;
 }
 
 std::vector<LayerConfig> Layer::candidates(const Problem& problem) {
@@ -76,20 +92,26 @@ const char* Layer::objection(const Config& config, const jit::Architecture& arch
   return nullptr;
 }
 
-ops::Plan Layer::plan(const Problem& problem, const Config& config, const jit::Target& /*target*/) {
+ops::Plan Layer::plan(const Problem& problem, const Config& config, const jit::Target& target) {
   const DecodeConfig& rule = config.rule;
   // Records beside the windows and the state may need all the registers that a thread can have.
   const bool is_light = has_light_records(rule) && config.early == 0 && rule.threads == 256;
   const int resident = rule.replays() && !is_light ? 1 : resident_blocks(rule);
-  ops::Plan result;
+  ops::Plan result = problem.prompts != 0 ? plan_prompts(problem, target) : ops::Plan();
+  if (problem.only_prompts != 0) return result;
   result.add({kKernel,
               config,
               {.threads = rule.threads,
                .cluster = config.cluster(),
                .shared_bytes = config.shared_bytes(),
                .resident_blocks = resident}},
-             problem.sequences * problem.shape.key_heads * config.cluster());
+             problem.batch.sequences * problem.shape.key_heads * config.cluster());
   return result;
+}
+
+void Layer::bind(ops::Call& call, const Problem& problem, const Config& /*config*/,
+                 const jit::Target& target, Params& params) {
+  if (problem.prompts != 0) bind_prompts(call, problem, target, params);
 }
 
 }  // namespace lathe::delta

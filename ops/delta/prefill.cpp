@@ -1,5 +1,6 @@
 #include "ops/delta/prefill.h"
 
+#include "ops/delta/decode.h"
 #include "ops/delta/panel_maps.h"
 
 namespace lathe::delta {
@@ -12,56 +13,13 @@ constexpr auto kProblemFields = LATHE_FIELDS(PrefillProblem,
     nested(LATHE_MEMBER(batch), ops::kBatchFields<ops::Counted::tokens, ops::kMaxTokens>),
     nested(LATHE_MEMBER(shape), kShapeFields),
     key(LATHE_MEMBER(batch_invariant), kInvariantHelp).flag());
-
-constexpr auto kChunkedFields = LATHE_FIELDS(PrefillConfig,
-    nested(LATHE_MEMBER(shape), kShapeFields),
-    knob(LATHE_MEMBER(wgmma)).flag(),
-    knob(LATHE_MEMBER(groups)),
-    knob(LATHE_MEMBER(helpers)),
-    knob(LATHE_MEMBER(stages)),
-    knob(LATHE_MEMBER(ahead)),
-    knob(LATHE_MEMBER(prepared)).flag(),
-    derived(LATHE_MEMBER(summarises)).flag());
-
-constexpr auto kConfigFields = LATHE_FIELDS(Prefill::Config,
-    nested(LATHE_MEMBER(chunked), kChunkedFields),
-    derived(LATHE_MEMBER(recurrent)),
-    knob(LATHE_MEMBER(split)),
-    knob(LATHE_MEMBER(persistent)));
-
-constexpr auto kScheduleFields = LATHE_FIELDS(ScheduleConfig,
-    derived(LATHE_MEMBER(shortest_segment)));
-
-constexpr auto kChainFields = LATHE_FIELDS(ChainConfig,
-    nested(LATHE_MEMBER(shape), kShapeFields));
 // clang-format on
 
-constexpr jit::KernelTemplate kernel(const char* stage, const char* header, const char* function,
-                                     const char* config_type, std::span<const Field> list) {
-  return {.op = "gated_delta_prefill",
-          .stage = stage,
-          .header = header,
-          .function = function,
-          .config_type = config_type,
-          .fields = list,
-          .params_type = "delta::PrefillParams",
-          .params_bytes = sizeof(PrefillParams)};
-}
+constexpr std::array kFormerKnobs{"helpers", "stages", "ahead", "persistent"};
 
 }  // namespace
 
-const ops::Tables Prefill::kTables{rule_arguments(), kProblemFields, kConfigFields};
-
-const jit::KernelTemplate Prefill::kScheduleKernel =
-    kernel("_schedule", "delta/prefill/schedule.cuh", "delta::schedule", "delta::ScheduleConfig",
-           kScheduleFields);
-const jit::KernelTemplate Prefill::kPrepareKernel =
-    kernel("_prepare", "delta/prefill/prepare.cuh", "delta::prepare", "delta::PrefillConfig",
-           kChunkedFields);
-const jit::KernelTemplate Prefill::kChainKernel =
-    kernel("_chain", "delta/prefill/chain.cuh", "delta::chain", "delta::ChainConfig", kChainFields);
-const jit::KernelTemplate Prefill::kChunkedKernel = kernel(
-    "", "delta/prefill/prefill.cuh", "delta::prefill", "delta::PrefillConfig", kChunkedFields);
+const ops::Tables Prefill::kTables{rule_arguments(), kProblemFields, kKnobFields, {}, kFormerKnobs};
 
 // Decode's kernel takes just the first member of the params.
 PrefillProblem Prefill::check(ops::Call& call, const Args& args, Params& params) {
@@ -72,12 +30,43 @@ PrefillProblem Prefill::check(ops::Call& call, const Args& args, Params& params)
     reject("q must have the axes [sequences, length, heads, K], or come with cu_seqlens");
   batch.needs_alignment(call[args.v]);
   batch.needs_alignment(call[args.out]);
+  need_aligned_channel_gates(batch, shape, call[args.g], call[args.dt_bias]);
   return {batch.problem(), shape, args.batch_invariant != 0};
 }
 
 void Prefill::settle(Problem& problem) {
   problem.batch.settle_packed();
   check_heads(problem.shape);
+}
+
+std::vector<PrefillProblem> Prefill::extremes(const Problem& problem) {
+  std::vector<Problem> problems;
+  for (const std::int64_t sequences : telling_sequence_counts(problem.chunks())) {
+    problems.push_back(
+        {problem.batch.packed(sequences, problem.batch.tokens), problem.shape, problem.batch_invariant});
+  }
+  return problems;
+}
+
+ChunkKnobs Prefill::choose(const Problem& problem, const ops::Card& card) {
+  return choose_chunks(problem.chunks(), card.architecture);
+}
+
+std::vector<ChunkKnobs> Prefill::candidates(const Problem& problem) {
+  return all_chunk_knobs(problem.chunks());
+}
+
+ops::Plan Prefill::plan(const Problem& problem, const Config& config, const jit::Target& target) {
+  if (config.recurrent == 0) return ChunkPlan(problem.chunks(), config, target).launches();
+  // The config for one sequence serves any number, so warm-up need not know it.
+  const DecodeProblem one{problem.batch.packed(1, problem.batch.tokens), problem.shape};
+  return Decode::plan({problem.batch, problem.shape}, Decode::choose(one, {*target.architecture, 1}),
+                      target);
+}
+
+void Prefill::bind(ops::Call& call, const Problem& problem, const Config& config,
+                   const jit::Target& target, Params& params) {
+  if (config.recurrent == 0) ChunkPlan(problem.chunks(), config, target).bind(call, params);
 }
 
 void Prefill::launch(Params& params, ops::Launches launches, CUstream stream) {

@@ -258,11 +258,18 @@ void take_options(const CheckedRule& rule, const RuleOptions& options, RuleParam
   params.scale =
       static_cast<float>(options.scale == 0 ? 1 / std::sqrt(shape.key_dim) : options.scale);
   check_bound(shape, options);
-  params.lower_bound = static_cast<float>(options.lower_bound);
+  params.gates.lower_bound = static_cast<float>(options.lower_bound);
   params.l2norm = options.l2norm;
   params.cyclic = options.head_map == LATHE_HEADS_CYCLIC;
   params.gates.form = static_cast<GateForm>(options.gate_form);
   params.gates.beta_scale = options.double_beta ? 2 : 1;
+}
+
+void need_aligned_channel_gates(ops::Batch& batch, const RuleShape& shape, const Tensor& g,
+                                const Tensor& dt_bias) {
+  if (shape.channel_decay == 0) return;
+  batch.needs_alignment(g);
+  batch.needs_alignment(dt_bias);
 }
 
 CheckedRule check_rule(ops::Call& call, const Args& args, RuleParams& params) {

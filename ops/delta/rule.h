@@ -68,6 +68,10 @@ void take_gates(ops::Call& call, const GateTensors& tensors, CheckedRule& rule, 
 void take_states(CheckedRule& rule, Sequences& all);
 void take_options(const CheckedRule& rule, const RuleOptions& options, RuleParams& params);
 
+// Chunks load a decay for each channel in whole words.
+void need_aligned_channel_gates(ops::Batch& batch, const RuleShape& shape, const ops::Tensor& g,
+                                const ops::Tensor& dt_bias);
+
 CheckedRule check_rule(ops::Call& call, const lathe_gated_delta_args& args, RuleParams& params);
 
 ops::Output shape_rule_output(const ops::Tensors& call, const lathe_gated_delta_args& args,

@@ -1,4 +1,4 @@
-"""A delta-rule layer's step of decoding in one launch. docs/delta.md describes the keywords."""
+"""A delta-rule layer between its projections, in one call. docs/delta.md describes the keywords."""
 
 from __future__ import annotations
 
@@ -24,6 +24,9 @@ class LayerOptions(LaunchOptions, QuantOptions, ReplayOptions, total=False):
     first_valid_slot: int
     draft_windows: Any
     draft_pool: Any
+    is_prompt: Any  # flags, for prompts among drafts
+    checkpoint_offsets: Any
+    checkpoint_indices: Any
     double_beta: bool
     head_map: Literal["grouped", "cyclic"]  # "grouped" by default
     scale: float | None  # 1 / sqrt(K) by default
@@ -32,6 +35,7 @@ class LayerOptions(LaunchOptions, QuantOptions, ReplayOptions, total=False):
     eps: float  # 1e-6 by default
     quant: Format  # the result is then a `Quantised`
     out: Any
+    workspace: Any  # for prompts: an array of one axis, allocated by default
 
 
 def gated_delta_layer(

@@ -251,18 +251,10 @@ RuleCase prefill(const delta::RuleShape& shape, const Sequencing& layout) {
 }
 
 std::vector<std::string> prefill_paths() {
-  const std::string portable = "wgmma=0,groups=1,helpers=1,split=1,ahead=1,prepared=";
-  if (!current_device().architecture->has_warp_groups()) {
-    return {portable + "0,ahead=0,stages=1", portable + "1,ahead=0,stages=1"};
-  }
-  return {"groups=2,helpers=1,split=1,ahead=1,prepared=1",
-          "groups=2,helpers=2,split=1,ahead=1,prepared=0", portable + "0", portable + "1"};
-}
-
-std::string fitted(const std::string& config) {
-  constexpr int kRoomForTwoStages = 128 << 10;
-  const bool has_room = current_device().architecture->max_shared_bytes >= kRoomForTwoStages;
-  return has_room || config.empty() ? config : config + ",ahead=0,stages=1";
+  std::vector<std::string> paths{"wgmma=0,groups=1,split=1,prepared=1", "wgmma=0,groups=1,split=1,prepared=0"};
+  if (current_device().architecture->has_warp_groups())
+    paths.insert(paths.begin(), {"groups=2,split=1,prepared=1", "groups=2,split=2,prepared=0"});
+  return paths;
 }
 
 ConvRun::ConvRun(const ConvCase& wanted)

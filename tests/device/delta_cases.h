@@ -180,9 +180,6 @@ RuleCase prefill(const delta::RuleShape& shape, const Sequencing& layout);
 // The configs for few sequences, for many, and for other cards.
 std::vector<std::string> prefill_paths();
 
-// With one stage, on a card whose shared memory has no room for two.
-std::string fitted(const std::string& config);
-
 struct ConvCase {
   conv::ConvShape shape{72, 4, DType::bf16, DType::bf16, DType::bf16, DType::bf16, 1};
   Sequencing sequencing = {};

@@ -112,14 +112,14 @@ TEST_CASE("delta: lengths and counts that make no sense stay in bounds", "[delta
   const Indices wild(DType::i64, starts);
   // The emulator refuses a stray access, and downloading checks the guard bytes.
   for (const std::string config :
-       {"", "prepared=0,ahead=1,split=1", "prepared=1,helpers=1,split=1"}) {
+       {"", "prepared=0,split=4", "prepared=1,split=1"}) {
     const bool prefill = !config.empty();
     RuleRun run({.shape = {1, 1, 1, 16, 8, DType::bf16, DType::f32},
                  .sequencing = layout,
                  .prefill = prefill,
                  .checkpoint_interval = 64,
                  .checkpoint_starts = {0, 1, 2, 3},
-                 .config = fitted(config)});
+                 .config = config});
     run.upload();
     lathe_gated_delta_args args = run.args();
     args.cu_seqlens = args.checkpoint_cu_starts = wild.view();

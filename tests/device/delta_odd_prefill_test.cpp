@@ -134,7 +134,7 @@ TEST_CASE("prefill: odd data in one segment of a sequence that is cut", "[prefil
   given.decay = 1e-4;
   given.checkpoint_interval = 512;
   given.checkpoint_starts = {0, 2, 2};
-  given.config = fitted(concat("split=1,groups=1,helpers=1,ahead=1,prepared=", prepared));
+  given.config = concat("split=1,groups=1,prepared=", prepared);
   RuleRun run(given);
   set_rows(run.g, first, first + 30, {0.05});
   run.run_and_check();

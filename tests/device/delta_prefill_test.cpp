@@ -22,8 +22,8 @@ void set_lengths(RuleRun& run, const Values& starts) {
 TEST_CASE("prefill: every way to give states", "[prefill]") {
   for (const Sequencing& layout : state_layouts({70, 130, 1, 0, 64})) {
     RuleCase given = prefill(kSmall, layout);
-    for (const char* config : {"prepared=0,ahead=1", "prepared=1,helpers=1,ahead=1"}) {
-      given.config = fitted(config);
+    for (const char* config : {"prepared=0", "prepared=1"}) {
+      given.config = config;
       RuleRun(given).run_and_check();
     }
   }
@@ -52,7 +52,7 @@ TEST_CASE("prefill: sizes, head maps and dtypes", "[prefill]") {
   given.l2norm = given.cyclic = GENERATE(false, true);
   if (given.cyclic) given.spacing = {8, 8, 16};
   if (given.cyclic && shape.value_dim == 192 && current_device().architecture->has_warp_groups())
-    given.config = "groups=2,helpers=2,ahead=1,prepared=0";
+    given.config = "groups=2,prepared=0";
   RuleRun(given).run_and_check();
 }
 
@@ -132,12 +132,12 @@ TEST_CASE("prefill: values far outside the range of fp16", "[prefill]") {
 
 TEST_CASE("prefill: every legal config gives the same bits", "[prefill]") {
   RuleCase given = prefill({1, 1, 1, 64, 72, DType::bf16, DType::f32}, {{260, 0, 5}});
-  // More work than SMs, so that persistent blocks take several pieces.
+  // More work than SMs, so that blocks take several pieces.
   given.sequencing.lengths.insert(given.sequencing.lengths.end(), emulated() ? 15 : 300, 0);
   given.sequencing.lengths.insert(given.sequencing.lengths.end(), emulated() ? 2 : 300, 65);
   const std::vector<std::string> configs =
       legal_configs(problem_of("gated_delta_prefill", given.shape));
-  REQUIRE(configs.size() > 4);
+  REQUIRE(configs.size() >= 2);
   RuleRun run(given);
   std::map<std::string, std::string> bits;
   for (const std::string& config : configs) {
@@ -166,8 +166,8 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
     given.checkpoint_starts.push_back(given.checkpoint_starts.back() + std::floor(length / 512.0));
   const int prepared = GENERATE(0, 1);
   given.config = shape.value_dim > 64
-                     ? prefill_paths()[prepared]
-                     : fitted(concat("split=1,helpers=1,ahead=1,prepared=", prepared));
+                     ? prefill_paths()[1 - prepared]
+                     : concat("split=3,prepared=", prepared);
   RuleRun run(given);
   // Weak writes, so that the first state still counts at the end.
   for (int t = 0; t < run.sequences.total(); ++t) run.beta.set_row(t, {run.beta.given(t)[0] / 16});
@@ -181,29 +181,36 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   CHECK(took_another_path);
 }
 
-TEST_CASE("prefill: two blocks share each of the longest sequences, with the same bits",
-          "[prefill]") {
-  if (!current_device().architecture->has_warp_groups()) {
-    report_skip("prefill: shared sequences", "it needs sm_90");
-    return;
+TEST_CASE("prefill: batches of random lengths, with padding among them", "[prefill]") {
+  std::mt19937 random(GENERATE(range(0, emulated() ? 4 : 60)));
+  const auto below = [&](int end) { return static_cast<int>(random() % end); };
+  std::lognormal_distribution<> length(below(5), 2);
+  Sequencing layout{{}, Axes::packed, States::pool, below(3)};
+  layout.slots = 1 + below(emulated() ? 12 : 200);
+  for (int n = 0; n < layout.slots; ++n) {
+    layout.lengths.push_back(static_cast<int>(std::min(length(random), emulated() ? 700.0 : 3000)));
+    layout.indices.push_back({below(8) == 0 ? -1.0 : layout.slots - 1 - n});
+    layout.has_initial_state.push_back(below(4) != 0);
   }
-  const RuleShape shape =
-      GENERATE(RuleShape{kUsual}, RuleShape{1, 1, 1, 40, 136, DType::f16, DType::bf16});
-  // The two longest are shared, and one of them is padding.
-  RuleCase given = prefill(
-      shape, {{70, 200, 0, 250, 3}, Axes::packed, States::pool, 0, 5, {{3}, {0}, {1}, {-1}, {2}}});
-  given.checkpoint_interval = 64;
-  given.checkpoint_starts = {0, 1, 4, 4, 7, 7};
-  given.config = prefill_paths()[GENERATE(0, 1)] + GENERATE(",stages=2", ",stages=1");
+  RuleCase given = prefill({1, 1, 1, 40, 72, DType::bf16, DType::f32}, layout);
+  given.decay = std::exp2(2 - below(12));
+  given.config = concat("groups=1,prepared=", below(2), ",split=", below(5));
+  CAPTURE(layout.lengths, given.config, given.decay);
+  RuleRun(given).run_and_check();
+}
+
+TEST_CASE("prefill: a summary stops early only where all before is forgotten", "[prefill]") {
+  constexpr int kLength = 1100;
+  RuleCase given = prefill({1, 1, 2, 40, 72, DType::bf16, DType::f32}, {{kLength}});
+  given.config = concat("split=1,groups=1,prepared=", GENERATE(0, 1));
   RuleRun run(given);
-  const auto bits_with = [&](const char* knob, int segments) {
-    run.config = given.config + knob;
-    run.run_and_check();
-    CHECK(run.listed_segments() == segments);
-    return run.out.result_bytes() + run.sequences.destination.result_bytes();
-  };
-  const bool same = bits_with(",persistent=0", 7) == bits_with(",persistent=1", 5);
-  CHECK(same);
+  // The second head forgets nothing, and a chunk that is left out shows in all later outputs.
+  for (int t = 0; t < kLength; ++t) {
+    run.g.set_row(t, {t % 256 / 64 == 2 ? -2.0 : 0, 0});
+    run.beta.set_row(t, {0.02, 0.02});
+  }
+  run.run_and_check();
+  CHECK(run.listed_segments() > 2);
 }
 
 TEST_CASE("prefill: checkpoints, dense and in the pool", "[prefill]") {

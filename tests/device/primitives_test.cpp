@@ -166,16 +166,17 @@ TEST_CASE("primitives: copy_async_past_l1, sync_warp, sync_on and arrive", "[pri
         table(128, [](u32 i) { return i / 4 % 2 == 1 ? (31 - i / 4) * 4 + i % 4 : 0; }));
 }
 
-TEST_CASE("primitives: any_on and add_in_order", "[primitives]") {
+TEST_CASE("primitives: any_on, add and add_in_order", "[primitives]") {
   // In round r, thread 37 of block r alone votes yes.
   const RawKernel kernel(R"(
     u32 results = 0;
     for (u32 round = 0; round < 3; ++round)
       results |= u32{any_on(3, 64, b == round && t == 37)} << round;
     if (t == 0) store(data + 1 + b, results);
+    if (t == 5) add(data + 9, b + 1);
     if (t == 63) store(data + 5 + add_in_order(data, 2) / 2, 7U);)",
                          {4, 64, 1, 0});
-  CHECK(kernel.run(Words(9)) == Words{8, 1, 2, 4, 0, 7, 7, 7, 7});
+  CHECK(kernel.run(Words(10)) == Words{8, 1, 2, 4, 0, 7, 7, 7, 7, 10});
 }
 
 TEST_CASE("primitives: size, max_size and max_size_pairs", "[primitives]") {
@@ -187,6 +188,11 @@ TEST_CASE("primitives: size, max_size and max_size_pairs", "[primitives]") {
                            {});
     CHECK((kernel.run({0xc1003000U, 0x4000b800U})[0] & 0x7fff7fffU) == 0x41003800U);
   }
+}
+
+TEST_CASE("primitives: multiply_pairs keeps subnormal numbers", "[primitives]") {
+  const RawKernel kernel("if (t == 0) store(data, multiply_pairs(load(data), load(data + 1)));", {});
+  CHECK(kernel.run({0xc2000400U, 0x3e003800U})[0] == 0xc4800200U);
 }
 
 TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitives]") {

@@ -18,7 +18,7 @@ class Layer:
 
     def __init__(self, device, sizes, width=4, columns=3, dtype=torch.bfloat16, wide=None, **kinds):
         self.key_heads, self.heads, self.key_dim, self.value_dim = sizes
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.rule = device, dtype, lathe.gated_delta_decode
         self.parts = [self.key_heads * self.key_dim] * 2 + [self.heads * self.value_dim]
         channels = sum(self.parts)
         self.weights = {
@@ -72,7 +72,7 @@ class Layer:
         heads = (
             p.unflatten(-1, (-1, n)) for p, n in zip(x.split(self.parts, -1), sizes, strict=True)
         )
-        out = lathe.gated_delta_decode(
+        out = self.rule(
             *heads, g, beta, A_log=weights["A_log"], dt_bias=weights["dt_bias"],
             l2norm=True, **rule, **states("pool", "draft_pool"),
         )  # fmt: skip
@@ -146,7 +146,7 @@ def test_every_config_at_the_real_size(device):
     layer = Layer(device, sizes.values())
     for config in configs:
         layer.check(6, indices=[3, 8, -1, 6, 0, 12], config=config)
-        layer.check(23, cu_seqlens=[0, 19, 19, 23], indices=[5, 1, 2], config=config)
+        layer.check(23, cu_seqlens=[0, *[19] * 5, 23], indices=[5, 1, 2, 4, 7, 9], config=config)
 
 
 @pytest.mark.gpu

@@ -95,7 +95,7 @@ class Reference {
 
 template <>
 Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& problem) {
-  const Lengths batch({problem.sequences, problem.length, 0, 0, 1});
+  const Lengths batch(problem.batch);
   const LayerShape shape = problem.shape;
   const LayerOptions options = problem.options;
   LayerConfig sizes{};
@@ -145,7 +145,9 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
 
   workload.expect = [=](const InputReader& read) {
     // Where the convolution's result is one rounding off the reference's, a state's row follows.
-    const double state_tolerance = unit_roundoff(shape.dtype) / 8 + unit_roundoff(shape.state);
+    const double state_tolerance = problem.prompts != 0
+                                       ? kChunkedTolerance
+                                       : unit_roundoff(shape.dtype) / 8 + unit_roundoff(shape.state);
     std::vector<Expectation> expected;
     for (std::int64_t n = 0; n < batch.sequences; ++n) {
       if (!batch.is_sampled(n)) continue;
@@ -157,7 +159,8 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
         if (options.quant.is_on()) {
           quantised.expect(token, shape.dtype, reference.step(token), expected);
         } else {
-          expected.push_back({kOut, token * width, reference.step(token)});
+          expected.push_back({kOut, token * width, reference.step(token), 1,
+                              problem.prompts != 0 ? 2 * kChunkedTolerance : 0});
         }
       }
       const std::int64_t slot = batch.write_slot(n);

@@ -22,7 +22,7 @@ LATHE_INLINE void meet() {
   }
 }
 
-// For the value heads from `first_head` on. Returns false for padding.
+// For the value heads from `first_head` on. Returns false for padding and for a prompt.
 template <LayerConfig C, class Prefetch>
 LATHE_INLINE bool layer_pass(const LayerParams& p, const LayerPlace<C>& place, u32 first_head,
                              GatedNorm<C>& norm, const Prefetch& prefetch_ahead) {
@@ -34,9 +34,9 @@ LATHE_INLINE bool layer_pass(const LayerParams& p, const LayerPlace<C>& place, u
   const SlotIndices indices(all, place.sequence);
   const RingIndices ring_indices(p.decode.ring, place.sequence);
   const Slots slots = indices.resolve(all);
-  if (slots.padding) [[unlikely]] {
+  if (slots.padding || is_prompt(p.prompts, place.sequence, span)) [[unlikely]] {
     norm.wait_for_peers();
-    norm.store_zeros(span);
+    if (!is_prompt(p.prompts, place.sequence, span)) norm.store_zeros(span);
     return false;
   }
   Slots window_slots = slots;

@@ -15,6 +15,11 @@ struct LayerOptions {
   DType window;
   DType norm_weight;
   QuantConfig quant;
+
+  constexpr conv::ConvShape convolution(const RuleShape& rule) const {
+    const int channels = 2 * rule.key_heads * rule.key_dim + rule.value_heads * rule.value_dim;
+    return {channels, width, rule.dtype, conv_weight, conv_bias, window, 1};
+  }
 };
 
 struct LayerConfig {
@@ -30,15 +35,7 @@ struct LayerConfig {
 
   // Each thread takes single channels, of which it checks itself that they exist.
   constexpr conv::ConvConfig convolution() const {
-    const int channels = 2 * key_channels() + rule.shape.value_heads * rule.shape.value_dim;
-    const conv::ConvShape shape{channels,
-                                options.width,
-                                rule.shape.dtype,
-                                options.conv_weight,
-                                options.conv_bias,
-                                options.window,
-                                1};
-    return {shape, 1, 1, 1, 1, 1, 0};
+    return {options.convolution(rule.shape), 1, 1, 1, 1, 1, 0};
   }
 
   // A block's convolved row has q, k and its own rows of v.
@@ -57,6 +54,23 @@ struct LayerConfig {
   constexpr int shared_bytes() const { return barrier_at() + kWordBytes; }
 };
 
+// For the launch that normalises the outputs of prompts.
+struct HeadNormConfig {
+  RuleShape shape;
+  LayerOptions options;
+
+  static constexpr int kThreads = 256;
+  static constexpr int kTurns = 4;  // heads for each team
+
+  // A team of this many lanes takes one head of one token, eight columns to a lane.
+  constexpr int lanes() const {
+    int count = 4;
+    while (count * kQuantColumns < shape.value_dim) count *= 2;
+    return count;
+  }
+  constexpr int heads_per_block() const { return kThreads / lanes() * kTurns; }
+};
+
 struct LayerParams {
   DecodeParams decode;  // with no q, k or v
   conv::ConvParams convolution;
@@ -67,6 +81,8 @@ struct LayerParams {
   int sigmoid_gate;
   int round_twice;
   int has_drafts;  // or else the windows have the slots of the states
+  Prompts prompts;    // other launches take those
+  TokenView results;  // of their rule
 };
 
 }  // namespace lathe::delta

@@ -2,7 +2,7 @@
 // lanes takes one head of one token, eight columns to a lane.
 #pragma once
 
-#include "common/quantiser.cuh"
+#include "delta/layer/head_norm.cuh"
 #include "delta/layer/place.cuh"
 
 namespace lathe::delta {
@@ -10,16 +10,11 @@ namespace lathe::delta {
 template <LayerConfig C>
 class GatedNorm {
   static constexpr RuleShape kShape = C.rule.shape;
-  static constexpr QuantConfig kQuant = C.options.quant;
-  static constexpr int kColumns = kQuantColumns;
-  static constexpr int kLanes = kShape.value_dim <= 32    ? 4
-                                : kShape.value_dim <= 64  ? 8
-                                : kShape.value_dim <= 128 ? 16
-                                                          : kWarpSize;
+  static constexpr HeadNormConfig kNorm{kShape, C.options};
+  static constexpr int kLanes = kNorm.lanes();
   static constexpr int kTeams = C.rule.threads / kLanes;
   static constexpr int kWarpTeams = kWarpSize / kLanes;
-  using Row = Packed<kShape.dtype, kColumns>;
-  using Weights = Packed<C.options.norm_weight, kColumns>;
+  using Row = typename HeadNorm<kNorm>::Row;
 
  public:
   // A block takes no message until the cluster has waited for this.
@@ -31,9 +26,7 @@ class GatedNorm {
   }
 
   LATHE_INLINE GatedNorm(const LayerParams& p, const LayerPlace<C>& place)
-      : p_(p), place_(place), quantiser_(p.quant) {
-    quantiser_.write_padding(C.rule.threads);
-  }
+      : p_(p), place_(place), norm_(p, C.rule.threads) {}
 
   // Once, before the first message.
   LATHE_INLINE static void wait_for_peers() {
@@ -46,8 +39,7 @@ class GatedNorm {
     count_ = round.count;
     first_head_ = first_head;
     if (!place_.leads() || !warp_has(team())) return;
-    weights_ =
-        Weights::load(p_.norm_weight + column() * size_of(C.options.norm_weight), has_columns());
+    norm_.load_weights();
     gates_ = load_gates(team());
   }
 
@@ -100,72 +92,40 @@ class GatedNorm {
   }
   // From the last warp on, which has no windows to store.
   LATHE_INLINE static u32 team() { return kTeams - 1 - ptx::thread_index() / kLanes; }
-  LATHE_INLINE static u32 column() { return ptx::thread_index() % kLanes * kColumns; }
-  LATHE_INLINE static bool has_columns() { return column() < kShape.value_dim; }
 
   LATHE_INLINE u32 units() const { return count_ * C.heads; }
   LATHE_INLINE bool warp_has(u32 unit) const { return unit / kWarpTeams * kWarpTeams < units(); }
-  LATHE_INLINE bool has_work(u32 unit) const { return unit < units() && has_columns(); }
+  LATHE_INLINE bool has_work(u32 unit) const { return unit < units() && norm_.has_columns(); }
   LATHE_INLINE u32 token(u32 unit) const { return first_token_ + unit / C.heads; }
   LATHE_INLINE u32 head(u32 unit) const {
     return place_.head(p_.decode.rule, first_head_ + unit % C.heads);
   }
 
-  LATHE_INLINE char* address(const TokenView& view, u32 unit) const {
-    // Hidden, or all warps would work it out before their tokens.
-    return view.at(ptx::hidden(place_.sequence), token(unit), head(unit)) +
-           column() * size_of(kShape.dtype);
-  }
+  // Hidden, or all warps would work out their addresses before their tokens.
+  LATHE_INLINE u32 sequence() const { return ptx::hidden(place_.sequence); }
 
   LATHE_INLINE Row load_gates(u32 unit) const {
-    return Row::load(address(p_.z, unit), has_work(unit));
+    return Row::load(p_.z.at(sequence(), token(unit), head(unit)) + 2 * norm_.column(), has_work(unit));
   }
 
   LATHE_INLINE Row normalised(u32 unit) const {
     using Outputs = typename StagedToken<C.rule>::Four;
-    const auto* sent = reinterpret_cast<const Outputs*>(inbox(unit) + column());
+    const auto* sent = reinterpret_cast<const Outputs*>(inbox(unit) + norm_.column());
     const Outputs fours[] = {has_work(unit) ? sent[0] : Outputs{},
                              has_work(unit) ? sent[1] : Outputs{}};
-    float values[kColumns];
-    float squares = 0;
+    float values[kQuantColumns];
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-      values[i] = rounded<kShape.dtype>(fours[i / 4].values[i % 4]);
-      squares = ptx::fma(values[i], values[i], squares);
-    }
-    const float rstd =
-        ptx::rsqrt(sum_over_lanes<kLanes>(squares) * (1.0F / kShape.value_dim) + p_.eps);
-    const auto settled = [&](float value) {
-      return p_.round_twice != 0 ? rounded<kShape.dtype>(value) : value;
-    };
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-      const float gate = p_.sigmoid_gate != 0 ? sigmoid(gates_[i]) : gates_[i] * sigmoid(gates_[i]);
-      values[i] = settled(settled(values[i] * rstd) * weights_[i]) * gate;
-    }
-    return Row::round(values);
+    for (int i = 0; i < kQuantColumns; ++i) values[i] = fours[i / 4].values[i % 4];
+    return norm_.normalised(Row::round(values), gates_);
   }
 
-  // All lanes call it.
   LATHE_INLINE void store(u32 unit, const Row& result) const {
-    if (p_.decode.rule.out.data != nullptr)
-      result.store(address(p_.decode.rule.out, unit), has_work(unit));
-    if constexpr (kQuant.is_on()) {
-      const Word word{{result.part[0], result.part[1], result.part[2], result.part[3]}};
-      const u32 largest =
-          largest_over_lanes<larger(kQuant.group_lanes(), 1)>(largest_size_in<kShape.dtype>(word));
-      const Sequences& all = p_.decode.rule.sequences;
-      const u32 before = all.cu_seqlens.columns != 0 ? 0 : place_.sequence * all.tokens;
-      if (has_work(unit))
-        quantiser_.store(word, largest, before + token(unit),
-                         head(unit) * kShape.value_dim + column());
-    }
+    norm_.store(result, sequence(), token(unit), head(unit), has_work(unit));
   }
 
   const LayerParams& p_;
   const LayerPlace<C>& place_;
-  Quantiser<kQuant, kShape.dtype> quantiser_;
-  Weights weights_;
+  HeadNorm<kNorm> norm_;
   Row gates_;
   int first_token_ = 0;  // of the round
   int count_ = 0;

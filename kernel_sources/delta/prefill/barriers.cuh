@@ -13,6 +13,7 @@ struct Barriers {
   u64 ready[2];     // the helpers arrive once they have prepared a stage
   u64 first;        // the fetching helper arrives once the first chunk is there
   u64 loads[4][2];  // two for each group, on which the copy engine counts its bytes
+  u32 drawn[2];     // where the groups of state tell each other their next brief work, in turn
 
   LATHE_INLINE static Barriers& get() {
     return *reinterpret_cast<Barriers*>(ptx::shared_memory() + C.barriers_offset());
@@ -20,7 +21,7 @@ struct Barriers {
 
   // The whole block calls this, and waits in it until the barriers can be used.
   LATHE_INLINE static void init() {
-    static_assert(sizeof(Barriers) == C.kBarriers * sizeof(u64));
+    static_assert(sizeof(Barriers) == C.kBarrierBytes);
     const u32 i = ptx::thread_index();
     if (i < 2) {
       ptx::init_barrier(get().free + i, C.threads());
@@ -33,6 +34,11 @@ struct Barriers {
 };
 
 LATHE_INLINE void sync_group(u32 group) { ptx::sync_on(1 + group, kGroupThreads); }
+
+template <PrefillConfig C>
+LATHE_INLINE void sync_holders() {
+  ptx::sync_on(5, C.groups * kGroupThreads);
+}
 
 // Waits like sync_group, and returns whether any thread of the group votes yes.
 LATHE_INLINE bool any_in_group(u32 group, bool vote) {

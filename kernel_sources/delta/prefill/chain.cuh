@@ -1,124 +1,148 @@
-// Gives each segment of a cut sequence its start: start[j + 1] = start[j] M[j] + N[j].
+// Gives each segment of a cut sequence its start: start[j + 1] = start[j] M[j] + N[j]. Gradients go
+// through their own carries in the same way, from the last segment to the first.
 //
-// A block takes 16 rows of one head, and a warp 16 of their columns: four neighbours to a lane. The
-// rows pass through one of two buffers, so one barrier a step will do. Products are in tf32, which
-// is as precise as the fp16 of a chunk and needs no scaling.
+// A block takes 16 rows of one head, and a warp 16 of their columns. The rows pass through one of
+// two buffers, so one barrier a step will do. Products are in tf32, which is as precise as the fp16
+// of a chunk and needs no scaling.
 #pragma once
 
 #include "common/packed.cuh"
+#include "common/panel.cuh"
 #include "delta/prefill/segments.cuh"
 
 namespace lathe::delta {
 
-// The index of the first segment of the cut sequence with this number, or -1.
-LATHE_INLINE int find_cut_sequence(const PrefillParams& p, u32 number) {
-  const int cut_segments = ptx::load(&p.schedule->cut_segments);
-  int index = 0;
-  for (; number > 0 && index < cut_segments; --number) {
-    index += ptx::load(&segments_in(p)[index].following) + 1;
-  }
-  return index < cut_segments ? index : -1;
-}
-
 template <ChainConfig C>
-LATHE_INLINE void chain(const PrefillParams& p) {
-  constexpr PrefillConfig kLayout = C.layout();
-  constexpr int kColumns = kLayout.carry_columns();
-  constexpr int kSteps = kColumns / 8;               // of one product
-  constexpr int kBatch = kSteps <= 16 ? kSteps : 8;  // steps whose rows of M are read together
-  // The tensor cores cut low bits off, so adding this rounds. It may lose a NaN, which N has too.
-  constexpr u32 kHalfStep = 0x1000;
-  using Four = Packed<DType::f32, 4>;
+class Chain {
+  static constexpr PrefillConfig kLayout = C.layout();
+  static constexpr int kColumnTiles = kLayout.carry_columns() / kTileSide;
   using Two = Packed<DType::f32, 2>;
-  const u32 head = ptx::block_index() / C.blocks_per_head() % C.shape.heads();
-  const u32 row = ptx::thread_index() % kWarpSize / 4;
-  const u32 first_row = ptx::block_index() % C.blocks_per_head() * C.kRows + row;
-  const u32 quad = ptx::thread_index() % 4;
-  const u32 first_column = ptx::thread_index() / kWarpSize * 16;
-  const u32 column = first_column + 4 * quad;
-  ptx::wait_for_prior_grid();
-  ptx::release_next_grid();
 
-  int index = find_cut_sequence(p, ptx::block_index() / C.blocks_per_head() / C.shape.heads());
-  if (index < 0) return;
-  const Segment first = ptx::load(segments_in(p) + index);
-  if (first.resting == kAllRest) return;
-  const int last = index + first.following;
-  if (first_row % kChunk == 0 && column == 0)
-    ptx::store<u32>(tally_of<kLayout>(p, last, head, first_row / kChunk), first.following + 1);
+ public:
+  LATHE_INLINE explicit Chain(const PrefillParams& p) : p_(p) {}
 
-  float own[2][4];
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const bool given = first.source != kNoSlot && first_row + 8 * h < C.shape.value_dim &&
-                       column < C.shape.key_dim;
-    const char* start =
-        state_row<C.shape>(p.rule.sequences.source, first.source, head, first_row + 8 * h);
-    const auto loaded =
-        Packed<C.shape.state, 4>::load(start + column * size_of(C.shape.state), given);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) own[h][i] = loaded[i];
+  LATHE_INLINE void run(const Segment& first) {
+    const int last = first.carry + first.following;
+    if (C.scans == 0 && first_row_ % kChunk == 0 && ptx::thread_index() == 0)
+      ptx::store<u32>(carry(last).tally(first_row_ / kChunk), first.following + 1);
+    const int step = backwards_ ? -1 : 1;
+    int number = backwards_ ? last : first.carry;
+    Link coming = link_of(carry(number));
+    load_start(first);
+#pragma unroll 1
+    for (int left = first.following; left > 0; --left, number += step) {
+      const Link link = coming;
+      if (left > 1) coming = link_of(carry(number + step));
+      store_start(carry(number));
+      advance(link, left % 2);
+    }
+    store_start(carry(number));
   }
 
-  const auto carry = [&](int segment, int h) {
-    return carry_row<kLayout>(p, segment, head, first_row + 8 * h) + 4 * column;
+ private:
+  // The lane's part of a carry.
+  struct Link {
+    Word factors[kColumnTiles];
+    Two scales[2];
+    Two added[4];
   };
-  struct Factors {
-    Two pairs[kBatch][2];
-  };
-  const auto load_factors = [&](int segment, int first_step) {
-    const char* from =
-        carry_row<kLayout>(p, segment, head, kLayout.value_panels() * kChunk + 2 * quad) +
-        4 * (first_column + 2 * row);
-    Factors m;
+
+  // The lane has a pair of sums in each quarter of the warp's tile.
+  LATHE_INLINE static u32 warp() { return ptx::thread_index() / kWarpSize; }
+  LATHE_INLINE static u32 row(int quarter) { return Sums::row(2 * quarter); }
+  LATHE_INLINE static u32 column(int quarter) {
+    return warp() * kTileSide + Sums::column(2 * quarter);
+  }
+
+  LATHE_INLINE Carry<kLayout> carry(int number) const {
+    return {p_, static_cast<u32>(number), head_, backwards_};
+  }
+  LATHE_INLINE char* place(const Carry<kLayout>& in, int quarter) const {
+    return in.row(first_row_ + row(quarter)) + 4 * column(quarter);
+  }
+
+  LATHE_INLINE Link link_of(const Carry<kLayout>& from) const {
+    Link link;
 #pragma unroll
-    for (int i = 0; i < 2 * kBatch; ++i)
-      m.pairs[i / 2][i % 2] = Two::load(from + ((first_step + i / 2) * 8 + i % 2) * 4 * kColumns);
-    return m;
-  };
-  Factors coming = load_factors(index, 0);
-#pragma unroll 1
-  for (; index < last; ++index) {
-    u32* rows =
-        reinterpret_cast<u32*>(ptx::shared_memory()) + (index % 2 * C.kRows + row) * C.row_pitch();
-    Four added[2];
+    for (int i = 0; i < kColumnTiles; ++i) link.factors[i] = ptx::load_word(from.tile(warp(), i));
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      added[h] = Four::load(carry(index, h));
-      *reinterpret_cast<Word*>(rows + 8 * h * C.row_pitch() + column) = {
-          {ptx::round_to_tf32(own[h][0]), ptx::round_to_tf32(own[h][1]),
-           ptx::round_to_tf32(own[h][2]), ptx::round_to_tf32(own[h][3])}};
+    for (int i = 0; i < 4; ++i) link.added[i] = Two::load(place(from, i));
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      link.scales[i] = Two::load(reinterpret_cast<const char*>(from.scales() + column(2 * i)));
+    return link;
+  }
+
+  LATHE_INLINE void load_start(const Segment& first) {
+    const Sequences& all = p_.rule.sequences;
+    const int slot = backwards_ ? first.destination : first.source;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const char* start = state_row<C.shape>(backwards_ ? all.destination : all.source, slot, head_,
+                                             first_row_ + row(i));
+      const auto pair = Packed<C.shape.state, 2>::load(
+          start + column(i) * size_of(C.shape.state),
+          slot != kNoSlot && first_row_ + row(i) < C.shape.value_dim && column(i) < C.shape.key_dim);
+      state_[2 * i] = pair[0];
+      state_[2 * i + 1] = pair[1];
     }
-    float sums[2][4] = {};  // for the even and the odd columns
+  }
+
+  LATHE_INLINE void store_start(const Carry<kLayout>& to) const {
 #pragma unroll
-    for (int first_step = 0; first_step < kSteps; first_step += kBatch) {
-      const Factors m = coming;
-      coming = first_step + kBatch < kSteps ? load_factors(index, first_step + kBatch)
-                                            : load_factors(smaller(index + 1, last - 1), 0);
-      if (first_step == 0) ptx::sync_block();
+    for (int i = 0; i < 4; ++i) Two::round(state_ + 2 * i).store(place(to, i));
+  }
+
+  LATHE_INLINE void advance(const Link& link, int buffer) {
+    const auto pair_at = [&](u32 down, u32 across) -> u64& {
+      const u32 index = (buffer * C.kRows + down) * C.row_pitch() + across;
+      return reinterpret_cast<u64*>(ptx::shared_memory())[index / 2];
+    };
 #pragma unroll
-      for (int step = 0; step < kBatch; ++step) {
-        const u32* pairs = rows + 8 * (first_step + step) + 2 * quad;
-        const u64 upper = *reinterpret_cast<const u64*>(pairs);
-        const u64 lower = *reinterpret_cast<const u64*>(pairs + 8 * C.row_pitch());
-        const u32 a[4] = {static_cast<u32>(upper), static_cast<u32>(lower),
-                          static_cast<u32>(upper >> 32), static_cast<u32>(lower >> 32)};
+    for (int i = 0; i < 4; ++i) {
+      pair_at(row(i), column(i)) =
+          ptx::round_to_tf32(state_[2 * i]) | u64{ptx::round_to_tf32(state_[2 * i + 1])} << 32;
+    }
+    ptx::sync_block();
+    float sums[8] = {};
 #pragma unroll
-        for (int odd = 0; odd < 2; ++odd) {
-          ptx::multiply_add_tf32(sums[odd], a, m.pairs[step][0].part[odd] + kHalfStep,
-                                 m.pairs[step][1].part[odd] + kHalfStep);
-        }
+    for (int step = 0; step < 2 * kColumnTiles; ++step) {
+      const u64 upper = pair_at(row(0), 8 * step + Sums::column(0));
+      const u64 lower = pair_at(row(1), 8 * step + Sums::column(0));
+      const u32 a[4] = {static_cast<u32>(upper), static_cast<u32>(lower),
+                        static_cast<u32>(upper >> 32), static_cast<u32>(lower >> 32)};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32* pair = link.factors[step / 2].part + step % 2 * 2 + half;
+        ptx::multiply_add_tf32(sums + 4 * half, a, ptx::bits_of(unpack<DType::f16>(pair, 0)),
+                               ptx::bits_of(unpack<DType::f16>(pair, 1)));
       }
     }
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      Four::round(own[h]).store(carry(index, h));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) own[h][i] = added[h][i] + sums[i % 2][2 * h + i / 2];
-    }
+    for (int i = 0; i < 8; ++i)
+      state_[i] = ptx::fma(sums[i], link.scales[i / 4][i % 2], link.added[i / 2][i % 2]);
   }
-#pragma unroll
-  for (int h = 0; h < 2; ++h) Four::round(own[h]).store(carry(index, h));
+
+  const PrefillParams& p_;
+  u32 first_row_ = ptx::block_index() % C.blocks_per_head() * C.kRows;
+  u32 head_ = ptx::block_index() / C.blocks_per_head() % C.shape.heads();
+  bool backwards_ =
+      ptx::block_index() / C.blocks_per_head() / C.shape.heads() % kLayout.directions() != 0;
+  float state_[8];
+};
+
+// The grid has blocks for one sequence, or for a few.
+template <ChainConfig C>
+LATHE_INLINE void chain(const PrefillParams& p) {
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+  const u32 count = ptx::load(&p.schedule->cut_sequences);
+#pragma unroll 1
+  for (u32 n = ptx::block_index() / C.blocks_per_sequence(); n < count;
+       n += ptx::block_count() / C.blocks_per_sequence()) {
+    Chain<C>(p).run(ptx::load(cut_sequences_in(p) + n));
+    ptx::sync_block();
+  }
 }
 
 }  // namespace lathe::delta

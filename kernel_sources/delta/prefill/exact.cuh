@@ -1,5 +1,5 @@
 // Takes a group's 64 rows of a state through a run of tokens one by one, in fp32 as decode does. It
-// is for data on which the chunks were too noisy, and overwrites what they gave.
+// is for brief sequences, and overwrites what chunks gave if they were too noisy.
 #pragma once
 
 #include "delta/decode_token.cuh"
@@ -97,7 +97,15 @@ class ExactRows {
   }
 
   LATHE_INLINE void step(const Token& token, u32 number) {
-    const float alpha = token.alpha;
+    const float alpha = C.shape.channel_decay != 0 ? 1 : token.alpha;
+    if constexpr (C.shape.channel_decay != 0) {
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        const auto alphas = token.alphas()[piece(i)];
+#pragma unroll
+        for (int e = 0; e < 8; ++e) state_[e / 4][i][e % 4] *= alphas.values[e % 4];
+      }
+    }
     float u[2];
     dot(token.k, u);
 #pragma unroll

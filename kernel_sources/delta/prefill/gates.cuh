@@ -6,23 +6,36 @@
 
 namespace lathe::delta {
 
+// Far enough for alpha to be zero in fp32, and near enough for sums to stay precise.
+constexpr float kLeastLog2 = -127;
+
+// The chunked form holds only for gates that do not grow, though a little is harmless.
+LATHE_INLINE float checked_log2(float step) {
+  return step <= 0x1p-18F ? larger(step, kLeastLog2) : not_a_number();
+}
+
+template <PrefillConfig C>
 class ChunkGates {
  public:
   LATHE_INLINE ChunkGates(const Gates& gates, int warp) : gates_(gates), role_(warp) {}
 
   LATHE_INLINE void fetch(const Chunk& chunk) {
     chunk_ = chunk;
-    if (role_ > Gates::kBeta || chunk_.left == 0) return;
+    if ((role_ != Gates::kBeta && !has_decays()) || chunk_.left == 0) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u32 token = chunk.first + smaller(own_token(i), chunk_.left - 1);
       values_[i] = GateValue::at(gates_.views[role_], chunk.sequence(), token, chunk.head());
     }
+    if (!has_decays() || !gates_.are_raw()) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      parameters_[i] = GateValue::at(gates_.views[Gates::kALog + i], 0, 0, chunk.head());
   }
 
   // Tokens past the end neither decay nor write.
-  LATHE_INLINE void finish(ChunkVectors& vectors, int key_dim) const {
-    if (role_ == Gates::kG) finish_decays(vectors);
+  LATHE_INLINE void finish(ChunkVectors& vectors) const {
+    if (has_decays()) finish_decays(vectors);
     if (role_ != Gates::kBeta) return;
     Pair given;
 #pragma unroll
@@ -33,17 +46,22 @@ class ChunkGates {
       given.values[i] = value * (2 - value) >= 0 ? value : not_a_number();
     }
     clear_missing(given.values);
-    vectors.beta.pairs[lane_index()] = {
-        {rounded<DType::f16>(given.values[0]), rounded<DType::f16>(given.values[1])}};
-    note_effects(given, key_dim, vectors.effects);
+    if constexpr (C.scans != 0) {
+      vectors.beta.pairs[lane_index()] = given;
+    } else {
+      vectors.beta.pairs[lane_index()] = {
+          {rounded<DType::f16>(given.values[0]), rounded<DType::f16>(given.values[1])}};
+      note_effects(given, vectors.effects);
+    }
   }
 
  private:
+  LATHE_INLINE bool has_decays() const { return C.shape.channel_decay == 0 && role_ == Gates::kG; }
   LATHE_INLINE static int own_token(int i) { return 2 * static_cast<int>(lane_index()) + i; }
 
   // A write along a random key erases beta (2 - beta) / K of any energy. Beta near 2 turns an error
   // round rather than erasing it. Counting lanes above rising thresholds sums without shuffles.
-  LATHE_INLINE static void note_effects(const Pair& beta, int key_dim, GateEffects& effects) {
+  LATHE_INLINE static void note_effects(const Pair& beta, GateEffects& effects) {
     constexpr float kOvershooting = 1.5F;
     const auto [first, second] = beta.values;
     const float threshold = (static_cast<float>(lane_index()) + 0.5F) * (2.0F / kWarpSize);
@@ -57,7 +75,7 @@ class ChunkGates {
       if (lanes_with(own > 0) * 0x1p-16F > largest) largest = not_a_number();
     }
     if (lane_index() != 0) return;
-    effects.surviving = ptx::exp(erased * (-1.0F / static_cast<float>(key_dim)));
+    effects.surviving = ptx::exp(erased * (-1.0F / C.shape.key_dim));
     effects.overshoot = overshooting * overshooting * ptx::reciprocal(erased + 4) / 64;
     effects.largest_beta = largest;
   }
@@ -79,23 +97,15 @@ class ChunkGates {
   }
 
   LATHE_INLINE void finish_decays(ChunkVectors& vectors) const {
-    // Far enough for alpha to be zero in fp32, and near enough for sums to stay precise.
-    constexpr float kLeastLog2 = -127;
-    // Gamma holds only for gates that do not grow. This much is harmless.
-    constexpr float kMostLog2 = 0x1p-18F;
     GateValues given{};
-    if (gates_.form == GateForm::raw) {
 #pragma unroll
-      for (int i = Gates::kALog; i <= Gates::kDtBias; ++i) {
-        given.given[i] = GateValue::at(gates_.views[i], 0, 0, chunk_.head()).value(gates_.views[i]);
-      }
-    }
+    for (int i = Gates::kALog; i <= Gates::kDtBias; ++i)
+      given.given[i] = parameters_[i - Gates::kALog].value(gates_.views[i]);
     float steps[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       given.given[Gates::kG] = values_[i].value(gates_.views[Gates::kG]);
-      const float step = given.log2_alpha(gates_);
-      steps[i] = step <= kMostLog2 ? larger(step, kLeastLog2) : not_a_number();
+      steps[i] = checked_log2(given.log2_alpha(gates_));
     }
     clear_missing(steps);
     const int lane = static_cast<int>(lane_index());
@@ -120,6 +130,7 @@ class ChunkGates {
   Chunk chunk_{};
   u32 role_;
   GateValue values_[2];
+  GateValue parameters_[2];  // A_log and dt_bias
 };
 
 }  // namespace lathe::delta

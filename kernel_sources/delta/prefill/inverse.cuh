@@ -94,16 +94,19 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
 
 // The first of two steps, both in place. `lower` holds -L, then -|k|^2, and whatever above its
 // diagonal. B must be exact in fp16. Returns the warp's diagonal tile, with NaN for a long key.
-template <bool kSm90>
+//
+// A scan has B = I here, and beta in the rows of L. That costs it a product with beta later on, but
+// serves the tiniest beta.
+template <PrefillConfig C>
 LATHE_INLINE Tile invert_diagonal(Panel lower, GroupPlace place, const TokenVector& b) {
   const int warp = place.warp;
   ptx::sync_warp();
   const Pair* own = b.pairs + warp * kTileSide / 2 + lane_index() % 4;
-  const Pair beta[2] = {own[0], own[4]};
+  const Pair beta[2] = {C.scans != 0 ? Pair{{1, 1}} : own[0], C.scans != 0 ? Pair{{1, 1}} : own[4]};
   const Tile given = lower.load<Turn::plain>(warp, warp);
   Tile diagonal = invert_tile(given, lower.load<Turn::transposed>(warp, warp), beta);
-  if (has_long_key(given, beta)) diagonal.quarters[0] = ~0U;
-  lower.store<Turn::plain, kSm90>(warp, warp, diagonal);
+  if (C.scans == 0 && has_long_key(given, beta)) diagonal.quarters[0] = ~0U;
+  lower.store<Turn::plain, C.wgmma != 0>(warp, warp, diagonal);
   sync_group(place.group);
   return diagonal;
 }

@@ -1,5 +1,4 @@
-// Brings each chunk's Q, K and gates into shared memory. A summary has V in place of Q, and takes
-// a segment's chunks, which are all whole, from the last to the first.
+// Draws a block's work, and brings each chunk's Q, K and gates into shared memory.
 #pragma once
 
 #include "delta/prefill/gates.cuh"
@@ -7,7 +6,6 @@
 
 namespace lathe::delta {
 
-// Walks the chunks of all of a block's work.
 template <PrefillConfig C>
 class Loader {
  public:
@@ -15,10 +13,12 @@ class Loader {
       : p_(p),
         gates_(p.rule.gates, place.warp),
         boxes_(p, place),
-        count_(uniform(Work<C>::count(p))) {
-    advance();
+        count_(uniform(Work<C>::chunked_count(p))) {
+    begin(ptx::block_index());
     fetch_gates();
   }
+
+  LATHE_INLINE Chunk newest() const { return newest_; }
 
   // Starts loading the next chunk's gates. Call it after a round's last fence, which would wait.
   LATHE_INLINE void fetch_gates() {
@@ -27,16 +27,16 @@ class Loader {
 
   // Starts copying the chunk's Q and K, and its record if it has one.
   LATHE_INLINE void fetch_keys(Stage<C> stage) {
-    constexpr int kOthers = C.loaded_panels() - C.key_panels();
+    constexpr int kOthers = C.fetched_panels() - C.key_panels();
     const Columns keys = keys_of<C>(p_, newest_.head());
-    const Columns others = C.summarises != 0 ? values_of<C>(p_, newest_.head(), first_summed_)
-                                             : queries_of<C>(p_, newest_.head());
+    const Columns others = C.sums_values() ? values_of<C>(p_, newest_.head(), first_summed_)
+                                           : queries_of<C>(p_, newest_.head());
     if (boxes_.takes(newest_)) {
-      boxes_.start_loads(C.loaded_panels(), [&] {
+      boxes_.start_loads(C.fetched_panels(), [&] {
         boxes_.template load<C.key_panels()>(stage.k(), keys, newest_);
         boxes_.template load<kOthers>(stage.q(), others, newest_);
       });
-    } else if (newest_.left > 0) [[unlikely]] {
+    } else if (chunks_ > 0) [[unlikely]] {
       keys.fetch<C.key_panels()>(stage.k(), newest_);
       others.fetch<kOthers>(stage.q(), newest_);
     }
@@ -47,18 +47,26 @@ class Loader {
                         });
     }
     ptx::commit_copies();
-    existing_ = 2 * existing_ + (newest_.left > 0 ? 1 : 0);
-    if (C.helpers == 2 && ptx::thread_index() % kGroupThreads == 0)
-      stage.vectors().exists = newest_.left > 0;
+    existing_ = 2 * existing_ + (chunks_ > 0 ? 1 : 0);
+    if (C.helpers == 2 && leads()) stage.vectors().exists = chunks_ > 0;
   }
 
   // Whether a fetch found a chunk: 0 is the latest fetch, 1 the one before, and so on.
   LATHE_INLINE bool fetched(int earlier) const { return (existing_ >> earlier & 1) != 0; }
 
-  // Works out its gates, which is all that takes time here, and only for the first two warps.
+  // Works out its gates, which only the first two warps take part in, and finds the next chunk.
   LATHE_INLINE void finish_chunk(Stage<C> stage) {
-    if (C.prepared == 0) gates_.finish(stage.vectors(), C.shape.key_dim);
-    advance();
+    if (chunks_ == 0) return;
+    if (C.prepared == 0) gates_.finish(stage.vectors());
+    const bool ends = --chunks_ == 0 || (C.sums_values() && has_forgotten(stage));
+    u32& next_work = stage.vectors().next_work;
+    if (leads()) next_work = ends ? Work<C>::draw(p_) : kSameWork;
+    if (ends) {
+      sync_group(kGroup);
+      begin(uniform(next_work));
+    } else {
+      newest_ = newest_.moved_by(C.gives_output() ? kChunk : step_);
+    }
   }
 
   LATHE_INLINE void wait_for_keys() const {
@@ -67,29 +75,46 @@ class Loader {
   }
 
  private:
-  LATHE_INLINE void advance() {
-    newest_.first += C.summarises != 0 ? -kChunk : kChunk;
-    newest_.left = larger(newest_.left - kChunk, 0);
-#pragma unroll 1
-    for (; newest_.left == 0 && number_ < count_; number_ += ptx::block_count())
-      begin({p_, number_});
+  static constexpr u32 kGroup = C.groups + C.helpers - 1;
+
+  LATHE_INLINE static bool leads() { return ptx::thread_index() % kGroupThreads == kGroupThreads - 1; }
+
+  LATHE_INLINE void begin(u32 number) {
+    chunks_ = newest_.left = 0;
+    if (number >= count_) return;
+    const Work<C> work(p_, number);
+    const Chunk first = Chunk::first_of(work);
+    newest_ = {uniform(first.stream), uniform(first.first), uniform(first.left)};
+    chunks_ = uniform(ceil_div<u32>(larger(work.segment.length, 1), kChunk));
+    step_ = work.goes_backwards() ? -kChunk : kChunk;
+    first_summed_ = work.first_summed();
+    remembered_ = -1;
   }
 
-  LATHE_INLINE void begin(const Work<C>& work) {
-    const Segment& segment = work.segment;
-    newest_ = {uniform(segment.sequence * Chunk::kHeads + work.head),
-               uniform(segment.first + C.summarises * (segment.length - kChunk)),
-               uniform(work.runs() ? segment.length : 0)};
-    first_summed_ = work.first_summed;
+  // Whether a summary may leave out the chunks before this one. No write makes a state larger, so
+  // their share in the result has shrunk by the alphas since. A result is only accepted if all
+  // states are below 2^63, and it is itself above 2^-60 (noise.cuh). So with a decay of 2^-156,
+  // what is left out lies below the result's last bit in fp32.
+  LATHE_INLINE bool has_forgotten(Stage<C> stage) {
+    if (remembered_ < 0) {
+      remembered_ = 0x1p30F;
+      return false;
+    }
+    sync_group(kGroup);
+    remembered_ = ptx::float_from_bits(
+        uniform(ptx::bits_of(remembered_ * stage.template after<-1>().vectors().kept())));
+    return remembered_ < 0x1p-126F;
   }
 
   const PrefillParams& p_;
-  ChunkGates gates_;
+  ChunkGates<C> gates_;
   BoxMover<C> boxes_;
   u32 count_;
-  u32 number_ = ptx::block_index();
   Chunk newest_{};
+  u32 chunks_ = 0;  // that the work has left, with the newest
+  int step_ = kChunk;
   u32 first_summed_ = 0;
+  float remembered_ = 0;  // negative at a work's first chunk
   u32 existing_ = 0;
 };
 

@@ -71,8 +71,8 @@ LATHE_INLINE Columns keys_of(const PrefillParams& p, u32 head) {
 // negative, and need not be exact past the block's own.
 template <PrefillConfig C>
 LATHE_INLINE int values_from(u32 panel) {
-  constexpr int kBlock = (C.summarises != 0 ? C.summed_panels() : C.groups) * kChunk;
-  if (C.shape.value_dim % kBlock == 0) return kBlock;
+  constexpr int kBlock = (C.sums_values() ? C.summed_panels() : C.groups) * kChunk;
+  if (C.shape.value_dim % kBlock == 0 && C.scans * C.summarises == 0) return kBlock;
   return C.shape.value_dim - static_cast<int>(panel * kChunk);
 }
 

@@ -1,56 +1,23 @@
-// What the chunked kernel's two kinds of warp group share: their work, and its stages.
+// What the chunked kernel's two kinds of warp group share: the stages that chunks pass through.
 #pragma once
 
 #include "delta/prefill/barriers.cuh"
-#include "delta/prefill/segments.cuh"
+#include "delta/prefill/work.cuh"
 
 namespace lathe::delta {
-
-// Some rows of one head's state, through one segment.
-template <PrefillConfig C>
-struct Work {
-  u32 index;  // of the segment
-  u32 head;
-  u32 first_panel;   // of rows
-  u32 first_summed;  // panel of V
-  Segment segment;
-
-  LATHE_INLINE Work(const PrefillParams& p, u32 number)
-      : index(number / C.blocks_per_segment()),
-        head(number / C.blocks_per_head() % C.shape.heads()),
-        first_panel(number % C.row_blocks() * C.groups),
-        first_summed(number % C.blocks_per_head() / C.row_blocks() * C.summed_panels()),
-        segment(ptx::load(segments_in(p) + index)) {}
-
-  LATHE_INLINE static u32 count(const PrefillParams& p) {
-    const int* segments = C.summarises != 0 ? &p.schedule->cut_segments : &p.schedule->segments;
-    return uniform(ptx::load(segments)) * C.blocks_per_segment();
-  }
-
-  // Moves the fields that every chunk needs into uniform registers.
-  LATHE_INLINE void make_uniform() {
-    segment = {uniform(segment.sequence),  uniform(segment.first),  uniform(segment.length),
-               uniform(segment.position),  segment.source,          uniform(segment.destination),
-               uniform(segment.following), uniform(segment.resting)};
-  }
-
-  // Nothing follows a sequence's last segment, so it needs no summary.
-  LATHE_INLINE bool runs() const {
-    return segment.resting != kAllRest && (C.summarises == 0 || segment.following > 0);
-  }
-};
 
 struct alignas(8) Pair {
   float values[2];
 };
 
-// A number for each token of a chunk.
+// A number for each token of a chunk, or for each column of a panel.
 struct TokenVector {
   Pair pairs[kChunk / 2];
 
   LATHE_INLINE float operator[](u32 token) const {
     return reinterpret_cast<const float*>(pairs)[token];
   }
+  LATHE_INLINE float& operator[](u32 token) { return reinterpret_cast<float*>(pairs)[token]; }
 
   // The number of the token in whose column a lane's sum i lies.
   LATHE_INLINE float for_sum(int i) const {
@@ -80,9 +47,11 @@ struct alignas(kWordBytes) ChunkVectors {
   TokenVector from_start;  // gamma
   TokenVector to_end;      // exp(c_C - c_i)
   GateEffects effects;
-  u32 exists;  // zero after the block's last chunk
+  u32 exists;     // zero after the block's last chunk
+  u32 next_work;  // that of the chunk after this one
 
-  LATHE_INLINE float kept() const { return from_start[kChunk - 1]; }  // of the state before
+  // Of the state before. With a decay for each channel, it is the most that any keeps.
+  LATHE_INLINE float kept() const { return from_start[kChunk - 1]; }
 };
 
 // A chunk's place in three rings of panels: for Q and K, for what is made of them, and for V.
@@ -102,11 +71,17 @@ struct Stage {
   }
   LATHE_INLINE Panel q() const { return k() + C.key_panels(); }
   LATHE_INLINE Panel summed() const { return q(); }  // a summary has V in Q's place
+  // K as it reaches the chunk's end. One decay for a head leaves that to `to_end`.
+  LATHE_INLINE Panel lasting_k() const { return k() + C.shape.channel_decay * C.fetched_panels(); }
   LATHE_INLINE Panel values(u32 group) const {
     return Panel{0} + (C.panels() - 1 - group * C.stages - turn());
   }
   LATHE_INLINE ChunkVectors& vectors() const {
     return reinterpret_cast<ChunkVectors*>((Panel{0} + C.panels()).start())[loaded];
+  }
+  LATHE_INLINE TokenVector* kept_by_channel() const {
+    return reinterpret_cast<TokenVector*>(ptx::shared_memory() + C.channels_offset() +
+                                          loaded * C.channel_bytes());
   }
   LATHE_INLINE bool exists() const { return uniform(vectors().exists) != 0; }
 
@@ -117,7 +92,7 @@ struct Stage {
       return moved >= static_cast<u32>(size) ? moved - size : moved;
     };
     return {step(loaded, C.loaded_stages()), step(solved, C.solved_stages()),
-            (round + kCount) % (2 * C.stages)};
+            (round + static_cast<u32>(kCount)) % (2 * C.stages)};
   }
 
   LATHE_INLINE void mark_free() const { ptx::arrive(Barriers<C>::get().free + turn()); }

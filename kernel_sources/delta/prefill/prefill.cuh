@@ -1,120 +1,17 @@
-// The gated delta rule in chunks of 64 tokens. docs/delta.md has the formulas.
-//
-// Groups of four warps form a pipeline, and a chunk moves on by one place at each barrier:
-//
-//   second helper   fetches Q, K and the gates
-//   first helper    converts them, and multiplies K K^T and Q K^T
-//   second helper   inverts
-//   each other      takes 64 rows of the state through it, with their columns of V and O
-//
-// Where registers or shared memory are short, one helper does the work of both. For chunks that the
-// first launch has prepared, one helper only fetches and converts.
+// The gated delta rule in chunks of 64 tokens. docs/architecture.md has the formulas.
 //
 // Operands are fp16 even for bf16 data: on repeated keys, the terms of a chunk cancel, and U alone
 // in bf16 would cost 1% of the result.
 #pragma once
 
 #include "delta/prefill/carry.cuh"
-#include "delta/prefill/convert.cuh"
-#include "delta/prefill/inverse.cuh"
-#include "delta/prefill/load.cuh"
-#include "delta/prefill/products.cuh"
-#include "delta/prefill/summary.cuh"
+#include "delta/prefill/helpers.cuh"
 
 namespace lathe::delta {
 
 template <PrefillConfig C>
-LATHE_INLINE void multiply_chunks(const RuleParams& p) {
-  const GroupPlace place{static_cast<u32>(C.groups)};
-  ptx::wait_for_phase(&Barriers<C>::get().first, 0);
-#pragma unroll 1
-  for (Stage<C> stage; stage.exists(); stage = stage.template after<1>()) {
-    convert_keys(stage, p.l2norm != 0);
-    multiply_keys(stage, static_cast<int>(ptx::hidden(place.warp)));
-    stage.wait_until_free();
-    stage.mark_ready();
-  }
-}
-
-// `stage` is that of the chunk to invert, and `early` counts the rounds until there is one.
-template <PrefillConfig C>
-LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
-  constexpr u32 kGroup = C.groups + C.helpers - 1;
-  // With one group of state, that group waits for the inverse, which therefore starts first.
-  constexpr bool kFetchesLate = C.helpers == 2 && C.groups == 1;
-  const GroupPlace place{kGroup};
-  Loader<C> loader(p, place);
-  Stage<C> stage = Stage<C>().template after<-C.lead()>();
-#pragma unroll 1
-  for (int early = C.lead();; early = larger(early - 1, 0), stage = stage.template after<1>()) {
-    const Stage<C> loading = stage.template after<C.lead()>();
-    if (C.lead() > 0 && early == 0 && !loader.fetched(C.lead() - 1)) break;
-    if (early == 0) stage.wait_until_free();
-    if (C.helpers == 2 && early == 1) ptx::arrive(&Barriers<C>::get().first);
-    if (!kFetchesLate) loader.fetch_keys(loading);
-    if constexpr (C.lead() == 0) {
-      if (!loader.fetched(0)) break;
-      loader.finish_chunk(loading);
-      loader.wait_for_keys();
-      sync_group(kGroup);
-    }
-
-    if (early == 0 && C.helpers == 1) convert_keys(stage, p.rule.l2norm != 0);
-    const bool inverts = C.prepared == 0 && early == 0;
-    if (inverts && C.helpers == 1) multiply_keys(stage, place.warp);
-    Tile diagonal{};
-    if (inverts)
-      diagonal = invert_diagonal<C.wgmma != 0>(stage.inverse(), place, stage.vectors().beta);
-    if (kFetchesLate) loader.fetch_keys(loading);
-    // Here the warps that have the gates would be waiting for the others.
-    if constexpr (C.lead() > 0) loader.finish_chunk(loading);
-    if (inverts) {
-      substitute<C.wgmma != 0>(stage.inverse(), place, diagonal);
-      Products<C.wgmma != 0>::publish();
-    }
-    if (early == 0) stage.mark_ready();
-    loader.fetch_gates();
-    loader.wait_for_keys();
-  }
-}
-
-// The registers for each thread of a group. All groups start with the same share of the 512 that a
-// lane has on an SM. With three or four groups, the helpers then give some of theirs to the state.
-struct RegisterBudget {
-  int state;
-  int multiplying;
-  int loading;
-};
-
-constexpr RegisterBudget register_budget(const PrefillConfig& config) {
-  if (config.groups == 1) return {.state = 240, .multiplying = 136, .loading = 128};
-  if (config.helpers == 2) return {.state = 192, .multiplying = 80, .loading = 48};
-  if (config.summarises != 0) return {.state = 224, .multiplying = 0, .loading = 56};
-  return {.state = 216, .multiplying = 0, .loading = 72};
-}
-
-template <PrefillConfig C>
 LATHE_INLINE void prefill(const PrefillParams& p) {
-  constexpr bool kRebalances = C.wgmma != 0 && C.groups + C.helpers > 2;
-  constexpr RegisterBudget kBudget = register_budget(C);
-  const u32 group = uniform(ptx::thread_index() / kGroupThreads);
-  Barriers<C>::init();
-  ptx::wait_for_prior_grid();
-  ptx::release_next_grid();
-  if (group < C.groups) {
-    if constexpr (kRebalances) ptx::take_registers<kBudget.state>();
-    if constexpr (C.summarises != 0) {
-      summarise_segments<C>(p, group);
-    } else {
-      Carrier<C>(p, group).run();
-    }
-  } else if (C.helpers == 2 && group == C.groups) {
-    if constexpr (kRebalances && C.helpers == 2) ptx::give_up_registers<kBudget.multiplying>();
-    multiply_chunks<C>(p.rule);
-  } else {
-    if constexpr (kRebalances) ptx::give_up_registers<kBudget.loading>();
-    load_and_invert_chunks<C>(p);
-  }
+  run_pipeline<C>(p, [&](u32 group) { Carrier<C>(p, group).run(); });
 }
 
 }  // namespace lathe::delta

@@ -1,18 +1,20 @@
 // What the host and the chunked kernels agree on. A prefill is up to four launches:
 //
-//   schedule   cuts or shares long sequences, and lists all segments, the long ones first
+//   schedule   cuts long sequences, and queues all segments, the longest first
 //              With few sequences, the same launch prepares every chunk, all over the chip.
 //   summarise  works out what each cut segment does to a state: S -> S M + N
 //   chain      applies those in turn, which gives each cut segment its true start
 //   output     runs every segment from its start, and again token by token if that was too noisy
+//
+// The backward pass has the same launches, with scans in the place of summaries and outputs.
 #pragma once
 
 #include "delta/rule.h"
 
 namespace lathe::delta {
 
-constexpr int kShortestSegment = 4;  // in chunks
-constexpr int kChunk = 64;           // tokens; also the rows of the state for one group of warps
+constexpr int kChunk = 64;       // tokens; also the rows of the state for one group of warps
+constexpr int kBriefTokens = 4;  // a sequence of no more is faster token by token
 
 struct PrefillConfig {
   RuleShape shape;
@@ -23,15 +25,16 @@ struct PrefillConfig {
   int ahead;       // chunks that are on their way: 0 or 1
   int prepared;    // the first launch has prepared the chunks
   int summarises;  // rather than gives the output
+  int scans = 0;   // it runs states forwards and their gradients backwards, for the backward pass
 
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
   static constexpr int kVectorBytes = 4 * 4 * kChunk + 2 * kWordBytes;  // see ChunkVectors
   static constexpr int kNoiseBytes = 8;  // for each thread that holds state
-  static constexpr int kBarriers = 13;
-  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, two floats a token, and a
+  static constexpr int kBarrierBytes = 8 * 14;
+  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, three floats a token, and a
   // word for the chunk, padded to a whole sector.
   static constexpr int kTriangleBytes = kPanelBytes / 16 * 10;
-  static constexpr int kRecordBytes = 2 * kTriangleBytes + 2 * 4 * kChunk + 32;
+  static constexpr int kRecordBytes = 2 * kTriangleBytes + 3 * 4 * kChunk + 32;
 
   constexpr int threads() const { return (groups + helpers) * 4 * kWarpSize; }
   // The copy engine then moves the panels of whole chunks.
@@ -39,10 +42,19 @@ struct PrefillConfig {
   constexpr int key_panels() const { return ceil_div(shape.key_dim, kChunk); }
   constexpr int value_panels() const { return ceil_div(shape.value_dim, kChunk); }
 
-  // A carry holds N and then M, padded to whole panels, in fp32.
+  constexpr int directions() const { return 1 + scans; }
+  // Such a summary has V in the place of Q. A scan's is the scan itself, from two other starts.
+  constexpr bool sums_values() const { return summarises != 0 && scans == 0; }
+  constexpr bool gives_output() const { return summarises == 0 && scans == 0; }
+
+  // A carry holds N in fp32, M transposed in tiles of fp16, and a scale for each of M's columns. All
+  // are padded to whole panels.
   constexpr int carry_columns() const { return key_panels() * kChunk; }
-  constexpr int carry_rows() const { return (value_panels() + key_panels()) * kChunk; }
-  constexpr int carry_bytes() const { return 4 * carry_rows() * carry_columns(); }
+  constexpr int carry_tiles_offset() const { return 4 * value_panels() * kChunk * carry_columns(); }
+  constexpr int carry_scales_offset() const {
+    return carry_tiles_offset() + 2 * carry_columns() * carry_columns();
+  }
+  constexpr int carry_bytes() const { return carry_scales_offset() + 4 * carry_columns(); }
 
   // How many heads have the same q and k.
   constexpr int sharing_heads() const {
@@ -54,11 +66,12 @@ struct PrefillConfig {
 
   // A summarising group has 64 columns of M, and of this many panels of N's rows.
   constexpr int summed_panels() const { return key_panels() == 2 && value_panels() > 1 ? 2 : 1; }
-  constexpr int row_blocks() const {
-    return ceil_div(summarises != 0 ? key_panels() : value_panels(), groups);
+  constexpr int row_panels() const {
+    return sums_values() ? key_panels() : value_panels() + summarises * key_panels();
   }
+  constexpr int row_blocks() const { return ceil_div(row_panels(), groups); }
   constexpr int blocks_per_head() const {
-    return row_blocks() * (summarises != 0 ? ceil_div(value_panels(), summed_panels()) : 1);
+    return row_blocks() * (sums_values() ? ceil_div(value_panels(), summed_panels()) : directions());
   }
   constexpr int blocks_per_segment() const { return shape.heads() * blocks_per_head(); }
 
@@ -66,17 +79,26 @@ struct PrefillConfig {
   constexpr int lead() const { return helpers - 1 + ahead; }
   constexpr int loaded_stages() const { return stages + lead(); }
   constexpr int solved_stages() const { return stages + (prepared != 0 ? ahead : helpers - 1); }
-  constexpr int loaded_panels() const {
-    return key_panels() + (summarises != 0 ? summed_panels() : key_panels());
+  constexpr int fetched_panels() const {
+    return key_panels() + (sums_values() ? summed_panels() : key_panels());
   }
-  constexpr int holders() const { return summarises != 0 ? 0 : groups; }  // of a true state
+  // With a decay for each channel, K is there twice, decayed in two ways.
+  constexpr int loaded_panels() const {
+    return fetched_panels() + shape.channel_decay * key_panels();
+  }
+  constexpr int holders() const { return sums_values() ? 0 : groups; }  // of a true state
   constexpr int panels() const {
     return loaded_stages() * loaded_panels() + 2 * solved_stages() + holders() * stages;
   }
-  constexpr int barriers_offset() const {
+  // For each channel, the decay over each loaded chunk, and over each tile of the newest.
+  constexpr int channel_bytes() const { return 4 * shape.channel_decay * carry_columns(); }
+  constexpr int channels_offset() const {
     return panels() * kPanelBytes + loaded_stages() * kVectorBytes;
   }
-  constexpr int noise_offset() const { return barriers_offset() + 8 * kBarriers; }
+  constexpr int barriers_offset() const {
+    return channels_offset() + (loaded_stages() + 4) * channel_bytes();
+  }
+  constexpr int noise_offset() const { return barriers_offset() + kBarrierBytes; }
   constexpr int holding_threads() const { return holders() * 4 * kWarpSize; }
   constexpr int restarts_offset() const { return noise_offset() + holding_threads() * kNoiseBytes; }
   // Beside the copy engine, each group has half a panel of its own for states to pass through.
@@ -90,10 +112,16 @@ struct PrefillConfig {
 
 struct ScheduleConfig {
   int shortest_segment;  // in chunks
+
+  static constexpr int kThreads = 4 * kWarpSize;
+  static constexpr int kSharedBytes = 8 * kThreads;
 };
+
+constexpr ScheduleConfig kSchedule{.shortest_segment = 4};
 
 struct ChainConfig {
   RuleShape shape;
+  int scans = 0;
 
   static constexpr int kRows = 16;  // of the state, for one block
 
@@ -101,35 +129,51 @@ struct ChainConfig {
   constexpr PrefillConfig layout() const {
     PrefillConfig config{};
     config.shape = shape;
+    config.scans = scans;
     return config;
   }
   constexpr int threads() const { return 2 * layout().carry_columns(); }
   constexpr int row_pitch() const { return layout().carry_columns() + 8; }  // spares bank conflicts
   constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }
+  constexpr int blocks_per_sequence() const {
+    return layout().directions() * shape.heads() * blocks_per_head();
+  }
   constexpr int shared_bytes() const { return 2 * 4 * kRows * row_pitch(); }
 };
 
-// Which of a block's groups of state leave a segment alone. A shared sequence is listed twice, with
-// group 0 and then group 1 resting, so that two SMs take half of its state each.
-constexpr int kNoneRests = -1;
-constexpr int kAllRest = -2;  // it is padding
+constexpr int kUncut = -1;
+constexpr int kPadding = -2;
 
 struct alignas(kWordBytes) Segment {
   int sequence;
   int first;  // token
   int length;
   int position;  // of its first token in the sequence
-  int source;
+  int source;    // these two slots are the whole sequence's
   int destination;
-  int following;  // segments of its sequence
-  int resting;    // a group, kNoneRests or kAllRest
+  int carry;  // its number, kUncut or kPadding; those of a sequence follow each other
+  u16 preceding;  // segments of its sequence
+  u16 following;
+
+  constexpr bool is_cut() const { return carry >= 0; }
 };
 
-// The workspace holds this, the segments, a carry for each cut segment and head, and a record for
-// each prepared chunk and head.
+// The workspace holds this and three lists of segments: the first of each cut sequence, those to
+// summarise, and all. Then come a carry for each cut segment and head, and a record for each
+// prepared chunk and head.
 struct alignas(kWordBytes) Schedule {
-  int segments;
-  int cut_segments;  // they come first
+  u32 listed[2];  // to run, and to summarise
+  u32 chunked;    // of those to run. The rest, which come last, are brief or padding.
+  u32 cut_sequences;
+  u32 drawn[2];  // how much work the blocks of either launch have taken beside their first
+  u32 carries;
+};
+
+// How a call may cut its sequences.
+struct Cutting {
+  int at_once;  // about how many segments run at once
+  int pieces;   // how many summaries a sequence gets for each share of the work
+  int limit;    // the most cut segments, or zero
 };
 
 struct PrefillParams {
@@ -138,8 +182,9 @@ struct PrefillParams {
   char* carries;
   char* records;
   u32 sequence_records;  // how far apart the records of two sequences' first tokens are
-  int split_limit;       // the most cut segments; about as many as run at once
-  int share_limit;       // how many segments run at once; zero if none may be shared
+  Prompts prompts;       // the others count as padding
+  Cutting cutting;
+  int scans;
   int mapped;            // the maps are filled in
   TensorMap q_map;       // columns, heads, tokens and sequences
   TensorMap k_map;

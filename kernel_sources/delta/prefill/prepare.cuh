@@ -11,26 +11,9 @@
 
 namespace lathe::delta {
 
-// The chunk that has this record. It has no tokens if there is none.
-LATHE_INLINE Chunk chunk_with(const PrefillParams& p, u32 record, u32 head) {
-  const Sequences& all = p.rule.sequences;
-  const auto first_record = [&](int n) {
-    return n * p.sequence_records + static_cast<u32>(start_of(all, n)) / kChunk;
-  };
-  const int n = last_that(0, all.count, [&](int middle) { return first_record(middle) <= record; });
-  const Span span = span_of(all, n);
-  const i64 done = (i64{record} - first_record(n)) * kChunk;
-  if (done < 0 || done >= span.length) return {};
-  return {n * Chunk::kHeads + head, span.first + static_cast<int>(done),
-          span.length - static_cast<int>(done)};
-}
-
 template <PrefillConfig C>
 LATHE_INLINE void prepare(const PrefillParams& p) {
-  if (ptx::block_index() == 0) {
-    if (ptx::thread_index() < kWarpSize) schedule<ScheduleConfig{kShortestSegment}>(p);
-    return;
-  }
+  if (ptx::block_index() == 0) return schedule<kSchedule>(p);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
   constexpr u32 kSets = C.shape.heads() / C.sharing_heads();
@@ -46,9 +29,9 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
   queries_of<C>(p, chunk.head()).template fetch<C.key_panels()>(stage.q(), chunk);
   ptx::commit_copies();
   const GroupPlace place{0};
-  ChunkGates gates(rule.gates, place.warp);
+  ChunkGates<C> gates(rule.gates, place.warp);
   gates.fetch(chunk);
-  gates.finish(stage.vectors(), C.shape.key_dim);
+  gates.finish(stage.vectors());
   ptx::wait_for_copies<0>();
   convert_keys(stage, rule.l2norm != 0);
   sync_group(0);
@@ -70,14 +53,14 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
     store_lower(stage, keys, gamma, warp);
     store_scores(stage, queries, gamma, warp);
     const Tile diagonal =
-        invert_diagonal<C.wgmma != 0>(stage.inverse(), here, stage.vectors().beta);
+        invert_diagonal<C>(stage.inverse(), here, stage.vectors().beta);
     substitute<C.wgmma != 0>(stage.inverse(), here, diagonal);
     sync_group(0);
     for_each_recorded(record, stage, [](Word* to, const Word* from, bool recorded) {
       if (recorded) ptx::store_word(to, *from);
     });
     sync_group(0);  // the vectors are read out
-    if (left > 1) gates.finish(stage.vectors(), C.shape.key_dim);
+    if (left > 1) gates.finish(stage.vectors());
     sync_group(0);
   }
 }

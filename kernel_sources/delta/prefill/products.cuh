@@ -2,17 +2,17 @@
 // Q K^T * Gamma.
 #pragma once
 
-#include "delta/prefill/pipeline.cuh"
+#include "delta/prefill/rows.cuh"
 
 namespace lathe::delta {
 
 // The warp's rows of Gamma. Above the diagonal it is mirrored, and so cannot overflow.
 LATHE_INLINE Sums decay_between(const TokenVector& c, int warp) {
-  const float rows[2] = {c[warp * kTileSide + Sums::row(0)], c[warp * kTileSide + Sums::row(2)]};
+  const RowPair rows = RowPair::of(c, warp);
   Sums gamma;
 #pragma unroll
   for (int i = 0; i < 32; ++i)
-    gamma.values[i] = ptx::exp2(-ptx::size(rows[Sums::half(i)] - c.for_sum(i)));
+    gamma.values[i] = ptx::exp2(-ptx::size(rows.for_sum(i) - c.for_sum(i)));
   return gamma;
 }
 
@@ -27,21 +27,31 @@ LATHE_INLINE void multiply_by_keys(Sums& sums, Stage<C> stage, Panel rows) {
   Multiplier::commit();
 }
 
-LATHE_INLINE Tile decayed_tile(const Sums& sums, const Sums& gamma, int tile, float sign) {
+// What turns the warp's rows of decayed products of keys into those of -L.
+template <PrefillConfig C>
+LATHE_INLINE RowPair lower_factors(Stage<C> stage, int warp) {
+  const RowPair signs{{-1, -1}};
+  return C.scans != 0 ? signs * RowPair::of(stage.vectors().beta, warp) : signs;
+}
+
+LATHE_INLINE Tile decayed_tile(const Sums& sums, const Sums& gamma, int tile, const RowPair& factors) {
   float values[8];
 #pragma unroll
-  for (int e = 0; e < 8; ++e)
-    values[e] = ptx::fma(sign * sums.values[8 * tile + e], gamma.values[8 * tile + e], 0.0F);
+  for (int e = 0; e < 8; ++e) {
+    values[e] =
+        ptx::fma(factors.for_sum(e) * sums.values[8 * tile + e], gamma.values[8 * tile + e], 0.0F);
+  }
   return Tile::round(values);
 }
 
 template <PrefillConfig C>
 LATHE_INLINE void store_lower(Stage<C> stage, const Sums& keys, const Sums& gamma, int warp) {
+  const RowPair factors = lower_factors(stage, warp);
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     if (tile > warp) continue;
     stage.inverse().template store<Turn::plain, C.wgmma != 0>(warp, tile,
-                                                              decayed_tile(keys, gamma, tile, -1));
+                                                              decayed_tile(keys, gamma, tile, factors));
   }
 }
 
@@ -52,7 +62,7 @@ LATHE_INLINE void store_scores(Stage<C> stage, const Sums& queries, const Sums& 
       (lane % 4 * 2 <= lane / 4 ? 0xffffU : 0) | (lane % 4 * 2 < lane / 4 ? 0xffff0000U : 0);
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    const Tile all = decayed_tile(queries, gamma, tile, 1);
+    const Tile all = decayed_tile(queries, gamma, tile, {{1, 1}});
     const u32 above = tile < warp ? ~0U : 0;
     const u32 below = tile <= warp ? ~0U : 0;
     const u32 along = above | (below & visible);
@@ -73,7 +83,7 @@ LATHE_INLINE void multiply_keys(Stage<C> stage, int warp) {
   const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
   Multiplier::template wait<0>(sums);
   store_lower(stage, sums, gamma, warp);
-  if constexpr (C.summarises == 0) {
+  if constexpr (!C.sums_values()) {
     multiply_by_keys(sums, stage, stage.q());
     Multiplier::template wait<0>(sums);
     store_scores(stage, sums, gamma, warp);

@@ -12,6 +12,10 @@ namespace lathe::delta {
 struct RowPair {
   float rows[2];
 
+  LATHE_INLINE static RowPair of(const TokenVector& vector, int warp) {
+    return {{vector[warp * kTileSide + Sums::row(0)], vector[warp * kTileSide + Sums::row(2)]}};
+  }
+
   LATHE_INLINE float for_sum(int i) const { return rows[Sums::half(i)]; }
   LATHE_INLINE float most() const { return ptx::max(rows[0], rows[1]); }
   LATHE_INLINE RowPair operator*(const RowPair& other) const {
@@ -65,6 +69,18 @@ LATHE_INLINE void scale_sums(Sums& sums, const Factors& factors) {
   for (int i = 0; i < 32; ++i) sums.values[i] *= factors.for_sum(i);
 }
 
+// What a chunk's sums are to be scaled by, for each token. A decay for each channel is already in
+// Q and K.
+template <PrefillConfig C>
+LATHE_INLINE Sums token_factors(const TokenVector& decays) {
+  Sums factors;
+#pragma unroll
+  for (int i = 0; i < 32; ++i) factors.values[i] = C.shape.channel_decay != 0 ? 1 : decays.for_sum(i);
+  return factors;
+}
+
+LATHE_INLINE float power_of_two(int exponent) { return ptx::float_from_bits((127 + exponent) << 23); }
+
 template <PrefillConfig C>
 struct ScaledRows {
   static constexpr int kPanels = C.key_panels();
@@ -77,14 +93,14 @@ struct ScaledRows {
   Sums panels[kPanels];
   int exponents[2] = {};
 
-  LATHE_INLINE RowPair up() const { return {{power(exponents[0]), power(exponents[1])}}; }
-  LATHE_INLINE RowPair down() const { return {{power(-exponents[0]), power(-exponents[1])}}; }
+  LATHE_INLINE RowPair up() const { return {{power_of_two(exponents[0]), power_of_two(exponents[1])}}; }
+  LATHE_INLINE RowPair down() const { return {{power_of_two(-exponents[0]), power_of_two(-exponents[1])}}; }
 
   // The unscaled sum of squares of scaled values, estimated from one in kStep, which is 1 or 2.
   template <int kStep, int kCount = 32, class Value>
   LATHE_INLINE float energy_of(const Value& value) const {
     const RowPair squares = squares_of<kStep, kCount>(value);
-    const auto weight = [&](int row) { return power(kStep - 1 - 2 * exponents[row]); };
+    const auto weight = [&](int row) { return power_of_two(kStep - 1 - 2 * exponents[row]); };
     return ptx::fma(squares.rows[0], weight(0), squares.rows[1] * weight(1));
   }
 
@@ -115,6 +131,43 @@ struct ScaledRows {
     for (int panel = 0; panel < kPanels; ++panel) scale_sums(panels[panel], factors);
   }
 
+  // `kept` is the stage's.
+  LATHE_INLINE void decay(Stage<C> stage, float kept) {
+    if constexpr (C.shape.channel_decay == 0) {
+      scale({{kept, kept}});
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPanels; ++i) scale_sums(panels[i], stage.kept_by_channel()[i]);
+    }
+  }
+
+  // The warp's rows of the identity, for a lane whose first row is this. Rows past K are zero.
+  LATHE_INLINE void set_identity(int row) {
+    // The shuffle keeps the elements from being worked out ahead and spilt.
+    const int own = row < C.shape.key_dim ? row - static_cast<int>(Sums::column(0)) : -64;
+    const int diagonal = static_cast<int>(ptx::shuffle(own, static_cast<int>(lane_index())));
+#pragma unroll
+    for (int i = 0; i < 32 * kPanels; ++i) {
+      const int offset = i / 4 * 8 + i % 2 - 8 * Sums::half(i);
+      panels[i / 32].values[i % 32] = offset == diagonal && i / 4 * 8 < C.shape.key_dim ? 1 : 0;
+    }
+  }
+
+  // As this panel of rows of a carry's transposed M.
+  LATHE_INLINE void store_as_factors(const Carry<C>& carry, u32 panel) {
+    adapt(largest());
+    const u32 row = panel * kTiles + warp_in_group();
+#pragma unroll
+    for (int i = 0; i < kPanels * kTiles; ++i) {
+      ptx::store_word(carry.tile(row, i), panels[i / kTiles].tile(i % kTiles).word());
+    }
+    const u32 half = lane_index() % 4;
+    if (half < 2) {
+      ptx::store(carry.scales() + row * kTileSide + Sums::row(0) + 8 * half,
+                 half == 0 ? down().rows[0] : down().rows[1]);
+    }
+  }
+
   // Whether any lane's scaled sizes call for adapt(). It is cheap, and may err towards yes.
   LATHE_INLINE bool doubts(const RowPair& sizes) const {
     // With || and &&, the lanes would part ways, for a tenth of a chunk's time.
@@ -135,7 +188,7 @@ struct ScaledRows {
       size = ptx::max_size(size, ptx::shuffle_xor(size, 2));
       const int wanted =
           smaller(larger(131 - static_cast<int>(ptx::bits_of(size) >> 23), -kWidest), kWidest);
-      change.rows[h] = power(wanted - exponents[h]);
+      change.rows[h] = power_of_two(wanted - exponents[h]);
       exponents[h] = wanted;
     }
     scale(change);
@@ -171,11 +224,6 @@ struct ScaledRows {
     for (int panel = 0; panel < kPanels; ++panel)
       Multiplier::template start<Turn::transposed>(panels[panel], weights, keys + panel, true);
     Multiplier::commit();
-  }
-
- private:
-  LATHE_INLINE static float power(int exponent) {
-    return ptx::float_from_bits((127 + exponent) << 23);
   }
 };
 

@@ -1,182 +1,197 @@
-// One warp turns the lengths into a list of segments. Each lane takes a run of sequences.
+// One block turns the lengths into a queue of segments, the longest first.
 //
-// A sequence that would run long after the rest of the chip has finished is sped up in one of two
-// ways. Cutting it into segments makes it about 2.6 times the work. Sharing it, so that two SMs
-// take half of each state, makes it 1.6 times the work and saves a fifth of its time.
+// A sequence that would run long after the rest of the chip has finished is cut. Its last segment
+// needs no summary, so that is a whole share of the work. The others are smaller, to fill the gaps.
+// Segments of about one length come in any order, which changes no result.
 #pragma once
 
 #include "delta/prefill/segments.cuh"
 
 namespace lathe::delta {
 
-template <class T, class Combine>
-LATHE_INLINE T over_warp(T value, const Combine& combine) {
-#pragma unroll
-  for (int mask = 1; mask < kWarpSize; mask *= 2)
-    value = combine(value, ptx::shuffle_xor(value, mask));
-  return value;
-}
-
-// Moves `next` on by all lanes' counts, and returns where this lane's begin.
-LATHE_INLINE int take_places(int count, int& next) {
-  const int lane = static_cast<int>(ptx::thread_index());
-  int up_to = count;
-#pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    const int before = static_cast<int>(ptx::shuffle(up_to, lane - step));
-    up_to += lane >= step ? before : 0;
-  }
-  const int own = next + up_to - count;
-  next += static_cast<int>(ptx::shuffle(up_to, kWarpSize - 1));
-  return own;
-}
-
-// The sequences' lengths in chunks: this lane's run of them, and totals over all lanes.
-class Lengths {
+template <ScheduleConfig C>
+class Scheduler {
  public:
-  LATHE_INLINE explicit Lengths(const Sequences& all)
-      : all_(all),
-        run_(ceil_div(all.count, kWarpSize)),
-        first_(static_cast<int>(ptx::thread_index()) * run_) {}
+  LATHE_INLINE explicit Scheduler(const PrefillParams& p) : p_(p) {}
+
+  LATHE_INLINE void run() {
+    if (p_.cutting.limit > 0) choose_cuts();
+    shared().places[thread()] = 0;
+    if (thread() == 0) shared().schedule = {};
+    ptx::sync_block();
+    for_each_sequence([&](const Segment& whole) {
+      for_each_segment(whole, [&](const Segment& segment) { take_place(segment); });
+    });
+    ptx::sync_block();
+    place_ranks();
+    ptx::sync_block();
+    for_each_sequence([&](const Segment& whole) { list(whole); });
+    ptx::sync_block();
+    if (thread() == 0) ptx::store(p_.schedule, shared().schedule);
+  }
+
+ private:
+  static constexpr int kWarps = C.kThreads / kWarpSize;
+  static constexpr u32 kBriefRank = C.kThreads - 1;
+
+  struct Shared {
+    Schedule schedule;
+    u32 places[C.kThreads];  // for each rank, its count and then its next place
+    u32 of_warps[kWarps][2];
+  };
+
+  // The sum of one number and the largest of another, over all sequences.
+  struct Survey {
+    u32 sum;
+    u32 largest;
+  };
+
+  LATHE_INLINE static u32 thread() { return ptx::thread_index(); }
+  LATHE_INLINE static Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
   template <class Visit>
-  LATHE_INLINE void each(const Visit& visit) const {
+  LATHE_INLINE void for_each_sequence(const Visit& visit) const {
+    const Sequences& all = p_.rule.sequences;
 #pragma unroll 1
-    for (int n = first_; n < smaller(first_ + run_, all_.count); ++n) {
-      const Span span = span_of(all_, n);
-      visit(n, span, ceil_div(span.length, kChunk));
+    for (int n = static_cast<int>(thread()); n < all.count; n += C.kThreads) {
+      const SlotIndices indices(all, n);
+      const Span span = span_of(all, n);
+      const Slots slots = indices.resolve(all);
+      const bool runs = !slots.padding && is_prompt(p_.prompts, n, span);
+      visit(Segment{n, span.first, span.length, 0, slots.source, slots.destination,
+                    runs ? kUncut : kPadding, 0, 0});
     }
   }
 
-  struct Part {
-    i64 total;
-    int longest;
-    int count;
-  };
+  // None for a segment that goes token by token. A scan takes even an empty one as a chunk.
+  LATHE_INLINE u32 chunks_of(const Segment& segment) const {
+    const bool is_brief = segment.length <= kBriefTokens || segment.carry == kPadding;
+    return is_brief && p_.scans == 0 ? 0 : ceil_div<u32>(larger(segment.length, 1), kChunk);
+  }
 
-  template <class Predicate>
-  LATHE_INLINE Part part(const Predicate& belongs) const {
-    Part own{};
-    each([&](int /*n*/, Span /*span*/, int chunks) {
-      if (belongs(chunks)) own = {own.total + chunks, larger(own.longest, chunks), own.count + 1};
+  template <class Measure>
+  LATHE_INLINE Survey survey(const Measure& measure) const {
+    Survey own{};
+    for_each_sequence([&](const Segment& whole) {
+      const Survey one = measure(chunks_of(whole));
+      own = {own.sum + one.sum, larger(own.largest, one.largest)};
     });
-    const auto plus = [](auto a, auto b) { return a + b; };
-    return {over_warp(own.total, plus), over_warp(own.longest, larger<int>),
-            over_warp(own.count, plus)};
+#pragma unroll
+    for (int mask = 1; mask < kWarpSize; mask *= 2) own.sum += ptx::shuffle_xor(own.sum, mask);
+    own.largest = ptx::largest_in_warp(own.largest);
+    ptx::sync_block();  // the last survey is read
+    if (thread() % kWarpSize == 0) {
+      shared().of_warps[thread() / kWarpSize][0] = own.sum;
+      shared().of_warps[thread() / kWarpSize][1] = own.largest;
+    }
+    ptx::sync_block();
+    Survey all{};
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp)
+      all = {all.sum + shared().of_warps[warp][0], larger(all.largest, shared().of_warps[warp][1])};
+    return all;
   }
 
- private:
-  const Sequences& all_;
-  int run_;
-  int first_;
-};
-
-// How many times each sequence is listed. Either none is cut, or none is shared.
-template <ScheduleConfig C>
-class Division {
- public:
-  LATHE_INLINE Division(const PrefillParams& p, const Lengths& lengths)
-      : split_limit_(p.split_limit), whole_(lengths.part([](int /*chunks*/) { return true; })) {
-    shares_ = p.share_limit > 0 && sharing_pays(lengths, p.share_limit);
-    cuts_ = is_long(whole_.longest) && cutting_pays(lengths);
+  // The chunks before a sequence's last segment, and how many segments they make.
+  LATHE_INLINE u32 front_of(u32 chunks) const {
+    return chunks >= last_ + C.shortest_segment ? chunks - last_ : 0;
+  }
+  LATHE_INLINE u32 pieces_of(u32 chunks) const {
+    return front_of(chunks) == 0 ? 0 : ceil_div(front_of(chunks), piece_);
   }
 
-  LATHE_INLINE bool cuts() const { return cuts_; }
-  LATHE_INLINE bool is_big(int chunks) const { return 2 * chunks > whole_.longest; }
-
-  LATHE_INLINE int listings(int chunks) const {
-    return cuts_ ? segments_if_cut(chunks) : shares_ && outlasts_halves(chunks) ? 2 : 1;
+  // All times are in chunks. Moving a state in and out takes about one, and so does a summary's.
+  LATHE_INLINE void choose_cuts() {
+    constexpr u32 kMostShares = 32;  // of one sequence: the chain takes its segments one by one
+    constexpr u32 kChainTime = 2;
+    const Cutting& cutting = p_.cutting;
+    const auto [work, longest] =
+        survey([](u32 chunks) { return Survey{larger(chunks, 1U) + 1, chunks}; });
+    const u32 share = larger(ceil_div<u32>(work, cutting.at_once), ceil_div(longest, kMostShares));
+    last_ = larger<u32>(share, C.shortest_segment);
+    if (front_of(longest) == 0) return;
+    piece_ = larger<u32>(ceil_div<u32>(last_, cutting.pieces), C.shortest_segment);
+    const u32 fronts = survey([&](u32 chunks) { return Survey{front_of(chunks), 0}; }).sum;
+    if (front_of(longest) <= fronts / cutting.at_once + kChainTime) last_ = longest;
+    const auto carries = [&](u32 chunks) {
+      return Survey{front_of(chunks) == 0 ? 0 : pieces_of(chunks) + 1, 0};
+    };
+    while (survey(carries).sum > static_cast<u32>(cutting.limit)) {
+      piece_ += piece_ / 4;
+      last_ = larger(last_, piece_);
+    }
   }
 
- private:
-  static constexpr int kSharedTenths = 8;  // of a sequence's time
-
-  LATHE_INLINE bool outlasts_halves(int chunks) const {
-    return 10 * chunks > kSharedTenths * whole_.longest;
+  template <class Visit>
+  LATHE_INLINE void for_each_segment(const Segment& whole, const Visit& visit) const {
+    const u32 front = front_of(chunks_of(whole));
+    const u32 pieces = pieces_of(chunks_of(whole));
+    Segment segment = whole;
+#pragma unroll 1
+    for (u32 i = 0; i <= pieces; ++i) {
+      const int end = i < pieces ? static_cast<int>(front * (i + 1) / pieces * kChunk) : whole.length;
+      segment.first = whole.first + segment.position;
+      segment.length = end - segment.position;
+      segment.preceding = static_cast<u16>(i);
+      segment.following = static_cast<u16>(pieces - i);
+      visit(segment);
+      segment.position = end;
+    }
   }
 
-  // All halves must start at once, and the others must end about when they do, on the SMs left.
-  LATHE_INLINE bool sharing_pays(const Lengths& lengths, int at_once) const {
-    constexpr int kStartChunks = 2;  // what starting a block and moving its state cost
-    const Lengths::Part shared = lengths.part([&](int chunks) { return outlasts_halves(chunks); });
-    const i64 left = at_once - 2 * shared.count;
-    const i64 others = whole_.total - shared.total + kStartChunks * (whole_.count - shared.count);
-    return left >= 0 && 4 * others <= (3 * left + 1) * (whole_.longest + kStartChunks);
+  // Segments are sorted by the first bits of their length as a float: four ranks to an octave.
+  LATHE_INLINE u32 take_place(const Segment& segment) const {
+    const auto steps = [](float value) { return ptx::bits_of(value) >> 21; };
+    const auto chunks = static_cast<float>(chunks_of(segment));
+    const u32 rank = chunks == 0 ? kBriefRank : kBriefRank - 1 - (steps(chunks) - steps(1));
+    return ptx::add_shared(shared().places + rank, 1);
   }
 
-  LATHE_INLINE bool is_long(i64 chunks) const {
-    return 2 * chunks * split_limit_ > 3 * whole_.total;
+  // Turns each rank's count into its first place.
+  LATHE_INLINE void place_ranks() const {
+    const int lane = static_cast<int>(thread() % kWarpSize);
+    const u32 count = shared().places[thread()];
+    u32 end = count;
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const u32 before = ptx::shuffle(end, lane - step);
+      end += lane >= step ? before : 0;
+    }
+    if (lane == kWarpSize - 1) shared().of_warps[thread() / kWarpSize][0] = end;
+    ptx::sync_block();
+    for (u32 warp = 0; warp < thread() / kWarpSize; ++warp) end += shared().of_warps[warp][0];
+    shared().places[thread()] = end - count;
+    if (thread() != kBriefRank) return;
+    shared().schedule.chunked = end - count;
+    shared().schedule.listed[0] = end;
   }
 
-  LATHE_INLINE int segments_if_cut(i64 chunks) const {
-    constexpr int kMostSegments = 32;  // of one sequence: the chain takes them one by one
-    if (!is_long(chunks)) return 1;
-    const i64 most = smaller<i64>(chunks / C.shortest_segment, kMostSegments);
-    const i64 count = smaller(chunks * split_limit_ / long_total_, most);
-    return count < 3 ? 1 : static_cast<int>(count);
+  LATHE_INLINE void list(const Segment& whole) const {
+    Schedule& schedule = shared().schedule;
+    const u32 pieces = pieces_of(chunks_of(whole));
+    const u32 first_carry = pieces == 0 ? 0 : ptx::add_shared(&schedule.carries, pieces + 1);
+    for_each_segment(whole, [&](Segment segment) {
+      if (pieces > 0) {
+        segment.carry = static_cast<int>(first_carry + segment.preceding);
+        if (segment.preceding == 0)
+          ptx::store(cut_sequences_in(p_) + ptx::add_shared(&schedule.cut_sequences, 1), segment);
+        if (segment.following > 0 || p_.scans != 0)
+          ptx::store(segments_in(p_, true) + ptx::add_shared(schedule.listed + 1, 1), segment);
+      }
+      ptx::store(segments_in(p_, false) + take_place(segment), segment);
+    });
   }
 
-  // Those that stay whole start only after the summaries and the chain.
-  LATHE_INLINE bool cutting_pays(const Lengths& lengths) {
-    constexpr int kChainChunks = 8;  // what two more launches cost
-    long_total_ = lengths.part([&](int chunks) { return is_long(chunks); }).total;
-    const i64 uncut =
-        lengths.part([&](int chunks) { return segments_if_cut(chunks) == 1; }).longest;
-    const i64 work = 16 * long_total_ + 10 * larger(whole_.total, uncut * split_limit_);
-    const i64 otherwise = i64{shares_ ? kSharedTenths : 10} * whole_.longest;
-    return work < (otherwise - 10 * kChainChunks) * split_limit_;
-  }
-
-  int split_limit_;
-  Lengths::Part whole_;
-  i64 long_total_ = 0;
-  bool shares_ = false;
-  bool cuts_ = false;
+  const PrefillParams& p_;
+  u32 last_ = 1U << 31;  // chunks in a cut sequence's last segment
+  u32 piece_ = 1;        // the most in its others
 };
 
 template <ScheduleConfig C>
 LATHE_INLINE void schedule(const PrefillParams& p) {
-  const Sequences& all = p.rule.sequences;
-  const Lengths lengths(all);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
-  const Division<C> division(p, lengths);
-
-  int divided = 0;
-  int big = 0;
-  int small = 0;
-  const auto next_place = [&](int listings, int chunks) {
-    const bool is_big = listings == 1 && division.is_big(chunks);
-    const int place = listings > 1 ? divided : is_big ? big : small;
-    divided += listings > 1 ? listings : 0;
-    big += is_big ? 1 : 0;
-    small += listings == 1 && !is_big ? 1 : 0;
-    return place;
-  };
-  lengths.each(
-      [&](int /*n*/, Span /*span*/, int chunks) { next_place(division.listings(chunks), chunks); });
-  int listed = 0;
-  divided = take_places(divided, listed);
-  const int cut_segments = division.cuts() ? listed : 0;
-  big = take_places(big, listed);
-  small = take_places(small, listed);
-  if (ptx::thread_index() == 0) ptx::store(p.schedule, {listed, cut_segments});
-
-  lengths.each([&](int n, Span span, int chunks) {
-    const Slots slots = SlotIndices(all, n).resolve(all);
-    const int count = division.listings(chunks);
-    Segment* place = segments_in(p) + next_place(count, chunks);
-    int begin = 0;
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const int following = division.cuts() ? count - 1 - i : 0;
-      const int end = following == 0 ? span.length : chunks * (i + 1) / count * kChunk;
-      const int resting = slots.padding ? kAllRest : count > 1 && !division.cuts() ? i : kNoneRests;
-      ptx::store(place++, {n, span.first + begin, end - begin, begin, slots.source,
-                           following == 0 ? slots.destination : kNoSlot, following, resting});
-      begin = following == 0 ? 0 : end;
-    }
-  });
+  Scheduler<C>(p).run();
 }
 
 }  // namespace lathe::delta

@@ -6,30 +6,44 @@
 
 namespace lathe::delta {
 
-LATHE_INLINE Segment* segments_in(const PrefillParams& p) {
+LATHE_INLINE Segment* cut_sequences_in(const PrefillParams& p) {
   return reinterpret_cast<Segment*>(p.schedule + 1);
 }
 
-LATHE_INLINE bool is_cut(const Segment& segment) {
-  return segment.position + segment.following > 0;
+LATHE_INLINE Segment* segments_in(const PrefillParams& p, bool to_summarise) {
+  return cut_sequences_in(p) + (to_summarise ? 1 : 2) * p.cutting.limit;
 }
 
-// After the chain, the rows of N hold the segment's start.
+// What a segment does to one head's state. After the chain, the rows of N hold the segment's start.
 template <PrefillConfig C>
-LATHE_INLINE char* carry_row(const PrefillParams& p, u32 segment, u32 head, u32 row) {
-  return p.carries + (u64{segment} * C.shape.heads() + head) * C.carry_bytes() +
-         row * C.carry_columns() * 4;
-}
+class Carry {
+ public:
+  LATHE_INLINE Carry(const PrefillParams& p, u32 number, u32 head, u32 direction = 0)
+      : start_(p.carries + ((u64{number} * C.directions() + direction) * C.shape.heads() + head) *
+                               C.carry_bytes()) {}
 
-// The segments of a cut sequence report here, for each panel of a head's rows. The chain sets it to
-// their number. Each takes one off, and adds kNoisySegment if it was. The last has no M, so there
-// is room in its carry.
+  LATHE_INLINE char* row(u32 index) const { return start_ + index * C.carry_columns() * 4; }
+
+  // The lane's part of a tile of the transposed M.
+  LATHE_INLINE char* tile(u32 row, u32 column) const {
+    const u32 index = row * (C.carry_columns() / 16) + column;
+    return start_ + C.carry_tiles_offset() +
+           (index * kWarpSize + ptx::thread_index() % kWarpSize) * kWordBytes;
+  }
+
+  LATHE_INLINE float* scales() const {
+    return reinterpret_cast<float*>(start_ + C.carry_scales_offset());
+  }
+
+  // The last segment has no M, so there is room in its carry for the whole sequence's tally.
+  LATHE_INLINE u32* tally(u32 panel) const { return reinterpret_cast<u32*>(scales()) + panel; }
+
+ private:
+  char* start_;
+};
+
+// The segments of a cut sequence report to a tally for each panel of a head's rows. The chain sets
+// it to their number. Each takes one off, and adds this if it was noisy.
 constexpr u32 kNoisySegment = 1 << 16;
-
-template <PrefillConfig C>
-LATHE_INLINE u32* tally_of(const PrefillParams& p, u32 last_segment, u32 head, u32 panel) {
-  return reinterpret_cast<u32*>(carry_row<C>(p, last_segment, head, C.value_panels() * kChunk)) +
-         panel;
-}
 
 }  // namespace lathe::delta

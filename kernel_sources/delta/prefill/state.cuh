@@ -11,12 +11,14 @@ class StatePanel {
   using Rows = ScaledRows<C>;
   using Multiplier = typename Rows::Multiplier;
 
+  static constexpr bool kByChannel = C.shape.channel_decay != 0;
+
  public:
   // With registers to spare, S Q^T runs while the residual is worked out.
-  static constexpr bool kRoomy = C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 3;
+  static constexpr bool kRoomy = C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 3 && !kByChannel;
   // Whether V fits in the registers beside the first two products.
   static constexpr bool kLoadsEarly =
-      C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 4;
+      C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers + C.shape.channel_decay < 4;
 
   // Takes `rows` rows of kColumns from `first_row` on. The rest is zero.
   template <DType T, int kColumns>
@@ -56,7 +58,7 @@ class StatePanel {
     Values v;
     if constexpr (kLoadsEarly) v = Values::load(values);
     Sums gamma;
-    if constexpr (kRoomy) gamma = decays.from_start.for_sums();
+    if constexpr (kRoomy) gamma = token_factors<C>(decays.from_start);
     Sums work;
     Sums out;
     typename Rows::Rounded rounded;
@@ -81,7 +83,7 @@ class StatePanel {
       scale_sums(work, change);
       if constexpr (!kRoomy) scale_sums(out, change);
     }
-    if constexpr (!kRoomy) gamma = decays.from_start.for_sums();
+    if constexpr (!kRoomy) gamma = token_factors<C>(decays.from_start);
     Tile residual[kTiles];
     round_tiles(residual, [&](int i) {
       return ptx::fma(-gamma.values[i], work.values[i], v[i] * state_.up().for_sum(i));
@@ -94,7 +96,7 @@ class StatePanel {
     Multiplier::template start<Turn::plain>(work, residual, stage.inverse(), false);
     Multiplier::commit();
     if constexpr (!kRoomy) kept = decays.kept();
-    state_.scale({{kept, kept}});
+    state_.decay(stage, kept);
     if constexpr (kRoomy) {
       Multiplier::template wait<1>(out);
       scale_sums(out, change);  // a second branch would cost more
@@ -110,13 +112,13 @@ class StatePanel {
     if constexpr (!kRoomy) to_end = decays.to_end.for_sums();
     Tile decayed[kTiles];
     scale_sums(work, to_end);
-    round_tiles(decayed, [&](int i) { return work.values[i]; });
+    if constexpr (!kByChannel) round_tiles(decayed, [&](int i) { return work.values[i]; });
     RoundingNoise so_far = noise();
     const GateEffects effects = decays.effects;
     if constexpr (!kRoomy) kept = decays.kept();  // again, which spares a register meanwhile
     const float query = sample_query(stage.q());
     const float held = kRoomy ? held_before * kept * kept : state_.rough_energy();
-    state_.add(decayed, stage.k());
+    state_.add(kByChannel ? u : decayed, stage.lasting_k());
     const float written = state_.template energy_of<2>([&](int i) { return work.values[i]; });
     Multiplier::template wait<1>(out);
     put_output(out, values, scale);

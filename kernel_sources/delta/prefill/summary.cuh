@@ -7,7 +7,7 @@
 // So N is a plain sum. Forwards it would be a second state, at twice the cost.
 #pragma once
 
-#include "delta/prefill/rows.cuh"
+#include "delta/prefill/helpers.cuh"
 
 namespace lathe::delta {
 
@@ -22,15 +22,7 @@ class Summary {
  public:
   LATHE_INLINE explicit Summary(u32 panel)
       : row_(static_cast<int>(panel * kChunk + warp_in_group() * kTileSide + Sums::row(0))) {
-    // The rows past K stay zero. The shuffle keeps the rest from being worked out ahead and spilt.
-    const int own = row_ < C.shape.key_dim ? row_ - static_cast<int>(Sums::column(0)) : -64;
-    const int diagonal = static_cast<int>(ptx::shuffle(own, static_cast<int>(lane_index())));
-#pragma unroll
-    for (int i = 0; i < 32 * Rows::kPanels; ++i) {
-      const int offset = i / 4 * 8 + i % 2 - 8 * Sums::half(i);
-      const bool is_one = offset == diagonal && i / 4 * 8 < C.shape.key_dim;
-      x_.panels[i / 32].values[i % 32] = is_one ? 1 : 0;
-    }
+    x_.set_identity(row_);
   }
 
   LATHE_INLINE void step(Stage<C> stage) {
@@ -39,7 +31,7 @@ class Summary {
     typename Rows::Rounded rounded;
     Largest<DType::f16> largest;
     x_.round(rounded, [&](int first) {
-      Rows::multiply(work, rounded, stage.k(), first);
+      Rows::multiply(work, rounded, stage.lasting_k(), first);
 #pragma unroll
       for (int i = 0; i < Rows::kRounded * kTiles; ++i)
         largest.add(rounded[i / kTiles][i % kTiles]);
@@ -49,15 +41,16 @@ class Summary {
     if (adapts) scale_sums(work, x_.adapt(x_.largest()));
 
     Tile tiles[kTiles];
-    round_tiles(tiles, [&](int i) { return work.values[i] * decays.to_end.for_sum(i); });
+    const Sums to_end = token_factors<C>(decays.to_end);
+    round_tiles(tiles, [&](int i) { return work.values[i] * to_end.values[i]; });
     Multiplier::begin(tiles);
     Multiplier::template start<Turn::transposed>(work, tiles, stage.inverse(), false);
     Multiplier::commit();
-    const float kept = decays.from_start[kChunk - 1];
-    x_.scale({{kept, kept}});
+    x_.decay(stage, decays.kept());
     Multiplier::template wait<0>(work);
 
-    round_tiles(tiles, [&](int i) { return -work.values[i] * decays.from_start.for_sum(i); });
+    const Sums gamma = token_factors<C>(decays.from_start);
+    round_tiles(tiles, [&](int i) { return -work.values[i] * gamma.values[i]; });
     x_.add(tiles, stage.k());
     const RowPair lifted = x_.down() * RowPair{{kLift, kLift}};
     Tile z[kTiles];
@@ -71,27 +64,20 @@ class Summary {
     Multiplier::template wait<0>(x_.panels, n_);
   }
 
-  LATHE_INLINE void store(const PrefillParams& p, const Work<C>& work) const {
+  LATHE_INLINE void store(const Carry<C>& carry, u32 first_summed) {
     if (row_ >= C.carry_columns()) return;
-    const auto put = [&](u32 panel, const Sums& sums, const RowPair& factors) {
-      float* first = reinterpret_cast<float*>(
-                         carry_row<C>(p, work.index, work.head, panel * kChunk + Sums::column(0))) +
-                     row_;
+#pragma unroll
+    for (int panel = 0; panel < C.summed_panels(); ++panel) {
+      if (first_summed + panel >= C.value_panels()) continue;
+      float* first =
+          reinterpret_cast<float*>(carry.row((first_summed + panel) * kChunk + Sums::column(0))) + row_;
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         ptx::store(first + ((i / 4 * 8 + i % 2) * C.carry_columns() + 8 * Sums::half(i)),
-                   sums.values[i] * factors.for_sum(i));
+                   n_[panel].values[i] / kLift);
       }
-    };
-#pragma unroll
-    for (int i = 0; i < C.summed_panels(); ++i) {
-      if (work.first_summed + i < C.value_panels())
-        put(work.first_summed + i, n_[i], {{1 / kLift, 1 / kLift}});
     }
-#pragma unroll
-    for (int i = 0; i < Rows::kPanels; ++i) {
-      if (work.first_summed == 0) put(C.value_panels() + i, x_.panels[i], x_.down());
-    }
+    if (first_summed == 0) x_.store_as_factors(carry, row_ / kChunk);
   }
 
  private:
@@ -103,22 +89,25 @@ class Summary {
 template <PrefillConfig C>
 LATHE_INLINE void summarise_segments(const PrefillParams& p, u32 group) {
   Stage<C> stage = Stage<C>::free_all();
-  const u32 count = Work<C>::count(p);
+  const u32 count = uniform(Work<C>::count(p));
 #pragma unroll 1
-  for (u32 number = ptx::block_index(); number < count; number += ptx::block_count()) {
-    Work<C> work(p, number);
-    work.make_uniform();
-    if (!work.runs()) continue;
-    Summary<C> summary(work.first_panel + group);
-#pragma unroll 1
-    for (int done = 0; done < work.segment.length; done += kChunk) {
+  for (u32 number = ptx::block_index(), next; number < count; number = next) {
+    Summary<C> summary(number % C.row_blocks() * C.groups + group);
+    do {
       stage.wait_until_ready();
       summary.step(stage);
+      next = uniform(stage.vectors().next_work);
       stage.mark_free();
       stage = stage.template after<1>();
-    }
-    summary.store(p, work);
+    } while (next == kSameWork);
+    const Work<C> work(p, number);
+    summary.store(work.carry(p), work.first_summed());
   }
+}
+
+template <PrefillConfig C>
+LATHE_INLINE void summarise(const PrefillParams& p) {
+  run_pipeline<C>(p, [&](u32 group) { summarise_segments<C>(p, group); });
 }
 
 }  // namespace lathe::delta

@@ -102,10 +102,12 @@ inline Word load_word(const void* address) { return load(static_cast<const Word*
 inline void store_word(void* address, Word word) { store(static_cast<Word*>(address), word); }
 inline void store_word_for_later(void* address, Word word) { store_word(address, word); }
 
-inline u32 add_in_order(u32* counter, u32 amount) {
+inline u32 add(u32* counter, u32 amount) {
   store(counter, load(counter) + amount);
   return *counter - amount;
 }
+
+inline u32 add_in_order(u32* counter, u32 amount) { return add(counter, amount); }
 
 inline void prefetch_to_l2(const void* address, u32 bytes) {
   machine->check_prefetch(address, bytes);
@@ -316,6 +318,11 @@ u32 max_size_pairs(u32 a, u32 b) {
   };
   return larger(own(a), own(b)) | larger(own(a >> 16), own(b >> 16)) << 16 |
          ((a ^ b) & 0x80008000U);
+}
+
+inline u32 multiply_pairs(u32 a, u32 b) {
+  return round_to_f16_pair(float_from_f16(a) * float_from_f16(b),
+                           float_from_f16(a >> 16) * float_from_f16(b >> 16));
 }
 
 inline float rsqrt(float value) { return 1 / __builtin_sqrtf(value); }

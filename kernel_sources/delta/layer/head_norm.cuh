@@ -1,0 +1,77 @@
+// The gated norm of one head of one token, by a team of lanes.
+#pragma once
+
+#include "common/packed.cuh"
+#include "common/quantiser.cuh"
+#include "delta/layer/layer.h"
+
+namespace lathe::delta {
+
+template <HeadNormConfig C>
+class HeadNorm {
+  static constexpr RuleShape kShape = C.shape;
+  static constexpr QuantConfig kQuant = C.options.quant;
+
+ public:
+  using Row = Packed<kShape.dtype, kQuantColumns>;
+
+  LATHE_INLINE HeadNorm(const LayerParams& p, u32 block_threads) : p_(p), quantiser_(p.quant) {
+    quantiser_.write_padding(block_threads);
+  }
+
+  LATHE_INLINE static u32 column() { return ptx::thread_index() % C.lanes() * kQuantColumns; }
+  LATHE_INLINE static bool has_columns() { return column() < kShape.value_dim; }
+
+  LATHE_INLINE void load_weights() {
+    weights_ =
+        weights_.load(p_.norm_weight + column() * size_of(C.options.norm_weight), has_columns());
+  }
+
+  LATHE_INLINE Row normalised(const Row& results, const Row& gates) const {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i) squares = ptx::fma(results[i], results[i], squares);
+    const float rstd =
+        ptx::rsqrt(sum_over_lanes<C.lanes()>(squares) * (1.0F / kShape.value_dim) + p_.eps);
+    float values[kQuantColumns];
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i) values[i] = results[i] * rstd;
+    round_if_twice(values);
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i) values[i] *= weights_[i];
+    round_if_twice(values);
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i)
+      values[i] *= (p_.sigmoid_gate != 0 ? 1 : gates[i]) * sigmoid(gates[i]);
+    return Row::round(values);
+  }
+
+  // All lanes call it.
+  LATHE_INLINE void store(const Row& result, u32 sequence, u32 token, u32 head, bool exists) const {
+    const TokenView& out = p_.decode.rule.out;
+    if (out.data != nullptr)
+      result.store(out.at(sequence, token, head) + column() * size_of(kShape.dtype), exists);
+    if constexpr (kQuant.is_on()) {
+      const Word word{{result.part[0], result.part[1], result.part[2], result.part[3]}};
+      const u32 largest =
+          largest_over_lanes<larger(kQuant.group_lanes(), 1)>(largest_size_in<kShape.dtype>(word));
+      const Sequences& all = p_.decode.rule.sequences;
+      const u32 before = all.cu_seqlens.columns != 0 ? 0 : sequence * all.tokens;
+      if (exists) quantiser_.store(word, largest, before + token, head * kShape.value_dim + column());
+    }
+  }
+
+ private:
+  LATHE_INLINE void round_if_twice(float (&values)[kQuantColumns]) const {
+    if (p_.round_twice == 0) return;
+    const Row rounded = Row::round(values);
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i) values[i] = rounded[i];
+  }
+
+  const LayerParams& p_;
+  Quantiser<kQuant, kShape.dtype> quantiser_;
+  Packed<C.options.norm_weight, kQuantColumns> weights_;
+};
+
+}  // namespace lathe::delta

@@ -1,0 +1,69 @@
+// The launches that take sequences through chunks, for prefill and for the backward pass.
+#pragma once
+
+#include "delta/prefill/prefill.h"
+#include "ops/core/plan.h"
+#include "ops/delta/rule.h"
+
+namespace lathe::delta {
+
+struct ChunkKnobs {
+  RuleShape shape;
+  int wgmma;
+  int groups;     // in a block, each with 64 rows of a state
+  int prepared;   // a launch of its own inverts the chunks
+  int split;      // see Cutting::pieces; zero leaves long sequences whole
+  int recurrent;  // the chunks cannot serve the problem, which goes token by token
+};
+
+// clang-format off
+inline constexpr auto kKnobFields = LATHE_FIELDS(ChunkKnobs,
+    fields::nested(LATHE_MEMBER(shape), kShapeFields),
+    fields::knob(LATHE_MEMBER(wgmma)).flag(),
+    fields::knob(LATHE_MEMBER(groups)),
+    fields::knob(LATHE_MEMBER(prepared)).flag(),
+    fields::knob(LATHE_MEMBER(split)),
+    fields::derived(LATHE_MEMBER(recurrent)));
+// clang-format on
+
+// The batch is packed, since only the device looks at the lengths.
+struct ChunkProblem {
+  ops::BatchProblem batch;
+  RuleShape shape;
+  bool may_cut;
+  bool scans;
+};
+
+bool can_be_chunked(const ChunkProblem& problem);
+ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& architecture);
+std::vector<ChunkKnobs> all_chunk_knobs(const ChunkProblem& problem);
+const char* objection_to(const ChunkKnobs& knobs, const jit::Architecture& architecture);
+
+// Counts of sequences that reach every choice of the rule, on any architecture.
+std::vector<std::int64_t> telling_sequence_counts(const ChunkProblem& problem);
+
+class ChunkPlan {
+ public:
+  ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs, const jit::Target& target);
+
+  ops::Plan launches() const;
+
+  // The plan's part of the workspace begins at `offset`.
+  void bind(ops::Call& call, PrefillParams& params, std::size_t offset = 0) const;
+
+  // How many chunks there may be, as Chunk::number counts them for one head.
+  std::int64_t chunk_count() const { return problem_.batch.tokens / kChunk + problem_.batch.sequences; }
+
+ private:
+  jit::Kernel first_kernel() const;
+  std::size_t carries_offset() const;
+  std::size_t records_offset() const;
+
+  ChunkProblem problem_;
+  ChunkKnobs knobs_;
+  jit::Target target_;
+  PrefillConfig main_;
+  Cutting cutting_{};
+};
+
+}  // namespace lathe::delta

@@ -1,0 +1,267 @@
+#include <algorithm>
+
+#include "ops/delta/chunks.h"
+#include "ops/delta/panel_maps.h"
+
+namespace lathe::delta {
+namespace {
+
+constexpr int kMostSplit = 4;
+
+// clang-format off
+constexpr auto kPipelineFields = LATHE_FIELDS(PrefillConfig,
+    fields::nested(LATHE_MEMBER(shape), kShapeFields),
+    fields::derived(LATHE_MEMBER(wgmma)).flag(),
+    fields::derived(LATHE_MEMBER(groups)),
+    fields::derived(LATHE_MEMBER(helpers)),
+    fields::derived(LATHE_MEMBER(stages)),
+    fields::derived(LATHE_MEMBER(ahead)),
+    fields::derived(LATHE_MEMBER(prepared)).flag(),
+    fields::derived(LATHE_MEMBER(summarises)).flag(),
+    fields::derived(LATHE_MEMBER(scans)).flag());
+
+constexpr auto kScheduleFields = LATHE_FIELDS(ScheduleConfig,
+    fields::derived(LATHE_MEMBER(shortest_segment)));
+
+constexpr auto kChainFields = LATHE_FIELDS(ChainConfig,
+    fields::nested(LATHE_MEMBER(shape), kShapeFields),
+    fields::derived(LATHE_MEMBER(scans)).flag());
+// clang-format on
+
+constexpr jit::KernelTemplate chunk_template(const char* stage, const char* header,
+                                             const char* function,
+                                             const char* config_type = "delta::PrefillConfig",
+                                             std::span<const Field> list = kPipelineFields) {
+  return {.op = "gated_delta_prefill",
+          .stage = stage,
+          .header = header,
+          .function = function,
+          .config_type = config_type,
+          .fields = list,
+          .params_type = "delta::PrefillParams",
+          .params_bytes = sizeof(PrefillParams)};
+}
+
+constexpr jit::KernelTemplate kScheduleKernel =
+    chunk_template("_schedule", "delta/prefill/schedule.cuh", "delta::schedule",
+                   "delta::ScheduleConfig", kScheduleFields);
+constexpr jit::KernelTemplate kPrepareKernel =
+    chunk_template("_prepare", "delta/prefill/prepare.cuh", "delta::prepare");
+constexpr jit::KernelTemplate kSummaryKernel =
+    chunk_template("_summarise", "delta/prefill/summary.cuh", "delta::summarise");
+constexpr jit::KernelTemplate kChainKernel = chunk_template(
+    "_chain", "delta/prefill/chain.cuh", "delta::chain", "delta::ChainConfig", kChainFields);
+constexpr jit::KernelTemplate kOutputKernel =
+    chunk_template("", "delta/prefill/prefill.cuh", "delta::prefill");
+
+// With three or four groups, the state's need registers from the others, which takes sm_90.
+bool has_registers_to_share(const ChunkKnobs& knobs) {
+  return knobs.wgmma != 0 && knobs.shape.key_dim <= 2 * kChunk;
+}
+
+// As deep as the shared memory allows.
+PrefillConfig pipeline_for(const ChunkKnobs& knobs, bool summarises, bool scans,
+                           const jit::Architecture& architecture) {
+  const bool has_second_helper =
+      has_registers_to_share(knobs) && knobs.prepared == 0 && knobs.shape.channel_decay == 0;
+  PrefillConfig config{.shape = knobs.shape,
+                       .wgmma = knobs.wgmma,
+                       .groups = knobs.groups,
+                       .helpers = has_second_helper ? 2 : 1,
+                       .stages = 2,
+                       .ahead = 1,
+                       .prepared = knobs.prepared,
+                       .summarises = summarises,
+                       .scans = scans};
+  // Two groups of summaries leave the helpers only the registers for prepared chunks.
+  if (config.sums_values())
+    config.groups = knobs.prepared != 0 ? smaller(knobs.groups, config.key_panels()) : 1;
+  if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
+  if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
+  return config;
+}
+
+jit::Kernel pipeline_kernel(const PrefillConfig& config) {
+  return {config.summarises != 0 ? kSummaryKernel : kOutputKernel,
+          config,
+          {.threads = config.threads(), .shared_bytes = config.shared_bytes()}};
+}
+
+// The most sequences that leave each 64 rows of a state an SM of their own.
+std::int64_t few_sequences(const ChunkProblem& problem, const jit::Architecture& architecture) {
+  const RuleShape& shape = problem.shape;
+  return architecture.typical_sm_count /
+         (shape.heads() * ceil_div(shape.value_dim, kChunk) * (problem.scans ? 2 : 1));
+}
+
+// Records may take as many bytes as q, k and v.
+bool has_room_for_records(const RuleShape& shape) {
+  const int token_bytes = 2 * ((shape.query_heads + shape.key_heads) * shape.key_dim +
+                               shape.value_heads * shape.value_dim);
+  return shape.channel_decay == 0 &&
+         shape.heads() * PrefillConfig::kRecordBytes <= kChunk * token_bytes;
+}
+
+}  // namespace
+
+bool can_be_chunked(const ChunkProblem& problem) {
+  constexpr int kWordElements = kWordBytes / 2;
+  const RuleShape& shape = problem.shape;
+  const int most_key_dim = (shape.channel_decay != 0 || problem.scans ? 2 : 4) * kChunk;
+  return problem.batch.aligned != 0 && kHalves.holds(shape.dtype) && kHalves.holds(shape.keys) &&
+         kHalves.holds(shape.out) && shape.key_dim <= most_key_dim &&
+         shape.key_dim % kWordElements == 0 && shape.value_dim % kWordElements == 0;
+}
+
+// Many sequences fill the chip with whole states. A few leave SMs idle, which then prepare the
+// chunks, and take 64 rows each. If half of them would be idle even so, cutting serves better.
+ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& architecture) {
+  constexpr std::int64_t kChunksToPrepare = 4;
+  constexpr std::int64_t kChunksToCut = 16;
+  constexpr std::int64_t kLongShare = 8;  // chunks for each SM
+  const RuleShape& shape = problem.shape;
+  const std::int64_t chunks = ceil_div<std::int64_t>(problem.batch.tokens, kChunk);
+  const std::int64_t most_few = few_sequences(problem, architecture);
+  const bool few = problem.batch.sequences <= most_few;
+  const bool may_cut = problem.may_cut && chunks > kChunksToCut;
+  // Preparing is most of the work with a decay for each channel, and would be done twice by rows.
+  const bool cuts_whole_states =
+      may_cut && (shape.channel_decay != 0 ||
+                  (2 * problem.batch.sequences <= most_few && chunks > 2 * most_few * kLongShare));
+  ChunkKnobs knobs{.shape = shape,
+                   .wgmma = architecture.has_warp_groups(),
+                   .groups = 1,
+                   .prepared = few && chunks > kChunksToPrepare && has_room_for_records(shape),
+                   .split = 0,
+                   .recurrent = !can_be_chunked(problem)};
+  if ((!few || cuts_whole_states) && shape.value_dim > kChunk && has_registers_to_share(knobs))
+    knobs.groups = 2;
+  // Where few segments run at once, small ones balance the load. Otherwise they lengthen the chain.
+  const std::int64_t at_once = most_few * knobs.groups;
+  if (may_cut && at_once >= (few ? 3 : 2))
+    knobs.split = few || problem.scans ? 1 : static_cast<int>(std::clamp<std::int64_t>(16 / at_once, 1, kMostSplit));
+  return knobs;
+}
+
+std::vector<std::int64_t> telling_sequence_counts(const ChunkProblem& problem) {
+  constexpr std::int64_t kMoreThanSms = 256;
+  std::vector<std::int64_t> counts{1, kMoreThanSms};
+  for (const jit::Architecture& architecture : jit::architectures()) {
+    const std::int64_t count = few_sequences(problem, architecture);
+    if (count > 0 && std::ranges::count(counts, count) == 0) counts.push_back(count);
+  }
+  return counts;
+}
+
+std::vector<ChunkKnobs> all_chunk_knobs(const ChunkProblem& problem) {
+  std::vector<ChunkKnobs> all;
+  if (!can_be_chunked(problem)) return all;
+  for (const int wgmma : {1, 0}) {
+    for (const int groups : {1, 2}) {
+      for (const int prepared : {0, 1})
+        all.push_back({problem.shape, wgmma, groups, prepared, problem.may_cut, 0});
+    }
+  }
+  return all;
+}
+
+const char* objection_to(const ChunkKnobs& knobs, const jit::Architecture& architecture) {
+  if (knobs.recurrent != 0) return nullptr;
+  if (knobs.wgmma > 1 || knobs.prepared > 1) return "wgmma and prepared must be 0 or 1";
+  if (knobs.split > kMostSplit) return "split may be up to 4";
+  if (knobs.wgmma != 0 && !architecture.has_warp_groups()) return "wgmma needs sm_90";
+  if (knobs.groups < 1 || knobs.groups > (knobs.shape.value_dim > kChunk ? 2 : 1))
+    return "groups must be 1, or 2 for a state of over 64 rows";
+  if (knobs.groups == 2 && !has_registers_to_share(knobs))
+    return "the state would not fit in the registers";
+  if (knobs.prepared != 0 && knobs.shape.channel_decay != 0)
+    return "chunks with a decay for each channel cannot be prepared";
+  return nullptr;
+}
+
+ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs, const jit::Target& target)
+    : problem_(problem),
+      knobs_(knobs),
+      target_(target),
+      main_(pipeline_for(knobs, false, problem.scans, *target.architecture)) {
+  constexpr int kMostCarryBytes = 52 << 20;
+  constexpr int kMostCarries = 256;
+  const int at_once = target.sm_count / main_.blocks_per_segment();
+  const int room = kMostCarryBytes / main_.carry_bytes() / (main_.directions() * problem.shape.heads());
+  // The launches stay the same on any card, though a small one may then cut nothing.
+  if (knobs.split == 0 || !problem.may_cut || room < 2) return;
+  cutting_ = {.at_once = larger(at_once, 1),
+              .pieces = knobs.split,
+              .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)})};
+}
+
+std::size_t ChunkPlan::carries_offset() const {
+  return round_up<std::size_t>(sizeof(Schedule) + (problem_.batch.sequences + 3 * cutting_.limit) * sizeof(Segment), 128);
+}
+
+std::size_t ChunkPlan::records_offset() const {
+  return carries_offset() + std::size_t{1} * cutting_.limit * main_.directions() *
+                                problem_.shape.heads() * main_.carry_bytes();
+}
+
+jit::Kernel ChunkPlan::first_kernel() const {
+  if (knobs_.prepared == 0) {
+    return {kScheduleKernel,
+            kSchedule,
+            {.threads = ScheduleConfig::kThreads, .shared_bytes = ScheduleConfig::kSharedBytes}};
+  }
+  const PrefillConfig config{.shape = problem_.shape,
+                             .wgmma = knobs_.wgmma,
+                             .groups = 0,
+                             .helpers = 1,
+                             .stages = 1,
+                             .ahead = 0,
+                             .prepared = 0,
+                             .summarises = 0,
+                             .scans = problem_.scans};
+  // Wider keys need all of a thread's registers.
+  const int resident = config.key_panels() > 2 ? 1 : config.wgmma != 0 ? 4 : 3;
+  return {kPrepareKernel,
+          config,
+          {.threads = config.threads(),
+           .shared_bytes = config.shared_bytes(),
+           .resident_blocks = resident}};
+}
+
+ops::Plan ChunkPlan::launches() const {
+  const std::int64_t heads = problem_.shape.heads();
+  const std::int64_t records = knobs_.prepared * chunk_count() * heads;
+  ops::Plan plan;
+  plan.workspace_bytes = records_offset() + records * PrefillConfig::kRecordBytes;
+  plan.add(first_kernel(), 1 + records / main_.sharing_heads());
+  const auto add_pipeline = [&](const PrefillConfig& config, std::int64_t segments) {
+    plan.add(pipeline_kernel(config),
+             smaller<std::int64_t>(segments * config.blocks_per_segment(), target_.sm_count));
+  };
+  if (cutting_.limit > 0) {
+    add_pipeline(pipeline_for(knobs_, true, problem_.scans, *target_.architecture), cutting_.limit);
+    const ChainConfig chain{problem_.shape, problem_.scans};
+    const int resident = main_.key_panels() <= 2 ? 2 : 1;
+    const std::int64_t sequences = std::clamp<std::int64_t>(
+        resident * target_.sm_count / chain.blocks_per_sequence(), 1, larger<std::int64_t>(problem_.batch.sequences, 1));
+    plan.add({kChainKernel,
+              chain,
+              {.threads = chain.threads(), .shared_bytes = chain.shared_bytes(), .resident_blocks = resident}},
+             sequences * chain.blocks_per_sequence());
+  }
+  add_pipeline(main_, larger<std::int64_t>(problem_.batch.sequences + cutting_.limit, 1));
+  return plan;
+}
+
+void ChunkPlan::bind(ops::Call& call, PrefillParams& params, std::size_t offset) const {
+  const Sequences& all = params.rule.sequences;
+  call.point_into_workspace(params.schedule, offset);
+  call.point_into_workspace(params.carries, offset + carries_offset());
+  call.point_into_workspace(params.records, offset + records_offset());
+  params.sequence_records = all.cu_seqlens.columns != 0 ? 1 : ceil_div(all.tokens, kChunk);
+  params.cutting = cutting_;
+  params.scans = problem_.scans;
+  if (main_.moves_boxes()) map_panels(params, problem_.shape);
+}
+
+}  // namespace lathe::delta

@@ -1,0 +1,123 @@
+"""Prefill in chunks with a decay for each key channel, against float64."""
+
+import pytest
+
+import lathe
+
+torch = pytest.importorskip("torch")
+
+from tests.python import emulation  # noqa: E402
+from tests.python.test_channel_decay import draw, in_float64  # noqa: E402
+from tests.python.test_replay import distance  # noqa: E402
+
+WIDE = (1, 128, 128)
+NARROW = (2, 40, 24)
+
+
+def run(rows, state, op=lathe.gated_delta_prefill, **options):
+    room = torch.full((*rows[2].shape[:-1], rows[2].shape[-1] + 8), torch.nan).to(rows[2])
+    final = torch.full_like(state, torch.nan)
+    op(*rows, l2norm=True, initial_state=state, final_state=final, out=room[..., :-8], **options)
+    assert room[..., -8:].isnan().all()
+    return room[..., :-8], final
+
+
+def check(rows, state, given=None, in_chunks=True, **options):
+    """Each head of each sequence on its own. Chunks are never as precise as fp32."""
+    out, final = run(given or rows, state, **options)
+    exact_out, exact_final = in_float64(rows, state)
+    for n, head in torch.cartesian_prod(*map(torch.arange, state.shape[:2])):
+        assert distance(out[n, :, head], exact_out[n, :, head]) < 0.005
+        assert 1e-5 * in_chunks <= distance(final[n, head], exact_final[n, head]) < 0.005
+
+
+@pytest.mark.parametrize("config", [None, "wgmma=0,groups=1"])
+@pytest.mark.parametrize(("sizes", "length"), [(WIDE, 150), (NARROW, 64), (NARROW, 7)], ids=str)
+def test_the_rule(device, sizes, length, config):
+    rows, state = draw(device, (2, length), *sizes)
+    rows[3] *= torch.rand(sizes[1], device=device) ** 4
+    check(rows, state, config=config)
+
+
+@pytest.mark.parametrize("beside", [None, -1e-4])
+@pytest.mark.parametrize("gate", [0, -0.74, -5, -6.2, -2661, -torch.inf])
+def test_any_gate_stays_in_chunks(device, gate, beside):
+    rows, state = draw(device, (1, 130), *WIDE)
+    rows[3][:] = gate
+    if beside:
+        rows[3][..., ::2] = beside
+    check(rows, state)
+
+
+def test_gates_that_close_at_random_tokens(device):
+    rows, state = draw(device, (1, 192), *WIDE)
+    rows[3] /= 100
+    rows[3][0, torch.rand(192) < 0.1] = rows[3][0, -1] = -torch.inf
+    check(rows, state)
+
+
+@pytest.mark.parametrize("form", ["linear", "raw", "bounded"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_gate_forms(device, form, dtype):
+    (*tokens, g, beta), state = draw(device, (1, 80), *NARROW)
+    if form == "linear":
+        a, b, options = g.exp().to(dtype), beta, {}
+        g = a.double().log()
+    else:
+        a, b = torch.randn_like(g).to(dtype), torch.randn_like(beta)
+        a[0, 40, :, :4] = torch.tensor([-torch.inf, -6e4, 6e4, 100])
+        rate, bias = torch.randn(2, device=device), 3 * torch.randn(2, 40, device=device) - 4
+        options = {"A_log": rate, "dt_bias": bias.to(dtype).flatten()}
+        shifted, rate = a.double() + bias.to(dtype), rate.double().exp()[:, None]
+        g, beta = -rate * torch.nn.functional.softplus(shifted), b.double().sigmoid()
+        if form == "bounded":
+            g, options["lower_bound"] = -5 * (rate * shifted).sigmoid(), -5
+    check([*tokens, g, beta], state, [*tokens, a, b], gate_form=form, **options)
+
+
+@pytest.mark.parametrize("period", [1, 8, 50])
+def test_repeated_keys_that_barely_decay(device, period):
+    length = 1024 if emulation.active() else 16384
+    (q, k, v, g, beta), state = draw(device, (1, length), *WIDE)
+    k = k[:, torch.arange(length) % period]
+    a, b = torch.full_like(g, -12), torch.full_like(beta, 8)
+    rows = [q, k, v, -5 * a.double().sigmoid(), b.double().sigmoid()]
+    form = {"gate_form": "bounded", "lower_bound": -5, "A_log": torch.zeros(1, device=device)}
+    check(rows, 0 * state, [q, k, v, a, b], in_chunks=False, **form)
+
+
+@pytest.mark.parametrize("gate", [-torch.inf, -5, 0])
+@pytest.mark.parametrize("first", [7, 64, 100])
+def test_later_tokens_leave_earlier_bits_alone(device, first, gate):
+    rows, state = draw(device, (1, 140), *WIDE)
+    before, _ = run(rows, state)
+    for tensor, other in zip(rows, draw(device, (1, 140), *WIDE)[0], strict=True):
+        tensor[:, first:] = other[:, first:]
+    rows[3][:, first:] = gate
+    after, _ = run(rows, state)
+    assert torch.equal(before[:, :first], after[:, :first])
+    assert not torch.equal(before[:, first], after[:, first])
+
+
+def test_a_long_sequence_is_cut_unless_it_is_batch_invariant(device):
+    rows, state = draw(device, (2, 1100), 1, 40, 24)
+    rows[3] *= torch.rand(40, device=device) ** 8
+    rows[4] /= 16
+    check(rows, state)
+    alone = run([row[:1] for row in rows], state[:1], batch_invariant=True)[0]
+    assert torch.equal(run(rows, state, batch_invariant=True)[0][:1], alone)
+    assert not torch.equal(run(rows, state)[0][:1], alone)
+
+
+def test_a_pool_with_brief_sequences_padding_and_a_checkpoint(device):
+    rows, _ = draw(device, (1, 109), *NARROW)
+    pool = torch.randn(5, 2, 24, 40, device=device)
+    first = pool.clone()
+    batch = {"cu_seqlens": [0, 2, 9, 109], "indices": [3, -1, 1]}
+    batch |= {"checkpoint_offsets": [0, 0, 64], "checkpoint_indices": [0, 0, 4]}
+    batch = {name: torch.tensor(values, device=device) for name, values in batch.items()}
+    out = lathe.gated_delta_prefill(*(row[0] for row in rows), l2norm=True, pool=pool, **batch)
+    for span, source, slot in [(slice(0, 2), 3, 3), (slice(9, 109), 1, 1), (slice(9, 73), 1, 4)]:
+        exact, final = in_float64([row[:, span] for row in rows], first[source, None])
+        assert distance(out[span], exact[0]) < 0.005 and distance(pool[slot], final[0]) < 0.005
+    assert not out[2:9].any() and torch.equal(pool[[0, 2]], first[[0, 2]])
