@@ -5,6 +5,7 @@
 #include "ops/beam/slots.h"
 #include "ops/conv/backward.h"
 #include "ops/conv/conv.h"
+#include "ops/delta/backward.h"
 #include "ops/delta/decode.h"
 #include "ops/delta/layer.h"
 #include "ops/delta/prefill.h"
@@ -21,6 +22,7 @@
   OP(layer_norm_backward, norm::Backward, norm::Kind::layer, "LayerNorm's gradients")          \
   OP(gated_delta_decode, delta::Decode, delta::Form::decode, "The delta rule, token by token") \
   OP(gated_delta_prefill, delta::Prefill, delta::Form::prefill, "The delta rule, in chunks")   \
+  OP(gated_delta_backward, delta::Backward, 0, "The delta rule's gradients") \
   OP(gated_delta_layer, delta::Layer, 0, "Convolution, rule and gated norm in one call")       \
   OP(gated_delta_flush, delta::Flush, 0, "Replay: stores the up-to-date states")               \
   OP(gated_delta_advance, delta::Advance, 0, "Replay: moves the cursors past a step")          \

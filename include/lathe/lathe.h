@@ -6,6 +6,7 @@
 #include "lathe/conv_backward.h"
 #include "lathe/core.h"
 #include "lathe/delta.h"
+#include "lathe/delta_backward.h"
 #include "lathe/delta_layer.h"
 #include "lathe/delta_replay.h"
 #include "lathe/kernel.h"

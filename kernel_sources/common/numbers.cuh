@@ -120,4 +120,10 @@ LATHE_INLINE T sigmoid(T value) {
   return ptx::reciprocal(T{1} + ptx::exp(-value));
 }
 
+LATHE_INLINE float sigmoid_slope(float value) {
+  const float small = ptx::exp(-ptx::size(value));
+  const float large = ptx::reciprocal(1 + small);
+  return small * large * large;
+}
+
 }  // namespace lathe

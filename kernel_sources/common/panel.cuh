@@ -138,12 +138,11 @@ struct Products {
   template <Turn kTurn, DType T = DType::f16>
   LATHE_INLINE static void start(Sums& sums, Tile (&a)[kTiles], Panel b, bool adds) {
     if constexpr (kWgmma) {
-      constexpr u32 kStep = kTileSide * (kTurn == Turn::plain ? 2 : kPanelRowBytes) / kWordBytes;
       const u32 address = ptx::operand_address(b.start());
 #pragma unroll
       for (int k = 0; k < kTiles; ++k) {
         ptx::start_product<kTurn == Turn::transposed, T>(sums.values, a[k].quarters,
-                                                         address + k * kStep, adds || k > 0);
+                                                         address + k * step_of(kTurn), adds || k > 0);
       }
     } else {
       if (!adds) sums = {};
@@ -159,18 +158,19 @@ struct Products {
     }
   }
 
+  template <Turn kTurn = Turn::plain>
   LATHE_INLINE static void start(Sums& sums, Panel a, Panel b, bool adds) {
     if constexpr (kWgmma) {
       const u32 left = ptx::operand_address(a.start());
       const u32 right = ptx::operand_address(b.start());
 #pragma unroll
       for (int k = 0; k < kTiles; ++k)
-        ptx::start_product(sums.values, left + 2 * k, right + 2 * k, adds || k > 0);
+        ptx::start_product<kTurn == Turn::transposed>(sums.values, left + 2 * k, right + k * step_of(kTurn), adds || k > 0);
     } else {
       Tile tiles[kTiles];
 #pragma unroll
       for (int k = 0; k < kTiles; ++k) tiles[k] = a.load<Turn::plain>(warp_in_group(), k);
-      start<Turn::plain>(sums, tiles, b, adds);
+      start<kTurn>(sums, tiles, b, adds);
     }
   }
 
@@ -208,6 +208,11 @@ struct Products {
   }
 
  private:
+  // From one tile of a product's depth to the next, in words.
+  static constexpr u32 step_of(Turn turn) {
+    return kTileSide * (turn == Turn::plain ? 2 : kPanelRowBytes) / kWordBytes;
+  }
+
   LATHE_INLINE static void pin(Sums& sums) { ptx::pin(sums.values); }
   LATHE_INLINE static void pin(Tile& tile) { ptx::pin(tile.quarters); }
 

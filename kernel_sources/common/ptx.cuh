@@ -108,6 +108,11 @@ LATHE_INLINE void prefetch_to_l2(const void* address, u32 bytes) {
 #endif
 }
 
+// The same for one line of 128 bytes. Unlike the other, all lanes can ask at once.
+LATHE_INLINE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // ---- Asynchronous copies from global to shared memory
 
 // Copies one word, or writes zeros and reads nothing if `wanted` is false. It goes through L1:
@@ -144,6 +149,7 @@ LATHE_INLINE T shuffle_xor(T value, int mask) {
 
 LATHE_INLINE u32 ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
+LATHE_INLINE u32 sum_in_warp(u32 value) { return __reduce_add_sync(~0U, value); }
 LATHE_INLINE u32 largest_in_warp(u32 value) { return __reduce_max_sync(~0U, value); }
 
 LATHE_INLINE void sync_warp() { __syncwarp(); }
@@ -249,10 +255,11 @@ LATHE_INLINE void start_product(float (&sums)[32], const u32 (&a)[4], u32 b, boo
   }
 }
 
+template <bool kTransposed>
 LATHE_INLINE void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
-  asm volatile(LATHE_WGMMA("f16") "%33, %34, adds, 1, 1, 0, 0; }"
+  asm volatile(LATHE_WGMMA("f16") "%33, %34, adds, 1, 1, 0, %35; }"
                : LATHE_SUMS(sums)
-               : "r"(u32{adds}), "l"(operand_descriptor(a)), "l"(operand_descriptor(b)));
+               : "r"(u32{adds}), "l"(operand_descriptor(a)), "l"(operand_descriptor(b)), "n"(int{kTransposed}));
 }
 
 // Keeps the compiler from moving work on these registers across a fence or a wait.
@@ -534,6 +541,11 @@ LATHE_INLINE u32 max_size_pairs(u32 a, u32 b) {
 // Each half of two pairs of fp16.
 LATHE_INLINE u32 multiply_pairs(u32 a, u32 b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+LATHE_INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 

@@ -161,6 +161,8 @@ ConvProblem Conv::check(ops::Call& call, const Args& args, Params& params) {
 
 ops::Output Conv::shape_output(const ops::Tensors& call, const Args& args,
                                const lathe_tensor& output) {
+  if (&output == &args.final_state && ops::is_present(args.initial_state))
+    return ops::Output::like(call[args.initial_state]);
   if (&output != &args.out) ops::refuse_to_shape(call[output]);
   const ops::Tensor x = call[args.x];
   ops::Output like_x = ops::Output::like(x);

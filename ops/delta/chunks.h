@@ -32,7 +32,13 @@ struct ChunkProblem {
   RuleShape shape;
   bool may_cut;
   bool scans;
+
+  // How many there may be, as Chunk::number counts them for one head.
+  std::int64_t chunk_count() const { return batch.tokens / kChunk + batch.sequences; }
 };
+
+// Fills in what Chunk::number and chunk_with need.
+void count_records(PrefillParams& params, bool scans);
 
 bool can_be_chunked(const ChunkProblem& problem);
 ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& architecture);
@@ -51,13 +57,12 @@ class ChunkPlan {
   // The plan's part of the workspace begins at `offset`.
   void bind(ops::Call& call, PrefillParams& params, std::size_t offset = 0) const;
 
-  // How many chunks there may be, as Chunk::number counts them for one head.
-  std::int64_t chunk_count() const { return problem_.batch.tokens / kChunk + problem_.batch.sequences; }
-
  private:
   jit::Kernel first_kernel() const;
   std::size_t carries_offset() const;
   std::size_t records_offset() const;
+  std::size_t keys_offset() const;
+  std::int64_t key_row_bytes() const;
 
   ChunkProblem problem_;
   ChunkKnobs knobs_;

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "delta/backward/backward.h"
 #include "ops/delta/chunks.h"
 #include "ops/delta/panel_maps.h"
 
@@ -54,6 +55,15 @@ constexpr jit::KernelTemplate kChainKernel = chunk_template(
 constexpr jit::KernelTemplate kOutputKernel =
     chunk_template("", "delta/prefill/prefill.cuh", "delta::prefill");
 
+constexpr jit::KernelTemplate kScanKernel{.op = "gated_delta_backward",
+                                          .stage = "_scan",
+                                          .header = "delta/backward/scan.cuh",
+                                          .function = "delta::scan",
+                                          .config_type = "delta::PrefillConfig",
+                                          .fields = kPipelineFields,
+                                          .params_type = "delta::BackwardParams",
+                                          .params_bytes = sizeof(BackwardParams)};
+
 // With three or four groups, the state's need registers from the others, which takes sm_90.
 bool has_registers_to_share(const ChunkKnobs& knobs) {
   return knobs.wgmma != 0 && knobs.shape.key_dim <= 2 * kChunk;
@@ -73,7 +83,7 @@ PrefillConfig pipeline_for(const ChunkKnobs& knobs, bool summarises, bool scans,
                        .prepared = knobs.prepared,
                        .summarises = summarises,
                        .scans = scans};
-  // Two groups of summaries leave the helpers only the registers for prepared chunks.
+  // Two groups of summaries leave a helper only the registers to fetch.
   if (config.sums_values())
     config.groups = knobs.prepared != 0 ? smaller(knobs.groups, config.key_panels()) : 1;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
@@ -82,7 +92,7 @@ PrefillConfig pipeline_for(const ChunkKnobs& knobs, bool summarises, bool scans,
 }
 
 jit::Kernel pipeline_kernel(const PrefillConfig& config) {
-  return {config.summarises != 0 ? kSummaryKernel : kOutputKernel,
+  return {config.scans != 0 ? kScanKernel : config.summarises != 0 ? kSummaryKernel : kOutputKernel,
           config,
           {.threads = config.threads(), .shared_bytes = config.shared_bytes()}};
 }
@@ -94,15 +104,22 @@ std::int64_t few_sequences(const ChunkProblem& problem, const jit::Architecture&
          (shape.heads() * ceil_div(shape.value_dim, kChunk) * (problem.scans ? 2 : 1));
 }
 
-// Records may take as many bytes as q, k and v.
+// With the copies of q and k, they may take as many bytes as q, k, v and a g with channels.
 bool has_room_for_records(const RuleShape& shape) {
-  const int token_bytes = 2 * ((shape.query_heads + shape.key_heads) * shape.key_dim +
-                               shape.value_heads * shape.value_dim);
-  return shape.channel_decay == 0 &&
-         shape.heads() * PrefillConfig::kRecordBytes <= kChunk * token_bytes;
+  const PrefillConfig layout = ChainConfig{shape}.layout();
+  const int copies = layout.ready_query_heads() + layout.ready_key_heads();
+  const int inputs = shape.query_heads + shape.key_heads + shape.channel_decay * shape.heads();
+  return shape.heads() * layout.record_bytes() <=
+         2 * kChunk * (shape.value_heads * shape.value_dim + (inputs - copies) * shape.key_dim);
 }
 
 }  // namespace
+
+void count_records(PrefillParams& params, bool scans) {
+  const Sequences& all = params.rule.sequences;
+  params.sequence_records = all.cu_seqlens.columns != 0 ? 1 : ceil_div(all.tokens, kChunk);
+  params.scans = scans;
+}
 
 bool can_be_chunked(const ChunkProblem& problem) {
   constexpr int kWordElements = kWordBytes / 2;
@@ -124,10 +141,8 @@ ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& a
   const std::int64_t most_few = few_sequences(problem, architecture);
   const bool few = problem.batch.sequences <= most_few;
   const bool may_cut = problem.may_cut && chunks > kChunksToCut;
-  // Preparing is most of the work with a decay for each channel, and would be done twice by rows.
   const bool cuts_whole_states =
-      may_cut && (shape.channel_decay != 0 ||
-                  (2 * problem.batch.sequences <= most_few && chunks > 2 * most_few * kLongShare));
+      may_cut && 2 * problem.batch.sequences <= most_few && chunks > 2 * most_few * kLongShare;
   ChunkKnobs knobs{.shape = shape,
                    .wgmma = architecture.has_warp_groups(),
                    .groups = 1,
@@ -138,7 +153,7 @@ ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& a
     knobs.groups = 2;
   // Where few segments run at once, small ones balance the load. Otherwise they lengthen the chain.
   const std::int64_t at_once = most_few * knobs.groups;
-  if (may_cut && at_once >= (few ? 3 : 2))
+  if (may_cut && at_once >= (problem.scans ? 4 : few ? 3 : 2))
     knobs.split = few || problem.scans ? 1 : static_cast<int>(std::clamp<std::int64_t>(16 / at_once, 1, kMostSplit));
   return knobs;
 }
@@ -174,8 +189,6 @@ const char* objection_to(const ChunkKnobs& knobs, const jit::Architecture& archi
     return "groups must be 1, or 2 for a state of over 64 rows";
   if (knobs.groups == 2 && !has_registers_to_share(knobs))
     return "the state would not fit in the registers";
-  if (knobs.prepared != 0 && knobs.shape.channel_decay != 0)
-    return "chunks with a decay for each channel cannot be prepared";
   return nullptr;
 }
 
@@ -192,6 +205,7 @@ ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs, const
   if (knobs.split == 0 || !problem.may_cut || room < 2) return;
   cutting_ = {.at_once = larger(at_once, 1),
               .pieces = knobs.split,
+              .cost = problem.scans ? 8 : knobs.prepared != 0 ? 3 : problem.shape.channel_decay != 0 ? 10 : 5,
               .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)})};
 }
 
@@ -202,6 +216,16 @@ std::size_t ChunkPlan::carries_offset() const {
 std::size_t ChunkPlan::records_offset() const {
   return carries_offset() + std::size_t{1} * cutting_.limit * main_.directions() *
                                 problem_.shape.heads() * main_.carry_bytes();
+}
+
+std::size_t ChunkPlan::keys_offset() const {
+  const std::int64_t records = knobs_.prepared * problem_.chunk_count() * problem_.shape.heads();
+  return round_up<std::size_t>(records_offset() + records * main_.record_bytes(), 128);
+}
+
+std::int64_t ChunkPlan::key_row_bytes() const {
+  const int heads = main_.ready_query_heads() + main_.ready_key_heads();
+  return std::int64_t{2} * knobs_.prepared * heads * problem_.shape.key_dim;
 }
 
 jit::Kernel ChunkPlan::first_kernel() const {
@@ -220,7 +244,7 @@ jit::Kernel ChunkPlan::first_kernel() const {
                              .summarises = 0,
                              .scans = problem_.scans};
   // Wider keys need all of a thread's registers.
-  const int resident = config.key_panels() > 2 ? 1 : config.wgmma != 0 ? 4 : 3;
+  const int resident = config.key_panels() > 2 ? 1 : config.wgmma != 0 && config.shape.channel_decay == 0 ? 4 : 3;
   return {kPrepareKernel,
           config,
           {.threads = config.threads(),
@@ -230,9 +254,9 @@ jit::Kernel ChunkPlan::first_kernel() const {
 
 ops::Plan ChunkPlan::launches() const {
   const std::int64_t heads = problem_.shape.heads();
-  const std::int64_t records = knobs_.prepared * chunk_count() * heads;
+  const std::int64_t records = knobs_.prepared * problem_.chunk_count() * heads;
   ops::Plan plan;
-  plan.workspace_bytes = records_offset() + records * PrefillConfig::kRecordBytes;
+  plan.workspace_bytes = keys_offset() + problem_.batch.tokens * key_row_bytes();
   plan.add(first_kernel(), 1 + records / main_.sharing_heads());
   const auto add_pipeline = [&](const PrefillConfig& config, std::int64_t segments) {
     plan.add(pipeline_kernel(config),
@@ -258,10 +282,16 @@ void ChunkPlan::bind(ops::Call& call, PrefillParams& params, std::size_t offset)
   call.point_into_workspace(params.schedule, offset);
   call.point_into_workspace(params.carries, offset + carries_offset());
   call.point_into_workspace(params.records, offset + records_offset());
-  params.sequence_records = all.cu_seqlens.columns != 0 ? 1 : ceil_div(all.tokens, kChunk);
+  count_records(params, problem_.scans);
   params.cutting = cutting_;
-  params.scans = problem_.scans;
-  if (main_.moves_boxes()) map_panels(params, problem_.shape);
+  if (knobs_.prepared != 0) {
+    const std::int64_t head_bytes = std::int64_t{2} * problem_.shape.key_dim;
+    const std::int64_t length = all.cu_seqlens.columns != 0 ? 0 : all.tokens;
+    params.ready_q = params.ready_k = {nullptr, length * key_row_bytes(), key_row_bytes(), head_bytes};
+    call.point_into_workspace(params.ready_q.data, offset + keys_offset());
+    call.point_into_workspace(params.ready_k.data, offset + keys_offset() + main_.ready_query_heads() * head_bytes);
+  }
+  if (main_.moves_boxes()) map_panels(params, main_);
 }
 
 }  // namespace lathe::delta

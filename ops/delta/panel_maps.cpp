@@ -6,6 +6,17 @@
 #include "jit/driver.h"
 
 namespace lathe::delta {
+namespace {
+
+const TokenView& queries_in(const PrefillParams& params) {
+  return params.ready_q.token_stride != 0 ? params.ready_q : params.rule.q;
+}
+
+const TokenView& keys_in(const PrefillParams& params) {
+  return params.ready_k.token_stride != 0 ? params.ready_k : params.rule.k;
+}
+
+}  // namespace
 
 bool map_view(TensorMap& map, const TokenView& view, const Sequences& all, int heads, int width) {
   const int sequences = all.cu_seqlens.columns != 0 ? 1 : all.count;
@@ -32,12 +43,14 @@ bool map_view(TensorMap& map, const TokenView& view, const Sequences& all, int h
   return result == CUDA_SUCCESS;
 }
 
-void map_panels(PrefillParams& params, const RuleShape& shape) {
+void map_panels(PrefillParams& params, const PrefillConfig& config) {
+  const RuleShape& shape = config.shape;
+  const bool ready = config.prepared != 0;
   const RuleParams& rule = params.rule;
   const Sequences& all = rule.sequences;
   params.mapped = all.tokens >= kChunk &&
-                  map_view(params.q_map, rule.q, all, shape.query_heads, shape.key_dim) &&
-                  map_view(params.k_map, rule.k, all, shape.key_heads, shape.key_dim) &&
+                  map_view(params.q_map, queries_in(params), all, ready ? config.ready_query_heads() : shape.query_heads, shape.key_dim) &&
+                  map_view(params.k_map, keys_in(params), all, ready ? config.ready_key_heads() : shape.key_heads, shape.key_dim) &&
                   map_view(params.v_map, rule.v, all, shape.value_heads, shape.value_dim) &&
                   map_view(params.out_map, rule.out, all, shape.heads(), shape.value_dim);
 }
@@ -47,8 +60,8 @@ void move_panel_maps(PrefillParams& params) {
     jit::check(driver.move_tensor_map(reinterpret_cast<CUtensorMap*>(&map), view.data),
                "describe a tensor to the copy engine");
   };
-  move(params.q_map, params.rule.q);
-  move(params.k_map, params.rule.k);
+  move(params.q_map, queries_in(params));
+  move(params.k_map, keys_in(params));
   move(params.v_map, params.rule.v);
   move(params.out_map, params.rule.out);
 }

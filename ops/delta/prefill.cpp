@@ -23,15 +23,11 @@ const ops::Tables Prefill::kTables{rule_arguments(), kProblemFields, kKnobFields
 
 // Decode's kernel takes just the first member of the params.
 PrefillProblem Prefill::check(ops::Call& call, const Args& args, Params& params) {
-  auto [batch, shape] = check_rule(call, args, params.rule);
+  CheckedRule rule = check_rule(call, args, params.rule);
   if (args.indices.rank > 1 || args.write_indices.rank > 1)
     reject("indices and write_indices must have one axis: drafts belong to gated_delta_decode");
-  if (args.q.rank == 3 && !ops::is_present(args.cu_seqlens))
-    reject("q must have the axes [sequences, length, heads, K], or come with cu_seqlens");
-  batch.needs_alignment(call[args.v]);
-  batch.needs_alignment(call[args.out]);
-  need_aligned_channel_gates(batch, shape, call[args.g], call[args.dt_bias]);
-  return {batch.problem(), shape, args.batch_invariant != 0};
+  need_chunks(rule, call[args.v], call[args.out], {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]});
+  return {rule.batch.problem(), rule.shape, args.batch_invariant != 0};
 }
 
 void Prefill::settle(Problem& problem) {

@@ -12,7 +12,6 @@ using namespace ops::arguments;
 using Args = lathe_gated_delta_args;
 using ops::Tensor;
 
-constexpr std::array kGateForms{"log", "linear", "raw", "bounded"};
 constexpr int kStates = 1;
 constexpr Variants kDecodeOnly(Form::decode);
 constexpr Variants kPrefillOnly(Form::prefill);
@@ -61,48 +60,6 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_args,
     number(LATHE_MEMBER(lower_bound)).zero_for_default());
 // clang-format on
 
-void check_options(const Args& args) {
-  using ops::is_present;
-  if (args.gate_form == LATHE_GATES_RAW || args.gate_form == LATHE_GATES_BOUNDED) {
-    if (!is_present(args.g) || !is_present(args.A_log))
-      reject(kGateForms[args.gate_form], " gates need g and A_log");
-    if (args.double_beta != 0 && !is_present(args.beta)) reject("double_beta needs beta");
-  } else if (is_present(args.A_log) || is_present(args.dt_bias) || args.double_beta != 0) {
-    reject("A_log, dt_bias and double_beta need the gate_form raw or bounded");
-  }
-}
-
-RuleShape take_tokens(const ops::Call& call, const Args& args, ops::Batch& batch,
-                      RuleParams& params) {
-  const Tensor q = call[args.q];
-  const Tensor k = call[args.k];
-  const Tensor v = call[args.v];
-  const RuleShape shape{
-      .query_heads = ops::bounded(batch.own_size(q, 0), kMaxHeads, "q", "heads"),
-      .key_heads = ops::bounded(batch.own_size(k, 0), kMaxHeads, "k", "heads"),
-      .value_heads = ops::bounded(batch.own_size(v, 0), kMaxHeads, "v", "heads"),
-      .key_dim = ops::bounded(batch.own_size(q, 1), kMaxKeyDim, "q", "elements in a head"),
-      .value_dim = ops::bounded(batch.own_size(v, 1), kMaxValueDim, "v", "elements in a head"),
-      .dtype = v.dtype(),
-      .state = DType::f32,
-      .keys = q.dtype(),
-      .out = call[args.out].dtype()};
-  ops::require_dtype(k, q.dtype(), "that of q");
-  check_heads(shape);
-  const auto take = [&](TokenView& view, const Tensor& tensor, int heads, int size,
-                        const char* reason) {
-    batch.take_tokens(view, tensor, {heads, size}, reason);
-    ops::require_contiguous(tensor, 1);
-  };
-  take(params.q, q, shape.query_heads, shape.key_dim, "its own");
-  take(params.k, k, shape.key_heads, shape.key_dim, "the tokens and the K of q");
-  take(params.v, v, shape.value_heads, shape.value_dim, "the tokens of q");
-  take(params.out, call[args.out], shape.heads(), shape.value_dim, "tokens, heads, V");
-  batch.needs_alignment(q);
-  batch.needs_alignment(k);
-  return shape;
-}
-
 // Models keep it flat.
 void take_channel_bias(ops::Call& call, const Tensor& bias, const RuleShape& shape,
                        GateView& gate) {
@@ -129,12 +86,6 @@ void check_bound(const RuleShape& shape, const RuleOptions& options) {
   } else if (shape.channel_decay == 0) {
     reject("with a lower_bound, g must have a last axis of K");
   }
-}
-
-void check_state_layout(ops::Batch& batch, const Tensor& state) {
-  if (!state.present() || state.view.shape[0] == 0) return;
-  ops::require_contiguous(state, 3);
-  batch.needs_alignment(state);
 }
 
 void take_checkpoints(const ops::Call& call, const Args& args, CheckedRule& rule,
@@ -201,6 +152,50 @@ void check_heads(const RuleShape& shape) {
           " value heads");
     }
   }
+}
+
+void check_gate_form(const GateTensors& gates, const RuleOptions& options) {
+  if (options.gate_form == LATHE_GATES_RAW || options.gate_form == LATHE_GATES_BOUNDED) {
+    if (!gates.g.present() || !gates.A_log.present())
+      reject(kGateForms[options.gate_form], " gates need g and A_log");
+    if (options.double_beta && !gates.beta.present()) reject("double_beta needs beta");
+  } else if (gates.A_log.present() || gates.dt_bias.present() || options.double_beta) {
+    reject("A_log, dt_bias and double_beta need the gate_form raw or bounded");
+  }
+}
+
+RuleShape take_tokens(const TokenTensors& tensors, ops::Batch& batch, RuleParams& params) {
+  const auto& [q, k, v, out] = tensors;
+  const RuleShape shape{
+      .query_heads = ops::bounded(batch.own_size(q, 0), kMaxHeads, "q", "heads"),
+      .key_heads = ops::bounded(batch.own_size(k, 0), kMaxHeads, "k", "heads"),
+      .value_heads = ops::bounded(batch.own_size(v, 0), kMaxHeads, "v", "heads"),
+      .key_dim = ops::bounded(batch.own_size(q, 1), kMaxKeyDim, "q", "elements in a head"),
+      .value_dim = ops::bounded(batch.own_size(v, 1), kMaxValueDim, "v", "elements in a head"),
+      .dtype = v.dtype(),
+      .state = DType::f32,
+      .keys = q.dtype(),
+      .out = out.dtype()};
+  ops::require_dtype(k, q.dtype(), "that of q");
+  check_heads(shape);
+  const auto take = [&](TokenView& view, const Tensor& tensor, int heads, int size,
+                        const char* reason) {
+    batch.take_tokens(view, tensor, {heads, size}, reason);
+    ops::require_contiguous(tensor, 1);
+  };
+  take(params.q, q, shape.query_heads, shape.key_dim, "its own");
+  take(params.k, k, shape.key_heads, shape.key_dim, "the tokens and the K of q");
+  take(params.v, v, shape.value_heads, shape.value_dim, "the tokens of q");
+  take(params.out, out, shape.heads(), shape.value_dim, "tokens, heads, V");
+  batch.needs_alignment(q);
+  batch.needs_alignment(k);
+  return shape;
+}
+
+void check_state_layout(ops::Batch& batch, const Tensor& state) {
+  if (!state.present() || state.view.shape[0] == 0) return;
+  ops::require_contiguous(state, 3);
+  batch.needs_alignment(state);
 }
 
 void take_gates(ops::Call& call, const GateTensors& tensors, CheckedRule& rule, Gates& gates) {
@@ -272,25 +267,32 @@ void need_aligned_channel_gates(ops::Batch& batch, const RuleShape& shape, const
   batch.needs_alignment(dt_bias);
 }
 
+void need_chunks(CheckedRule& rule, const Tensor& v, const Tensor& out, const GateTensors& gates) {
+  if (v.rank() == 3 && !rule.batch.states().cu_seqlens.present())
+    reject("q must have the axes [sequences, length, heads, K], or come with cu_seqlens");
+  rule.batch.needs_alignment(v);
+  rule.batch.needs_alignment(out);
+  need_aligned_channel_gates(rule.batch, rule.shape, gates.g, gates.dt_bias);
+}
+
 CheckedRule check_rule(ops::Call& call, const Args& args, RuleParams& params) {
-  CheckedRule rule{{call, call[args.q], 2, "[tokens, heads, K] or [sequences, length, heads, K]",
-                    ops::StateTensors::of(call, args)},
-                   {}};
-  check_options(args);
-  rule.shape = take_tokens(call, args, rule.batch, params);
-  take_gates(call, {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]}, rule,
-             params.gates);
+  CheckedRule rule{{call, call[args.q], 2, kAxesOfQ, ops::StateTensors::of(call, args)}, {}};
+  const GateTensors gates{call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]};
+  const RuleOptions options{args.gate_form, args.double_beta != 0, args.l2norm != 0,
+                            args.head_map,  args.scale,            args.lower_bound};
+  check_gate_form(gates, options);
+  rule.shape = take_tokens({call[args.q], call[args.k], call[args.v], call[args.out]}, rule.batch, params);
+  take_gates(call, gates, rule, params.gates);
   take_states(rule, params.sequences);
   take_checkpoints(call, args, rule, params);
-  take_options(rule,
-               {args.gate_form, args.double_beta != 0, args.l2norm != 0, args.head_map, args.scale,
-                args.lower_bound},
-               params);
+  take_options(rule, options, params);
   return rule;
 }
 
 ops::Output shape_rule_output(const ops::Tensors& call, const Args& args,
                               const lathe_tensor& output) {
+  if (&output == &args.final_state && ops::is_present(args.initial_state))
+    return ops::Output::like(call[args.initial_state]);
   if (&output != &args.out) ops::refuse_to_shape(call[output]);
   const Tensor q = call[args.q];
   const Tensor v = call[args.v];

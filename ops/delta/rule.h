@@ -15,6 +15,8 @@ constexpr Field channel_decay_key(Member member) {
   return fields::key(member, "g has a decay for each key channel").flag();
 }
 
+inline constexpr const char* kAxesOfQ = "[tokens, heads, K] or [sequences, length, heads, K]";
+inline constexpr std::array kGateForms{"log", "linear", "raw", "bounded"};
 inline constexpr std::array kHeadMaps{"grouped", "cyclic"};
 
 constexpr std::int64_t kMaxHeads = 1024;
@@ -47,6 +49,13 @@ struct CheckedRule {
   RuleShape shape;
 };
 
+struct TokenTensors {
+  ops::Tensor q;
+  ops::Tensor k;
+  ops::Tensor v;
+  ops::Tensor out;  // or its gradient
+};
+
 struct GateTensors {
   ops::Tensor g;
   ops::Tensor beta;
@@ -63,7 +72,10 @@ struct RuleOptions {
   double lower_bound = 0;
 };
 
-// The steps of check_rule that the fused layer shares. The axes of g settle `channel_decay`.
+// The steps of check_rule that other ops share. The axes of g settle `channel_decay`.
+void check_gate_form(const GateTensors& gates, const RuleOptions& options);
+RuleShape take_tokens(const TokenTensors& tensors, ops::Batch& batch, RuleParams& params);
+void check_state_layout(ops::Batch& batch, const ops::Tensor& state);
 void take_gates(ops::Call& call, const GateTensors& tensors, CheckedRule& rule, Gates& gates);
 void take_states(CheckedRule& rule, Sequences& all);
 void take_options(const CheckedRule& rule, const RuleOptions& options, RuleParams& params);
@@ -71,6 +83,9 @@ void take_options(const CheckedRule& rule, const RuleOptions& options, RuleParam
 // Chunks load a decay for each channel in whole words.
 void need_aligned_channel_gates(ops::Batch& batch, const RuleShape& shape, const ops::Tensor& g,
                                 const ops::Tensor& dt_bias);
+
+// What prefill and the backward pass ask of a call beyond decode.
+void need_chunks(CheckedRule& rule, const ops::Tensor& v, const ops::Tensor& out, const GateTensors& gates);
 
 CheckedRule check_rule(ops::Call& call, const lathe_gated_delta_args& args, RuleParams& params);
 

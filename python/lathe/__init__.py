@@ -8,6 +8,7 @@ from lathe._nvrtc import register_wheels as _register_wheels
 from lathe.beam import BeamSearch, BeamStep, Hypotheses, log_softmax_topk
 from lathe.conv import causal_conv1d, causal_conv1d_backward
 from lathe.delta import gated_delta_decode, gated_delta_prefill
+from lathe.delta_backward import gated_delta_backward
 from lathe.delta_layer import gated_delta_layer
 from lathe.delta_replay import gated_delta_advance, gated_delta_flush
 from lathe.errors import ArgumentError, Error
@@ -45,6 +46,7 @@ __all__ = [
     "doctor",
     "explain",
     "gated_delta_advance",
+    "gated_delta_backward",
     "gated_delta_decode",
     "gated_delta_flush",
     "gated_delta_layer",

@@ -24,11 +24,18 @@ class Gradient(NamedTuple):
     `kept` has those tensors and the call's options, and a cotangent may be None.
 
     `compute_plainly` does the same with PyTorch's ops alone, which can be differentiated again.
+
+    `adapt(op, arguments)` readies a call that needs a gradient. It returns the buffers that it has
+    taken out of `arguments`, into which those outputs are then copied.
+
+    `zeroed(arguments)` names the outputs that the kernels may leave parts of unwritten.
     """
 
     keeps: Callable[[str, Arguments], list[str]]
     compute: Callable[[str, Arguments, Arguments, set[str]], Arguments]
     compute_plainly: Callable[[str, Arguments, Arguments, set[str]], Arguments]
+    adapt: Callable[[str, Arguments], Arguments] = lambda _op, _arguments: {}
+    zeroed: Callable[[Arguments], list[str]] = lambda _: []
 
 
 def _arguments_of(op: dict[str, Any]) -> tuple[Argument, ...]:

@@ -14,7 +14,7 @@ from lathe.errors import ArgumentError
 HAS_EXCHANGE_TABLE = hasattr(Tensor, "__dlpack_c_exchange_api__")
 
 
-def _needs_gradient(values: Iterable[object]) -> bool:
+def needs_gradient(values: Iterable[object]) -> bool:
     return torch.is_grad_enabled() and any(
         isinstance(value, Tensor) and value.requires_grad for value in values
     )
@@ -31,7 +31,7 @@ def refuse_tangents(op: str, values: Iterable[object]) -> None:
 
 def refuse_derivatives(op: str, arguments: Arguments) -> None:
     refuse_tangents(op, arguments.values())
-    if not _needs_gradient(arguments.values()):
+    if not needs_gradient(arguments.values()):
         return
     if op in GRADIENTS:
         raise ArgumentError(f"{op}: outputs cannot be given under autograd; use torch.no_grad()")
@@ -44,7 +44,7 @@ def needs_dispatcher(op: str, arguments: Arguments) -> bool:
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
-        or (op in GRADIENTS and _needs_gradient([arguments.get(n) for n in names(op, "input")]))
+        or (op in GRADIENTS and needs_gradient(arguments.values()))
     )
     if arguments.get("stream") is None:
         kinds = (type(value) for value in arguments.values() if isinstance(value, Tensor))

@@ -60,12 +60,17 @@ def dispatch(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
             raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
     for name in awkward_inputs(op, arguments):
         arguments[name] = arguments[name].contiguous()
+    buffers = {}
+    if op in GRADIENTS and _tensors.needs_gradient(arguments.values()):
+        buffers = GRADIENTS[op].adapt(op, arguments)
     if op in GRADIENTS and all(arguments.get(name) is None for name in names(op, *_WRITTEN)):
         _tensors.refuse_tangents(op, arguments.values())
         values = _in_order(_read_only(op), arguments)
-        results = getattr(torch.ops.lathe, op)(*values, " ".join(outputs))
+        results = getattr(torch.ops.lathe, op)(*values, " ".join([*outputs, *buffers]))
         for name in outputs:
             arguments[name] = results[names(op, "output").index(name)]
+        for name, buffer in buffers.items():
+            buffer.copy_(results[names(op, "output").index(name)])
         return
     _tensors.refuse_derivatives(op, arguments)
     tensors = [arguments.get(name) for name in names(op, "input", "updated")]
@@ -133,6 +138,7 @@ def _return_outputs(run: Callable[..., None], op: str, *values: Any) -> tuple[Te
     arguments = _by_name(_read_only(op), values[:-1])
     wanted = {*values[-1].split(), *GRADIENTS[op].keeps(op, arguments)}
     outputs = names(op, "output")
+    arguments |= {n: _allocate(op, n, arguments).zero_() for n in GRADIENTS[op].zeroed(arguments)}
     run(op, arguments, tuple(name for name in outputs if name in wanted))
     return tuple(arguments[n] if n in wanted else values[0].new_empty(0) for n in outputs)
 

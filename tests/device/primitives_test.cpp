@@ -102,7 +102,9 @@ TEST_CASE("primitives: loads, stores and prefetches of words", "[primitives]") {
         table(256, [](u32 i) { return i < 128 ? i : (63 - i / 4) * 4 + i % 4; }));
 }
 
-TEST_CASE("primitives: shuffle, shuffle_xor, largest_in_warp and ballot", "[primitives]") {
+TEST_CASE("primitives: shuffle, shuffle_xor, reductions and ballot", "[primitives]") {
+  CHECK(RawKernel("store(data + t, sum_in_warp(t));", {1, 64}).run(Words(64)) ==
+        table(64, [](u32 t) { return t < 32 ? 496 : 1520; }));
   CHECK(RawKernel("store(data + t, largest_in_warp(t % 40));", {1, 64}).run(Words(64)) ==
         table(64, [](u32 t) { return t < 32 ? 31 : 39; }));
   CHECK(RawKernel("store(data + t, shuffle(t, (t + 5) % 32));", {1, 64}).run(Words(64)) ==
@@ -190,9 +192,10 @@ TEST_CASE("primitives: size, max_size and max_size_pairs", "[primitives]") {
   }
 }
 
-TEST_CASE("primitives: multiply_pairs keeps subnormal numbers", "[primitives]") {
-  const RawKernel kernel("if (t == 0) store(data, multiply_pairs(load(data), load(data + 1)));", {});
-  CHECK(kernel.run({0xc2000400U, 0x3e003800U})[0] == 0xc4800200U);
+TEST_CASE("primitives: products of pairs keep subnormal numbers", "[primitives]") {
+  const RawKernel kernel("if (t == 0) { prefetch_line(data); u32 a = load(data), b = load(data + 1);"
+                         "store(data, multiply_pairs(a, b)); store(data + 1, multiply_add_pairs(a, b, a)); }", {});
+  CHECK(kernel.run({0xc2000400U, 0x3e003800U, 0, 0}) == Words{0xc4800200U, 0xc7800600U, 0, 0});
 }
 
 TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitives]") {

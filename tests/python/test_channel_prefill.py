@@ -22,6 +22,11 @@ def run(rows, state, op=lathe.gated_delta_prefill, **options):
     return room[..., :-8], final
 
 
+def whole_states():
+    """The config for many sequences."""
+    return "groups=2,prepared=0" if lathe.doctor()["gpus"][0]["target"] == "sm_90" else None
+
+
 def check(rows, state, given=None, in_chunks=True, **options):
     """Each head of each sequence on its own. Chunks are never as precise as fp32."""
     out, final = run(given or rows, state, **options)
@@ -31,7 +36,7 @@ def check(rows, state, given=None, in_chunks=True, **options):
         assert 1e-5 * in_chunks <= distance(final[n, head], exact_final[n, head]) < 0.005
 
 
-@pytest.mark.parametrize("config", [None, "wgmma=0,groups=1"])
+@pytest.mark.parametrize("config", [None, "prepared=1", "wgmma=0,groups=1"])
 @pytest.mark.parametrize(("sizes", "length"), [(WIDE, 150), (NARROW, 64), (NARROW, 7)], ids=str)
 def test_the_rule(device, sizes, length, config):
     rows, state = draw(device, (2, length), *sizes)
@@ -46,7 +51,7 @@ def test_any_gate_stays_in_chunks(device, gate, beside):
     rows[3][:] = gate
     if beside:
         rows[3][..., ::2] = beside
-    check(rows, state)
+    check(rows, state, config=whole_states())
 
 
 def test_gates_that_close_at_random_tokens(device):

@@ -60,7 +60,8 @@ class Layer:
         def states(pool, drafts):
             if "indices" not in options:
                 return options | {"initial_state": views[pool], "final_state": views[pool]}
-            return options | {"pool": views[pool], "draft_pool": views.get(drafts)}
+            given = {"draft_pool": views[drafts]} if drafts in views else {}
+            return options | {"pool": views[pool], **given}
 
         windows = states("windows", "draft_windows")
         if "accepted" in options and views["windows"].shape[2] >= weights["conv_weight"].shape[1]:

@@ -22,4 +22,9 @@ struct RuleToken {
 // Updates the state of V rows and K columns, and returns the output.
 Values reference_step(Values& state, RuleToken token, bool l2norm, double scale);
 
+// For one sequence from a state of zeros, with the L2 norm. Each member of a result is the gradient
+// of that member, but `alpha` is that of its logarithm.
+std::vector<RuleToken> reference_gradients(const std::vector<RuleToken>& tokens,
+                                           const std::vector<Values>& douts, double scale);
+
 }  // namespace lathe::delta

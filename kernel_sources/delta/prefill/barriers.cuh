@@ -35,9 +35,11 @@ struct Barriers {
 
 LATHE_INLINE void sync_group(u32 group) { ptx::sync_on(1 + group, kGroupThreads); }
 
+constexpr u32 kHoldersBarrier = 5;
+
 template <PrefillConfig C>
 LATHE_INLINE void sync_holders() {
-  ptx::sync_on(5, C.groups * kGroupThreads);
+  ptx::sync_on(kHoldersBarrier, C.groups * kGroupThreads);
 }
 
 // Waits like sync_group, and returns whether any thread of the group votes yes.

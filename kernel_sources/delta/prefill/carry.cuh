@@ -2,6 +2,7 @@
 // chunks, or token by token for a brief segment and after chunks that were too noisy.
 #pragma once
 
+#include "delta/prefill/channel_products.cuh"
 #include "delta/prefill/exact.cuh"
 #include "delta/prefill/state.cuh"
 #include "delta/prefill/values.cuh"
@@ -79,7 +80,7 @@ class Carrier {
     do {
       if (C.stages == 1) fetch_values(stage_.values(group_), chunk);
       values_.wait(chunk);
-      stage_.wait_until_ready();
+      wait_for_chunk(stage_, group_, chunk.left);
       state.step(stage_, stage_.values(group_), p_.rule.scale, [&] {
         if (chunk.left <= kChunk) {
           prefetch_state(stage_.vectors().next_work);

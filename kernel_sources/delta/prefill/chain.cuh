@@ -58,7 +58,7 @@ class Chain {
     return {p_, static_cast<u32>(number), head_, backwards_};
   }
   LATHE_INLINE char* place(const Carry<kLayout>& in, int quarter) const {
-    return in.row(first_row_ + row(quarter)) + 4 * column(quarter);
+    return in.row(first_row_ + row(0)) + 4 * column(0) + quarter % 2 * 8 * 4 * kLayout.carry_columns() + quarter / 2 * 8 * 4;
   }
 
   LATHE_INLINE Link link_of(const Carry<kLayout>& from) const {
@@ -69,7 +69,7 @@ class Chain {
     for (int i = 0; i < 4; ++i) link.added[i] = Two::load(place(from, i));
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      link.scales[i] = Two::load(reinterpret_cast<const char*>(from.scales() + column(2 * i)));
+      link.scales[i] = Two::load(reinterpret_cast<const char*>(from.scales() + column(0) + 8 * i));
     return link;
   }
 
@@ -94,23 +94,20 @@ class Chain {
   }
 
   LATHE_INLINE void advance(const Link& link, int buffer) {
-    const auto pair_at = [&](u32 down, u32 across) -> u64& {
-      const u32 index = (buffer * C.kRows + down) * C.row_pitch() + across;
-      return reinterpret_cast<u64*>(ptx::shared_memory())[index / 2];
-    };
+    // Of each eight columns, the even ones come first. So the products take the state's columns in
+    // the order that a tile of M has them in.
+    u32* rows = reinterpret_cast<u32*>(ptx::shared_memory()) + buffer * C.kRows * C.row_pitch();
+    u32* own = rows + row(0) * C.row_pitch() + warp() * kTileSide + lane_index() % 4;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      pair_at(row(i), column(i)) =
-          ptx::round_to_tf32(state_[2 * i]) | u64{ptx::round_to_tf32(state_[2 * i + 1])} << 32;
-    }
+    for (int i = 0; i < 8; ++i)
+      own[Sums::half(i) * 8 * C.row_pitch() + i / 4 * 8 + i % 2 * 4] = ptx::round_to_tf32(state_[i]);
     ptx::sync_block();
+    const u32* first = rows + lane_index() % 16 * C.row_pitch() + lane_index() / 16 * 4;
     float sums[8] = {};
 #pragma unroll
     for (int step = 0; step < 2 * kColumnTiles; ++step) {
-      const u64 upper = pair_at(row(0), 8 * step + Sums::column(0));
-      const u64 lower = pair_at(row(1), 8 * step + Sums::column(0));
-      const u32 a[4] = {static_cast<u32>(upper), static_cast<u32>(lower),
-                        static_cast<u32>(upper >> 32), static_cast<u32>(lower >> 32)};
+      u32 a[4];
+      ptx::load_quarters<false>(a, reinterpret_cast<const char*>(first + 8 * step));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u32* pair = link.factors[step / 2].part + step % 2 * 2 + half;

@@ -1,5 +1,6 @@
-// The products of a chunk with a decay for each channel, by one group. From Q, K and the gates it
-// makes -L and the scores, Q and K decayed from the chunk's start, and K decayed to its end.
+// The products of a chunk with a decay for each channel. From Q, K and the steps it makes T and the
+// scores, Q and K decayed from the chunk's start, and K decayed to its end. This is most of such a
+// chunk's work, so the groups of state do it, each for its share of the channels.
 //
 // The decay between two tokens is split where they part when the chunk is halved again and again.
 // So each level of halving is one masked product, and no gate can overflow it. A warp takes the
@@ -7,43 +8,56 @@
 #pragma once
 
 #include "delta/prefill/channel_steps.cuh"
-#include "delta/prefill/convert.cuh"
+#include "delta/prefill/inverse.cuh"
 #include "delta/prefill/products.cuh"
 
 namespace lathe::delta {
 
 template <PrefillConfig C>
 class ChannelProducts {
+  static constexpr int kGroups = larger(C.groups, 1);
   static constexpr int kColumnTiles = C.key_panels() * kTiles;
+  static constexpr int kOwnTiles = kColumnTiles / kGroups;
   static constexpr bool kHasQueries = !C.sums_values();
 
  public:
-  LATHE_INLINE ChannelProducts(Stage<C> stage, GroupPlace place) : stage_(stage), place_(place) {}
+  LATHE_INLINE ChannelProducts(Stage<C> stage, u32 group) : stage_(stage), place_{group} {}
 
-  LATHE_INLINE void run(const RuleParams& p, const Chunk& chunk) {
-    ptx::sync_warp();
-#pragma unroll 1
-    for (int i = 0; i < 2; ++i) {
-      const ChannelSteps<C> steps(p.gates, chunk, i);
-      if (i == 0 || kHasQueries) convert<C>(stage_.k() + i * C.key_panels(), p.l2norm != 0);
-      if (i < C.key_panels()) steps.store(stage_.lasting_k() + i);
-    }
-    sync_group(place_.group);
-    multiply(chunk.left);
-  }
-
-  // With Q and K in fp16, and the steps in the place of the lasting K.
-  LATHE_INLINE void multiply(int tokens) {
+  // Q and K are in fp16, and the steps lie in the place of the lasting K.
+  LATHE_INLINE void run(int tokens) {
     multiply_within_tile();
     sync_group(place_.group);
-    note_whole_decays(tokens);
-    multiply_by_earlier_tiles();
-    const bool repeats = any_in_group(place_.group, C.gives_output() && has_repeated_key());
-    decay_to_end();
-    if (C.gives_output() && repeats && thread() == 0) stage_.vectors().effects.surviving = 1;
+    const int warp = place_.warp;
+    if (warp == 3) {
+      multiply_by_earlier<3>();
+    } else if (warp == 2) {
+      multiply_by_earlier<2>();
+    } else if (warp == 1) {
+      multiply_by_earlier<1>();
+    }
+    if (kGroups == 2 && place_.group == 1) store_products({{1, 1}});
+    sync_groups();
+    if (place_.group == 0) {
+      if (kGroups == 2) add_stored_products();
+      store_products(lower_factors(stage_, warp));
+      if (C.gives_output()) note_repeated_keys();
+      const Tile diagonal = invert_diagonal<C>(stage_.inverse(), place_, stage_.vectors().beta);
+      substitute<C.wgmma != 0>(stage_.inverse(), place_, diagonal);
+    }
+    if (place_.group == kGroups - 1) {
+      decay_to_end();
+      if (warp == kTiles - 1) note_whole_decays(tokens);
+    }
+    Products<C.wgmma != 0>::publish();
+    sync_groups();
   }
 
  private:
+  struct TileProducts {
+    float keys[8] = {};
+    float queries[8] = {};
+  };
+
   // The products of eight keys and of their queries with eight other keys.
   struct Block {
     float sums[4] = {};
@@ -55,7 +69,8 @@ class ChannelProducts {
     }
   };
 
-  LATHE_INLINE static u32 thread() { return ptx::hidden(ptx::thread_index()) % kGroupThreads; }
+  LATHE_INLINE static void sync_groups() { ptx::sync_on(kHoldersBarrier, kGroups * kGroupThreads); }
+  LATHE_INLINE int first_column() const { return static_cast<int>(place_.group) * kOwnTiles; }
 
   // For each channel, the decay over the 16 tokens of a warp.
   LATHE_INLINE static float* tile_decays(int warp) {
@@ -83,7 +98,8 @@ class ChannelProducts {
     Block near[3][2];
     Block across;
 #pragma unroll 2
-    for (int column = 0; column < kColumnTiles; ++column) {
+    for (int i = 0; i < kOwnTiles; ++i) {
+      const int column = first_column() + i;
       const RightTile steps = (stage_.lasting_k() + column / kTiles)
                                   .template load_right<Turn::transposed>(place_.warp, column % kTiles);
       const Tile k = load(stage_.k(), column);
@@ -121,7 +137,6 @@ class ChannelProducts {
       }
     }
 
-    float products[2][8] = {};  // of keys, and of queries
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int half = i / 4;
@@ -131,25 +146,49 @@ class ChannelProducts {
                           : parted >= 2 ? near[1][half].sums[e]
                           : parted == 1 ? near[0][half].sums[e]
                                         : own[half].sums[e];
-      products[e / 2][6 * half + e % 2] = Sums::column(e % 2) <= Sums::row(0) ? value : 0;
-      if (half == 0) products[e / 2][2 + e % 2] = across.sums[e];
-      if (e < 2) {
-        longest_ = ptx::max(longest_, parted == 0 ? value : 0);
-        closest_ = ptx::max_size(closest_, parted != 0 ? products[0][6 * half + e] : 0);
-        closest_ = ptx::max_size(closest_, across.sums[e]);
-      }
+      float* tile = e < 2 ? own_.keys : own_.queries;
+      tile[6 * half + e % 2] = Sums::column(e % 2) <= Sums::row(0) ? value : 0;
+      if (half == 0) tile[2 + e % 2] = across.sums[e];
     }
-    store_products(place_.warp, products[0], products[1]);
   }
 
-  LATHE_INLINE void store_products(int tile, const float (&keys)[8], const float (&queries)[8]) const {
-    const RowPair factors = lower_factors(stage_, place_.warp);
-    float lower[8];
+  // Calls visit(column of tiles, products) for the warp's own tile and those left of it.
+  template <class Visit>
+  LATHE_INLINE void for_each_tile(const Visit& visit) {
+    visit(place_.warp, own_);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) lower[e] = keys[e] * factors.for_sum(e);
-    stage_.inverse().template store<Turn::plain, C.wgmma != 0>(place_.warp, tile, Tile::round(lower));
-    if (kHasQueries)
-      stage_.scores().template store<Turn::plain, C.wgmma != 0>(place_.warp, tile, Tile::round(queries));
+    for (int tile = 0; tile < kTiles - 1; ++tile) {
+      if (tile < place_.warp) visit(tile, earlier_[tile]);
+    }
+  }
+
+  LATHE_INLINE void store_products(const RowPair& key_factors) {
+    const auto put = [&](Panel panel, int tile, const Tile& values) {
+      panel.store<Turn::plain, C.wgmma != 0>(place_.warp, tile, values);
+    };
+    for_each_tile([&](int tile, const TileProducts& products) {
+      float lower[8];
+#pragma unroll
+      for (int e = 0; e < 8; ++e) lower[e] = products.keys[e] * key_factors.for_sum(e);
+      put(stage_.inverse(), tile, Tile::round(lower));
+      if (kHasQueries) put(stage_.scores(), tile, Tile::round(products.queries));
+    });
+#pragma unroll
+    for (int tile = 1; tile < kTiles; ++tile) {
+      if (kHasQueries && tile > place_.warp && place_.group == kGroups - 1) put(stage_.scores(), tile, {});
+    }
+  }
+
+  LATHE_INLINE void add_stored_products() {
+    for_each_tile([&](int tile, TileProducts& products) {
+      const Tile keys = stage_.inverse().template load<Turn::plain>(place_.warp, tile);
+      const Tile queries = stage_.scores().template load<Turn::plain>(place_.warp, tile);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        products.keys[e] += unpack<DType::f16>(keys.quarters, e);
+        products.queries[e] += unpack<DType::f16>(queries.quarters, e);
+      }
+    });
   }
 
   // The decays of a lane's four columns in a tile, over some warps' tokens.
@@ -173,29 +212,12 @@ class ChannelProducts {
     }
   };
 
-  LATHE_INLINE void multiply_by_earlier_tiles() {
-    const int warp = place_.warp;
-    if (warp == 3) {
-      multiply_by_earlier<3>();
-    } else if (warp == 2) {
-      multiply_by_earlier<2>();
-    } else if (warp == 1) {
-      multiply_by_earlier<1>();
-    }
-#pragma unroll
-    for (int tile = 1; tile < kTiles; ++tile) {
-      if (kHasQueries && tile > warp)
-        stage_.scores().template store<Turn::plain, C.wgmma != 0>(warp, tile, {});
-    }
-  }
-
   // Q and K go on decaying, back to the chunk's start.
   template <int kWarp>
   LATHE_INLINE void multiply_by_earlier() {
-    float keys[kWarp][8] = {};
-    float queries[kWarp][8] = {};
 #pragma unroll 2
-    for (int column = 0; column < kColumnTiles; ++column) {
+    for (int i = 0; i < kOwnTiles; ++i) {
+      const int column = first_column() + i;
       const Tile own_k = load(stage_.k(), column);
       const Tile own_q = kHasQueries ? load(stage_.q(), column) : Tile{};
       Tile k = own_k;
@@ -206,25 +228,34 @@ class ChannelProducts {
         const RightTile earlier =
             (stage_.lasting_k() + column / kTiles).template load_right<Turn::plain>(tile, column % kTiles);
         between.include(tile, column);
-        multiply_add(keys[tile], k, earlier);
-        if (kHasQueries) multiply_add(queries[tile], q, earlier);
+        multiply_add(earlier_[tile].keys, k, earlier);
+        if (kHasQueries) multiply_add(earlier_[tile].queries, q, earlier);
         k = own_k * between.tile();
         q = own_q * between.tile();
       }
       store(stage_.k(), column, k);
       if (kHasQueries) store(stage_.q(), column, q);
     }
-#pragma unroll
-    for (int tile = 0; tile < kWarp; ++tile) {
-      store_products(tile, keys[tile], queries[tile]);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) closest_ = ptx::max_size(closest_, keys[tile][e]);
-    }
   }
 
-  // Each copy of a key is rounded in its own way here, and later copies do not erase that noise.
-  LATHE_INLINE bool has_repeated_key() const {
-    return closest_ > 0.99F * ptx::float_from_bits(ptx::largest_in_warp(ptx::bits_of(longest_)));
+  // Each copy of a key is rounded in its own way here, and later copies do not erase that noise. It
+  // even piles up over the segments of a cut sequence, of which each sees only its own.
+  LATHE_INLINE void note_repeated_keys() {
+    constexpr float kMoreNoise = 8.0F / kChunk;  // for each token of memory
+    float longest = 0;
+    float closest = 0;
+    for_each_tile([&](int tile, const TileProducts& products) {
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const bool is_own = tile == place_.warp && Sums::row(e) == Sums::column(e);
+        longest = ptx::max(longest, is_own ? products.keys[e] : 0);
+        closest = ptx::max_size(closest, is_own ? 0 : products.keys[e]);
+      }
+    });
+    longest = ptx::float_from_bits(ptx::largest_in_warp(ptx::bits_of(longest)));
+    if (!any_in_group(0, closest > 0.99F * longest) || ptx::thread_index() != 0) return;
+    stage_.vectors().effects.surviving = 1;
+    stage_.vectors().effects.overshoot += kMoreNoise;
   }
 
   // For the estimate of noise, `to_end` gets the length of each lasting key.
@@ -242,19 +273,16 @@ class ChannelProducts {
       const u32* own = k.quarters;
       if (C.gives_output()) multiply_add(squares, k, {{own[0], own[2], own[1], own[3]}});
     }
-    const u32 row = Sums::row(0);
+    const RowPair own = diagonal_of(squares);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (!C.gives_output() || row / 2 != lane_index() % 4) continue;
-      const float square = row % 2 == 0 ? squares[6 * half] : squares[6 * half + 1];
-      stage_.vectors().to_end[place_.warp * kTileSide + 8 * half + row] =
-          square * ptx::rsqrt(ptx::max(square, 0x1p-100F));
+      if (!C.gives_output() || Sums::row(0) / 2 != lane_index() % 4) continue;
+      stage_.vectors().to_end[place_.warp * kTileSide + Sums::row(2 * half)] =
+          own.rows[half] * ptx::rsqrt(ptx::max(own.rows[half], 0x1p-100F));
     }
   }
 
-  // The first warp has no earlier tiles, and so has the time.
   LATHE_INLINE void note_whole_decays(int tokens) const {
-    if (place_.warp != 0) return;
     float most = 0;
     float memory = 0;
 #pragma unroll
@@ -281,8 +309,15 @@ class ChannelProducts {
 
   Stage<C> stage_;
   GroupPlace place_;
-  float longest_ = 0;  // the lane's largest product of a key with itself, and with another
-  float closest_ = 0;
+  TileProducts own_;
+  TileProducts earlier_[kTiles - 1];
 };
+
+// The groups of state call this for each chunk.
+template <PrefillConfig C>
+LATHE_INLINE void wait_for_chunk(Stage<C> stage, u32 group, int tokens = kChunk) {
+  stage.wait_until_ready();
+  if constexpr (C.shape.channel_decay != 0 && C.prepared == 0) ChannelProducts<C>(stage, group).run(tokens);
+}
 
 }  // namespace lathe::delta

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/packed.cuh"
+#include "delta/prefill/convert.cuh"
 #include "delta/prefill/gates.cuh"
 
 namespace lathe::delta {
@@ -51,10 +52,14 @@ struct GateWords {
 template <PrefillConfig C>
 LATHE_INLINE void prefetch_channel_gates(const Gates& gates, const Chunk& chunk) {
   const GateView& g = gates.views[Gates::kG];
-  const int row = static_cast<int>(ptx::hidden(ptx::thread_index()) % kGroupThreads);
-  if (row >= smaller(chunk.left, kChunk)) return;
-  ptx::prefetch_to_l2(g.view.at(chunk.sequence(), chunk.first + row, chunk.head()),
-                      C.shape.key_dim * size_of(g.dtype));
+  const int thread = static_cast<int>(ptx::hidden(ptx::thread_index()) % kGroupThreads);
+  if (thread / 2 >= chunk.left) return;
+  const char* row = g.view.at(chunk.sequence(), chunk.first + thread / 2, chunk.head());
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int byte = (2 * i + thread % 2) * 128;
+    if (byte < C.shape.key_dim * (g.dtype == DType::f32 ? 4 : 2)) ptx::prefetch_line(row + byte);
+  }
 }
 
 // A thread's PanelWords of one panel of g. Loading and using them are two steps, so that other work
@@ -137,6 +142,18 @@ class ChannelSteps {
   GateWords bias_[1];
   GateValue a_log_;
 };
+
+// Converts Q and K while g is on its way.
+template <PrefillConfig C>
+LATHE_INLINE void convert_keys_and_steps(const RuleParams& p, Stage<C> stage, const Chunk& chunk) {
+  ptx::sync_warp();
+#pragma unroll 1
+  for (int i = 0; i < 2; ++i) {
+    const ChannelSteps<C> steps(p.gates, chunk, i);
+    if (i == 0 || !C.sums_values()) convert<C>(stage.k() + i * C.key_panels(), p.l2norm != 0);
+    if (i < C.key_panels()) steps.store(stage.lasting_k() + i);
+  }
+}
 
 // The lane's part of an 8x8 mask. It adds up the steps of the tokens j for which takes(i, j).
 template <class Takes>

@@ -36,7 +36,7 @@ struct Chunk {
 
   template <PrefillConfig C>
   LATHE_INLINE Word* record(const PrefillParams& p) const {
-    return reinterpret_cast<Word*>(p.records + number<C>(p) * C.kRecordBytes);
+    return reinterpret_cast<Word*>(p.records + number<C>(p) * C.record_bytes());
   }
 };
 
@@ -73,6 +73,10 @@ LATHE_INLINE void for_each_recorded(Word* record, Stage<C> stage, const Visit& v
   if (thread < 3 * sizeof(TokenVector) / kWordBytes + 1) {
     visit(record + 2 * kTriangleWords + thread, reinterpret_cast<Word*>(&stage.vectors().beta) + thread,
           true);
+  }
+  if (static_cast<int>(thread) < C.channel_bytes() / kWordBytes) {
+    visit(record + (C.record_bytes() - C.channel_bytes()) / kWordBytes + thread,
+          reinterpret_cast<Word*>(stage.kept_by_channel()) + thread, true);
   }
 }
 

@@ -1,7 +1,7 @@
 // Turns panels of q or k into fp16, in place, and normalises them on the way.
 #pragma once
 
-#include "delta/prefill/pipeline.cuh"
+#include "delta/prefill/rows.cuh"
 
 namespace lathe::delta {
 
@@ -12,52 +12,92 @@ LATHE_INLINE u32 converted_row() {
   return 4 * warp_in_group() + lane / 2 % 4 + lane / 8 * PanelWords::kRowStep;
 }
 
+// The lane's half of that row. Neighbouring rows begin at different words, and so in different banks.
+class RowWords {
+ public:
+  LATHE_INLINE explicit RowWords(Panel keys)
+      : first_(keys.offset + converted_row() * kPanelRowBytes +
+               (lane_index() % 2 * 4 + lane_index() / 2 % 4) * kWordBytes) {}
+
+  LATHE_INLINE Word& operator()(int i) const {
+    return *reinterpret_cast<Word*>((Panel{first_ ^ i % 4 * kWordBytes} + i / 4).start());
+  }
+
+ private:
+  u32 first_;
+};
+
+// The largest size in the lane's half, before it is converted.
+template <PrefillConfig C>
+LATHE_INLINE float largest_in_row(Panel keys) {
+  const RowWords place(keys);
+  Largest<C.shape.keys> largest;
+#pragma unroll
+  for (int i = 0; i < 4 * C.key_panels(); ++i) {
+    const auto [a, b, c, d] = place(i).part;
+    largest.add({{a, b, c, d}});
+  }
+  return largest.sizes().most();
+}
+
 // Returns the factor that it has scaled the lane's row by.
 template <PrefillConfig C>
 LATHE_INLINE float convert(Panel keys, bool normalises) {
   constexpr int kWords = 4 * C.key_panels();
-  // How many at a time the registers allow.
-  constexpr int kBatch = C.key_panels() == 2 && (C.groups < 2 || C.summarises + C.shape.channel_decay == 0) ? 8 : 4;
   if (!normalises && C.shape.keys == DType::f16) return 1;
-  // Neighbouring rows begin at different words, and so in different banks.
-  const u32 first = keys.offset + converted_row() * kPanelRowBytes + lane_index() % 2 * 4 * kWordBytes +
-                    lane_index() / 2 % 4 * kWordBytes;
-  const auto place = [&](int i) -> Word& {
-    return *reinterpret_cast<Word*>((Panel{first ^ i % 4 * kWordBytes} + i / 4).start());
+  const RowWords place(keys);
+  const auto values_of = [](const Word& word, float factor, float (&values)[8]) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) values[e] = factor * unpack<C.shape.keys>(word.part, e);
   };
-  // Calls use(i, its values) for each of the lane's words.
-  const auto for_each_word = [&](const auto& use) {
+  Word words[kWords];
 #pragma unroll
-    for (int start = 0; start < kWords; start += kBatch) {
-      Word words[kBatch];
+  for (int i = 0; i < kWords; ++i) words[i] = place(i);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) words[i] = place(start + i);
+  for (int i = 0; i < kWords; ++i) {
+    float values[8];
+    values_of(words[i], 1, values);
+    if (C.shape.keys != DType::f16) words[i] = pack<DType::f16>(values);
+  }
+  float norm = 1;
+  if (normalises) {
+    // Rows of ordinary size are normalised in fp16, which takes a third of the instructions.
+    u32 pairs[4] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        float values[8];
+    for (int i = 0; i < 4 * kWords; ++i)
+      pairs[i % 4] = ptx::multiply_add_pairs(words[i / 4].part[i % 4], words[i / 4].part[i % 4], pairs[i % 4]);
+    float squares = 0;
 #pragma unroll
-        for (int e = 0; e < 8; ++e) values[e] = unpack<C.shape.keys>(words[i].part, e);
-        use(start + i, values);
+    for (int e = 0; e < 8; ++e) squares += unpack<DType::f16>(pairs, e);
+    squares = sum_over_lanes<2>(squares);
+    norm = ptx::rsqrt(squares + kL2NormEps);
+    const u32 factors = ptx::round_to_f16_pair(norm, norm);
+#pragma unroll
+    for (int i = 0; i < 4 * kWords; ++i)
+      words[i / 4].part[i % 4] = ptx::multiply_pairs(words[i / 4].part[i % 4], factors);
+    const bool is_ordinary = squares > 0x1p-9F && squares < 0x1p20F;
+    if (ptx::ballot(!is_ordinary) != 0) [[unlikely]] {
+      float values[8];
+      squares = 0;
+#pragma unroll 2
+      for (int i = 0; i < kWords; ++i) {
+        values_of(place(i), 1, values);
+        for (const float value : values) squares = ptx::fma(value, value, squares);
+      }
+      squares = sum_over_lanes<2>(squares);
+      if (!is_ordinary) {
+        norm = ptx::rsqrt(squares + kL2NormEps);
+#pragma unroll 2
+        for (int i = 0; i < kWords; ++i) {
+          values_of(place(i), norm, values);
+          place(i) = pack<DType::f16>(values);
+        }
+        return norm;
       }
     }
-  };
-  if (!normalises) {
-    for_each_word([&](int i, const float* values) { place(i) = pack<DType::f16>(values); });
-    return 1;
   }
-  float squares[4] = {};
-  for_each_word([&](int /*i*/, const float* values) {
 #pragma unroll
-    for (int e = 0; e < 8; ++e) squares[e % 4] = ptx::fma(values[e], values[e], squares[e % 4]);
-  });
-  ptx::sync_warp();  // or the compiler would keep the values, and spill
-  const float sum = sum_over_lanes<2>((squares[0] + squares[1]) + (squares[2] + squares[3]));
-  const float norm = ptx::rsqrt(sum + kL2NormEps);
-  for_each_word([&](int i, float* values) {
-#pragma unroll
-    for (int e = 0; e < 8; ++e) values[e] *= norm;
-    place(i) = pack<DType::f16>(values);
-  });
+  for (int i = 0; i < kWords; ++i) place(i) = words[i];
   return norm;
 }
 

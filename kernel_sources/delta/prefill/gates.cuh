@@ -20,11 +20,12 @@ class ChunkGates {
   LATHE_INLINE ChunkGates(const Gates& gates, int warp) : gates_(gates), role_(warp) {}
 
   LATHE_INLINE void fetch(const Chunk& chunk) {
-    chunk_ = chunk;
-    if ((role_ != Gates::kBeta && !has_decays()) || chunk_.left == 0) return;
+    left_ = chunk.left;
+    values_[0] = values_[1] = parameters_[0] = parameters_[1] = {};
+    if ((role_ != Gates::kBeta && !has_decays()) || left_ == 0) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u32 token = chunk.first + smaller(own_token(i), chunk_.left - 1);
+      const u32 token = chunk.first + smaller(own_token(i), left_ - 1);
       values_[i] = GateValue::at(gates_.views[role_], chunk.sequence(), token, chunk.head());
     }
     if (!has_decays() || !gates_.are_raw()) return;
@@ -89,7 +90,7 @@ class ChunkGates {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       values[i] =
-          ptx::float_from_bits(ptx::bits_of(values[i]) & (own_token(i) - chunk_.left) >> 31);
+          ptx::float_from_bits(ptx::bits_of(values[i]) & (own_token(i) - left_) >> 31);
   }
 
   LATHE_INLINE static float from_lane(float value, int lane) {
@@ -120,14 +121,14 @@ class ChunkGates {
     vectors.log2_decay.pairs[lane] = {{first, sum}};
     const float gamma = ptx::exp2(first);
     vectors.from_start.pairs[lane] = {{gamma, ptx::exp2(sum)}};
-    const bool lasts = larger(sum, total - first) > -1 && own_token(1) < chunk_.left;
+    const bool lasts = larger(sum, total - first) > -1 && own_token(1) < left_;
     const float memory = ptx::fma(gamma, gamma, 2 * lanes_with(lasts));
     if (lane == 0) vectors.effects.memory = memory;
     vectors.to_end.pairs[lane] = {{ptx::exp2(total - first), ptx::exp2(total - sum)}};
   }
 
   const Gates& gates_;
-  Chunk chunk_{};
+  int left_ = 0;  // tokens
   u32 role_;
   GateValue values_[2];
   GateValue parameters_[2];  // A_log and dt_bias

@@ -8,7 +8,8 @@
 //   each other      takes 64 rows of the state through it
 //
 // Where registers or shared memory are short, one helper does the work of both. For chunks that the
-// first launch has prepared, one helper only fetches and converts.
+// first launch has prepared, one helper only fetches. With a decay for each channel it fetches and
+// converts, and the groups of state do the rest.
 #pragma once
 
 #include "delta/prefill/channel_products.cuh"
@@ -34,11 +35,13 @@ LATHE_INLINE void multiply_chunks(const RuleParams& p) {
 template <PrefillConfig C>
 LATHE_INLINE void multiply_alone(const RuleParams& p, Stage<C> stage, const Chunk& chunk,
                                  GroupPlace place) {
-  if constexpr (C.shape.channel_decay != 0) {
-    ChannelProducts<C>(stage, place).run(p, chunk);
+  if constexpr (C.prepared != 0) {
+    Products<C.wgmma != 0>::publish();
+  } else if constexpr (C.shape.channel_decay != 0) {
+    convert_keys_and_steps(p, stage, chunk);
   } else {
     convert_keys(stage, p.l2norm != 0);
-    if (C.prepared == 0) multiply_keys(stage, place.warp);
+    multiply_keys(stage, place.warp);
   }
 }
 
@@ -59,7 +62,7 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
     const Chunk chunk = C.lead() == 0 ? loader.newest() : fetched;
     fetched = loader.newest();
     loader.fetch_keys(loading);
-    if constexpr (C.shape.channel_decay != 0) prefetch_channel_gates<C>(p.rule.gates, fetched);
+    if constexpr (C.shape.channel_decay != 0 && C.prepared == 0) prefetch_channel_gates<C>(p.rule.gates, fetched);
     if constexpr (C.lead() == 0) {
       if (!loader.fetched(0)) break;
       loader.wait_for_keys();
@@ -68,7 +71,7 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
     }
 
     if (C.helpers == 1 && early == 0) multiply_alone(p.rule, stage, chunk, place);
-    const bool inverts = C.prepared == 0 && early == 0;
+    const bool inverts = C.prepared == 0 && C.shape.channel_decay == 0 && early == 0;
     Tile diagonal{};
     if (inverts) diagonal = invert_diagonal<C>(stage.inverse(), place, stage.vectors().beta);
     // Here the warps that have the gates would be waiting for the others.
@@ -94,7 +97,7 @@ struct RegisterBudget {
 constexpr RegisterBudget register_budget(const PrefillConfig& config) {
   if (config.groups == 1) return {.state = 240, .multiplying = 136, .loading = 128};
   if (config.helpers == 2) return {.state = 192, .multiplying = 80, .loading = 48};
-  if (config.shape.channel_decay != 0) return {.state = 192, .multiplying = 0, .loading = 120};
+  if (config.shape.channel_decay != 0 && config.prepared == 0) return {.state = 200, .multiplying = 0, .loading = 104};
   if (config.sums_values()) return {.state = 224, .multiplying = 0, .loading = 56};
   return {.state = 216, .multiplying = 0, .loading = 72};
 }

@@ -31,14 +31,18 @@ class Loader {
     const Columns keys = keys_of<C>(p_, newest_.head());
     const Columns others = C.sums_values() ? values_of<C>(p_, newest_.head(), first_summed_)
                                            : queries_of<C>(p_, newest_.head());
+    constexpr int kLasting = C.prepared * C.shape.channel_decay * C.key_panels();
+    const Columns lasting = lasting_keys_of<C>(p_, newest_.head());
     if (boxes_.takes(newest_)) {
-      boxes_.start_loads(C.fetched_panels(), [&] {
+      boxes_.start_loads(C.fetched_panels() + kLasting, [&] {
         boxes_.template load<C.key_panels()>(stage.k(), keys, newest_);
         boxes_.template load<kOthers>(stage.q(), others, newest_);
+        boxes_.template load<kLasting>(stage.lasting_k(), lasting, newest_);
       });
     } else if (chunks_ > 0) [[unlikely]] {
       keys.fetch<C.key_panels()>(stage.k(), newest_);
       others.fetch<kOthers>(stage.q(), newest_);
+      lasting.fetch<kLasting>(stage.lasting_k(), newest_);
     }
     if (C.prepared != 0 && newest_.left > 0) {
       for_each_recorded(newest_.record<C>(p_), stage,
@@ -58,7 +62,7 @@ class Loader {
   LATHE_INLINE void finish_chunk(Stage<C> stage) {
     if (chunks_ == 0) return;
     if (C.prepared == 0) gates_.finish(stage.vectors());
-    const bool ends = --chunks_ == 0 || (C.sums_values() && has_forgotten(stage));
+    const bool ends = --chunks_ == 0 || (kMayStopEarly && has_forgotten(stage));
     u32& next_work = stage.vectors().next_work;
     if (leads()) next_work = ends ? Work<C>::draw(p_) : kSameWork;
     if (ends) {
@@ -76,6 +80,8 @@ class Loader {
 
  private:
   static constexpr u32 kGroup = C.groups + C.helpers - 1;
+  // The helper must know the chunks' decays.
+  static constexpr bool kMayStopEarly = C.sums_values() && (C.shape.channel_decay == 0 || C.prepared != 0);
 
   LATHE_INLINE static bool leads() { return ptx::thread_index() % kGroupThreads == kGroupThreads - 1; }
 

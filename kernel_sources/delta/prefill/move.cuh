@@ -47,6 +47,18 @@ struct Columns {
     });
   }
 
+  // The group must have published the panels.
+  template <int kPanels>
+  LATHE_INLINE void store_panels(Panel from, const Chunk& chunk) const {
+    for_each_word(chunk, [&](int i, char* to, bool has_row) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        if (has_row && has_word(panel))
+          ptx::store_word(to + panel * kPanelRowBytes, *PanelWords::in(from, i, panel));
+      }
+    });
+  }
+
   template <class WordAt>
   LATHE_INLINE void store(const Chunk& chunk, const WordAt& word_at) const {
     for_each_word(chunk, [&](int i, char* to, bool has_row) {
@@ -55,16 +67,25 @@ struct Columns {
   }
 };
 
+// With a decay for each channel, each head has prepared queries and keys of its own.
 template <PrefillConfig C>
-LATHE_INLINE Columns queries_of(const PrefillParams& p, u32 head) {
-  return {p.rule.q, p.q_map, p.rule.head_in(C.shape.query_heads, head, C.shape.heads()), 0,
+LATHE_INLINE Columns queries_of(const PrefillParams& p, u32 head, bool ready = C.prepared != 0) {
+  const u32 count = ready && C.shape.channel_decay != 0 ? C.shape.heads() : C.shape.query_heads;
+  return {ready ? p.ready_q : p.rule.q, p.q_map, p.rule.head_in(count, head, C.shape.heads()), 0,
           C.shape.key_dim};
 }
 
 template <PrefillConfig C>
-LATHE_INLINE Columns keys_of(const PrefillParams& p, u32 head) {
-  return {p.rule.k, p.k_map, p.rule.head_in(C.shape.key_heads, head, C.shape.heads()), 0,
+LATHE_INLINE Columns keys_of(const PrefillParams& p, u32 head, bool ready = C.prepared != 0) {
+  const u32 count = ready && C.shape.channel_decay != 0 ? C.shape.heads() : C.shape.key_heads;
+  return {ready ? p.ready_k : p.rule.k, p.k_map, p.rule.head_in(count, head, C.shape.heads()), 0,
           C.shape.key_dim};
+}
+
+// They follow the others, as further heads.
+template <PrefillConfig C>
+LATHE_INLINE Columns lasting_keys_of(const PrefillParams& p, u32 head) {
+  return {p.ready_k, p.k_map, C.shape.heads() + head, 0, C.shape.key_dim};
 }
 
 // How many of V's columns, or of a state's rows, there are from a block's panel on. It may be
@@ -72,7 +93,7 @@ LATHE_INLINE Columns keys_of(const PrefillParams& p, u32 head) {
 template <PrefillConfig C>
 LATHE_INLINE int values_from(u32 panel) {
   constexpr int kBlock = (C.sums_values() ? C.summed_panels() : C.groups) * kChunk;
-  if (C.shape.value_dim % kBlock == 0 && C.scans * C.summarises == 0) return kBlock;
+  if (C.shape.value_dim % kBlock == 0 && C.scans == 0) return kBlock;
   return C.shape.value_dim - static_cast<int>(panel * kChunk);
 }
 

@@ -31,10 +31,12 @@ struct PrefillConfig {
   static constexpr int kVectorBytes = 4 * 4 * kChunk + 2 * kWordBytes;  // see ChunkVectors
   static constexpr int kNoiseBytes = 8;  // for each thread that holds state
   static constexpr int kBarrierBytes = 8 * 14;
-  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, three floats a token, and a
-  // word for the chunk, padded to a whole sector.
+  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, three floats a token, a
+  // word for the chunk, padded to a whole sector, and any decays of the channels.
   static constexpr int kTriangleBytes = kPanelBytes / 16 * 10;
-  static constexpr int kRecordBytes = 2 * kTriangleBytes + 3 * 4 * kChunk + 32;
+  constexpr int record_bytes() const { return 2 * kTriangleBytes + 3 * 4 * kChunk + 32 + channel_bytes(); }
+  constexpr int ready_query_heads() const { return shape.channel_decay != 0 ? shape.heads() : shape.query_heads; }
+  constexpr int ready_key_heads() const { return shape.channel_decay != 0 ? 2 * shape.heads() : shape.key_heads; }
 
   constexpr int threads() const { return (groups + helpers) * 4 * kWarpSize; }
   // The copy engine then moves the panels of whole chunks.
@@ -56,8 +58,9 @@ struct PrefillConfig {
   }
   constexpr int carry_bytes() const { return carry_scales_offset() + 4 * carry_columns(); }
 
-  // How many heads have the same q and k.
+  // How many heads have the same products of q and k.
   constexpr int sharing_heads() const {
+    if (shape.channel_decay != 0) return 1;
     int count = shape.heads() / larger(shape.query_heads, shape.key_heads);
     while (shape.heads() / shape.query_heads % count + shape.heads() / shape.key_heads % count != 0)
       --count;
@@ -133,7 +136,7 @@ struct ChainConfig {
     return config;
   }
   constexpr int threads() const { return 2 * layout().carry_columns(); }
-  constexpr int row_pitch() const { return layout().carry_columns() + 8; }  // spares bank conflicts
+  constexpr int row_pitch() const { return layout().carry_columns() + 4; }  // spares bank conflicts
   constexpr int blocks_per_head() const { return layout().value_panels() * kChunk / kRows; }
   constexpr int blocks_per_sequence() const {
     return layout().directions() * shape.heads() * blocks_per_head();
@@ -159,8 +162,8 @@ struct alignas(kWordBytes) Segment {
 };
 
 // The workspace holds this and three lists of segments: the first of each cut sequence, those to
-// summarise, and all. Then come a carry for each cut segment and head, and a record for each
-// prepared chunk and head.
+// summarise, and all. Then come a carry for each cut segment and head, and for prepared chunks
+// a record for each head, Q and K.
 struct alignas(kWordBytes) Schedule {
   u32 listed[2];  // to run, and to summarise
   u32 chunked;    // of those to run. The rest, which come last, are brief or padding.
@@ -173,6 +176,7 @@ struct alignas(kWordBytes) Schedule {
 struct Cutting {
   int at_once;  // about how many segments run at once
   int pieces;   // how many summaries a sequence gets for each share of the work
+  int cost;     // of summarising four chunks, in the time of one
   int limit;    // the most cut segments, or zero
 };
 
@@ -186,6 +190,8 @@ struct PrefillParams {
   Cutting cutting;
   int scans;
   int mapped;            // the maps are filled in
+  TokenView ready_q;     // for prepared chunks: in fp16 and normalised
+  TokenView ready_k;
   TensorMap q_map;       // columns, heads, tokens and sequences
   TensorMap k_map;
   TensorMap v_map;

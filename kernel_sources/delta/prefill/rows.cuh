@@ -21,7 +21,20 @@ struct RowPair {
   LATHE_INLINE RowPair operator*(const RowPair& other) const {
     return {{rows[0] * other.rows[0], rows[1] * other.rows[1]}};
   }
+  LATHE_INLINE RowPair operator*(float factor) const { return *this * RowPair{{factor, factor}}; }
+  LATHE_INLINE RowPair operator+(const RowPair& other) const {
+    return {{rows[0] + other.rows[0], rows[1] + other.rows[1]}};
+  }
+  // Adds up the four lanes that have a row.
+  LATHE_INLINE RowPair over_row() const { return {{sum_over_lanes<4>(rows[0]), sum_over_lanes<4>(rows[1])}}; }
 };
+
+// Of a tile of sums. One lane of each row has it, and the others get zeros.
+LATHE_INLINE RowPair diagonal_of(const float (&sums)[8]) {
+  const u32 row = Sums::row(0);
+  if (row / 2 != lane_index() % 4) return {};
+  return {{row % 2 == 0 ? sums[0] : sums[1], row % 2 == 0 ? sums[6] : sums[7]}};
+}
 
 // For each of a lane's rows, the sum of the squares of every kStep-th column. With 2, the rows take
 // turns, so that no column is left out.
@@ -54,6 +67,29 @@ class Largest {
  private:
   u32 pairs_[2] = {};
 };
+
+  // A panel of V, or of the outputs' gradient, as the group's rows.
+  template <DType T>
+  struct ValueTiles {
+    Tile tiles[kTiles];
+    RowPair sizes;  // the lane's largest
+
+    LATHE_INLINE static ValueTiles load(Panel panel) {
+      ValueTiles v;
+      Largest<T> largest;
+#pragma unroll
+      for (int t = 0; t < kTiles; ++t) {
+        v.tiles[t] = panel.load<Turn::transposed>(t, warp_in_group());
+        largest.add(v.tiles[t]);
+      }
+      v.sizes = largest.sizes();
+      return v;
+    }
+
+    LATHE_INLINE float operator[](int i) const {
+      return unpack<T>(tiles[i / 8].quarters, i % 8);
+    }
+  };
 
 template <DType T = DType::f16, class Value>
 LATHE_INLINE void round_tiles(Tile (&tiles)[kTiles], const Value& value) {
@@ -95,6 +131,10 @@ struct ScaledRows {
 
   LATHE_INLINE RowPair up() const { return {{power_of_two(exponents[0]), power_of_two(exponents[1])}}; }
   LATHE_INLINE RowPair down() const { return {{power_of_two(-exponents[0]), power_of_two(-exponents[1])}}; }
+
+  LATHE_INLINE static int exponent_for(float size) {
+    return smaller(larger(131 - static_cast<int>(ptx::bits_of(size) >> 23), -kWidest), kWidest);
+  }
 
   // The unscaled sum of squares of scaled values, estimated from one in kStep, which is 1 or 2.
   template <int kStep, int kCount = 32, class Value>
@@ -186,8 +226,7 @@ struct ScaledRows {
       float size = ptx::max_size(own.rows[h], others.rows[h]);
       size = ptx::max_size(size, ptx::shuffle_xor(size, 1));
       size = ptx::max_size(size, ptx::shuffle_xor(size, 2));
-      const int wanted =
-          smaller(larger(131 - static_cast<int>(ptx::bits_of(size) >> 23), -kWidest), kWidest);
+      const int wanted = exponent_for(size);
       change.rows[h] = power_of_two(wanted - exponents[h]);
       exponents[h] = wanted;
     }

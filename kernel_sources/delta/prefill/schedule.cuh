@@ -49,17 +49,24 @@ class Scheduler {
   LATHE_INLINE static u32 thread() { return ptx::thread_index(); }
   LATHE_INLINE static Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
+  LATHE_INLINE Segment sequence(int n) const {
+    const Sequences& all = p_.rule.sequences;
+    if (n >= all.count) return {};
+    const SlotIndices indices(all, n);
+    const Span span = span_of(all, n);
+    const Slots slots = indices.resolve(all);
+    const bool runs = !slots.padding && is_prompt(p_.prompts, n, span);
+    return {n, span.first, span.length, 0, slots.source, slots.destination, runs ? kUncut : kPadding, 0, 0};
+  }
+
+  // Most batches have no more sequences than the block has threads, and are read only once.
   template <class Visit>
   LATHE_INLINE void for_each_sequence(const Visit& visit) const {
-    const Sequences& all = p_.rule.sequences;
-#pragma unroll 1
-    for (int n = static_cast<int>(thread()); n < all.count; n += C.kThreads) {
-      const SlotIndices indices(all, n);
-      const Span span = span_of(all, n);
-      const Slots slots = indices.resolve(all);
-      const bool runs = !slots.padding && is_prompt(p_.prompts, n, span);
-      visit(Segment{n, span.first, span.length, 0, slots.source, slots.destination,
-                    runs ? kUncut : kPadding, 0, 0});
+    Segment whole = own_;
+    for (int n = static_cast<int>(thread()); n < p_.rule.sequences.count;) {
+      visit(whole);
+      n += C.kThreads;
+      if (n < p_.rule.sequences.count) [[unlikely]] whole = sequence(n);
     }
   }
 
@@ -76,9 +83,7 @@ class Scheduler {
       const Survey one = measure(chunks_of(whole));
       own = {own.sum + one.sum, larger(own.largest, one.largest)};
     });
-#pragma unroll
-    for (int mask = 1; mask < kWarpSize; mask *= 2) own.sum += ptx::shuffle_xor(own.sum, mask);
-    own.largest = ptx::largest_in_warp(own.largest);
+    own = {ptx::sum_in_warp(own.sum), ptx::largest_in_warp(own.largest)};
     ptx::sync_block();  // the last survey is read
     if (thread() % kWarpSize == 0) {
       shared().of_warps[thread() / kWarpSize][0] = own.sum;
@@ -100,19 +105,23 @@ class Scheduler {
     return front_of(chunks) == 0 ? 0 : ceil_div(front_of(chunks), piece_);
   }
 
-  // All times are in chunks. Moving a state in and out takes about one, and so does a summary's.
+  // Times are in chunks. Moving a state in and out takes about one.
   LATHE_INLINE void choose_cuts() {
     constexpr u32 kMostShares = 32;  // of one sequence: the chain takes its segments one by one
-    constexpr u32 kChainTime = 2;
+    constexpr u32 kChainTime = 3;
     const Cutting& cutting = p_.cutting;
     const auto [work, longest] =
         survey([](u32 chunks) { return Survey{larger(chunks, 1U) + 1, chunks}; });
+    if (u64{longest} * cutting.at_once <= work) return;
     const u32 share = larger(ceil_div<u32>(work, cutting.at_once), ceil_div(longest, kMostShares));
     last_ = larger<u32>(share, C.shortest_segment);
     if (front_of(longest) == 0) return;
     piece_ = larger<u32>(ceil_div<u32>(last_, cutting.pieces), C.shortest_segment);
     const u32 fronts = survey([&](u32 chunks) { return Survey{front_of(chunks), 0}; }).sum;
-    if (front_of(longest) <= fronts / cutting.at_once + kChainTime) last_ = longest;
+    if (u64{front_of(longest) - kChainTime} * cutting.at_once <= u64{fronts} * cutting.cost / 4) {
+      last_ = longest;
+      return;
+    }
     const auto carries = [&](u32 chunks) {
       return Survey{front_of(chunks) == 0 ? 0 : pieces_of(chunks) + 1, 0};
     };
@@ -183,6 +192,7 @@ class Scheduler {
   }
 
   const PrefillParams& p_;
+  Segment own_ = sequence(static_cast<int>(thread()));
   u32 last_ = 1U << 31;  // chunks in a cut sequence's last segment
   u32 piece_ = 1;        // the most in its others
 };

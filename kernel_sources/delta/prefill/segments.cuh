@@ -25,10 +25,9 @@ class Carry {
   LATHE_INLINE char* row(u32 index) const { return start_ + index * C.carry_columns() * 4; }
 
   // The lane's part of a tile of the transposed M.
-  LATHE_INLINE char* tile(u32 row, u32 column) const {
-    const u32 index = row * (C.carry_columns() / 16) + column;
-    return start_ + C.carry_tiles_offset() +
-           (index * kWarpSize + ptx::thread_index() % kWarpSize) * kWordBytes;
+  LATHE_INLINE char* tile(u32 row, int column) const {
+    const u32 first = row * (C.carry_columns() / 16) * kWarpSize + ptx::thread_index() % kWarpSize;
+    return start_ + first * kWordBytes + (C.carry_tiles_offset() + column * kWarpSize * kWordBytes);
   }
 
   LATHE_INLINE float* scales() const {

@@ -55,6 +55,7 @@ class StatePanel {
   LATHE_INLINE void step(Stage<C> stage, Panel values, float scale, const Meanwhile& meanwhile) {
     const ChunkVectors& decays = stage.vectors();
     // Loads that follow a product wait for it.
+    using Values = ValueTiles<C.shape.dtype>;
     Values v;
     if constexpr (kLoadsEarly) v = Values::load(values);
     Sums gamma;
@@ -134,28 +135,6 @@ class StatePanel {
   LATHE_INLINE static RoundingNoise& noise() { return RoundingNoise::own<C>(); }
 
  private:
-  // A chunk's V, as the group's rows.
-  struct Values {
-    Tile tiles[kTiles];
-    RowPair sizes;  // the lane's largest
-
-    LATHE_INLINE static Values load(Panel panel) {
-      Values v;
-      Largest<C.shape.dtype> largest;
-#pragma unroll
-      for (int t = 0; t < kTiles; ++t) {
-        v.tiles[t] = panel.load<Turn::transposed>(t, warp_in_group());
-        largest.add(v.tiles[t]);
-      }
-      v.sizes = largest.sizes();
-      return v;
-    }
-
-    LATHE_INLINE float operator[](int i) const {
-      return unpack<C.shape.dtype>(tiles[i / 8].quarters, i % 8);
-    }
-  };
-
   // Moves the state to scales that suit these sizes of V, and returns the factors.
   LATHE_INLINE RowPair adapt(const RowPair& sizes) {
     const float unit = state_.down().most();

@@ -94,7 +94,7 @@ LATHE_INLINE void summarise_segments(const PrefillParams& p, u32 group) {
   for (u32 number = ptx::block_index(), next; number < count; number = next) {
     Summary<C> summary(number % C.row_blocks() * C.groups + group);
     do {
-      stage.wait_until_ready();
+      wait_for_chunk(stage, group);
       summary.step(stage);
       next = uniform(stage.vectors().next_work);
       stage.mark_free();

@@ -113,6 +113,8 @@ inline void prefetch_to_l2(const void* address, u32 bytes) {
   machine->check_prefetch(address, bytes);
 }
 
+inline void prefetch_line(const void* address) { machine->check_prefetch(address, kWordBytes); }
+
 inline void copy_async(Word* shared, const void* global, bool wanted) {
   machine->copy_async(shared, global, wanted);
 }
@@ -136,6 +138,11 @@ T shuffle_xor(T value, int mask) {
 
 inline u32 shuffle(u32 value, int lane) {
   return static_cast<u32>(machine->exchange(value)[lane & (kWarpSize - 1)]);
+}
+
+inline u32 sum_in_warp(u32 value) {
+  for (int mask = 1; mask < kWarpSize; mask *= 2) value += shuffle_xor(value, mask);
+  return value;
 }
 
 inline u32 largest_in_warp(u32 value) {
@@ -184,8 +191,9 @@ void start_product(float (&sums)[32], const u32 (&a)[4], u32 b, bool adds) {
   machine->start_product(sums, a, 0, b, kTransposed, adds, T);
 }
 
-inline void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
-  machine->start_product(sums, nullptr, a, b, false, adds, DType::f16);
+template <bool kTransposed>
+void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
+  machine->start_product(sums, nullptr, a, b, kTransposed, adds, DType::f16);
 }
 
 inline void pin(float (&/*sums*/)[32]) {}
@@ -323,6 +331,13 @@ u32 max_size_pairs(u32 a, u32 b) {
 inline u32 multiply_pairs(u32 a, u32 b) {
   return round_to_f16_pair(float_from_f16(a) * float_from_f16(b),
                            float_from_f16(a >> 16) * float_from_f16(b >> 16));
+}
+
+inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) {
+    return fma(float_from_f16(a >> shift), float_from_f16(b >> shift), float_from_f16(c >> shift));
+  };
+  return round_to_f16_pair(half(0), half(16));
 }
 
 inline float rsqrt(float value) { return 1 / __builtin_sqrtf(value); }
