@@ -10,6 +10,7 @@
 #include "ops/delta/layer.h"
 #include "ops/delta/prefill.h"
 #include "ops/delta/replay.h"
+#include "ops/mhc/backward.h"
 #include "ops/mhc/mhc.h"
 #include "ops/norm/backward.h"
 #include "ops/norm/forward.h"
@@ -32,6 +33,10 @@
   OP(mhc_post, mhc::Mhc, mhc::Kind::post, "mHC: mixes the streams, and adds x")                \
   OP(mhc_fused, mhc::Mhc, mhc::Kind::fused, "mHC: post and the next pre in one pass")          \
   OP(mhc_head, mhc::Mhc, mhc::Kind::head, "mHC: collapses the streams after the last layer")   \
+  OP(mhc_pre_backward, mhc::Backward, mhc::Kind::pre, "The gradients of mhc_pre") \
+  OP(mhc_post_backward, mhc::Backward, mhc::Kind::post, "The gradients of mhc_post") \
+  OP(mhc_fused_backward, mhc::Backward, mhc::Kind::fused, "The gradients of mhc_fused") \
+  OP(mhc_head_backward, mhc::Backward, mhc::Kind::head, "The gradients of mhc_head") \
   OP(log_softmax_topk, beam::TopK, beam::Goal::top, "Log-softmax, and the k best of each row") \
   OP(beam_reset, beam::Reset, 0, "Starts beam searches")                                       \
   OP(beam_step, beam::Step, beam::Goal::step, "One step of beam search")                       \

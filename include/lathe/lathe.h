@@ -11,6 +11,7 @@
 #include "lathe/delta_replay.h"
 #include "lathe/kernel.h"
 #include "lathe/mhc.h"
+#include "lathe/mhc_backward.h"
 #include "lathe/norm.h"
 #include "lathe/ops.h"
 #include "lathe/quant.h"

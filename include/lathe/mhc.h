@@ -1,6 +1,6 @@
 /* Manifold-constrained hyper-connections, as in DeepSeek-V4. docs/mhc.md has the formulas.
  *
- * A token has n = 2 or 4 streams of H columns, and H is a multiple of 8. Tokens may have any number
+ * A token has n = 2 to 8 streams of H columns, and H is a multiple of 8. Tokens may have any number
  * of axes, if one stride steps through them all. Rows of H are contiguous, and begin at multiples
  * of 16 bytes. */
 #ifndef LATHE_MHC_H
@@ -28,7 +28,7 @@ typedef enum lathe_comb_form {
  */
 typedef struct lathe_mhc_args {
   size_t struct_size;
-  lathe_tensor residual; /* fp16 or bf16 [tokens..., n, H]; a stream stride of 0 repeats a row */
+  lathe_tensor residual; /* fp16, bf16 or fp32 [tokens..., n, H]; a stream stride may be 0 */
 
   /* For post and fused. */
   lathe_tensor x;            /* [tokens..., H], the output of the sub-layer that has just run */
@@ -58,7 +58,7 @@ typedef struct lathe_mhc_args {
   void* workspace;         /* device memory, 16-byte aligned */
   size_t workspace_bytes;
 
-  /* For a quantised output, as quant.h describes. */
+  /* For a quantised output, as quant.h describes. It needs 2 or 4 streams of 16 bits. */
   lathe_tensor codes;
   lathe_tensor scales;
   lathe_tensor given_scale;

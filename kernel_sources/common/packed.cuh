@@ -75,6 +75,17 @@ struct Packed {
   }
 };
 
+// For a dtype of up to 32 bits that is not compiled in.
+LATHE_INLINE void store_as(DType dtype, char* address, float value) {
+  if (dtype == DType::f32) {
+    Packed<DType::f32, 1>::round(&value).store(address);
+  } else if (dtype == DType::bf16) {
+    Packed<DType::bf16, 1>::round(&value).store(address);
+  } else {
+    Packed<DType::f16, 1>::round(&value).store(address);
+  }
+}
+
 // Asks L2 for the aligned words that lie wholly within these bytes.
 LATHE_INLINE void prefetch_within(const char* start, u32 bytes) {
   const u32 skipped = -reinterpret_cast<u64>(start) % kWordBytes;

@@ -54,6 +54,24 @@ struct Sums {
   LATHE_INLINE Tile tile(int index) const { return Tile::round(values + 8 * index); }
 };
 
+// Adds up the values of the eight lanes that have a column. Each step halves what a lane keeps, so
+// the lane of row r ends with the r-th eighth of the sums, in its first values.
+template <int kCount>
+LATHE_INLINE void add_across_rows(float (&values)[kCount]) {
+#pragma unroll
+  for (int step = 0; step < 3; ++step) {
+    const int kept = kCount / 2 >> step;
+    const bool keeps_later = (lane_index() & 16 >> step) != 0;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= kept) continue;
+      const float earlier = values[i];
+      const float later = values[kept + i];
+      values[i] = (keeps_later ? later : earlier) + ptx::shuffle_xor(keeps_later ? earlier : later, 16 >> step);
+    }
+  }
+}
+
 // The same with the quarters in reading order, as the right operand of mma.sync wants them.
 struct RightTile {
   u32 quarters[4];

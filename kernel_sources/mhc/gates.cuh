@@ -25,6 +25,22 @@ LATHE_INLINE void store_affine(Affine& affine, u32 lane, float value) {
   if (lane - kMaxRows < 3) affine.scale[lane - kMaxRows] = value;
 }
 
+// What normalises streams with this sum of squares.
+template <Shape S>
+LATHE_INLINE float rho_for(float squares, const Params& p) {
+  constexpr float kShare = 1.0F / (S.streams * S.hidden);
+  if (S.eps_outside == 0) return ptx::rsqrt(ptx::fma(squares, kShare, p.rms_eps));
+  return ptx::reciprocal(ptx::reciprocal(ptx::rsqrt(squares * kShare)) + p.rms_eps);
+}
+
+// A model's first site has none to take over, and reads the first stream.
+template <Shape S>
+LATHE_INLINE float given_pre(const Params& p, int stream, u32 token) {
+  if (S.pre_form == PreForm::mean) return 1.0F / S.streams;
+  if (p.pre.data == nullptr) return stream == 0 ? 1 : 0;
+  return ptx::load(reinterpret_cast<const float*>(p.pre.at(token)) + stream);
+}
+
 // The first kWords of a token's sums.
 template <Shape S, int kWords>
 class Sums {
@@ -35,12 +51,7 @@ class Sums {
     float squares = 0;
 #pragma unroll
     for (int s = 0; s < S.streams; ++s) squares += product(s, s);
-    constexpr float kShare = 1.0F / (S.streams * S.hidden);
-    if constexpr (S.eps_outside != 0) {
-      rho_ = ptx::reciprocal(ptx::reciprocal(ptx::rsqrt(squares * kShare)) + p.rms_eps);
-    } else {
-      rho_ = ptx::rsqrt(ptx::fma(squares, kShare, p.rms_eps));
-    }
+    rho_ = rho_for<S>(squares, p);
   }
 
   // The dot product of streams a and b, for a <= b.
@@ -77,7 +88,7 @@ class Collapser {
     constexpr float kMostCancellation = 256;
 #pragma unroll
     for (int s = 0; s < S.streams; ++s)
-      pre_[s] = S.pre_form == PreForm::own ? sums.pre(s, affine, p) : given_pre(s, token);
+      pre_[s] = S.pre_form == PreForm::own ? sums.pre(s, affine, p) : given_pre<S>(p, s, token);
     float squares = 0;
     float apart = 0;  // what the streams' squares come to before they cancel
 #pragma unroll
@@ -96,21 +107,13 @@ class Collapser {
   LATHE_INLINE Collapser(const Params& p, u32 token)
       : p_(p), factor_(0), cancels_(p.weight != nullptr) {
 #pragma unroll
-    for (int s = 0; s < S.streams; ++s) pre_[s] = given_pre(s, token);
+    for (int s = 0; s < S.streams; ++s) pre_[s] = given_pre<S>(p, s, token);
   }
 
   LATHE_INLINE bool cancels() const { return cancels_; }
 
   LATHE_INLINE Word collapse(const Streams<S>& streams) const {
-    float u[kWordColumns];
-#pragma unroll
-    for (int column = 0; column < kWordColumns; ++column) {
-      u[column] = pre_[0] * streams.at(0, column);
-#pragma unroll
-      for (int s = 1; s < S.streams; ++s)
-        u[column] = ptx::fma(pre_[s], streams.at(s, column), u[column]);
-    }
-    return pack<S.dtype>(u);
+    return streams.collapse(pre_);
   }
 
   LATHE_INLINE static float squares_of(const Word& u) {
@@ -140,13 +143,6 @@ class Collapser {
   }
 
  private:
-  // A model's first site has none to take over, and reads the first stream.
-  LATHE_INLINE float given_pre(int stream, u32 token) const {
-    if (S.pre_form == PreForm::mean) return 1.0F / S.streams;
-    if (p_.pre.data == nullptr) return stream == 0 ? 1 : 0;
-    return ptx::load(reinterpret_cast<const float*>(p_.pre.at(token)) + stream);
-  }
-
   LATHE_INLINE float factor_for(float squares) const {
     return ptx::rsqrt(ptx::fma(squares, 1.0F / S.hidden, p_.norm_eps));
   }
@@ -183,60 +179,74 @@ LATHE_INLINE void normalise(float (&matrix)[N * N], float (&factors)[N], float e
   for (int line = 0; line < N; ++line) factors[line] = ptx::reciprocal(sums[line]);
 }
 
-// One thread does it all: across lanes, the shuffles would take longer than the work.
-template <Shape S>
-LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& affine,
-                              const Params& p, u32 token) {
-  constexpr int kN = S.streams;
-  float post[kN];
-  if constexpr (S.pre_form == PreForm::shifted) {
-    float pre[kN];
+// Where Sinkhorn starts. logit(row) is that of a row of fn.
+template <int N, class Logit>
+LATHE_INLINE void softmax_rows(float (&matrix)[N * N], const Logit& logit, float eps) {
 #pragma unroll
-    for (int s = 0; s < kN; ++s) pre[s] = sums.pre(s, affine, p);
-    Packed<DType::f32, kN>::round(pre).store(p.pre_out.at(token));
-  }
-  if constexpr (!S.has_comb()) {
+  for (int s = 0; s < N; ++s) {
+    float* row = matrix + s * N;
 #pragma unroll
-    for (int s = 0; s < kN; ++s)
-      post[s] = p.post_mult * sigmoid(sums.logit(kN + s, affine)) + p.pre_eps;
-    return Packed<DType::f32, kN>::round(post).store(p.post_out.at(token));
-  }
-  float comb[kN * kN];
-  float factors[kN];
-#pragma unroll
-  for (int s = 0; s < kN; ++s) {
-    post[s] = p.post_mult * sigmoid(sums.logit(kN + s, affine));
-    float* row = comb + s * kN;
-#pragma unroll
-    for (int d = 0; d < kN; ++d) row[d] = sums.logit((2 + s) * kN + d, affine);
+    for (int d = 0; d < N; ++d) row[d] = logit((2 + s) * N + d);
     float most = row[0];
 #pragma unroll
-    for (int d = 1; d < kN; ++d) most = larger(most, row[d]);
+    for (int d = 1; d < N; ++d) most = larger(most, row[d]);
     float sum = 0;
 #pragma unroll
-    for (int d = 0; d < kN; ++d) {
+    for (int d = 0; d < N; ++d) {
       row[d] = ptx::exp(row[d] - most);
       sum += row[d];
     }
     const float share = ptx::reciprocal(sum);
 #pragma unroll
-    for (int d = 0; d < kN; ++d) row[d] = ptx::fma(row[d], share, p.sinkhorn_eps);
-    factors[s] = 1;
+    for (int d = 0; d < N; ++d) row[d] = ptx::fma(row[d], share, eps);
+  }
+}
+
+// Where comb has this element of Sinkhorn's result, and the other way round.
+template <Shape S>
+constexpr int stored_place(int i) {
+  return S.comb_form == CombForm::transposed ? i % S.streams * S.streams + i / S.streams : i;
+}
+
+// One thread does it all: across lanes, the shuffles would take longer than the work.
+template <Shape S, class Logit>
+LATHE_INLINE void store_gates(const Logit& logit, const Params& p, u32 token) {
+  constexpr int kN = S.streams;
+  if constexpr (S.pre_form == PreForm::shifted) {
+    float pre[kN];
+#pragma unroll
+    for (int s = 0; s < kN; ++s) pre[s] = sigmoid(logit(s)) + p.pre_eps;
+    Packed<DType::f32, kN>::round(pre).store(p.pre_out.at(token));
+  }
+  float post[kN];
+#pragma unroll
+  for (int s = 0; s < kN; ++s) {
+    post[s] = p.post_mult * sigmoid(logit(kN + s));
+    if (!S.has_comb()) post[s] += p.pre_eps;
   }
   Packed<DType::f32, kN>::round(post).store(p.post_out.at(token));
-  normalise<kN, false>(comb, factors, p.sinkhorn_eps);
-#pragma unroll 1
-  for (int i = 1; i < p.sinkhorn_iters; ++i) {
-    normalise<kN, true>(comb, factors, p.sinkhorn_eps);
+  if constexpr (S.has_comb()) {
+    float comb[kN * kN];
+    softmax_rows<kN>(comb, logit, p.sinkhorn_eps);
+    float factors[kN];
+#pragma unroll
+    for (float& factor : factors) factor = 1;
     normalise<kN, false>(comb, factors, p.sinkhorn_eps);
+#pragma unroll 1
+    for (int i = 1; i < p.sinkhorn_iters; ++i) {
+      normalise<kN, true>(comb, factors, p.sinkhorn_eps);
+      normalise<kN, false>(comb, factors, p.sinkhorn_eps);
+    }
+    float stored[kN * kN];
+#pragma unroll
+    for (int i = 0; i < kN * kN; ++i) stored[stored_place<S>(i)] = comb[i] * factors[i % kN];
+    Packed<DType::f32, kN * kN>::round(stored).store(p.comb_out.at(token));
   }
-#pragma unroll
-  for (int i = 0; i < kN * kN; ++i) comb[i] *= factors[i % kN];
-  float stored[kN * kN];
-#pragma unroll
-  for (int i = 0; i < kN * kN; ++i)
-    stored[i] = comb[S.comb_form == CombForm::transposed ? i % kN * kN + i / kN : i];
-  Packed<DType::f32, kN * kN>::round(stored).store(p.comb_out.at(token));
+}
+
+template <Shape S>
+LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& affine, const Params& p, u32 token) {
+  store_gates<S>([&](int row) { return sums.logit(row, affine); }, p, token);
 }
 
 }  // namespace lathe::mhc

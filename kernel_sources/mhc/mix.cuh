@@ -7,9 +7,11 @@
 
 namespace lathe::mhc {
 
-// The same eight columns of each stream of one token.
+// The same word of each stream of one token.
 template <Shape S>
 struct Streams {
+  static constexpr int kColumns = kWordBytes / size_of(S.dtype);
+
   Word words[S.streams];
 
   LATHE_INLINE float at(int stream, int column) const {
@@ -20,13 +22,24 @@ struct Streams {
     Streams result;
 #pragma unroll
     for (int s = 0; s < S.streams; ++s)
-      result.words[s] = ptx::load_word(from.at(token, s) + 2 * column);
+      result.words[s] = ptx::load_word(from.at(token, s) + size_of(S.dtype) * column);
     return result;
   }
 
   LATHE_INLINE void store(const Tokens& to, u32 token, u32 column) const {
 #pragma unroll
-    for (int s = 0; s < S.streams; ++s) ptx::store_word(to.at(token, s) + 2 * column, words[s]);
+    for (int s = 0; s < S.streams; ++s) ptx::store_word(to.at(token, s) + size_of(S.dtype) * column, words[s]);
+  }
+
+  LATHE_INLINE Word collapse(const float (&pre)[S.streams]) const {
+    float u[kColumns];
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      u[column] = pre[0] * at(0, column);
+#pragma unroll
+      for (int s = 1; s < S.streams; ++s) u[column] = ptx::fma(pre[s], at(s, column), u[column]);
+    }
+    return pack<S.dtype>(u);
   }
 };
 
@@ -40,7 +53,7 @@ struct Mixer {
   LATHE_INLINE Streams<S> mix(const Word& x, const Streams<S>& before) const {
     Streams<S> after;
 #pragma unroll
-    for (int column = 0; column < kWordColumns; column += 2) {
+    for (int column = 0; column < after.kColumns; column += 2) {
 #pragma unroll
       for (int d = 0; d < kN; ++d) {
         float pair[2];

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lathe/mhc.h"
-#include "mhc/mhc.h"
+#include "mhc/staged/staged.h"
 #include "ops/core/description.h"
 
 namespace lathe::mhc {
@@ -14,7 +14,7 @@ struct MhcProblem {
 };
 
 struct Mhc {
-  // An op with no projection has one kernel, and takes no notice of this.
+  // An op with no projection, or a staged one, takes no notice of this.
   struct Config {
     ProjectConfig project;
     int tile;   // tokens that are worth another set of splits; not compiled in
@@ -44,5 +44,9 @@ struct Mhc {
                    const jit::Target& target, Params& params);
   static void launch(Params& params, ops::Launches launches, CUstream stream);
 };
+
+// All of a staged op's launches after the mixing, and the first of them alone.
+void add_staged_launches(ops::Plan& plan, const Shape& shape, std::int64_t tokens);
+void add_staged_projection(ops::Plan& plan, const StagedConfig& config, std::int64_t tokens);
 
 }  // namespace lathe::mhc

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "ops/mhc/mhc.h"
+#include "ops/mhc/site.h"
 
 namespace lathe::mhc {
 namespace {
@@ -12,6 +13,7 @@ int splits_for(const Shape& shape, int warps) {
 }
 
 std::int64_t token_bytes(const ProjectConfig& config) {
+  if (!config.shape.can_be_fused()) return StagedConfig{config.shape, 0}.token_bytes();
   return std::int64_t{config.splits} * config.shape.sum_words() * kWordBytes;
 }
 
@@ -23,7 +25,7 @@ std::int64_t pass_tokens(const MhcProblem& problem, const ProjectConfig& config)
   const std::int64_t residual_bytes =
       problem.tokens * shape.streams * shape.hidden * size_of(shape.dtype);
   const std::int64_t most = residual_bytes / 20 + kAlwaysAllowedBytes;
-  return config.single != 0 || !shape.projects()
+  return (config.single != 0 && shape.can_be_fused()) || !shape.projects()
              ? problem.tokens
              : smaller(problem.tokens, most / token_bytes(config));
 }
@@ -43,6 +45,13 @@ Mhc::Config config_with(const Shape& shape, int splits, bool single, bool fma, i
                       .partial_sets = 1},
           .tile = kTile,
           .words = words};
+}
+
+void add_post(ops::Plan& result, Shape shape, std::int64_t tokens) {
+  shape.kind = Kind::post;
+  settle_shape(shape);
+  result.add({Mhc::kPostKernel, PostConfig{shape}, {.threads = PostConfig::kThreads, .resident_blocks = shape.streams <= 4 ? 3 : 1}},
+             ceil_div<std::int64_t>(tokens * shape.hidden * size_of(shape.dtype), PostConfig::kThreads * kWordBytes));
 }
 
 void add_finish(ops::Plan& result, const FinishConfig& finish, std::int64_t tokens) {
@@ -68,6 +77,7 @@ Mhc::Config Mhc::choose(const Problem& problem, const ops::Card& card) {
   constexpr int kMostSplits = 128;
   constexpr int kLargestCluster = 16;
   const Shape& shape = problem.shape;
+  if (!shape.can_be_fused()) return config_with(shape, 1, false, false, 1);
   const std::int64_t tokens = problem.batch_invariant != 0 ? INT32_MAX : problem.tokens;
   const auto apart = [&](int warps) {
     return config_with(shape, splits_for(shape, warps), false, tokens <= kFmaTokens,
@@ -120,7 +130,7 @@ Mhc::Config Mhc::choose(const Problem& problem, const ops::Card& card) {
 
 std::vector<Mhc::Config> Mhc::candidates(const Problem& problem) {
   std::vector<Config> configs;
-  if (!problem.shape.projects()) return configs;
+  if (!problem.shape.projects() || !problem.shape.can_be_fused()) return configs;
   for (int fma = 0; fma <= (problem.tokens <= 64 ? 1 : 0); ++fma) {
     for (const int splits : {1, 2, 4, 8, 16}) {
       configs.push_back(config_with(problem.shape, splits, true, fma != 0, 1));
@@ -136,6 +146,7 @@ std::vector<Mhc::Config> Mhc::candidates(const Problem& problem) {
 
 const char* Mhc::objection(const Config& config, const jit::Architecture& architecture) {
   const ProjectConfig& project = config.project;
+  if (!project.shape.can_be_fused()) return nullptr;
   if (project.single > 1 || project.fma > 1) return "single and fma must be 0 or 1";
   if (project.ahead > 8) return "ahead must be from 0 to 8";
   if (config.words < 1 || config.words > 4) return "words must be from 1 to 4";
@@ -159,17 +170,16 @@ ops::Plan Mhc::plan(const Problem& problem, const Config& config, const jit::Tar
   project.partial_sets = 2;
   if (project.shared_bytes() > target.architecture->max_shared_bytes) project.partial_sets = 1;
   ops::Plan result;
-  if (shape.kind == Kind::post) {
-    result.add(
-        {kPostKernel, PostConfig{shape}, {.threads = PostConfig::kThreads, .resident_blocks = 3}},
-        ceil_div<std::int64_t>(problem.tokens * shape.hidden, PostConfig::kThreads * kWordColumns));
+  const std::int64_t tokens = pass_tokens(problem, project);
+  if (shape.kind == Kind::post || !shape.can_be_fused()) {
+    if (shape.mixes()) add_post(result, shape, tokens);
+    if (shape.kind != Kind::post) add_staged_launches(result, shape, tokens);
     return result;
   }
   if (!shape.projects()) {
     add_finish(result, {shape, words_for(shape, true)}, problem.tokens);
     return result;
   }
-  const std::int64_t tokens = pass_tokens(problem, project);
   const auto wanted = ceil_div<std::int64_t>(tokens, config.tile);
   // An SM has registers for eight warps that hold all of their fn.
   const int resident = target.sm_count * larger(8 / project.warps(), 1);

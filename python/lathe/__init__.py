@@ -14,6 +14,7 @@ from lathe.delta_replay import gated_delta_advance, gated_delta_flush
 from lathe.errors import ArgumentError, Error
 from lathe.kernel import Kernel
 from lathe.mhc import mhc_fused, mhc_head, mhc_post, mhc_pre
+from lathe.mhc_backward import mhc_backward
 from lathe.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from lathe.quant import Quantised
 from lathe.tools import (
@@ -54,6 +55,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_backward",
     "log_softmax_topk",
+    "mhc_backward",
     "mhc_fused",
     "mhc_head",
     "mhc_post",

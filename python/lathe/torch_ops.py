@@ -48,6 +48,12 @@ def _by_name(listed: Sequence[Argument], values: Sequence[Any]) -> Arguments:
     return {argument.name: value for argument, value in zip(listed, values, strict=True)}
 
 
+def _named(op: str, results: Any) -> Arguments:
+    """PyTorch puts no tuple around a single result."""
+    listed = results if isinstance(results, tuple) else (results,)
+    return dict(zip(names(op, "output"), listed, strict=True))
+
+
 def _writing_name(op: str) -> str:
     return f"{op}_out" if op in GRADIENTS else op
 
@@ -66,11 +72,11 @@ def dispatch(op: str, arguments: Arguments, outputs: tuple[str, ...]) -> None:
     if op in GRADIENTS and all(arguments.get(name) is None for name in names(op, *_WRITTEN)):
         _tensors.refuse_tangents(op, arguments.values())
         values = _in_order(_read_only(op), arguments)
-        results = getattr(torch.ops.lathe, op)(*values, " ".join([*outputs, *buffers]))
+        results = _named(op, getattr(torch.ops.lathe, op)(*values, " ".join([*outputs, *buffers])))
         for name in outputs:
-            arguments[name] = results[names(op, "output").index(name)]
+            arguments[name] = results[name]
         for name, buffer in buffers.items():
-            buffer.copy_(results[names(op, "output").index(name)])
+            buffer.copy_(results[name])
         return
     _tensors.refuse_derivatives(op, arguments)
     tensors = [arguments.get(name) for name in names(op, "input", "updated")]
@@ -133,19 +139,20 @@ def _write(op: str, *values: Any) -> None:
     _run(op, _by_name(ARGUMENTS[op], values), ())
 
 
-def _return_outputs(run: Callable[..., None], op: str, *values: Any) -> tuple[Tensor, ...]:
+def _return_outputs(run: Callable[..., None], op: str, *values: Any) -> Any:
     """Also those that the gradient keeps. Each of the others is an empty tensor."""
     arguments = _by_name(_read_only(op), values[:-1])
     wanted = {*values[-1].split(), *GRADIENTS[op].keeps(op, arguments)}
     outputs = names(op, "output")
     arguments |= {n: _allocate(op, n, arguments).zero_() for n in GRADIENTS[op].zeroed(arguments)}
     run(op, arguments, tuple(name for name in outputs if name in wanted))
-    return tuple(arguments[n] if n in wanted else values[0].new_empty(0) for n in outputs)
+    results = tuple(arguments[n] if n in wanted else values[0].new_empty(0) for n in outputs)
+    return results if len(results) > 1 else results[0]
 
 
-def _save(op: str, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save(op: str, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     arguments = _by_name(_read_only(op), inputs[:-1])
-    results = dict(zip(names(op, "output"), output, strict=True))
+    results = _named(op, output)
     ctx.kept = GRADIENTS[op].keeps(op, arguments)
     ctx.options = {key: arguments[key] for key in arguments.keys() - names(op, "input")}
     ctx.set_materialize_grads(False)
@@ -166,7 +173,7 @@ def _differentiate(op: str, ctx: Any, *cotangents: Tensor | None) -> tuple[Tenso
     # Autograd is on during a backward pass if that is to be differentiated too.
     is_transformed = torch.is_grad_enabled() or any(map(_is_batched, cotangents))
     compute = GRADIENTS[op].compute_plainly if is_transformed else GRADIENTS[op].compute
-    gradients = compute(op, kept, dict(zip(names(op, "output"), cotangents, strict=True)), needed)
+    gradients = compute(op, kept, _named(op, cotangents), needed)
     return tuple(gradients[name] if name in needed else None for name in inputs)
 
 

@@ -315,7 +315,7 @@ TEST_CASE("mhc: bad arguments are named, and nothing is written", "[mhc]") {
   refuses("residual must have the axes", [](auto& a) { a.residual.rank = 1; });
   refuses("dtype fp16 or bf16, got fp32", [](auto& a) { a.residual.dtype = LATHE_FP32; });
   refuses("a multiple of 8 from 8 to 65536, got 70", [](auto& a) { a.residual.shape[2] = 70; });
-  refuses("2 or 4 streams, got 3", [](auto& a) { a.residual.shape[1] = 3; });
+  refuses("2 to 8 streams, got 1", [](auto& a) { a.residual.shape[1] = 1; });
   refuses("x must have the dtype bf16", [](auto& a) { a.x.dtype = LATHE_FP16; });
   refuses("x must have the shape [11, 72]", [](auto& a) { a.x.shape[0] = 10; });
   refuses("x must have strides that are multiples of 16", [](auto& a) { a.x.strides[0] = 68; });

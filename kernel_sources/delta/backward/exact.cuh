@@ -262,7 +262,7 @@ class ExactBackward {
         store_number<kShape.dtype>(place_in(p_.dv, kShape.value_heads, t), i, true, own.dv[i]);
       if (lane_index() != 0 || p_.dbeta.data == nullptr) continue;
       const float slope = beta_slope(rule_.gates, gates_of(t, 0).values(rule_.gates).given[Gates::kBeta]);
-      store_gate(place_in(p_.dbeta, kShape.heads(), t), rule_.gates.views[Gates::kBeta].dtype, own.dbeta * slope);
+      store_as(rule_.gates.views[Gates::kBeta].dtype, place_in(p_.dbeta, kShape.heads(), t), own.dbeta * slope);
     }
   }
 
@@ -281,7 +281,7 @@ class ExactBackward {
         by_rate = ptx::fma(sum, slopes.by_a_log, by_rate);
         by_bias = ptx::fma(sum, slopes.by_gate, by_bias);
         if (p_.dg.data != nullptr)
-          store_gate(place_in(p_.dg, kShape.heads(), t) + TokenGates::offset(g, channel), g.dtype, sum * slopes.by_gate);
+          store_as(g.dtype, place_in(p_.dg, kShape.heads(), t) + TokenGates::offset(g, channel), sum * slopes.by_gate);
       }
       for (int part = 0; part < B.bias_parts(); ++part)
         ptx::store(partial_bias<B>(p_, record, part, chunk_.head()) + channel, part == 0 ? by_bias : 0);

@@ -11,7 +11,7 @@ LATHE_INLINE void clear_token(const BackwardParams& p, u32 token) {
   constexpr RuleShape kShape = B.shape;
   const auto clear = [&](const TokenView& view, u32 heads, u32 width, DType dtype) {
     for (u32 i = ptx::thread_index(); i < heads * width && view.data != nullptr; i += B.kThreads)
-      store_gate(view.at(0, token, i / width) + i % width * (dtype == DType::f32 ? 4 : 2), dtype, 0);
+      store_as(dtype, view.at(0, token, i / width) + i % width * (dtype == DType::f32 ? 4 : 2), 0);
   };
   const Gates& gates = p.scans.rule.gates;
   clear(p.dq, kShape.query_heads, kShape.key_dim, kShape.keys);

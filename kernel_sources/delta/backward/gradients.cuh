@@ -224,7 +224,7 @@ class ChunkGradients {
     const GateView& beta = gates.views[Gates::kBeta];
     const float given = gates.are_raw() ? GateValue::at(beta, chunk.sequence(), chunk.first + token, chunk.head()).value(beta) : 0;
     const float sum = room_.vectors().sums[0][0][token] + room_.vectors().sums[1][0][token];
-    store_gate(p_.dbeta.at(chunk.sequence(), chunk.first + token, chunk.head()), beta.dtype, sum * beta_slope(gates, given));
+    store_as(beta.dtype, p_.dbeta.at(chunk.sequence(), chunk.first + token, chunk.head()), sum * beta_slope(gates, given));
     return sum;
   }
 

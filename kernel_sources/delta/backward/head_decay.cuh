@@ -89,7 +89,7 @@ class HeadDecay {
       by_rate = ptx::fma(sum, slopes.by_a_log, by_rate);
       by_bias = ptx::fma(sum, slopes.by_gate, by_bias);
       if (p.dg.data != nullptr) {
-        store_gate(p.dg.at(chunk.sequence(), chunk.first + token, chunk.head()), gates.views[Gates::kG].dtype,
+        store_as(gates.views[Gates::kG].dtype, p.dg.at(chunk.sequence(), chunk.first + token, chunk.head()),
                    sum * slopes.by_gate);
       }
     }
@@ -130,19 +130,7 @@ class HeadDecay {
         columns[i / 4 * 2 + e] += i / 4 * 8 + e - 8 * half <= diagonal ? sum : past.rows[half];
       }
     }
-    // Each step halves the columns that a lane keeps, and ends with the pair that has its number.
-#pragma unroll
-    for (int step = 0; step < 3; ++step) {
-      const int count = 8 >> step;
-      const bool keeps_later = (lane & 2 * count) != 0;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (i >= count) continue;
-        const float earlier = columns[i];
-        const float later = columns[count + i];
-        columns[i] = (keeps_later ? later : earlier) + ptx::shuffle_xor(keeps_later ? earlier : later, 2 * count);
-      }
-    }
+    add_across_rows(columns);
     column_sums(static_cast<int>(ptx::thread_index() / kWarpSize)).pairs[lane] = {{columns[0], columns[1]}};
     return whole;
   }

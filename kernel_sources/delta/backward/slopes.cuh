@@ -31,16 +31,6 @@ LATHE_INLINE float beta_slope(const Gates& gates, float given) {
   return gates.are_raw() ? gates.beta_scale * sigmoid_slope(given) : 1;
 }
 
-LATHE_INLINE void store_gate(char* address, DType dtype, float value) {
-  if (dtype == DType::f32) {
-    Packed<DType::f32, 1>::round(&value).store(address);
-  } else if (dtype == DType::bf16) {
-    Packed<DType::bf16, 1>::round(&value).store(address);
-  } else {
-    Packed<DType::f16, 1>::round(&value).store(address);
-  }
-}
-
 // The gates of one head of one token, with one of its decays.
 class TokenGates {
  public:

@@ -1,0 +1,136 @@
+// The sums of 16 tokens over one split of the columns, by each warp. Factors are split into two bf16
+// numbers, which leaves a product good to 2^-16. Warps read fn through L1, and so need no barrier.
+#pragma once
+
+#include "common/packed.cuh"
+#include "common/panel.cuh"
+#include "mhc/staged/staged.h"
+
+namespace lathe::mhc {
+
+// A lane's eight columns of one row.
+template <DType T>
+struct SplitColumns {
+  static constexpr bool kIsExact = T == DType::bf16;
+
+  u32 high[4];
+  u32 low[4];
+
+  LATHE_INLINE explicit SplitColumns(const Packed<T, kWordColumns>& given) {
+#pragma unroll
+    for (int i = 0; i < kWordColumns; i += 2) {
+      high[i / 2] = kIsExact ? given.part[i / 2] : ptx::round_to_bf16_pair(given[i], given[i + 1]);
+      pack_pair<DType::bf16>(low, i, given[i] - unpack<DType::bf16>(high, i),
+                             given[i + 1] - unpack<DType::bf16>(high, i + 1));
+    }
+  }
+};
+
+template <StagedConfig C>
+class StagedProjection {
+  static constexpr Shape kShape = C.shape;
+  static constexpr int kN = kShape.streams;
+  static constexpr int kGroups = ceil_div(C.projected(), kGroupRows);
+  using Columns = Packed<kShape.dtype, kWordColumns>;
+
+ public:
+  LATHE_INLINE explicit StagedProjection(const Params& p) : p_(p) {}
+
+  LATHE_INLINE void run() {
+    if (first_ >= tokens_) return;
+    const u32 end = smaller<u32>((split_ + 1) * C.kSplitColumns, kShape.hidden);
+#pragma unroll 1
+    for (u32 start = split_ * C.kSplitColumns; start < end; start += kWarpColumns) {
+      const u32 column = start + lane_index() % 4 * kWordColumns;
+      Columns streams[2][kN + C.backward];
+#pragma unroll
+      for (int i = 0; i < 2 * (kN + C.backward); ++i) streams[i % 2][i / 2] = load(i % 2, i / 2, column);
+#pragma unroll
+      for (int s = 0; s < kN; ++s) project(streams[0][s], streams[1][s], s, column);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) multiply(streams[half], column, products_[half]);
+    }
+    store();
+  }
+
+ private:
+  LATHE_INLINE u32 token(int half) const { return first_ + Sums::row(2 * half); }
+
+  // The backward pass has dout in the place of out.
+  LATHE_INLINE Columns load(int half, int stream, u32 column) const {
+    const Tokens& from = stream == kN ? p_.out : kShape.mixes() ? p_.residual_out : p_.residual;
+    return Columns::load(from.at(p_.first_token + token(half), stream % kN) + column * size_of(kShape.dtype),
+                         token(half) < tokens_ && column < kShape.hidden && from.data != nullptr);
+  }
+
+  // Both operands take the lane's columns in the same order, whichever the product means them in.
+  LATHE_INLINE void project(const Columns& upper, const Columns& lower, int stream, u32 column) {
+    const SplitColumns<kShape.dtype> rows[2] = {SplitColumns(upper), SplitColumns(lower)};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const u32 row = group * kGroupRows + lane_index() / 4;
+      const SplitColumns weights(Packed<kShape.fn, kWordColumns>::load(
+          p_.fn + ((u64{row} * kN + stream) * kShape.hidden + column) * size_of(kShape.fn),
+          row < C.projected() && column < kShape.hidden));
+      const auto add = [&](const u32* a, const u32* b, const u32* right) {
+#pragma unroll
+        for (int i = 0; i < 4; i += 2)
+          ptx::multiply_add<DType::bf16>(sums_[group], {a[i], b[i], a[i + 1], b[i + 1]}, right[i], right[i + 1]);
+      };
+      if (!rows[0].kIsExact) add(rows[0].low, rows[1].low, weights.high);
+      if (!weights.kIsExact) add(rows[0].high, rows[1].high, weights.low);
+      add(rows[0].high, rows[1].high, weights.high);
+    }
+  }
+
+  LATHE_INLINE void multiply(const Columns (&streams)[kN + C.backward], u32 column, float* products) const {
+    const bool has_weight = C.backward != 0 && p_.weight != nullptr;
+    const Columns weight = Columns::load(p_.weight + column * size_of(kShape.dtype), has_weight && column < kShape.hidden);
+#pragma unroll
+    for (int i = 0; i < kWordColumns; ++i) {
+#pragma unroll
+      for (int b = 0; b < kN + C.backward; ++b) {
+        const float value = b == kN && has_weight ? streams[b][i] * weight[i] : streams[b][i];
+        if (C.backward == 0) products[0] = ptx::fma(value, value, products[0]);
+#pragma unroll
+        for (int a = 0; a < kN * C.backward; ++a) {
+          if (a > b) continue;
+          float& sum = products[C.product_of(a, b) - C.projected()];
+          sum = ptx::fma(streams[a][i], value, sum);
+        }
+      }
+    }
+  }
+
+  LATHE_INLINE void store() const {
+    const auto put = [&](u32 sum, int half, float value) {
+      if (token(half) < tokens_)
+        ptx::store(reinterpret_cast<float*>(p_.partials) + u64{split_ * C.sums() + sum} * tokens_ + token(half), value);
+    };
+#pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      if (Sums::column(i) < C.projected()) put(Sums::column(i), Sums::half(i), sums_[i / 4][i % 4]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * C.products(); ++i) {
+      const float sum = sum_over_lanes<4>(products_[i % 2][i / 2]);
+      if (lane_index() % 4 == 0) put(C.projected() + i / 2, i % 2, sum);
+    }
+  }
+
+  const Params& p_;
+  u32 tokens_ = smaller(p_.pass_tokens, p_.tokens - p_.first_token);
+  u32 split_ = ptx::block_index() % C.splits();
+  u32 first_ = ptx::block_index() / C.splits() * C.kBlockTokens + ptx::thread_index() / kWarpSize * kTileSide;
+  float sums_[larger(kGroups, 1)][4] = {};
+  float products_[2][C.products()] = {};
+};
+
+template <StagedConfig C>
+LATHE_INLINE void staged_project(const Params& p) {
+  ptx::wait_for_prior_grid();
+  ptx::release_next_grid();
+  StagedProjection<C>(p).run();
+}
+
+}  // namespace lathe::mhc
