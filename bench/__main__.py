@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bench import report
 
-FAMILIES = ["norm", "delta", "decoding", "mhc", "beam"]
+FAMILIES = ["norm", "delta", "decoding", "packed", "mhc", "training", "beam"]
 _PACKAGES = ["lathe-kernels", "torch", "triton", "liger-kernel", "fla-core"]
 
 

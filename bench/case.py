@@ -26,6 +26,8 @@ class Case:
     contenders: dict[str, Callable[[Inputs], Call]]
     # The input that a model's matrix product has just written.
     activation: str = "x"
+    # For a step of training, whose floor is that of both passes.
+    forward_problem: dict[str, object] | None = None
 
 
 @dataclass(frozen=True)

@@ -24,22 +24,26 @@ _SHAPES = {
 }
 
 
+def key_heads_for(heads: int) -> int:
+    return max(heads // (2 if heads >= 32 else 4), 1)
+
+
 def exact_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, chunk: int = 256
 ) -> tuple[Tensor, Tensor]:
-    """In float64, for [sequences, length, heads, ...]. Each chunk is one triangular system."""
+    """In float64, for [sequences, length, heads, ...]. Each chunk is one triangular system, and
+    its decay must not underflow. g may have a last axis for the channels."""
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     state, outputs = state.double(), []
     for parts in zip(*(torch.split(x, chunk, 1) for x in (q, k, v, g, beta)), strict=True):
         qs, ks, vs, gs, betas = (x.double().transpose(1, 2) for x in parts)
-        c, betas = gs.cumsum(-1)[..., None], betas[..., None]
-        decay = (c - c.mT).tril().exp().tril()
-        wanted = betas * (vs - c.exp() * ks @ state.mT)
+        decay, betas = gs.reshape(*gs.shape[:3], -1).cumsum(2).exp(), betas[..., None]
+        qs, ks, undone = qs * decay, ks * decay, ks / decay
         u = torch.linalg.solve_triangular(
-            betas * (ks @ ks.mT) * decay, wanted, upper=False, unitriangular=True
+            betas * ks @ undone.mT, betas * (vs - ks @ state.mT), upper=False, unitriangular=True
         )
-        outputs.append(c.exp() * qs @ state.mT + (qs @ ks.mT * decay) @ u)
-        state = c[..., -1:, :].exp() * state + u.mT @ ((c[..., -1:, :] - c).exp() * ks)
+        outputs.append(qs @ state.mT + (qs @ undone.mT).tril() @ u)
+        state = (state + u.mT @ undone) * decay[:, :, -1:]
     return torch.cat(outputs, 2).transpose(1, 2) * q.shape[-1] ** -0.5, state
 
 
@@ -82,7 +86,7 @@ def _rule_by_fla(op: str, inputs: Inputs) -> Call:
 
 
 def rule_case(op: str, shape: str, dtype: str, sequences: int, length: int, heads: int) -> Case:
-    key_heads = max(heads // (2 if heads >= 32 else 4), 1)
+    key_heads = key_heads_for(heads)
     kind = getattr(torch, dtype)
 
     def make_inputs() -> Inputs:

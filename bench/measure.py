@@ -111,8 +111,13 @@ def floors_of(cases: Sequence[Case]) -> list[dict[str, Any]]:
     """In another process: once one has called `lathe.bench`, its short kernels take longer."""
     bench = partial(lathe.bench, device=torch.cuda.current_device())
     with ProcessPoolExecutor(1, get_context("spawn")) as child:
-        problems: list[Any] = [case.problem for case in cases]
-        return [child.submit(bench, **problem).result() for problem in problems]
+
+        def floor_of(case: Case) -> dict[str, Any]:
+            problems: list[Any] = [*filter(None, (case.problem, case.forward_problem))]
+            floors = [child.submit(bench, **problem).result() for problem in problems]
+            return floors[0] | {key: sum(f[key] for f in floors) for key in ("floor_us", "bytes")}
+
+        return [*map(floor_of, cases)]
 
 
 def measure(case: Case, contenders: Sequence[str], floor: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@
   OP(layer_norm_backward, norm::Backward, norm::Kind::layer, "LayerNorm's gradients")          \
   OP(gated_delta_decode, delta::Decode, delta::Form::decode, "The delta rule, token by token") \
   OP(gated_delta_prefill, delta::Prefill, delta::Form::prefill, "The delta rule, in chunks")   \
-  OP(gated_delta_backward, delta::Backward, 0, "The delta rule's gradients") \
+  OP(gated_delta_backward, delta::Backward, 0, "The delta rule's gradients")                   \
   OP(gated_delta_layer, delta::Layer, 0, "Convolution, rule and gated norm in one call")       \
   OP(gated_delta_flush, delta::Flush, 0, "Replay: stores the up-to-date states")               \
   OP(gated_delta_advance, delta::Advance, 0, "Replay: moves the cursors past a step")          \
@@ -33,10 +33,10 @@
   OP(mhc_post, mhc::Mhc, mhc::Kind::post, "mHC: mixes the streams, and adds x")                \
   OP(mhc_fused, mhc::Mhc, mhc::Kind::fused, "mHC: post and the next pre in one pass")          \
   OP(mhc_head, mhc::Mhc, mhc::Kind::head, "mHC: collapses the streams after the last layer")   \
-  OP(mhc_pre_backward, mhc::Backward, mhc::Kind::pre, "The gradients of mhc_pre") \
-  OP(mhc_post_backward, mhc::Backward, mhc::Kind::post, "The gradients of mhc_post") \
-  OP(mhc_fused_backward, mhc::Backward, mhc::Kind::fused, "The gradients of mhc_fused") \
-  OP(mhc_head_backward, mhc::Backward, mhc::Kind::head, "The gradients of mhc_head") \
+  OP(mhc_pre_backward, mhc::Backward, mhc::Kind::pre, "The gradients of mhc_pre")              \
+  OP(mhc_post_backward, mhc::Backward, mhc::Kind::post, "The gradients of mhc_post")           \
+  OP(mhc_fused_backward, mhc::Backward, mhc::Kind::fused, "The gradients of mhc_fused")        \
+  OP(mhc_head_backward, mhc::Backward, mhc::Kind::head, "The gradients of mhc_head")           \
   OP(log_softmax_topk, beam::TopK, beam::Goal::top, "Log-softmax, and the k best of each row") \
   OP(beam_reset, beam::Reset, 0, "Starts beam searches")                                       \
   OP(beam_step, beam::Step, beam::Goal::step, "One step of beam search")                       \

@@ -21,4 +21,4 @@ def seed_weights(layer: Any) -> None:
     for tensor in layer.parameters():
         tensor.data.normal_(0, tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.5)
     layer.A_log.data -= 3
-    layer.norm.weight.data += 1
+    (layer.o_norm if hasattr(layer, "o_norm") else layer.norm).weight.data += 1

@@ -50,6 +50,14 @@ def _make_runner(config: Any, dtype: torch.dtype, slots: int, drafts: int, **poo
         )  # fmt: skip
 
 
+def usual_kernels() -> Any:
+    return kit.select_linear_attn_backends(
+        launch=kit.LinearAttnLaunch.from_published(),
+        model=kit.LinearAttnModelFacts(family=kit.LinearAttnFamily.OTHER),
+        platform=kit.LinearAttnPlatformFacts.probe(),
+    )
+
+
 class Rig:
     def __init__(
         self, model: dict[str, Any], dtype: torch.dtype, slots: int, drafts: int = 0, **pool: Any
@@ -59,12 +67,7 @@ class Rig:
         runner = _make_runner(config, dtype, slots, drafts, **pool)
         rows = runner.req_to_token_pool.req_index_to_mamba_index_mapping
         rows.copy_(torch.arange(len(rows)))
-        choice = kit.select_linear_attn_backends(
-            launch=kit.LinearAttnLaunch.from_published(),
-            model=kit.LinearAttnModelFacts(family=kit.LinearAttnFamily.OTHER),
-            platform=kit.LinearAttnPlatformFacts.probe(),
-        )
-        with kit.get_model().override(linear_attn_backends=choice):
+        with kit.get_model().override(linear_attn_backends=usual_kernels()):
             self.backend = kit.GDNAttnBackend(runner)
         attention = kit.ATTENTION_BACKENDS["torch_native"](runner)
         hybrid = kit.HybridLinearAttnBackend(attention, self.backend, full_attn_layers=[])

@@ -55,6 +55,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from lathe.vllm._trial import Request, describe, make_builder
 
 NAME = "model.layers.0.linear_attn"
+QWEN_LAYER = qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
 
 # The option with which Qwen3.5 makes its layers.
 QWEN3_5 = {"fused_gdn_gated_rms_norm": qwen._fused_gdn_gated_rms_norm_quant}
@@ -82,8 +83,16 @@ def make_config(model: dict[str, Any], drafts: int = 0, **options: Any) -> Any:
 
 
 class Rig:
-    def __init__(self, config: Any, slots: int, **options: Any) -> None:
-        """`options` are those of the layer's constructor."""
+    def __init__(
+        self,
+        config: Any,
+        slots: int,
+        layer_class: Any = QWEN_LAYER,
+        model: Any = None,
+        **options: Any,
+    ) -> None:
+        """`model` replaces the config's own, and `options` are those of the layer's constructor."""
+        self.takes_positions = layer_class is not QWEN_LAYER
         self.config, self.dtype = config, config.model_config.dtype
         config.compilation_config.static_forward_context.clear()
         with (
@@ -91,8 +100,8 @@ class Rig:
             set_default_torch_dtype(self.dtype),
             torch.device(DEVICE),
         ):
-            self.layer = qwen_gdn_linear_attn.QwenGatedDeltaNetAttention(
-                config.model_config.hf_text_config, config, NAME, **options
+            self.layer = layer_class(
+                model or config.model_config.hf_text_config, config, NAME, **options
             )
         seed_weights(self.layer)
         self.allocate_pages(slots)
@@ -124,4 +133,4 @@ class Rig:
     @torch.inference_mode()
     def forward(self, metadata: Any, hidden: Tensor) -> Any:
         with self.running(metadata):
-            return self.layer(hidden)
+            return self.layer(hidden, None) if self.takes_positions else self.layer(hidden)

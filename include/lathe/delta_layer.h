@@ -80,7 +80,8 @@ typedef struct lathe_gated_delta_layer_args {
 
   /* Optional flags [sequences], for prompts among drafts. A prompt stores only its last state and
    * window, to the place of its first draft, or with draft_pool to its slot of the pool. With no
-   * drafts and no flags, the batch goes to prefill if it has over four tokens for each sequence. */
+   * drafts and no flags, the batch goes to prefill if it has over four tokens for each sequence, or
+   * if one sequence could have over 64. */
   lathe_tensor is_prompt;
   lathe_tensor checkpoint_offsets; /* as in delta.h, for both pools of a prompt */
   lathe_tensor checkpoint_indices;

@@ -53,20 +53,48 @@ typedef struct lathe_mhc_backward_args {
 } lathe_mhc_backward_args;
 
 /* Each op has three functions, as in mhc.h. */
-LATHE_API lathe_status lathe_mhc_pre_backward(lathe_context* context, const lathe_mhc_backward_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_pre_backward_prepare(lathe_context* context, const lathe_mhc_backward_args* args, int64_t max_tokens, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_pre_backward_workspace_size(lathe_context* context, const lathe_mhc_backward_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_mhc_pre_backward(lathe_context* context,
+                                              const lathe_mhc_backward_args* args,
+                                              lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_pre_backward_prepare(lathe_context* context,
+                                                      const lathe_mhc_backward_args* args,
+                                                      int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_pre_backward_workspace_size(lathe_context* context,
+                                                             const lathe_mhc_backward_args* args,
+                                                             int64_t max_tokens,
+                                                             lathe_stream stream, size_t* bytes);
 
-LATHE_API lathe_status lathe_mhc_post_backward(lathe_context* context, const lathe_mhc_backward_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_post_backward_prepare(lathe_context* context, const lathe_mhc_backward_args* args, int64_t max_tokens, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_post_backward_workspace_size(lathe_context* context, const lathe_mhc_backward_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_mhc_post_backward(lathe_context* context,
+                                               const lathe_mhc_backward_args* args,
+                                               lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_post_backward_prepare(lathe_context* context,
+                                                       const lathe_mhc_backward_args* args,
+                                                       int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_post_backward_workspace_size(lathe_context* context,
+                                                              const lathe_mhc_backward_args* args,
+                                                              int64_t max_tokens,
+                                                              lathe_stream stream, size_t* bytes);
 
-LATHE_API lathe_status lathe_mhc_fused_backward(lathe_context* context, const lathe_mhc_backward_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_fused_backward_prepare(lathe_context* context, const lathe_mhc_backward_args* args, int64_t max_tokens, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_fused_backward_workspace_size(lathe_context* context, const lathe_mhc_backward_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_mhc_fused_backward(lathe_context* context,
+                                                const lathe_mhc_backward_args* args,
+                                                lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_fused_backward_prepare(lathe_context* context,
+                                                        const lathe_mhc_backward_args* args,
+                                                        int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_fused_backward_workspace_size(lathe_context* context,
+                                                               const lathe_mhc_backward_args* args,
+                                                               int64_t max_tokens,
+                                                               lathe_stream stream, size_t* bytes);
 
-LATHE_API lathe_status lathe_mhc_head_backward(lathe_context* context, const lathe_mhc_backward_args* args, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_head_backward_prepare(lathe_context* context, const lathe_mhc_backward_args* args, int64_t max_tokens, lathe_stream stream);
-LATHE_API lathe_status lathe_mhc_head_backward_workspace_size(lathe_context* context, const lathe_mhc_backward_args* args, int64_t max_tokens, lathe_stream stream, size_t* bytes);
+LATHE_API lathe_status lathe_mhc_head_backward(lathe_context* context,
+                                               const lathe_mhc_backward_args* args,
+                                               lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_head_backward_prepare(lathe_context* context,
+                                                       const lathe_mhc_backward_args* args,
+                                                       int64_t max_tokens, lathe_stream stream);
+LATHE_API lathe_status lathe_mhc_head_backward_workspace_size(lathe_context* context,
+                                                              const lathe_mhc_backward_args* args,
+                                                              int64_t max_tokens,
+                                                              lathe_stream stream, size_t* bytes);
 
 #endif

@@ -36,7 +36,8 @@ struct Tile {
   LATHE_INLINE Tile operator*(const Tile& other) const {
     Tile tile;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) tile.quarters[i] = ptx::multiply_pairs(quarters[i], other.quarters[i]);
+    for (int i = 0; i < 4; ++i)
+      tile.quarters[i] = ptx::multiply_pairs(quarters[i], other.quarters[i]);
     return tile;
   }
 };
@@ -67,7 +68,8 @@ LATHE_INLINE void add_across_rows(float (&values)[kCount]) {
       if (i >= kept) continue;
       const float earlier = values[i];
       const float later = values[kept + i];
-      values[i] = (keeps_later ? later : earlier) + ptx::shuffle_xor(keeps_later ? earlier : later, 16 >> step);
+      values[i] = (keeps_later ? later : earlier) +
+                  ptx::shuffle_xor(keeps_later ? earlier : later, 16 >> step);
     }
   }
 }
@@ -159,8 +161,8 @@ struct Products {
       const u32 address = ptx::operand_address(b.start());
 #pragma unroll
       for (int k = 0; k < kTiles; ++k) {
-        ptx::start_product<kTurn == Turn::transposed, T>(sums.values, a[k].quarters,
-                                                         address + k * step_of(kTurn), adds || k > 0);
+        ptx::start_product<kTurn == Turn::transposed, T>(
+            sums.values, a[k].quarters, address + k * step_of(kTurn), adds || k > 0);
       }
     } else {
       if (!adds) sums = {};
@@ -183,7 +185,8 @@ struct Products {
       const u32 right = ptx::operand_address(b.start());
 #pragma unroll
       for (int k = 0; k < kTiles; ++k)
-        ptx::start_product<kTurn == Turn::transposed>(sums.values, left + 2 * k, right + k * step_of(kTurn), adds || k > 0);
+        ptx::start_product<kTurn == Turn::transposed>(sums.values, left + 2 * k,
+                                                      right + k * step_of(kTurn), adds || k > 0);
     } else {
       Tile tiles[kTiles];
 #pragma unroll

@@ -259,7 +259,8 @@ template <bool kTransposed>
 LATHE_INLINE void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
   asm volatile(LATHE_WGMMA("f16") "%33, %34, adds, 1, 1, 0, %35; }"
                : LATHE_SUMS(sums)
-               : "r"(u32{adds}), "l"(operand_descriptor(a)), "l"(operand_descriptor(b)), "n"(int{kTransposed}));
+               : "r"(u32{adds}), "l"(operand_descriptor(a)), "l"(operand_descriptor(b)),
+                 "n"(int{kTransposed}));
 }
 
 // Keeps the compiler from moving work on these registers across a fence or a wait.

@@ -45,7 +45,7 @@ struct ConvParams {
   const char* bias;
   Sequences sequences;
   Checkpoints checkpoints;
-  int rolls;  // the source's drafts are columns of one slot, not slots
+  int rolls;        // the source's drafts are columns of one slot, not slots
   Prompts prompts;  // the others keep their windows
 };
 

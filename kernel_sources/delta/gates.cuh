@@ -59,8 +59,7 @@ struct GateValues {
 
   // It avoids the hardware's logarithm, whose error near 1 would pile up in a slow state.
   LATHE_INLINE float log2_alpha(const Gates& gates) const {
-    return kLog2E *
-           (gates.form == GateForm::linear ? ptx::log(alpha(gates)) : log_alpha(gates));
+    return kLog2E * (gates.form == GateForm::linear ? ptx::log(alpha(gates)) : log_alpha(gates));
   }
 
   // The linear form has no logarithm here, so its callers must not use this.
@@ -68,7 +67,8 @@ struct GateValues {
     if (gates.form == GateForm::log) return given[Gates::kG];
     const float a = given[Gates::kG] + given[Gates::kDtBias];
     const float rate = ptx::exp(given[Gates::kALog]);
-    return gates.form == GateForm::raw ? -rate * softplus(a) : gates.lower_bound * sigmoid(rate * a);
+    return gates.form == GateForm::raw ? -rate * softplus(a)
+                                       : gates.lower_bound * sigmoid(rate * a);
   }
 };
 

@@ -112,9 +112,7 @@ class Collapser {
 
   LATHE_INLINE bool cancels() const { return cancels_; }
 
-  LATHE_INLINE Word collapse(const Streams<S>& streams) const {
-    return streams.collapse(pre_);
-  }
+  LATHE_INLINE Word collapse(const Streams<S>& streams) const { return streams.collapse(pre_); }
 
   LATHE_INLINE static float squares_of(const Word& u) {
     float squares = 0;
@@ -245,7 +243,8 @@ LATHE_INLINE void store_gates(const Logit& logit, const Params& p, u32 token) {
 }
 
 template <Shape S>
-LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& affine, const Params& p, u32 token) {
+LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& affine,
+                              const Params& p, u32 token) {
   store_gates<S>([&](int row) { return sums.logit(row, affine); }, p, token);
 }
 

@@ -36,7 +36,9 @@ struct Shape {
   int eps_outside = 0;  // of the root, in the streams' norm
 
   // The others take the kernels in staged/.
-  constexpr bool can_be_fused() const { return size_of(dtype) == 2 && (streams == 2 || streams == 4); }
+  constexpr bool can_be_fused() const {
+    return size_of(dtype) == 2 && (streams == 2 || streams == 4);
+  }
   constexpr bool mixes() const { return kind == Kind::post || kind == Kind::fused; }
   constexpr bool has_gates() const { return kind == Kind::pre || kind == Kind::fused; }
   constexpr bool has_comb() const { return comb_form != CombForm::none; }

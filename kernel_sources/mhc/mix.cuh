@@ -28,7 +28,8 @@ struct Streams {
 
   LATHE_INLINE void store(const Tokens& to, u32 token, u32 column) const {
 #pragma unroll
-    for (int s = 0; s < S.streams; ++s) ptx::store_word(to.at(token, s) + size_of(S.dtype) * column, words[s]);
+    for (int s = 0; s < S.streams; ++s)
+      ptx::store_word(to.at(token, s) + size_of(S.dtype) * column, words[s]);
   }
 
   LATHE_INLINE Word collapse(const float (&pre)[S.streams]) const {

@@ -55,31 +55,37 @@ void require_input(const Tensor& gradient, const Tensor& input) {
   ops::require_shape(gradient, input.shape(), "that of its input");
 }
 
-void take_token_gradient(ops::Batch& batch, TokenView& view, const Tensor& gradient, const Tensor& input) {
+void take_token_gradient(ops::Batch& batch, TokenView& view, const Tensor& gradient,
+                         const Tensor& input) {
   if (!gradient.present()) return;
   require_input(gradient, input);
   ops::require_dtype(gradient, input.dtype(), "that of its input");
   const std::int64_t heads = input.view.shape[batch.token_axes()];
-  if (input.rank() == batch.token_axes() + 1) return batch.take_tokens(view, gradient, {heads}, "its own");
+  if (input.rank() == batch.token_axes() + 1)
+    return batch.take_tokens(view, gradient, {heads}, "its own");
   batch.take_tokens(view, gradient, {heads, input.shape().back()}, "its own");
   if (ops::count_elements(gradient) > 0) ops::require_contiguous(gradient, 1);
   batch.needs_alignment(gradient);
 }
 
-void take_parameter_gradient(ops::Call& call, norm::SumParams& sums, const Tensor& gradient, const Tensor& input) {
+void take_parameter_gradient(ops::Call& call, norm::SumParams& sums, const Tensor& gradient,
+                             const Tensor& input) {
   if (!gradient.present()) return;
   require_input(gradient, input);
   ops::require_contiguous(gradient, gradient.rank());
   call.point(sums.first, gradient);
 }
 
-void take_state_gradient(const ops::Call& call, const Backward::Args& args, CheckedRule& rule, StateView& view) {
+void take_state_gradient(const ops::Call& call, const Backward::Args& args, CheckedRule& rule,
+                         StateView& view) {
   const Tensor gradient = call[args.dinitial_state];
   if (!gradient.present()) return;
   RuleShape& shape = rule.shape;
-  ops::require_shape(gradient, {}, {rule.batch.problem().sequences, shape.heads(), shape.value_dim, shape.key_dim},
-                     "sequences, heads, V, K");
-  if (!ops::is_present(args.initial_state) && !ops::is_present(args.dfinal_state)) shape.state = gradient.dtype();
+  ops::require_shape(
+      gradient, {}, {rule.batch.problem().sequences, shape.heads(), shape.value_dim, shape.key_dim},
+      "sequences, heads, V, K");
+  if (!ops::is_present(args.initial_state) && !ops::is_present(args.dfinal_state))
+    shape.state = gradient.dtype();
   ops::require_dtype(gradient, shape.state, "that of the other states");
   check_state_layout(rule.batch, gradient);
   rule.batch.take_state(view, gradient);
@@ -92,7 +98,10 @@ const ops::Tables Backward::kTables{kArguments, kProblemFields, kKnobFields};
 BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& all) {
   BackwardParams& params = all.chunks;
   RuleParams& forward = params.scans.rule;
-  CheckedRule rule{{call, call[args.q], 2, kAxesOfQ,
+  CheckedRule rule{{call,
+                    call[args.q],
+                    2,
+                    kAxesOfQ,
                     {.cu_seqlens = call[args.cu_seqlens],
                      .initial_state = call[args.initial_state],
                      .final_state = call[args.dfinal_state]}},
@@ -101,10 +110,11 @@ BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& all) 
   call.skip_if(false);
   ops::Batch& batch = rule.batch;
   const GateTensors gates{call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]};
-  const RuleOptions options{args.gate_form, args.double_beta != 0, args.l2norm != 0,
-                            args.head_map,  args.scale,            args.lower_bound};
+  const RuleOptions options{args.gate_form, args.double_beta != 0, args.l2norm != 0, args.head_map,
+                            args.scale,     args.lower_bound};
   check_gate_form(gates, options);
-  rule.shape = take_tokens({call[args.q], call[args.k], call[args.v], call[args.dout]}, batch, forward);
+  rule.shape =
+      take_tokens({call[args.q], call[args.k], call[args.v], call[args.dout]}, batch, forward);
   take_gates(call, gates, rule, forward.gates);
   take_states(rule, forward.sequences);
   take_options(rule, options, forward);
@@ -118,11 +128,16 @@ BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& all) 
   take_parameter_gradient(call, all.rates, call[args.dA_log], gates.A_log);
   take_parameter_gradient(call, all.biases, call[args.ddt_bias], gates.dt_bias);
   take_state_gradient(call, args, rule, params.dinitial);
-  return {batch.problem(), rule.shape, args.batch_invariant != 0, 1, !ops::is_present(args.dA_log),
+  return {batch.problem(),
+          rule.shape,
+          args.batch_invariant != 0,
+          1,
+          !ops::is_present(args.dA_log),
           !ops::is_present(args.ddt_bias)};
 }
 
-ops::Output Backward::shape_output(const ops::Tensors& call, const Args& args, const lathe_tensor& output) {
+ops::Output Backward::shape_output(const ops::Tensors& call, const Args& args,
+                                   const lathe_tensor& output) {
   const lathe_tensor& model = &output == &args.dq         ? args.q
                               : &output == &args.dk       ? args.k
                               : &output == &args.dv       ? args.v

@@ -35,7 +35,8 @@ struct Backward {
   static const ops::Tables kTables;
 
   static Problem check(ops::Call& call, const Args& args, Params& params);
-  static ops::Output shape_output(const ops::Tensors& call, const Args& args, const lathe_tensor& output);
+  static ops::Output shape_output(const ops::Tensors& call, const Args& args,
+                                  const lathe_tensor& output);
   static void settle(Problem& problem);
   static std::vector<Problem> extremes(const Problem& problem);
   static Config choose(const Problem& problem, const ops::Card& card);

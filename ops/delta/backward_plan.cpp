@@ -13,7 +13,8 @@ constexpr auto kConfigFields = LATHE_FIELDS(BackwardConfig,
     fields::derived(LATHE_MEMBER(stages)));
 // clang-format on
 
-constexpr jit::KernelTemplate backward_template(const char* stage, const char* header, const char* function) {
+constexpr jit::KernelTemplate backward_template(const char* stage, const char* header,
+                                                const char* function) {
   return {.op = "gated_delta_backward",
           .stage = stage,
           .header = header,
@@ -24,8 +25,10 @@ constexpr jit::KernelTemplate backward_template(const char* stage, const char* h
           .params_bytes = sizeof(BackwardParams)};
 }
 
-constexpr jit::KernelTemplate kGradientKernel = backward_template("", "delta/backward/gradients.cuh", "delta::gradients");
-constexpr jit::KernelTemplate kFinishKernel = backward_template("_finish", "delta/backward/finish.cuh", "delta::finish_backward");
+constexpr jit::KernelTemplate kGradientKernel =
+    backward_template("", "delta/backward/gradients.cuh", "delta::gradients");
+constexpr jit::KernelTemplate kFinishKernel =
+    backward_template("_finish", "delta/backward/finish.cuh", "delta::finish_backward");
 
 BackwardConfig gradient_config(const ChunkKnobs& knobs, const jit::Architecture& architecture) {
   BackwardConfig config{knobs.shape, knobs.wgmma, 2};
@@ -47,13 +50,17 @@ struct Layout {
   std::size_t scratch;
 
   Layout(const BackwardProblem& problem, const ChunkKnobs& knobs, const jit::Target& target)
-      : config(gradient_config(knobs, *target.architecture)), chunks(problem.chunks().chunk_count()) {
+      : config(gradient_config(knobs, *target.architecture)),
+        chunks(problem.chunks().chunk_count()) {
     constexpr std::int64_t kMostExactBytes = 32 << 20;
     const RuleShape& shape = problem.shape;
     gradient_blocks = std::clamp<std::int64_t>(chunks * shape.key_heads, 1, target.sm_count);
-    exact_blocks = std::clamp<std::int64_t>(chunks * shape.key_heads, 1, kMostExactBytes / config.exact_scratch_bytes());
+    exact_blocks = std::clamp<std::int64_t>(chunks * shape.key_heads, 1,
+                                            kMostExactBytes / config.exact_scratch_bytes());
     std::size_t end = 0;
-    const auto past = [&](std::int64_t bytes) { return end = round_up<std::size_t>(end + bytes, 128); };
+    const auto past = [&](std::int64_t bytes) {
+      return end = round_up<std::size_t>(end + bytes, 128);
+    };
     const std::int64_t panels = chunks * shape.heads() * config.chunk().value_panels();
     exponents = past(2 * panels * config.snapshot_bytes());
     marks = past(panels * std::int64_t{sizeof(Exponents)});
@@ -83,14 +90,18 @@ std::vector<BackwardProblem> Backward::extremes(const Problem& problem) {
 
 ChunkKnobs Backward::choose(const Problem& problem, const ops::Card& card) {
   ChunkKnobs knobs = choose_chunks(problem.chunks(), card.architecture);
-  if (gradient_config(knobs, card.architecture).shared_bytes() > card.architecture.max_shared_bytes) knobs.recurrent = 1;
+  if (gradient_config(knobs, card.architecture).shared_bytes() > card.architecture.max_shared_bytes)
+    knobs.recurrent = 1;
   return knobs;
 }
 
-std::vector<ChunkKnobs> Backward::candidates(const Problem& problem) { return all_chunk_knobs(problem.chunks()); }
+std::vector<ChunkKnobs> Backward::candidates(const Problem& problem) {
+  return all_chunk_knobs(problem.chunks());
+}
 
 const char* Backward::objection(const Config& config, const jit::Architecture& architecture) {
-  if (config.recurrent == 0 && gradient_config(config, architecture).shared_bytes() > architecture.max_shared_bytes)
+  if (config.recurrent == 0 &&
+      gradient_config(config, architecture).shared_bytes() > architecture.max_shared_bytes)
     return "a chunk would not fit in shared memory";
   return objection_to(config, architecture);
 }
@@ -102,20 +113,30 @@ ops::Plan Backward::plan(const Problem& problem, const Config& config, const jit
   ops::Plan result;
   if (config.recurrent == 0) {
     result = ChunkPlan(problem.chunks(), config, target).launches();
-    result.add({kGradientKernel, gradients, {.threads = kThreads, .shared_bytes = gradients.shared_bytes()}}, layout.gradient_blocks);
+    result.add({kGradientKernel,
+                gradients,
+                {.threads = kThreads, .shared_bytes = gradients.shared_bytes()}},
+               layout.gradient_blocks);
   }
   result.workspace_bytes =
-      layout.scratch + std::max<std::size_t>({result.workspace_bytes,
-                                              static_cast<std::size_t>(layout.gradient_blocks * gradients.totals_bytes()),
-                                              static_cast<std::size_t>(layout.exact_blocks * gradients.exact_scratch_bytes())});
+      layout.scratch +
+      std::max<std::size_t>(
+          {result.workspace_bytes,
+           static_cast<std::size_t>(layout.gradient_blocks * gradients.totals_bytes()),
+           static_cast<std::size_t>(layout.exact_blocks * gradients.exact_scratch_bytes())});
   const BackwardConfig exact{problem.shape, 0, 0};
-  result.add({kFinishKernel, exact, {.threads = kThreads, .shared_bytes = exact.exact_shared_bytes()}}, layout.exact_blocks);
-  if (problem.skips_rates == 0) layout.rate_sums().add_launch(result, target, offsetof(Params, rates));
-  if (problem.skips_biases == 0) layout.bias_sums().add_launch(result, target, offsetof(Params, biases));
+  result.add(
+      {kFinishKernel, exact, {.threads = kThreads, .shared_bytes = exact.exact_shared_bytes()}},
+      layout.exact_blocks);
+  if (problem.skips_rates == 0)
+    layout.rate_sums().add_launch(result, target, offsetof(Params, rates));
+  if (problem.skips_biases == 0)
+    layout.bias_sums().add_launch(result, target, offsetof(Params, biases));
   return result;
 }
 
-void Backward::bind(ops::Call& call, const Problem& problem, const Config& config, const jit::Target& target, Params& all) {
+void Backward::bind(ops::Call& call, const Problem& problem, const Config& config,
+                    const jit::Target& target, Params& all) {
   const Layout layout(problem, config, target);
   BackwardParams& params = all.chunks;
   count_records(params.scans, true);
@@ -133,7 +154,8 @@ void Backward::bind(ops::Call& call, const Problem& problem, const Config& confi
   call.point_into_workspace(all.biases.partials, layout.biases);
   const RuleShape& shape = problem.shape;
   layout.rate_sums().bind(all.rates, target, shape.heads(), layout.config.rate_row());
-  layout.bias_sums().bind(all.biases, target, shape.heads() * shape.decays(), layout.config.bias_row());
+  layout.bias_sums().bind(all.biases, target, shape.heads() * shape.decays(),
+                          layout.config.bias_row());
 }
 
 }  // namespace lathe::delta

@@ -92,7 +92,9 @@ PrefillConfig pipeline_for(const ChunkKnobs& knobs, bool summarises, bool scans,
 }
 
 jit::Kernel pipeline_kernel(const PrefillConfig& config) {
-  return {config.scans != 0 ? kScanKernel : config.summarises != 0 ? kSummaryKernel : kOutputKernel,
+  return {config.scans != 0        ? kScanKernel
+          : config.summarises != 0 ? kSummaryKernel
+                                   : kOutputKernel,
           config,
           {.threads = config.threads(), .shared_bytes = config.shared_bytes()}};
 }
@@ -154,7 +156,9 @@ ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& a
   // Where few segments run at once, small ones balance the load. Otherwise they lengthen the chain.
   const std::int64_t at_once = most_few * knobs.groups;
   if (may_cut && at_once >= (problem.scans ? 4 : few ? 3 : 2))
-    knobs.split = few || problem.scans ? 1 : static_cast<int>(std::clamp<std::int64_t>(16 / at_once, 1, kMostSplit));
+    knobs.split = few || problem.scans
+                      ? 1
+                      : static_cast<int>(std::clamp<std::int64_t>(16 / at_once, 1, kMostSplit));
   return knobs;
 }
 
@@ -192,7 +196,8 @@ const char* objection_to(const ChunkKnobs& knobs, const jit::Architecture& archi
   return nullptr;
 }
 
-ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs, const jit::Target& target)
+ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs,
+                     const jit::Target& target)
     : problem_(problem),
       knobs_(knobs),
       target_(target),
@@ -200,17 +205,22 @@ ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs, const
   constexpr int kMostCarryBytes = 52 << 20;
   constexpr int kMostCarries = 256;
   const int at_once = target.sm_count / main_.blocks_per_segment();
-  const int room = kMostCarryBytes / main_.carry_bytes() / (main_.directions() * problem.shape.heads());
+  const int room =
+      kMostCarryBytes / main_.carry_bytes() / (main_.directions() * problem.shape.heads());
   // The launches stay the same on any card, though a small one may then cut nothing.
   if (knobs.split == 0 || !problem.may_cut || room < 2) return;
   cutting_ = {.at_once = larger(at_once, 1),
               .pieces = knobs.split,
-              .cost = problem.scans ? 8 : knobs.prepared != 0 ? 3 : problem.shape.channel_decay != 0 ? 10 : 5,
+              .cost = problem.scans                      ? 8
+                      : knobs.prepared != 0              ? 3
+                      : problem.shape.channel_decay != 0 ? 10
+                                                         : 5,
               .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)})};
 }
 
 std::size_t ChunkPlan::carries_offset() const {
-  return round_up<std::size_t>(sizeof(Schedule) + (problem_.batch.sequences + 3 * cutting_.limit) * sizeof(Segment), 128);
+  return round_up<std::size_t>(
+      sizeof(Schedule) + (problem_.batch.sequences + 3 * cutting_.limit) * sizeof(Segment), 128);
 }
 
 std::size_t ChunkPlan::records_offset() const {
@@ -244,7 +254,9 @@ jit::Kernel ChunkPlan::first_kernel() const {
                              .summarises = 0,
                              .scans = problem_.scans};
   // Wider keys need all of a thread's registers.
-  const int resident = config.key_panels() > 2 ? 1 : config.wgmma != 0 && config.shape.channel_decay == 0 ? 4 : 3;
+  const int resident = config.key_panels() > 2                                ? 1
+                       : config.wgmma != 0 && config.shape.channel_decay == 0 ? 4
+                                                                              : 3;
   return {kPrepareKernel,
           config,
           {.threads = config.threads(),
@@ -266,11 +278,14 @@ ops::Plan ChunkPlan::launches() const {
     add_pipeline(pipeline_for(knobs_, true, problem_.scans, *target_.architecture), cutting_.limit);
     const ChainConfig chain{problem_.shape, problem_.scans};
     const int resident = main_.key_panels() <= 2 ? 2 : 1;
-    const std::int64_t sequences = std::clamp<std::int64_t>(
-        resident * target_.sm_count / chain.blocks_per_sequence(), 1, larger<std::int64_t>(problem_.batch.sequences, 1));
+    const std::int64_t sequences =
+        std::clamp<std::int64_t>(resident * target_.sm_count / chain.blocks_per_sequence(), 1,
+                                 larger<std::int64_t>(problem_.batch.sequences, 1));
     plan.add({kChainKernel,
               chain,
-              {.threads = chain.threads(), .shared_bytes = chain.shared_bytes(), .resident_blocks = resident}},
+              {.threads = chain.threads(),
+               .shared_bytes = chain.shared_bytes(),
+               .resident_blocks = resident}},
              sequences * chain.blocks_per_sequence());
   }
   add_pipeline(main_, larger<std::int64_t>(problem_.batch.sequences + cutting_.limit, 1));
@@ -287,9 +302,11 @@ void ChunkPlan::bind(ops::Call& call, PrefillParams& params, std::size_t offset)
   if (knobs_.prepared != 0) {
     const std::int64_t head_bytes = std::int64_t{2} * problem_.shape.key_dim;
     const std::int64_t length = all.cu_seqlens.columns != 0 ? 0 : all.tokens;
-    params.ready_q = params.ready_k = {nullptr, length * key_row_bytes(), key_row_bytes(), head_bytes};
+    params.ready_q =
+        params.ready_k = {nullptr, length * key_row_bytes(), key_row_bytes(), head_bytes};
     call.point_into_workspace(params.ready_q.data, offset + keys_offset());
-    call.point_into_workspace(params.ready_k.data, offset + keys_offset() + main_.ready_query_heads() * head_bytes);
+    call.point_into_workspace(params.ready_k.data,
+                              offset + keys_offset() + main_.ready_query_heads() * head_bytes);
   }
   if (main_.moves_boxes()) map_panels(params, main_);
 }

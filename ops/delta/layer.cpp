@@ -141,8 +141,8 @@ void check_drafts(const Args& args) {
 void check_combination(const ops::Call& call, const Args& args) {
   check_drafts(args);
   ops::require_rank(call[args.x], 2, 3, kAxesOfX);
-  for (const Tensor& tensor :
-       {call[args.write_indices], call[args.accepted], call[args.draft_windows], call[args.checkpoint_offsets]}) {
+  for (const Tensor& tensor : {call[args.write_indices], call[args.accepted],
+                               call[args.draft_windows], call[args.checkpoint_offsets]}) {
     if (tensor.present() && !ops::is_present(args.indices)) reject(tensor.name, " needs indices");
   }
   ops::require_rank(call[args.pool], 4, 4, "[slots, heads, V, K]");
@@ -184,7 +184,8 @@ void take_heads(ops::Batch& batch, TokenView& view, const Tensor& tensor, const 
   ops::require_aligned(tensor, 1, kWordBytes);
 }
 
-conv::ConvShape take_convolution(ops::Call& call, const Args& args, conv::ConvParams& params, bool of_prompts) {
+conv::ConvShape take_convolution(ops::Call& call, const Args& args, conv::ConvParams& params,
+                                 bool of_prompts) {
   const Tensor x = call[args.x];
   const Tensor weight = call[args.conv_weight];
   const Tensor bias = call[args.conv_bias];
@@ -210,15 +211,16 @@ conv::ConvShape take_convolution(ops::Call& call, const Args& args, conv::ConvPa
 }
 
 // All of the rule's Params but q, k, v and out.
-CheckedRule take_rule(ops::Call& call, const Args& args, const LayerShape& shape, RuleParams& params,
-                      bool of_prompts) {
+CheckedRule take_rule(ops::Call& call, const Args& args, const LayerShape& shape,
+                      RuleParams& params, bool of_prompts) {
   CheckedRule rule{batch_of(call, args, args.pool, args.draft_pool, of_prompts), shape.rule()};
   take_gates(call, {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]}, rule,
              params.gates);
   take_states(rule, params.sequences);
   if (rule.batch.problem().aligned == 0) reject("each state must be aligned to 16 bytes");
   const int form = args.lower_bound != 0 ? LATHE_GATES_BOUNDED : LATHE_GATES_RAW;
-  take_options(rule, {form, args.double_beta != 0, true, args.head_map, args.scale, args.lower_bound},
+  take_options(rule,
+               {form, args.double_beta != 0, true, args.head_map, args.scale, args.lower_bound},
                params);
   return rule;
 }
@@ -234,14 +236,20 @@ void take_prompts(ops::Call& call, const Args& args, CheckedRule& rule, LayerPro
   problem.batch = rule.batch.problem();
   const bool can_prefill = can_be_chunked(problem.chunks()) && problem.shape.record == DType::none;
   if ((flags.present() || has_checkpoints) && !can_prefill) {
-    reject("is_prompt and checkpoints need the sizes and alignment that prefill takes in chunks, "
-           "and do not go with replay");
+    reject(
+        "is_prompt and checkpoints need the sizes and alignment that prefill takes in chunks, "
+        "and do not go with replay");
   }
-  if (has_checkpoints && has_drafts && !flags.present()) reject("beside drafts, checkpoints need is_prompt");
+  if (has_checkpoints && has_drafts && !flags.present())
+    reject("beside drafts, checkpoints need is_prompt");
   // For the same bits in any batch, each sequence's own length decides.
   const bool by_length = args.batch_invariant != 0;
-  const bool is_long = by_length ? problem.batch.tokens > kBriefTokens
-                                 : problem.batch.all_tokens() > kBriefTokens * problem.batch.sequences;
+  // Among many single tokens, a whole prompt could hide in a small mean.
+  const std::int64_t sequences = problem.batch.sequences;
+  const bool may_be_long = problem.batch.tokens > kBriefTokens;
+  const bool is_long =
+      may_be_long && (by_length || problem.batch.all_tokens() >
+                                       smaller(kBriefTokens * sequences, sequences + kChunk));
   problem.prompts = flags.present() || has_checkpoints || (is_long && can_prefill && !has_drafts);
   params.layer.prompts.least_length = std::numeric_limits<int>::max();
   problem.batch.aligned = 1;
@@ -249,7 +257,8 @@ void take_prompts(ops::Call& call, const Args& args, CheckedRule& rule, LayerPro
 
   problem.batch_invariant = by_length;
   problem.only_prompts = !flags.present() && !by_length;
-  for (Prompts* prompts : {&params.layer.prompts, &params.convolution.prompts, &params.rule.prompts}) {
+  for (Prompts* prompts :
+       {&params.layer.prompts, &params.convolution.prompts, &params.rule.prompts}) {
     rule.batch.take_per_sequence(prompts->flags, flags, 1);
     prompts->least_length = by_length ? kBriefTokens + 1 : 0;
   }
@@ -316,7 +325,8 @@ LayerProblem Layer::check(ops::Call& call, const Args& args, Params& all) {
   params.has_drafts = ops::is_present(args.accepted) || ops::is_present(args.draft_windows);
   LayerProblem problem{};
   problem.shape = shape;
-  problem.options = {filters.width, filters.weight, filters.bias, filters.state, weight.dtype(), quantised.config()};
+  problem.options = {filters.width, filters.weight, filters.bias,
+                     filters.state, weight.dtype(), quantised.config()};
   take_prompts(call, args, rule, problem, all);
   problem.most_tokens = larger<std::int64_t>(problem.batch.all_tokens(), 1);
   return problem;

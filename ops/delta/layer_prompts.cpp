@@ -27,7 +27,9 @@ struct Rows {
         tokens(problem.batch.all_tokens()) {}
 
   std::size_t results_offset() const { return round_up<std::size_t>(tokens * row_bytes, 128); }
-  std::size_t end() const { return round_up<std::size_t>(results_offset() + tokens * result_bytes, 128); }
+  std::size_t end() const {
+    return round_up<std::size_t>(results_offset() + tokens * result_bytes, 128);
+  }
 };
 
 }  // namespace
@@ -38,13 +40,15 @@ ops::Plan plan_prompts(const LayerProblem& problem, const jit::Target& target) {
   const HeadNormConfig norm{problem.shape.rule(), problem.options};
   ops::Plan plan;
   plan.workspace_bytes = Rows(problem).end() + chunks.workspace_bytes;
-  plan.add_all(conv::Conv::plan(convolution, conv::Conv::choose(convolution, {*target.architecture, 1}), target),
+  plan.add_all(conv::Conv::plan(convolution,
+                                conv::Conv::choose(convolution, {*target.architecture, 1}), target),
                offsetof(LayerAndPromptParams, convolution));
   plan.add_all(chunks, offsetof(LayerAndPromptParams, rule));
   const std::int64_t heads = problem.batch.tokens * problem.shape.value_heads;
   if (heads > 0) {
-    plan.add({Layer::kNormKernel, norm, {.threads = HeadNormConfig::kThreads, .resident_blocks = 3}},
-             problem.batch.rows * ceil_div<std::int64_t>(heads, norm.heads_per_block()));
+    plan.add(
+        {Layer::kNormKernel, norm, {.threads = HeadNormConfig::kThreads, .resident_blocks = 3}},
+        problem.batch.rows * ceil_div<std::int64_t>(heads, norm.heads_per_block()));
   }
   return plan;
 }
@@ -55,7 +59,8 @@ void bind_prompts(ops::Call& call, const LayerProblem& problem, const jit::Targe
   const LayerShape& shape = problem.shape;
   RuleParams& rule = params.rule.rule;
   const std::int64_t length = rule.sequences.cu_seqlens.columns != 0 ? 0 : problem.batch.tokens;
-  const auto place = [&](TokenView& view, std::size_t offset, std::int64_t token_bytes, int head_size) {
+  const auto place = [&](TokenView& view, std::size_t offset, std::int64_t token_bytes,
+                         int head_size) {
     view = {nullptr, length * token_bytes, token_bytes, std::int64_t{2} * head_size};
     call.point_into_workspace(view.data, offset);
   };

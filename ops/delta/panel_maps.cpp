@@ -49,8 +49,10 @@ void map_panels(PrefillParams& params, const PrefillConfig& config) {
   const RuleParams& rule = params.rule;
   const Sequences& all = rule.sequences;
   params.mapped = all.tokens >= kChunk &&
-                  map_view(params.q_map, queries_in(params), all, ready ? config.ready_query_heads() : shape.query_heads, shape.key_dim) &&
-                  map_view(params.k_map, keys_in(params), all, ready ? config.ready_key_heads() : shape.key_heads, shape.key_dim) &&
+                  map_view(params.q_map, queries_in(params), all,
+                           ready ? config.ready_query_heads() : shape.query_heads, shape.key_dim) &&
+                  map_view(params.k_map, keys_in(params), all,
+                           ready ? config.ready_key_heads() : shape.key_heads, shape.key_dim) &&
                   map_view(params.v_map, rule.v, all, shape.value_heads, shape.value_dim) &&
                   map_view(params.out_map, rule.out, all, shape.heads(), shape.value_dim);
 }

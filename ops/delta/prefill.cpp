@@ -26,7 +26,8 @@ PrefillProblem Prefill::check(ops::Call& call, const Args& args, Params& params)
   CheckedRule rule = check_rule(call, args, params.rule);
   if (args.indices.rank > 1 || args.write_indices.rank > 1)
     reject("indices and write_indices must have one axis: drafts belong to gated_delta_decode");
-  need_chunks(rule, call[args.v], call[args.out], {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]});
+  need_chunks(rule, call[args.v], call[args.out],
+              {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]});
   return {rule.batch.problem(), rule.shape, args.batch_invariant != 0};
 }
 
@@ -38,8 +39,8 @@ void Prefill::settle(Problem& problem) {
 std::vector<PrefillProblem> Prefill::extremes(const Problem& problem) {
   std::vector<Problem> problems;
   for (const std::int64_t sequences : telling_sequence_counts(problem.chunks())) {
-    problems.push_back(
-        {problem.batch.packed(sequences, problem.batch.tokens), problem.shape, problem.batch_invariant});
+    problems.push_back({problem.batch.packed(sequences, problem.batch.tokens), problem.shape,
+                        problem.batch_invariant});
   }
   return problems;
 }
@@ -56,8 +57,8 @@ ops::Plan Prefill::plan(const Problem& problem, const Config& config, const jit:
   if (config.recurrent == 0) return ChunkPlan(problem.chunks(), config, target).launches();
   // The config for one sequence serves any number, so warm-up need not know it.
   const DecodeProblem one{problem.batch.packed(1, problem.batch.tokens), problem.shape};
-  return Decode::plan({problem.batch, problem.shape}, Decode::choose(one, {*target.architecture, 1}),
-                      target);
+  return Decode::plan({problem.batch, problem.shape},
+                      Decode::choose(one, {*target.architecture, 1}), target);
 }
 
 void Prefill::bind(ops::Call& call, const Problem& problem, const Config& config,

@@ -278,10 +278,11 @@ void need_chunks(CheckedRule& rule, const Tensor& v, const Tensor& out, const Ga
 CheckedRule check_rule(ops::Call& call, const Args& args, RuleParams& params) {
   CheckedRule rule{{call, call[args.q], 2, kAxesOfQ, ops::StateTensors::of(call, args)}, {}};
   const GateTensors gates{call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]};
-  const RuleOptions options{args.gate_form, args.double_beta != 0, args.l2norm != 0,
-                            args.head_map,  args.scale,            args.lower_bound};
+  const RuleOptions options{args.gate_form, args.double_beta != 0, args.l2norm != 0, args.head_map,
+                            args.scale,     args.lower_bound};
   check_gate_form(gates, options);
-  rule.shape = take_tokens({call[args.q], call[args.k], call[args.v], call[args.out]}, rule.batch, params);
+  rule.shape =
+      take_tokens({call[args.q], call[args.k], call[args.v], call[args.out]}, rule.batch, params);
   take_gates(call, gates, rule, params.gates);
   take_states(rule, params.sequences);
   take_checkpoints(call, args, rule, params);

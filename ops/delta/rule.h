@@ -85,7 +85,8 @@ void need_aligned_channel_gates(ops::Batch& batch, const RuleShape& shape, const
                                 const ops::Tensor& dt_bias);
 
 // What prefill and the backward pass ask of a call beyond decode.
-void need_chunks(CheckedRule& rule, const ops::Tensor& v, const ops::Tensor& out, const GateTensors& gates);
+void need_chunks(CheckedRule& rule, const ops::Tensor& v, const ops::Tensor& out,
+                 const GateTensors& gates);
 
 CheckedRule check_rule(ops::Call& call, const lathe_gated_delta_args& args, RuleParams& params);
 

@@ -9,7 +9,8 @@ using namespace fields;
 using namespace ops::arguments;
 using ops::Tensor;
 
-constexpr std::array kBackwardNames{"mhc_pre_backward", "mhc_post_backward", "mhc_fused_backward", "mhc_head_backward"};
+constexpr std::array kBackwardNames{"mhc_pre_backward", "mhc_post_backward", "mhc_fused_backward",
+                                    "mhc_head_backward"};
 
 // clang-format off
 constexpr auto kBackwardArguments = LATHE_ARGUMENTS(lathe_mhc_backward_args,
@@ -64,7 +65,8 @@ constexpr auto kBackwardConfigFields = LATHE_FIELDS(BackwardConfig,
     derived(LATHE_MEMBER(only_fn)).flag());
 // clang-format on
 
-constexpr jit::KernelTemplate backward_template(const char* stage, const char* header, const char* function) {
+constexpr jit::KernelTemplate backward_template(const char* stage, const char* header,
+                                                const char* function) {
   return {.stage = stage,
           .header = header,
           .function = function,
@@ -75,26 +77,36 @@ constexpr jit::KernelTemplate backward_template(const char* stage, const char* h
 }
 
 // The gradients that the last launch adds up, each with its input, in the order of its jobs.
-std::array<std::pair<const lathe_tensor*, const lathe_tensor*>, BackwardParams::kJobs> summed_in(const Backward::Args& args) {
-  return {{{&args.dfn, &args.fn}, {&args.dweight, &args.weight}, {&args.dbase, &args.base},
-           {&args.dscale, &args.scale}, {&args.dpost, &args.post}, {&args.dcomb, &args.comb}}};
+std::array<std::pair<const lathe_tensor*, const lathe_tensor*>, BackwardParams::kJobs> summed_in(
+    const Backward::Args& args) {
+  return {{{&args.dfn, &args.fn},
+           {&args.dweight, &args.weight},
+           {&args.dbase, &args.base},
+           {&args.dscale, &args.scale},
+           {&args.dpost, &args.post},
+           {&args.dcomb, &args.comb}}};
 }
 
 }  // namespace
 
-const ops::Tables Backward::kTables{kBackwardArguments, kBackwardProblemFields, kBackwardConfigFields};
+const ops::Tables Backward::kTables{kBackwardArguments, kBackwardProblemFields,
+                                    kBackwardConfigFields};
 
-const jit::KernelTemplate Backward::kGatesKernel = backward_template("_gates", "mhc/backward/gates.cuh", "mhc::backward_gates");
-const jit::KernelTemplate Backward::kStreamsKernel = backward_template("", "mhc/backward/streams.cuh", "mhc::backward_streams");
+const jit::KernelTemplate Backward::kGatesKernel =
+    backward_template("_gates", "mhc/backward/gates.cuh", "mhc::backward_gates");
+const jit::KernelTemplate Backward::kStreamsKernel =
+    backward_template("", "mhc/backward/streams.cuh", "mhc::backward_streams");
 
 BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& params) {
   const Checker all(call, args);
   mhc::Params& forward = params.forward;
   all.take_site(args, forward);
   const Shape& shape = all.shape;
-  if (shape.pre_form != PreForm::shifted && (ops::is_present(args.dpre) || ops::is_present(args.dpre_out)))
+  if (shape.pre_form != PreForm::shifted &&
+      (ops::is_present(args.dpre) || ops::is_present(args.dpre_out)))
     reject("dpre and dpre_out need the pre_form shifted");
-  if (!shape.has_comb() && ops::is_present(args.dcomb_out)) reject("dcomb_out does not go with the comb_form none");
+  if (!shape.has_comb() && ops::is_present(args.dcomb_out))
+    reject("dcomb_out does not go with the comb_form none");
   all.take_streams(params.dresidual_out, args.dresidual_out);
   all.take_rows(forward.out, args.dout);
   all.take_post_gates(forward.post_out, args.dpost_out);
@@ -119,8 +131,11 @@ BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& param
   return {all.tokens, shape, skipped};
 }
 
-ops::Output Backward::shape_output(const ops::Tensors& call, const Args& args, const lathe_tensor& output) {
-  const lathe_tensor* model = &output == &args.dx ? &args.x : &output == &args.dpre ? &args.pre : &args.residual;
+ops::Output Backward::shape_output(const ops::Tensors& call, const Args& args,
+                                   const lathe_tensor& output) {
+  const lathe_tensor* model = &output == &args.dx     ? &args.x
+                              : &output == &args.dpre ? &args.pre
+                                                      : &args.residual;
   for (const auto& [gradient, input] : summed_in(args)) model = gradient == &output ? input : model;
   ops::require(call[*model]);
   return ops::Output::like(call[*model]);

@@ -24,7 +24,8 @@ struct Backward {
   static const jit::KernelTemplate kStreamsKernel;
 
   static Problem check(ops::Call& call, const Args& args, Params& params);
-  static ops::Output shape_output(const ops::Tensors& call, const Args& args, const lathe_tensor& output);
+  static ops::Output shape_output(const ops::Tensors& call, const Args& args,
+                                  const lathe_tensor& output);
   static void settle(Problem& problem);
   static std::vector<Problem> extremes(const Problem&) { return {}; }
   static Config choose(const Problem& problem, const ops::Card& card);

@@ -30,20 +30,25 @@ struct BackwardLayout {
   std::array<SumJob, BackwardParams::kJobs> jobs{};
   std::array<std::size_t, BackwardParams::kJobs> terms{};
 
-  BackwardLayout(const BackwardProblem& problem, const BackwardConfig& config, const jit::Target& target) {
+  BackwardLayout(const BackwardProblem& problem, const BackwardConfig& config,
+                 const jit::Target& target) {
     constexpr std::int64_t kMostPartialBytes = 32 << 20;
     constexpr std::int64_t kLeastTokens = 4 * kTile;
     const Shape& shape = problem.shape;
     const std::int64_t n = shape.streams;
     const std::int64_t tokens = problem.tokens;
     const std::int64_t of_fn = config.rows() * n * shape.hidden;
-    gate_blocks = std::min<std::int64_t>(ceil_div<std::int64_t>(tokens, kWarpSize), 4 * target.sm_count);
+    gate_blocks =
+        std::min<std::int64_t>(ceil_div<std::int64_t>(tokens, kWarpSize), 4 * target.sm_count);
     const std::int64_t resident = target.architecture->max_shared_bytes / config.shared_bytes();
     groups = std::max<std::int64_t>(
-        std::min({std::min<std::int64_t>(resident, 8 / config.warps) * target.sm_count / config.column_blocks(),
+        std::min({std::min<std::int64_t>(resident, 8 / config.warps) * target.sm_count /
+                      config.column_blocks(),
                   kMostPartialBytes / (4 * (of_fn + shape.hidden)), tokens / kLeastTokens}),
         1);
-    const auto past = [&](std::int64_t bytes) { return end = round_up<std::size_t>(end + bytes, 128); };
+    const auto past = [&](std::int64_t bytes) {
+      return end = round_up<std::size_t>(end + bytes, 128);
+    };
     records = past(config.collapses() ? tokens * config.staged().token_bytes() : 0);
     fn = past(tokens * config.record_bytes());
     weight = past(4 * groups * of_fn);
@@ -51,8 +56,9 @@ struct BackwardLayout {
     gates = past(4 * gate_blocks * (config.rows() + 3));
     past(4 * tokens * config.column_blocks() * config.gate_sums());
 
-    const auto job = [&](int index, std::size_t offset, std::int64_t parts, std::int64_t part_stride, std::int64_t runs,
-                         std::int64_t run, DType dtype) {
+    const auto job = [&](int index, std::size_t offset, std::int64_t parts,
+                         std::int64_t part_stride, std::int64_t runs, std::int64_t run,
+                         DType dtype) {
       const std::int64_t count = (problem.skipped >> index & 1) != 0 ? 0 : runs * run;
       terms[index] = offset;
       jobs[index] = {.terms = nullptr,
@@ -70,9 +76,11 @@ struct BackwardLayout {
     job(Job::kFn, fn, groups, of_fn, 1, of_fn, shape.fn);
     job(Job::kWeight, weight, groups, shape.hidden, config.collapses(), shape.hidden, shape.dtype);
     job(Job::kBase, affine, gate_blocks, config.rows() + 3, 1, config.rows(), DType::f32);
-    job(Job::kScale, affine + 4 * config.rows(), gate_blocks, config.rows() + 3, shape.projects(), shape.scales(), DType::f32);
+    job(Job::kScale, affine + 4 * config.rows(), gate_blocks, config.rows() + 3, shape.projects(),
+        shape.scales(), DType::f32);
     job(Job::kPost, gates, config.column_blocks(), of_gates, shape.mixes() * tokens, n, DType::f32);
-    job(Job::kComb, gates + 4 * n, config.column_blocks(), of_gates, shape.mixes() * shape.has_comb() * tokens, n * n, DType::f32);
+    job(Job::kComb, gates + 4 * n, config.column_blocks(), of_gates,
+        shape.mixes() * shape.has_comb() * tokens, n * n, DType::f32);
   }
 };
 
@@ -90,7 +98,8 @@ std::vector<BackwardConfig> Backward::candidates(const Problem& problem) {
   std::vector<BackwardConfig> configs;
   for (const int warps : {8, 4, 2, 1}) {
     for (const int stages : {3, 2}) {
-      if (warps == 1 || (warps - 1) * kWarpColumns < problem.shape.hidden) configs.push_back({problem.shape, warps, stages, 0});
+      if (warps == 1 || (warps - 1) * kWarpColumns < problem.shape.hidden)
+        configs.push_back({problem.shape, warps, stages, 0});
     }
   }
   return configs;
@@ -99,7 +108,8 @@ std::vector<BackwardConfig> Backward::candidates(const Problem& problem) {
 const char* Backward::objection(const Config& config, const jit::Architecture& architecture) {
   if (config.warps < 1 || config.warps > 8) return "warps must be from 1 to 8";
   if (config.stages < 2 || config.stages > 4) return "stages must be from 2 to 4";
-  if (config.shared_bytes() > architecture.max_shared_bytes) return "the stages would not fit in shared memory";
+  if (config.shared_bytes() > architecture.max_shared_bytes)
+    return "the stages would not fit in shared memory";
   return nullptr;
 }
 
@@ -114,17 +124,24 @@ ops::Plan Backward::plan(const Problem& problem, const Config& config, const jit
   if (problem.tokens > 0) {
     if (config.collapses()) add_staged_projection(result, config.staged(), problem.tokens);
     const Config gates{problem.shape, 0, 0, 0};
-    result.add({kGatesKernel, gates, {.threads = StagedConfig::kThreads, .shared_bytes = gates.gates_shared_bytes()}}, layout.gate_blocks);
+    result.add({kGatesKernel,
+                gates,
+                {.threads = StagedConfig::kThreads, .shared_bytes = gates.gates_shared_bytes()}},
+               layout.gate_blocks);
   }
   add_streams(result, config, 1);
-  if (layout.jobs[Params::kFn].count > 0 && !config.sums_fn()) add_streams(result, {problem.shape, 8, 4, 1}, problem.shape.streams);
+  if (layout.jobs[Params::kFn].count > 0 && !config.sums_fn())
+    add_streams(result, {problem.shape, 8, 4, 1}, problem.shape.streams);
   std::int64_t blocks = 0;
   for (const SumJob& job : layout.jobs) blocks += job.blocks();
-  if (blocks > 0) result.add({kSumsKernel, SumsConfig{8}, {.threads = SumJob::kThreads, .resident_blocks = 8}}, blocks);
+  if (blocks > 0)
+    result.add({kSumsKernel, SumsConfig{8}, {.threads = SumJob::kThreads, .resident_blocks = 8}},
+               blocks);
   return result;
 }
 
-void Backward::bind(ops::Call& call, const Problem& problem, const Config& config, const jit::Target& target, Params& params) {
+void Backward::bind(ops::Call& call, const Problem& problem, const Config& config,
+                    const jit::Target& target, Params& params) {
   const BackwardLayout layout(problem, config, target);
   params.forward.pass_tokens = params.forward.tokens;
   call.point_into_workspace(params.forward.partials);

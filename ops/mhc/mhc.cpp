@@ -78,10 +78,10 @@ const ops::Tables Mhc::kTables{kArguments, kProblemFields, kConfigFields};
 
 const jit::KernelTemplate Mhc::kSingleKernel =
     forward_template("", "mhc/single.cuh", "mhc::single", "mhc::ProjectConfig", kProjectFields);
-const jit::KernelTemplate Mhc::kProjectKernel =
-    forward_template("_project", "mhc/project.cuh", "mhc::project", "mhc::ProjectConfig", kProjectFields);
-const jit::KernelTemplate Mhc::kFinishKernel =
-    forward_template("_finish", "mhc/finish.cuh", "mhc::finish", "mhc::FinishConfig", kFinishFields);
+const jit::KernelTemplate Mhc::kProjectKernel = forward_template(
+    "_project", "mhc/project.cuh", "mhc::project", "mhc::ProjectConfig", kProjectFields);
+const jit::KernelTemplate Mhc::kFinishKernel = forward_template(
+    "_finish", "mhc/finish.cuh", "mhc::finish", "mhc::FinishConfig", kFinishFields);
 const jit::KernelTemplate Mhc::kPostKernel =
     forward_template("", "mhc/post.cuh", "mhc::post", "mhc::PostConfig", kPostFields);
 
@@ -89,7 +89,8 @@ MhcProblem Mhc::check(ops::Call& call, const Args& args, Params& params) {
   const Checker all(call, args);
   all.take_site(args, params);
   Shape shape = all.shape;
-  if (shape.pre_form != PreForm::shifted && ops::is_present(args.pre_out)) reject("pre and pre_out need the pre_form shifted");
+  if (shape.pre_form != PreForm::shifted && ops::is_present(args.pre_out))
+    reject("pre and pre_out need the pre_form shifted");
   if (shape.pre_form == PreForm::shifted && shape.has_gates()) ops::require(call[args.pre_out]);
   all.require_just_if(args.comb_out, shape.has_gates() && shape.has_comb(), "the comb_form none");
   all.take_rows(params.out, args.out);
@@ -121,7 +122,8 @@ ops::Output Mhc::shape_output(const ops::Tensors& call, const Args& args,
 void Mhc::settle(Problem& problem) {
   Shape& shape = problem.shape;
   settle_shape(shape);
-  if (shape.quant.is_on() && !shape.can_be_fused()) reject("a quantised result needs 2 or 4 streams in fp16 or bf16");
+  if (shape.quant.is_on() && !shape.can_be_fused())
+    reject("a quantised result needs 2 or 4 streams in fp16 or bf16");
   ops::settle(shape.quant, shape.hidden);
 }
 

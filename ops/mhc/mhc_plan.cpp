@@ -50,8 +50,11 @@ Mhc::Config config_with(const Shape& shape, int splits, bool single, bool fma, i
 void add_post(ops::Plan& result, Shape shape, std::int64_t tokens) {
   shape.kind = Kind::post;
   settle_shape(shape);
-  result.add({Mhc::kPostKernel, PostConfig{shape}, {.threads = PostConfig::kThreads, .resident_blocks = shape.streams <= 4 ? 3 : 1}},
-             ceil_div<std::int64_t>(tokens * shape.hidden * size_of(shape.dtype), PostConfig::kThreads * kWordBytes));
+  result.add({Mhc::kPostKernel,
+              PostConfig{shape},
+              {.threads = PostConfig::kThreads, .resident_blocks = shape.streams <= 4 ? 3 : 1}},
+             ceil_div<std::int64_t>(tokens * shape.hidden * size_of(shape.dtype),
+                                    PostConfig::kThreads * kWordBytes));
 }
 
 void add_finish(ops::Plan& result, const FinishConfig& finish, std::int64_t tokens) {

@@ -40,8 +40,9 @@ inline constexpr auto kShapeFieldsOf = LATHE_FIELDS(Shape,
 
 inline constexpr auto kShapeFields = kShapeFieldsOf<kNames, ops::kQuantFields>;
 
-constexpr jit::KernelTemplate forward_template(const char* stage, const char* header, const char* function,
-                                     const char* config_type, std::span<const Field> list) {
+constexpr jit::KernelTemplate forward_template(const char* stage, const char* header,
+                                               const char* function, const char* config_type,
+                                               std::span<const Field> list) {
   return {.stage = stage,
           .header = header,
           .function = function,
@@ -61,7 +62,8 @@ bool has_column_axis(const lathe_tensor& post, std::int64_t token_axes);
 class Checker {
  public:
   template <class Args>
-  Checker(ops::Call& call, const Args& args) : Checker(call, call[args.residual], call[args.fn].dtype()) {
+  Checker(ops::Call& call, const Args& args)
+      : Checker(call, call[args.residual], call[args.fn].dtype()) {
     shape.pre_form = static_cast<PreForm>(args.pre_form);
     shape.comb_form = static_cast<CombForm>(args.comb_form);
     shape.eps_outside = args.eps_outside != 0;
@@ -85,7 +87,8 @@ class Checker {
     call_.point(params.base, parameter(args.base, {shape.rows()}, sizeof(float)));
     call_.point(params.scale, parameter(args.scale, {shape.scales()}, sizeof(float)));
     call_.point(params.weight, parameter(args.weight, {shape.hidden}, kWordBytes));
-    if (ops::is_present(args.weight)) ops::require_dtype(call_[args.weight], shape.dtype, "that of residual");
+    if (ops::is_present(args.weight))
+      ops::require_dtype(call_[args.weight], shape.dtype, "that of residual");
     params.rms_eps = checked_number("rms_eps", args.rms_eps);
     params.pre_eps = checked_number("pre_eps", args.pre_eps);
     params.sinkhorn_eps = checked_number("sinkhorn_eps", args.sinkhorn_eps);
@@ -116,7 +119,8 @@ class Checker {
   void check_forms(const lathe_tensor& pre, int sinkhorn_iters) const;
   ops::Tensor parameter(const lathe_tensor& member, Sizes sizes, int alignment) const;
   // The last `dense` of a token's own axes must be contiguous.
-  void take_tokens(Tokens& view, const lathe_tensor& member, Sizes own, int dense, int alignment) const;
+  void take_tokens(Tokens& view, const lathe_tensor& member, Sizes own, int dense,
+                   int alignment) const;
 
   ops::Call& call_;
   std::span<const std::int64_t> token_axes_;

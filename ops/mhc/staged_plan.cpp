@@ -11,19 +11,25 @@ constexpr auto kStagedFields = LATHE_FIELDS(StagedConfig,
     fields::derived(LATHE_MEMBER(backward)).flag());
 // clang-format on
 
-constexpr jit::KernelTemplate staged_template(const char* stage, const char* header, const char* function) {
+constexpr jit::KernelTemplate staged_template(const char* stage, const char* header,
+                                              const char* function) {
   return forward_template(stage, header, function, "mhc::StagedConfig", kStagedFields);
 }
 
-constexpr jit::KernelTemplate kProjection = staged_template("_staged_project", "mhc/staged/project.cuh", "mhc::staged_project");
-constexpr jit::KernelTemplate kGates = staged_template("_staged_gates", "mhc/staged/gates.cuh", "mhc::staged_gates");
-constexpr jit::KernelTemplate kCollapse = staged_template("_staged_collapse", "mhc/staged/collapse.cuh", "mhc::staged_collapse");
+constexpr jit::KernelTemplate kProjection =
+    staged_template("_staged_project", "mhc/staged/project.cuh", "mhc::staged_project");
+constexpr jit::KernelTemplate kGates =
+    staged_template("_staged_gates", "mhc/staged/gates.cuh", "mhc::staged_gates");
+constexpr jit::KernelTemplate kCollapse =
+    staged_template("_staged_collapse", "mhc/staged/collapse.cuh", "mhc::staged_collapse");
 
 }  // namespace
 
 void add_staged_projection(ops::Plan& plan, const StagedConfig& config, std::int64_t tokens) {
   const bool is_light = config.shape.streams * size_of(config.shape.dtype) <= 8;
-  plan.add({kProjection, config, {.threads = StagedConfig::kThreads, .resident_blocks = is_light ? 2 : 1}},
+  plan.add({kProjection,
+            config,
+            {.threads = StagedConfig::kThreads, .resident_blocks = is_light ? 2 : 1}},
            ceil_div<std::int64_t>(tokens, StagedConfig::kBlockTokens) * config.splits());
 }
 
@@ -36,7 +42,10 @@ void add_staged_launches(ops::Plan& plan, const Shape& shape, std::int64_t token
              ceil_div<std::int64_t>(tokens, kWarpSize));
     plan.workspace_bytes = tokens * config.token_bytes();
   }
-  plan.add({kCollapse, config, {.threads = kThreads, .shared_bytes = 4 * kThreads / kWarpSize, .resident_blocks = 2}}, tokens);
+  plan.add({kCollapse,
+            config,
+            {.threads = kThreads, .shared_bytes = 4 * kThreads / kWarpSize, .resident_blocks = 2}},
+           tokens);
 }
 
 }  // namespace lathe::mhc

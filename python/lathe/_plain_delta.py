@@ -71,7 +71,11 @@ def _gates(g: Any, beta: Any, ones: Tensor, given: dict[str, Any]) -> tuple[Tens
         rate, bias = given["A_log"].to(ones.dtype).exp()[:, None], given.get("dt_bias")
         g = g if bias is None else g + bias.reshape(g.shape[-2:])
         is_bounded = form == "bounded"
-        g = given["lower_bound"] * (rate * g).sigmoid() if is_bounded else -rate * functional.softplus(g)
+        g = (
+            given["lower_bound"] * (rate * g).sigmoid()
+            if is_bounded
+            else -rate * functional.softplus(g)
+        )
     return g if form == "linear" else g.exp(), beta.to(ones.dtype)
 
 
@@ -97,6 +101,9 @@ def plain_rule(
             outs.append((state * query[..., None, :]).sum(-1)[:, None])
         return torch.cat(outs, 1) * (given.get("scale") or size**-0.5), state
 
-    rows = [*map(for_each_head, (q, k, v)), *_gates(g, beta, q.new_ones(*q.shape[:-2], heads), given)]
+    rows = [
+        *map(for_each_head, (q, k, v)),
+        *_gates(g, beta, q.new_ones(*q.shape[:-2], heads), given),
+    ]
     states = _first_states(given, q, heads, v.shape[-1], size)
     return _over_sequences(run, rows, states, 2, given.get("cu_seqlens"))

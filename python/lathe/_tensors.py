@@ -35,7 +35,8 @@ def refuse_derivatives(op: str, arguments: Arguments) -> None:
         return
     if op in GRADIENTS:
         raise ArgumentError(f"{op}: outputs cannot be given under autograd; use torch.no_grad()")
-    raise ArgumentError(f"{op} has no gradient; call it under torch.no_grad()")
+    remedy = "leave out windows and pool, or " if op == "gated_delta_layer" else ""
+    raise ArgumentError(f"{op} has no gradient; {remedy}call it under torch.no_grad()")
 
 
 def needs_dispatcher(op: str, arguments: Arguments) -> bool:

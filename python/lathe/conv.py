@@ -58,9 +58,7 @@ def causal_conv1d_backward(
 ) -> tuple[Array, Array, Any, Any]:
     """(dx, dweight, dbias, dinitial_state), with None for an input that is absent."""
     arguments: dict[str, Any] = {"x": x, "dy": dy, "weight": weight, "bias": bias, **options}
-    wanted = [
-        f"d{n}" for n in _INPUTS if arguments.get(n) is not None
-    ]
+    wanted = [f"d{n}" for n in _INPUTS if arguments.get(n) is not None]
     launch("causal_conv1d_backward", arguments, tuple(wanted))
     return (
         arguments["dx"],

@@ -38,7 +38,9 @@ def _keeps(op: str, _: Arguments) -> list[str]:
 
 def _refuse_quantised(op: str, cotangents: Arguments) -> None:
     if cotangents.get("codes") is not None or cotangents.get("scales") is not None:
-        raise ArgumentError(f"{op}: codes and scales have no gradient; detach them, or use out=True")
+        raise ArgumentError(
+            f"{op}: codes and scales have no gradient; detach them, or use out=True"
+        )
 
 
 def _gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set[str]) -> Arguments:

@@ -77,8 +77,15 @@ def test_every_shipped_rule_works(cli):
     text = (Path(__file__).parents[2] / "config/models.json").read_text()
     known = set(json.loads(re.sub("//.*", "", text))["models"]) - {"any"}
     assert len(known) > 15
+    sizes = dict.fromkeys(["ernie5_5_moe", "kimi_k3"], {"hidden_size": 4096})
     for model_type in known:
-        assert manifest_of(cli, {"model_type": model_type}, "--dtype", "fp16", "--training")
+        assert manifest_of(
+            cli,
+            {"model_type": model_type, **sizes.get(model_type, {})},
+            "--dtype",
+            "fp16",
+            "--training",
+        )
 
 
 @pytest.mark.parametrize(
@@ -110,6 +117,32 @@ def test_other_models_are_known_by_their_parts_or_keys(cli, config, expected, is
     assert widths(manifest_of(cli, config)) == set(expected.split())
     result = cli.run("warmup", "--model", cli.folder, "--print-manifest")
     assert ("inferred" in result.stderr) == ("comment" in json.loads(result.stdout)) == is_inferred
+
+
+def test_a_decay_for_each_channel_and_the_forms_of_mhc(cli):
+    attention = {"num_heads": 96, "head_dim": 64, "short_conv_kernel_size": 3}
+    for model_type in ("glm5_next", "new"):
+        config = {"model_type": model_type, "text_config": {"linear_attn_config": attention}}
+        entries = {
+            str(e["op"]): e
+            for e in manifest_of(cli, config, "--tp", 8, "--dtype", "bf16", "--training")
+        }
+        for op in ("gated_delta_layer", "gated_delta_backward"):
+            assert [entries[op][key] for key in ("key_heads", "key_dim", "channel_decay")] == [
+                12,
+                64,
+                True,
+            ]
+        assert entries["causal_conv1d_backward"]["width"] == 3
+    for model_type, form in [
+        ("glm5_next", "mean"), ("deepseek_v41", "shifted"), ("hy_v4", "none"), ("xing4_0", "transposed"),
+    ]:  # fmt: skip
+        entries = manifest_of(cli, {"model_type": model_type}, "--training")
+        assert any(
+            form in e.values() and str(e["op"]).endswith("_backward")
+            for e in entries
+            if "streams" in e
+        )
 
 
 def test_a_sigmoid_gate_is_baked(cli):

@@ -251,7 +251,8 @@ RuleCase prefill(const delta::RuleShape& shape, const Sequencing& layout) {
 }
 
 std::vector<std::string> prefill_paths() {
-  std::vector<std::string> paths{"wgmma=0,groups=1,split=1,prepared=1", "wgmma=0,groups=1,split=1,prepared=0"};
+  std::vector<std::string> paths{"wgmma=0,groups=1,split=1,prepared=1",
+                                 "wgmma=0,groups=1,split=1,prepared=0"};
   if (current_device().architecture->has_warp_groups())
     paths.insert(paths.begin(), {"groups=2,split=1,prepared=1", "groups=2,split=2,prepared=0"});
   return paths;

@@ -111,8 +111,7 @@ TEST_CASE("delta: lengths and counts that make no sense stay in bounds", "[delta
       {1000, 50, 50}, Axes::packed, States::pool, 0, 4, {{2}, {0}, {1}}, {}, {}, {}, 0, DType::i64};
   const Indices wild(DType::i64, starts);
   // The emulator refuses a stray access, and downloading checks the guard bytes.
-  for (const std::string config :
-       {"", "prepared=0,split=4", "prepared=1,split=1"}) {
+  for (const std::string config : {"", "prepared=0,split=4", "prepared=1,split=1"}) {
     const bool prefill = !config.empty();
     RuleRun run({.shape = {1, 1, 1, 16, 8, DType::bf16, DType::f32},
                  .sequencing = layout,

@@ -165,9 +165,8 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   for (const int length : lengths)
     given.checkpoint_starts.push_back(given.checkpoint_starts.back() + std::floor(length / 512.0));
   const int prepared = GENERATE(0, 1);
-  given.config = shape.value_dim > 64
-                     ? prefill_paths()[1 - prepared]
-                     : concat("split=3,prepared=", prepared);
+  given.config =
+      shape.value_dim > 64 ? prefill_paths()[1 - prepared] : concat("split=3,prepared=", prepared);
   RuleRun run(given);
   // Weak writes, so that the first state still counts at the end.
   for (int t = 0; t < run.sequences.total(); ++t) run.beta.set_row(t, {run.beta.given(t)[0] / 16});

@@ -193,8 +193,10 @@ TEST_CASE("primitives: size, max_size and max_size_pairs", "[primitives]") {
 }
 
 TEST_CASE("primitives: products of pairs keep subnormal numbers", "[primitives]") {
-  const RawKernel kernel("if (t == 0) { prefetch_line(data); u32 a = load(data), b = load(data + 1);"
-                         "store(data, multiply_pairs(a, b)); store(data + 1, multiply_add_pairs(a, b, a)); }", {});
+  const RawKernel kernel(
+      "if (t == 0) { prefetch_line(data); u32 a = load(data), b = load(data + 1);"
+      "store(data, multiply_pairs(a, b)); store(data + 1, multiply_add_pairs(a, b, a)); }",
+      {});
   CHECK(kernel.run({0xc2000400U, 0x3e003800U, 0, 0}) == Words{0xc4800200U, 0xc7800600U, 0, 0});
 }
 

@@ -30,7 +30,14 @@ def _convert_float(values, source, target, mode, own=interpreter._convert_float)
     return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
 
+def _dot(self, a, b, *rest, own=interpreter.InterpreterBuilder.create_dot):
+    """Its own would multiply the bits of bf16 as integers."""
+    a, b = (self.cast_impl(x, tl.float32) if x.dtype == tl.bfloat16 else x for x in (a, b))
+    return own(self, a, b, *rest)
+
+
 def adapt(*packages):
+    interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._convert_float = _convert_float
     for name, module in list(sys.modules.items()):
         if not name.startswith(packages):
@@ -43,6 +50,8 @@ def adapt(*packages):
         # It replaces tl's functions while it runs, which their aliases would miss.
         for alias in {"exp", "exp2", "log", "log2"} & vars(module).keys():
             setattr(module, alias, lambda x, alias=alias: getattr(tl, alias)(x))
+        if name.endswith("kda"):
+            module.libdevice = tl
         if name.endswith("chunk_delta_h"):
             module.range = lambda *bounds: map(_Counter, range(*bounds))
 

@@ -31,7 +31,7 @@ from tests.engines.checks import (
 # isort: split
 from sglang.kernels.ops.attention import triton_gdn_fused_proj
 from sglang.kernels.ops.attention.fla import fused_norm_gate, layernorm_gated
-from sglang.kernels.ops.layernorm import mhc, mhc_head
+from sglang.kernels.ops.layernorm import hy4_ihc, mhc, mhc_head
 from sglang.srt.layers import layernorm
 from sglang.srt.layers.attention.linear import gdn_backend
 from sglang.srt.models import qwen3_5
@@ -72,6 +72,8 @@ def pools_of(rig, kind):
 def check_batch(rig, kind, requests, ops):
     batch = rig.describe(kind, requests)
     hidden, windows = normal(len(batch.input_ids), HIDDEN), rig.cache.conv[0].clone()
+    # SGLang clears the slot of a new request.
+    rig.cache.temporal[[request.row for request in requests if request.computed == 0]] = 0
 
     def run():
         rig.cache.conv[0].copy_(windows)
@@ -95,20 +97,21 @@ BATCHES = {
 
 @pytest.mark.parametrize("name", BATCHES)
 def test_a_batch_gives_what_sglang_gives(plugin, name):
-    kind, requests, rule = BATCHES[name]
+    kind, requests, _ = BATCHES[name]
     rig = Rig(MODEL, DTYPE, 8, drafts=3)
-    check_batch(rig, kind, requests, [LAYER] if rule == DECODE else [CONV, rule, NORM])
+    check_batch(rig, kind, requests, [LAYER])
     assert rig.backend.forward_metadata.has_mamba_track_mask == ("checkpoint" in name)
     assert not plugin.said
 
 
 @pytest.mark.parametrize(
-    ("name", "is_packed"), [("decode", False), ("decode", True), ("drafts", False)]
+    ("name", "is_packed"),
+    [("decode", False), ("decode", True), ("drafts", False), ("checkpoints", False)],
 )
 def test_the_backend_alone_as_other_models_call_it(plugin, monkeypatch, name, is_packed):
     monkeypatch.setattr(qwen3_5, "_gdn_decode_fused_proj_conv", is_packed)
     monkeypatch.setattr(QwenLayers, "_step_for", lambda *_: None)
-    check_batch(Rig(MODEL, DTYPE, 8, drafts=3), *BATCHES[name][:2], [CONV, DECODE, NORM])
+    check_batch(Rig(MODEL, DTYPE, 8, drafts=3), *BATCHES[name][:2], [CONV, BATCHES[name][2], NORM])
     assert not plugin.said
 
 
@@ -118,12 +121,12 @@ def test_many_drafts_take_the_three_ops(plugin, monkeypatch):
     assert not plugin.said
 
 
-def test_if_the_one_launch_differs_the_three_ops_run_with_one_warning(plugin):
+def test_if_the_one_call_differs_the_three_ops_run_with_one_warning(plugin):
     plugin._verdicts.clear()
     with with_wrong_gate():
         check_batch(Rig(MODEL, DTYPE, 8), *BATCHES["decode"][:2], [CONV, DECODE, NORM])
     (warning,) = plugin.said
-    assert "in one launch to SGLang: for decode, lathe's output is" in warning
+    assert "in one call to SGLang: for decode, lathe's output is" in warning
 
 
 def test_one_of_two_ranks(plugin):
@@ -137,7 +140,7 @@ def test_one_of_two_ranks(plugin):
             rig.layer = qwen3_5.Qwen3_5GatedDeltaNet(config, layer_id=0)
     seed_weights(rig.layer)
     assert rig.layer.attn_tp_size == 2
-    check_batch(rig, *BATCHES["checkpoints"][:2], [CONV, PREFILL, NORM])
+    check_batch(rig, *BATCHES["checkpoints"][:2], [LAYER])
     check_batch(rig, *BATCHES["decode"][:2], [LAYER])
     assert not plugin.said
 
@@ -145,7 +148,7 @@ def test_one_of_two_ranks(plugin):
 def test_a_pool_whose_windows_and_states_share_pages(plugin):
     rig = Rig(MODEL, DTYPE, 8, mamba_envelope_layout=True)
     assert not rig.cache.temporal.is_contiguous()
-    check_batch(rig, *BATCHES["checkpoints"][:2], [CONV, PREFILL, NORM])
+    check_batch(rig, *BATCHES["checkpoints"][:2], [LAYER])
     assert not plugin.said
 
 
@@ -333,9 +336,11 @@ def test_mhc_gives_what_sglang_gives(plugin):
     x, residual, post, comb, fn, scale, base = site(DTYPE).values()
     head = (residual, fn[:4], scale[:1], base[:4], 1e-6, 1e-5)
     assert_as_the_engine(lambda: mhc_head.fused_hc_head(*head), [], ["mhc_head"])
+    outside = (*head[:4], 0.5, 1e-5)
+    assert_as_the_engine(
+        lambda: mhc_head.fused_hc_head(*outside, eps_outside_sqrt=True), [], ["mhc_head"]
+    )
     assert not plugin.said
-    assert_as_the_engine(lambda: mhc_head.fused_hc_head(*head, eps_outside_sqrt=True), [], [])
-    assert "eps_outside_sqrt" in plugin.said[0]
 
     # The others need TileLang, so SGLang's PyTorch code goes behind their signatures.
     def before(norm_weight, norm_eps, n_splits, n_splits_pre, eps_outside_sqrt, **call):
@@ -348,6 +353,24 @@ def test_mhc_gives_what_sglang_gives(plugin):
     )
     assert_as_the_engine(lambda: after(x, residual, post, comb), [], ["mhc_post"])
     assert hasattr(mhc.mhc_fused_post_pre, "__wrapped__")
+
+
+def test_hyper_connections_with_no_comb_give_what_sglang_gives(plugin):
+    x, residual, post, _, fn, scale, base = site(DTYPE).values()
+    post, norm = post[..., 0], (normal(HIDDEN), 0.1)
+    gates = (fn[:8], scale[:2], base[:8], 1.5, 0.2, 0.01, *norm)
+    for function, values, op in [
+        (hy4_ihc.fused_hy4_ihc_pre, (residual, *gates), "mhc_pre"),
+        (hy4_ihc.fused_hy4_ihc_post, (x, residual, post), "mhc_post"),
+        (hy4_ihc.fused_hy4_ihc_post_pre, (x, residual, post, *gates), "mhc_fused"),
+        (
+            hy4_ihc.fused_hy4_ihc_head,
+            (residual, fn[:4], scale[:1], base[:4], 0.2, 0.01),
+            "mhc_head",
+        ),
+    ]:
+        assert_as_the_engine(functools.partial(function, *values), [], [op])
+    assert not plugin.said
 
 
 def test_an_mhc_function_with_a_new_parameter_is_refused(plugin):

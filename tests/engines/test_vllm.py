@@ -42,8 +42,6 @@ CONV, DECODE, PREFILL, NORM = (
 )  # fmt: skip
 Layer = vllm_rig.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
 LAYER = "gated_delta_layer"
-# vLLM hands its core the norm only in bf16, which the interpreter lacks.
-WHOLE = [LAYER] if ON_GPU else [CONV, DECODE, NORM]
 PADDING = Request(0)
 
 drafting = make_config(MODEL, drafts=2)
@@ -75,7 +73,8 @@ def check_batch(rig, requests, ops):
 
 
 def with_norm(ops):
-    return WHOLE if ops == [CONV, DECODE] else [*ops, NORM]
+    """vLLM hands its core the norm only in bf16, which the interpreter lacks."""
+    return [LAYER] * ops.count(CONV) if ON_GPU else [*ops, NORM]
 
 
 @torch.no_grad()
@@ -159,21 +158,23 @@ def test_drafts_are_kept_from_the_kernel_that_would_pass_lathe_by(plugin, monkey
     assert_as_the_engine(run, rig.layer.kv_cache, [CONV, DECODE, NORM])
 
 
-@pytest.mark.parametrize("name", ["decode", "ragged", "padded", "none drafted"])
-def test_a_batch_with_no_prompt_is_one_launch(plugin, name):
+@pytest.mark.parametrize("name", ["decode", "ragged", "padded", "checkpoints", "before prompts"])
+def test_with_its_norm_the_layer_is_one_call(plugin, name):
     rig = started(config if name in BATCHES else drafting, **QWEN3_5)
-    requests, width = (BATCHES | DRAFT_BATCHES)[name][0], rig.layer.num_spec + 1
+    (requests, ops), width = (BATCHES | DRAFT_BATCHES)[name], rig.layer.num_spec + 1
     slots = [
         [(9 - 3 * row - i) * (request.tokens > 0) for i in range(width)]
         for row, request in enumerate(requests)
     ]
-    metadata = rig.describe(requests, slots)
-    run = functools.partial(core_and_norm, rig, metadata, normal(7, HIDDEN))
-    assert_as_the_engine(run, [pool[1:] for pool in rig.layer.kv_cache], [LAYER])
+    metadata = rig.describe(requests, slots, [15, 14, 13])
+    run = functools.partial(
+        core_and_norm, rig, metadata, normal(metadata.num_actual_tokens + 1, HIDDEN)
+    )
+    assert_as_the_engine(run, [pool[1:] for pool in rig.layer.kv_cache], [LAYER] * ops.count(CONV))
     assert rig.layer.enable_fused_gdn_spec_decode and not plugin.said
 
 
-def test_if_the_one_launch_differs_the_three_ops_run_with_one_warning(plugin):
+def test_if_the_one_call_differs_the_three_ops_run_with_one_warning(plugin):
     plugin._verdicts.clear()
     with with_wrong_gate():
         rig = started(config, **QWEN3_5)
@@ -182,7 +183,7 @@ def test_if_the_one_launch_differs_the_three_ops_run_with_one_warning(plugin):
     )
     assert_as_the_engine(run, rig.layer.kv_cache, [CONV, DECODE, NORM])
     (warning,) = plugin.said
-    assert "in one launch to vLLM: for decode, lathe's output is" in warning
+    assert "in one call to vLLM: for decode, lathe's output is" in warning
 
 
 @pytest.mark.gpu

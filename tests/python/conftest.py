@@ -3,6 +3,7 @@ that claim to be on a GPU."""
 
 import importlib
 import inspect
+import itertools
 import os
 import subprocess
 import sys
@@ -49,7 +50,11 @@ def device(monkeypatch):
 @pytest.fixture
 def without_fla(monkeypatch):
     """Where FLA is installed, transformers runs that in place of its own code, even in fp32."""
-    for name in ("qwen3_next", "qwen3_5"):
-        module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-        for rule in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+    for names, pattern in [
+        (("qwen3_next", "qwen3_5"), "torch_{}_gated_delta_rule"),
+        (("kimi_linear", "glm5_next"), "{}_kimi_delta_attention"),
+    ]:
+        for name, kind in itertools.product(names, ("chunk", "recurrent")):
+            module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+            rule = pattern.format(kind)
             monkeypatch.setattr(module, rule, inspect.unwrap(getattr(module, rule)))

@@ -42,14 +42,24 @@ def draw(device, lengths, sizes=NARROW, channels=False, dtype=torch.bfloat16, ma
 def with_raw_gates(given, form="raw", dtype=torch.bfloat16):
     g = given["g"]
     given |= {"g": torch.randn_like(g).to(dtype), "beta": given["beta"].logit().to(dtype)}
-    given |= {"A_log": torch.randn_like(given["beta"][0]) / 2, "dt_bias": torch.randn_like(g[0]) - 3}
+    given |= {
+        "A_log": torch.randn_like(given["beta"][0]) / 2,
+        "dt_bias": torch.randn_like(g[0]) - 3,
+    }
     return given | {"gate_form": form, "lower_bound": -5 if form == "bounded" else None}
 
 
 def in_float64(given):
-    wide = {n: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for n, x in given.items()}
+    wide = {
+        n: x.double() if torch.is_tensor(x) and x.is_floating_point() else x
+        for n, x in given.items()
+    }
     cotangents = wide.pop("dout"), wide.pop("dfinal_state", None)
-    inputs = {n: x.requires_grad_() for n, x in wide.items() if torch.is_tensor(x) and x.is_floating_point()}
+    inputs = {
+        n: x.requires_grad_()
+        for n, x in wide.items()
+        if torch.is_tensor(x) and x.is_floating_point()
+    }
     pairs = zip(plain_rule(**wide), cotangents, strict=True)
     loss = sum((result * d).sum() for result, d in pairs if d is not None)
     return dict(zip(inputs, torch.autograd.grad(loss, [*inputs.values()]), strict=True))
@@ -223,7 +233,9 @@ def test_a_long_sequence_is_cut_exactly(device, channels):
 @pytest.mark.parametrize("tokens", [0, 3])
 def test_with_no_sequences_all_is_zero(device, tokens):
     given = with_raw_gates(draw(device, [5]))
-    given = {n: x[:tokens] if n in ("dout", "q", "k", "v", "g", "beta") else x for n, x in given.items()}
+    given = {
+        n: x[:tokens] if n in ("dout", "q", "k", "v", "g", "beta") else x for n, x in given.items()
+    }
     given |= {"cu_seqlens": given["cu_seqlens"][:1], "initial_state": None, "dfinal_state": None}
     assert not any(gradient.any() for gradient in backward(given).values())
 
@@ -236,7 +248,10 @@ def test_lengths_that_make_no_sense_stay_in_bounds(device):
 
 @pytest.mark.parametrize(
     ("model", "function"),
-    [("qwen3_next", "torch_chunk_gated_delta_rule"), ("kimi_linear", "recurrent_kimi_delta_attention")],
+    [
+        ("qwen3_next", "torch_chunk_gated_delta_rule"),
+        ("kimi_linear", "recurrent_kimi_delta_attention"),
+    ],
 )
 def test_transformers_gives_the_same(device, model, function):
     module = pytest.importorskip(f"transformers.models.{model}.modeling_{model}")
@@ -245,7 +260,10 @@ def test_transformers_gives_the_same(device, model, function):
     *rows, state = inputs = [given[name].float().clone().requires_grad_() for name in names]
     rows[:2] = (x.repeat_interleave(2, 1) for x in rows[:2])
     out, final = inspect.unwrap(getattr(module, function))(
-        *(x[None] for x in rows), initial_state=state.mT, output_final_state=True, use_qk_l2norm_in_kernel=True
+        *(x[None] for x in rows),
+        initial_state=state.mT,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
     )
     loss = (out * given["dout"]).sum() + (final.mT * given["dfinal_state"]).sum()
     check(given, exact=dict(zip(names, torch.autograd.grad(loss, inputs), strict=True)))

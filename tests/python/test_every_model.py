@@ -63,7 +63,7 @@ def kernels_of(document, folder):
 
 RULED = (
     "bert deepseek_v3 deepseek_v4 gemma gemma2 gemma3 gemma4 gpt2 llama mistral mixtral nemotron_h "
-    "qwen2 qwen3 qwen3_moe qwen3_5 qwen3_5_moe qwen3_next t5"
+    "qwen2 qwen3 qwen3_moe qwen3_5 qwen3_5_moe qwen3_next t5 kimi_linear glm5_next hy_v4"
 )
 INFERRED = (
     "bamba cohere deepseek_v32 glm4_moe gpt_neox gpt_oss granite lfm2 llama4_text mamba olmo2 phi3 "

@@ -77,7 +77,9 @@ def test_with_batch_invariant_a_sequence_has_the_bits_that_it_has_alone(device):
     got = layer.fused(layer.memory, rows, batch_invariant=True, **batch)
     for n in range(2):
         span, own = slice(*starts[n : n + 2]), tensors(device, indices=[n])
-        expected = layer.fused(alone, [row[None, span] for row in rows], batch_invariant=True, **own)
+        expected = layer.fused(
+            alone, [row[None, span] for row in rows], batch_invariant=True, **own
+        )
         assert torch.equal(got[span], expected[0])
     assert torch.equal(layer.memory["pool"][:2], alone["pool"][:2])
 

@@ -79,7 +79,9 @@ def check(op, given, tolerance=0.01):
         ("mhc_fused", {"n": 3, "dtype": torch.float32, "hidden": 520, "pre_form": "shifted"}),
         ("mhc_fused", {"n": 8}),
         *(
-            pytest.param(op, {"n": n, "hidden": 1032, "tokens": 999, "dtype": dtype}, marks=pytest.mark.gpu)
+            pytest.param(
+                op, {"n": n, "hidden": 1032, "tokens": 999, "dtype": dtype}, marks=pytest.mark.gpu
+            )
             for op, n, dtype in [
                 ("mhc_pre", 6, torch.float16),
                 ("mhc_fused", 7, torch.bfloat16),
@@ -132,7 +134,9 @@ def test_a_repeated_embedding_frozen_parameters_and_a_second_derivative(device):
 
     def derivatives(run, convert):
         row = convert(given["residual"][:, :1]).requires_grad_()
-        others = {name: convert(x) for name, x in given.items()} | {"residual": row.expand(-1, 4, -1)}
+        others = {name: convert(x) for name, x in given.items()} | {
+            "residual": row.expand(-1, 4, -1)
+        }
         loss = run(**others)["out"][:, ::2].sum()
         (first,) = torch.autograd.grad(loss, row, retain_graph=True)
         (again,) = torch.autograd.grad(loss, row, create_graph=True)

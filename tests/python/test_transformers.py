@@ -36,9 +36,9 @@ def logits_of(model, tokens):
 def baked(tmp_path):
     """Bakes for a model by the command, and then serves from that alone."""
 
-    def bake(config):
+    def bake(config, *flags):
         config.save_pretrained(tmp_path)
-        words = ["warmup", "--model", tmp_path, "--dtype", "bf16"]
+        words = ["warmup", "--model", tmp_path, "--dtype", "bf16", *flags]
         subprocess.run([sys.executable, "-m", "lathe", *words], check=True, capture_output=True)
         lathe.configure(jit=False)
 
@@ -49,7 +49,7 @@ def baked(tmp_path):
 @pytest.mark.parametrize("model_type", MODELS)
 def test_the_logits_are_as_close_to_fp32_as_before(device, baked, model_type):
     model = build(model_type, device, small=device != "cuda")
-    tokens = torch.randint(1000, (2, 600 if device == "cuda" else 24), device=device)
+    tokens = torch.randint(1000, (2, 600) if device == "cuda" else (8, 24), device=device)
     exact = logits_of(model, tokens)
     plain = logits_of(to_bf16(model), tokens)
     baked(model.config)
@@ -112,7 +112,7 @@ def test_training_gives_the_same_gradients_from_a_baked_cache(device):
 
 @torch.no_grad()
 @pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text"])
-def test_steps_of_decode_are_one_launch_and_leave_the_cache_that_transformers_does(
+def test_each_step_is_one_call_and_leaves_the_cache_that_transformers_does(
     device, baked, model_type, monkeypatch
 ):
     model = to_bf16(build(model_type, device, small=device != "cuda"))
@@ -136,7 +136,11 @@ def test_steps_of_decode_are_one_launch_and_leave_the_cache_that_transformers_do
     baked(model.config)
     with patch(model) as done:
         got = first_layers_cache()
-        assert fused.call_count == steps * [*done.replaced.values()].count("gated delta rule") > 0
+        assert (
+            fused.call_count
+            == (steps + 1) * [*done.replaced.values()].count("gated delta rule")
+            > 0
+        )
         assert not apart.called
         for ours, theirs in zip(got, expected, strict=True):
             assert (ours - theirs).norm() < 0.01 * theirs.norm()

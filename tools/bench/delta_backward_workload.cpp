@@ -40,19 +40,23 @@ void expect_sequence(const RuleShape& shape, std::int64_t first, std::int64_t le
     std::vector<Values> douts;
     for (std::int64_t t = first; t < first + length; ++t) {
       const auto row = [&](int i) {
-        return read(kInputs[i], (t * heads[i].count + own_head(i)) * heads[i].width, heads[i].width);
+        return read(kInputs[i], (t * heads[i].count + own_head(i)) * heads[i].width,
+                    heads[i].width);
       };
       tokens.push_back({row(0), row(1), row(2), row(3), row(4)[0]});
       for (double& value : tokens.back().alpha) value = std::exp(value);
       douts.push_back(read(kDout, (t * shape.heads() + head) * shape.value_dim, shape.value_dim));
     }
-    const std::vector<RuleToken> found = reference_gradients(tokens, douts, 1 / std::sqrt(shape.key_dim));
+    const std::vector<RuleToken> found =
+        reference_gradients(tokens, douts, 1 / std::sqrt(shape.key_dim));
     for (int i = 0; i < 5; ++i) {
       Values& sums = gradients[i][own_head(i)];
       sums.resize(length * heads[i].width);
       auto sum = sums.begin();
       for (const RuleToken& token : found) {
-        for (const double value : std::array{token.q, token.k, token.v, token.alpha, Values{token.beta}}[i]) *sum++ += value;
+        for (const double value :
+             std::array{token.q, token.k, token.v, token.alpha, Values{token.beta}}[i])
+          *sum++ += value;
       }
     }
   }
@@ -62,7 +66,8 @@ void expect_sequence(const RuleShape& shape, std::int64_t first, std::int64_t le
       // One number alone may be near zero, and so far off in proportion.
       for (std::int64_t t = 1; t < length && width > 1; t += kSampled) {
         expected.push_back({kInputs[i] + 1, ((first + t) * heads[i].count + head) * width,
-                            Values(sums.begin() + t * width, sums.begin() + (t + 1) * width), 1, 2 * kChunkedTolerance});
+                            Values(sums.begin() + t * width, sums.begin() + (t + 1) * width), 1,
+                            2 * kChunkedTolerance});
       }
     }
   }
@@ -71,29 +76,33 @@ void expect_sequence(const RuleShape& shape, std::int64_t first, std::int64_t le
 }  // namespace
 
 template <>
-Workload workload_for<delta::Backward>(const ops::Problem& whole, const delta::BackwardProblem& problem) {
+Workload workload_for<delta::Backward>(const ops::Problem& whole,
+                                       const delta::BackwardProblem& problem) {
   const Lengths batch(problem.batch, true);
   const RuleShape shape = problem.shape;
   const std::array<Heads, 5> heads = heads_of(shape);
   Workload workload;
   workload.buffers = {counting(batch.sequences + 1, 0, batch.length),
                       {shape.out, batch.tokens() * shape.heads() * shape.value_dim}};
-  const std::array<Buffer, 5> inputs{{{.dtype = shape.keys, .misalignment = problem.batch.aligned != 0 ? 0 : size_of(shape.keys)},
-                                      {shape.keys},
-                                      {shape.dtype},
-                                      {DType::f32, 0, false, -0.02, 0.004},
-                                      {DType::f32, 0, false, 0.5, 0.1}}};
+  const std::array<Buffer, 5> inputs{
+      {{.dtype = shape.keys, .misalignment = problem.batch.aligned != 0 ? 0 : size_of(shape.keys)},
+       {shape.keys},
+       {shape.dtype},
+       {DType::f32, 0, false, -0.02, 0.004},
+       {DType::f32, 0, false, 0.5, 0.1}}};
   for (int i = 0; i < 5; ++i) {
     const std::int64_t count = batch.tokens() * heads[i].count * heads[i].width;
     workload.buffers.emplace_back(inputs[i]).count = count;
     workload.buffers.push_back({inputs[i].dtype, count, true});
   }
-  for (const Buffer& buffer : workload.buffers) workload.least_bytes += buffer.count * size_of(buffer.dtype);
+  for (const Buffer& buffer : workload.buffers)
+    workload.least_bytes += buffer.count * size_of(buffer.dtype);
   workload.activations = {kDout, kDout};
 
   workload.call = [=](const Views& views) {
     lathe_gated_delta_backward_args args{};
-    const std::array tensors{&args.q, &args.dq, &args.k, &args.dk, &args.v, &args.dv, &args.g, &args.dg, &args.beta, &args.dbeta};
+    const std::array tensors{&args.q,  &args.dq, &args.k,  &args.dk,   &args.v,
+                             &args.dv, &args.g,  &args.dg, &args.beta, &args.dbeta};
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       const auto [count, width] = heads[i / 2];
       const bool has_width = i < 6 || (i < 8 && shape.channel_decay != 0);

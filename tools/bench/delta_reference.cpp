@@ -3,7 +3,6 @@
 #include <array>
 #include <cmath>
 #include <numeric>
-#include <numeric>
 
 namespace lathe::delta {
 namespace {
@@ -46,7 +45,8 @@ double make_unit(Values& x) {
 
 void undo_unit(Values& gradient, const Values& unit, double factor) {
   const double along = std::inner_product(unit.begin(), unit.end(), gradient.begin(), 0.0);
-  for (std::size_t i = 0; i < unit.size(); ++i) gradient[i] = factor * (gradient[i] - along * unit[i]);
+  for (std::size_t i = 0; i < unit.size(); ++i)
+    gradient[i] = factor * (gradient[i] - along * unit[i]);
 }
 
 // `d` is the gradient of the state after the token, and becomes that of the one before.
@@ -54,7 +54,8 @@ RuleToken undo_step(Values state, Values& d, RuleToken token, const Values& dout
   const std::size_t size = token.k.size();
   const auto decay = [&](std::size_t column) { return column % token.alpha.size(); };
   const std::array factors{make_unit(token.q), make_unit(token.k)};
-  RuleToken found{Values(size), Values(size), Values(token.v.size()), Values(token.alpha.size()), 0};
+  RuleToken found{Values(size), Values(size), Values(token.v.size()), Values(token.alpha.size()),
+                  0};
   for (std::size_t row = 0; row < token.v.size(); ++row) {
     double* s = &state[row * size];
     double* own = &d[row * size];
@@ -101,7 +102,8 @@ std::vector<RuleToken> reference_gradients(const std::vector<RuleToken>& tokens,
     for (std::size_t t = first; t + 1 < end; ++t)
       reference_step(states.emplace_back(Values(states.back())), tokens[t], true, scale);
     for (; end > first; --end)
-      found[end - 1] = undo_step(states[end - 1 - first], gradient, tokens[end - 1], douts[end - 1], scale);
+      found[end - 1] =
+          undo_step(states[end - 1 - first], gradient, tokens[end - 1], douts[end - 1], scale);
   }
   return found;
 }

@@ -145,9 +145,9 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
 
   workload.expect = [=](const InputReader& read) {
     // Where the convolution's result is one rounding off the reference's, a state's row follows.
-    const double state_tolerance = problem.prompts != 0
-                                       ? kChunkedTolerance
-                                       : unit_roundoff(shape.dtype) / 8 + unit_roundoff(shape.state);
+    const double state_tolerance =
+        problem.prompts != 0 ? kChunkedTolerance
+                             : unit_roundoff(shape.dtype) / 8 + unit_roundoff(shape.state);
     std::vector<Expectation> expected;
     for (std::int64_t n = 0; n < batch.sequences; ++n) {
       if (!batch.is_sampled(n)) continue;

@@ -14,7 +14,9 @@ using namespace mhc_workload;
 constexpr std::size_t kToGradient = kForwardBuffers;
 constexpr std::size_t kMixedStreams = 2 * kForwardBuffers;
 
-double dot(const Values& a, const Values& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+double dot(const Values& a, const Values& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
 
 // So that residual_out is what post gives, with no forward call, the streams pass through unmixed.
 void pass_streams_through(const Shape& shape, std::vector<Buffer>& buffers) {
@@ -30,17 +32,20 @@ Expectation expect_token(const Shape& shape, std::int64_t t, const InputReader& 
   const std::int64_t n = shape.streams;
   const std::int64_t h = shape.hidden;
   Site site = site_in(shape, read);
-  site.pre = shape.pre_form == PreForm::mean ? Values(n, 1.0 / shape.streams) : read(kPre, t * n, n);
+  site.pre =
+      shape.pre_form == PreForm::mean ? Values(n, 1.0 / shape.streams) : read(kPre, t * n, n);
   const auto loss = [&](Values streams) {
     double sum = 0;
     if (shape.mixes()) {
-      streams = reference_post(read(kX, t * h, h), streams, read(kPost, t * n, n), read(kComb, t * n * n, n * n));
+      streams = reference_post(read(kX, t * h, h), streams, read(kPost, t * n, n),
+                               read(kComb, t * n * n, n * n));
       sum = dot(read(kResidualOut, t * n * h, n * h), streams);
     }
     if (shape.kind == Kind::post) return sum;
     const Boundary found = reference_pre(streams, n, site, DType::f64);
     return sum + dot(read(kOut, t * h, h), found.out) + dot(read(kPostOut, t * n, n), found.post) +
-           dot(read(kCombOut, t * n * n, n * n), found.comb) + dot(read(kPreOut, t * n, n), found.pre);
+           dot(read(kCombOut, t * n * n, n * n), found.comb) +
+           dot(read(kPreOut, t * n, n), found.pre);
   };
   Values streams = read(kResidual, t * n * h, n * h);
   const double before = loss(streams);
@@ -57,16 +62,19 @@ Expectation expect_token(const Shape& shape, std::int64_t t, const InputReader& 
 }  // namespace
 
 template <>
-Workload workload_for<mhc::Backward>(const ops::Problem& whole, const mhc::BackwardProblem& problem) {
+Workload workload_for<mhc::Backward>(const ops::Problem& whole,
+                                     const mhc::BackwardProblem& problem) {
   const Shape shape = problem.shape;
   Workload workload;
   std::vector<Buffer>& buffers = workload.buffers = buffers_of(shape, problem.tokens);
   buffers.resize(kMixedStreams + 1);
   for (std::size_t i = 0; i < kForwardBuffers; ++i) {
-    if (!buffers[i].is_output) buffers[kToGradient + i] = {buffers[i].dtype, buffers[i].count, true};
+    if (!buffers[i].is_output)
+      buffers[kToGradient + i] = {buffers[i].dtype, buffers[i].count, true};
     buffers[i].is_output = false;
   }
-  for (const std::size_t slot : std::initializer_list<std::size_t>{kResidual, kX, kResidualOut, kOut, kToGradient + kResidual, kToGradient + kX})
+  for (const std::size_t slot : std::initializer_list<std::size_t>{
+           kResidual, kX, kResidualOut, kOut, kToGradient + kResidual, kToGradient + kX})
     workload.least_bytes += buffers[slot].count * size_of(buffers[slot].dtype);
   if (shape.kind == Kind::fused) pass_streams_through(shape, buffers);
 

@@ -1,6 +1,6 @@
+#include "tools/bench/mhc_workload.h"
 #include "base/dtype.h"
 #include "ops/mhc/mhc.h"
-#include "tools/bench/mhc_workload.h"
 #include "tools/bench/quant_workload.h"
 
 namespace lathe::tools {

@@ -51,8 +51,9 @@ inline std::vector<Buffer> buffers_of(const Shape& shape, std::int64_t tokens) {
 }
 
 inline Site site_in(const Shape& shape, const InputReader& read) {
-  Site site{read(kFn, 0, std::int64_t{shape.rows()} * shape.streams * shape.hidden), read(kBase, 0, shape.rows()),
-            read(kScale, 0, shape.scales()), read(kWeight, 0, shape.hidden)};
+  Site site{read(kFn, 0, std::int64_t{shape.rows()} * shape.streams * shape.hidden),
+            read(kBase, 0, shape.rows()), read(kScale, 0, shape.scales()),
+            read(kWeight, 0, shape.hidden)};
   site.comb_form = shape.comb_form;
   site.eps_outside = shape.eps_outside != 0;
   return site;

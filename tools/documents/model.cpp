@@ -97,21 +97,31 @@ bool is_servable(const Json& entry) {
   }
 }
 
-// What autograd calls for a norm, with its parameters trained or frozen.
-void add_gradients(Json entry, Json& entries) {
-  const std::string op = entry["op"].is_string() ? entry["op"] : "";
-  if (!op.ends_with("_norm") || entry.contains("quant")) return;
-  entry.erase("rounding");
-  entry["op"] = op + "_backward";
-  entries.push_back(entry);
-  entry["dweight"] = "none";
-  if (op == "layer_norm") entry["dbias"] = "none";
-  entries.push_back(entry);
-}
-
 Json with(Json object, const Json& members) {
   object.update(members);
   return object;
+}
+
+// What autograd calls for an entry's ops, with their parameters trained or frozen.
+std::vector<Json> gradient_entries(Json entry) {
+  std::vector<Json> entries;
+  if (entry.contains("quant")) return entries;
+  entry.erase("rounding");
+  for (const Json& name : entry["op"].is_array() ? entry["op"] : Json::array({entry["op"]})) {
+    const std::string op = folded(name.get<std::string>());
+    const auto add = [&](const Json& keys) {
+      entries.push_back(with(with(entry, {{"op", op + "_backward"}}), keys));
+    };
+    if (op.ends_with("_norm")) {
+      add(Json::object());
+      add(op == "layer_norm" ? Json{{"dweight", "none"}, {"dbias", "none"}}
+                             : Json{{"dweight", "none"}});
+    }
+    if (op == "causal_conv1d") add({{"frozen", {false, true}}});
+    if (op.starts_with("mhc_")) add(Json::object());
+    if (op == "gated_delta_prefill") add({{"op", "gated_delta_backward"}});
+  }
+  return entries;
 }
 
 // An entry for each width, so that a wrong guess at one costs no other.
@@ -171,8 +181,14 @@ Json derive(const lathe_manifest& file, const ModelRules& rules, const lathe_mod
         kManifestExample, ", or run it once with LATHE_RECORD=FILE");
   }
   if (entries.empty()) reject("the rules for this model give it no op");
+  const auto check = [](const Json& document) {
+    const std::string text = document.dump();
+    const lathe_manifest derived{"its manifest", text.c_str()};
+    read_manifests(&derived, 1);
+  };
+  if (args.training != 0) check({{"version", kManifestVersion}, {"ops", entries}});
   for (std::size_t i = 0, count = entries.size(); args.training != 0 && i < count; ++i)
-    add_gradients(entries[i], entries);
+    std::ranges::for_each(gradient_entries(entries[i]), add);
   if (args.beams > 0) {
     if (!model.value("decodes", true))
       reject("this model does not decode, so it has no beam search");
@@ -191,9 +207,7 @@ Json derive(const lathe_manifest& file, const ModelRules& rules, const lathe_mod
         "few or too many.";
   }
   manifest["ops"] = entries;
-  const std::string text = manifest.dump();
-  const lathe_manifest derived{"its manifest", text.c_str()};
-  read_manifests(&derived, 1);
+  check(manifest);
   return manifest;
 }
 

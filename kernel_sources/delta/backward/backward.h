@@ -28,8 +28,15 @@ struct BackwardConfig {
 
   // A chunk is prepared as for a scan, with one stage.
   constexpr PrefillConfig chunk() const {
-    return {.shape = shape, .wgmma = wgmma, .groups = 2, .helpers = 1, .stages = 1, .ahead = 0,
-            .prepared = 0, .summarises = 0, .scans = 1};
+    return {.shape = shape,
+            .wgmma = wgmma,
+            .groups = 2,
+            .helpers = 1,
+            .stages = 1,
+            .ahead = 0,
+            .prepared = 0,
+            .summarises = 0,
+            .scans = 1};
   }
 
   // A block takes the heads that have the same k. They all share q, or none does; and so for v.
@@ -49,7 +56,9 @@ struct BackwardConfig {
 
   // After the chunk's own shared memory come a few vectors, and then more panels.
   static constexpr int kVectorsBytes = 4 * 6 * kChunk;
-  constexpr int panels_offset() const { return round_up(chunk().barriers_offset() + kVectorsBytes, 1024); }
+  constexpr int panels_offset() const {
+    return round_up(chunk().barriers_offset() + kVectorsBytes, 1024);
+  }
   constexpr int plain_panels() const { return 3 * shape.channel_decay * chunk().key_panels(); }
   constexpr int stage_panels() const { return 2 + 2 * chunk().key_panels(); }
   // The only stage can keep S in the place of the decayed Q, which nothing needs.
@@ -62,7 +71,9 @@ struct BackwardConfig {
   // In the exact kernel, each warp has whole rows of a state.
   constexpr int lane_columns() const { return ceil_div(shape.key_dim, kWarpSize); }
   constexpr int warp_rows() const { return larger(16 / lane_columns(), 1); }
-  constexpr int token_floats() const { return 6 * kWarpSize * lane_columns() + 4 + shape.value_dim; }
+  constexpr int token_floats() const {
+    return 6 * kWarpSize * lane_columns() + 4 + shape.value_dim;
+  }
   constexpr int exact_scratch_bytes() const {
     return 4 * kChunk * (token_floats() + kThreads * warp_rows() * lane_columns());
   }

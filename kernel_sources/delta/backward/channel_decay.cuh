@@ -18,7 +18,8 @@ class ChannelDecay {
 
  public:
   // `free` is a stage that nothing reads any more.
-  LATHE_INLINE ChannelDecay(const Room<B>& room, const ValueStage& free) : room_(room), free_(free) {}
+  LATHE_INLINE ChannelDecay(const Room<B>& room, const ValueStage& free)
+      : room_(room), free_(free) {}
 
   LATHE_INLINE HeadGradients finish(ValueSums<B>& sums) {
     const RowPair beta = room_.rows_of(room_.chunk().vectors().beta);
@@ -42,7 +43,8 @@ class ChannelDecay {
     result.dbeta = result.dbeta + sums.y_v;
     const TokenVector& across = across_chunk();
     sync_group(room_.place.group);
-    room_.template store_rounded<DType::bf16>(scratch(0), [&](int i) { return ptx::fma(0.5F, dg_.values[i], across.for_sum(i)); });
+    room_.template store_rounded<DType::bf16>(
+        scratch(0), [&](int i) { return ptx::fma(0.5F, dg_.values[i], across.for_sum(i)); });
     ptx::sync_block();
     return result;
   }
@@ -63,7 +65,8 @@ class ChannelDecay {
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
           const float sum = unpack<DType::bf16>(sums.part, e);
-          const DecaySlopes slopes = DecaySlopes::at(form, values[8 * i + e], rate, gates.lower_bound);
+          const DecaySlopes slopes =
+              DecaySlopes::at(form, values[8 * i + e], rate, gates.lower_bound);
           by_rate = ptx::fma(sum, slopes.by_a_log, by_rate);
           by_bias[e] += values[8 * i + e] = sum * slopes.by_gate;
         }
@@ -87,9 +90,12 @@ class ChannelDecay {
       by_bias[e] += ptx::shuffle_xor(by_bias[e], 16);
     }
     float* biases = partial_bias<B>(p, record, room_.place.warp, chunk.head()) + steps.column();
-    Packed<DType::f32, 8>::round(by_bias).store(reinterpret_cast<char*>(biases), lane_index() < 8 && steps.column() < B.shape.key_dim);
+    Packed<DType::f32, 8>::round(by_bias).store(
+        reinterpret_cast<char*>(biases), lane_index() < 8 && steps.column() < B.shape.key_dim);
     by_rate = sum_over_lanes<kWarpSize>(by_rate);
-    if (lane_index() == 0) ptx::store(partial_rate<B>(p, record, ptx::thread_index() / kWarpSize, chunk.head()), by_rate);
+    if (lane_index() == 0)
+      ptx::store(partial_rate<B>(p, record, ptx::thread_index() / kWarpSize, chunk.head()),
+                 by_rate);
     return total;
   }
 
@@ -102,14 +108,16 @@ class ChannelDecay {
 
   // Two panels for each group, whose first holders are done with.
   LATHE_INLINE Panel scratch(int index) const {
-    if (room_.has_columns()) return (index == 0 ? room_.chunk().k() : room_.chunk().lasting_k()) + room_.place.group;
+    if (room_.has_columns())
+      return (index == 0 ? room_.chunk().k() : room_.chunk().lasting_k()) + room_.place.group;
     return index == 0 ? free_.state : free_.gradient;
   }
   // G U^T, and Y U^T with B in its upper half; both mirrored.
   LATHE_INLINE Panel pairs(u32 which) const { return room_.chunk().inverse() + which; }
   LATHE_INLINE float* units() const { return &room_.vectors().sums[1][1][0]; }
   LATHE_INLINE TokenVector& across_chunk() const {
-    return reinterpret_cast<TokenVector*>(ptx::shared_memory() + kChunked.channels_offset() + kChunked.channel_bytes())[room_.place.group];
+    return reinterpret_cast<TokenVector*>(ptx::shared_memory() + kChunked.channels_offset() +
+                                          kChunked.channel_bytes())[room_.place.group];
   }
 
   LATHE_INLINE void load_keys(Tile (&k)[kTiles], Tile (&q)[kTiles]) const {
@@ -131,7 +139,8 @@ class ChannelDecay {
       const u32 before_last = kTwos + run.last * kBoth - columns;
 #pragma unroll
       for (u32 i = 0; i < 8; ++i)
-        mask[i / 2].quarters[i % 2 * 2 + half] = (past_first + 8 * i * kBoth) & (before_last - 8 * i * kBoth) & kTwos;
+        mask[i / 2].quarters[i % 2 * 2 + half] =
+            (past_first + 8 * i * kBoth) & (before_last - 8 * i * kBoth) & kTwos;
     }
   }
 
@@ -144,7 +153,8 @@ class ChannelDecay {
     room_.multiply(decays, mask, room_.steps() + room_.own_panel(), false);
     Multiplier::template wait<0>(decays);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) decays.values[i] = ptx::exp2(decays.values[i] * (0.5F / kStepScale));
+    for (int i = 0; i < 32; ++i)
+      decays.values[i] = ptx::exp2(decays.values[i] * (0.5F / kStepScale));
     return decays;
   }
 
@@ -156,12 +166,14 @@ class ChannelDecay {
     round_tiles<DType::bf16>(tiles, [&](int i) { return terms.values[i]; });
     sync_group(room_.place.group);
     room_.store(scratch(0), tiles);
-    room_.template store_rounded<DType::bf16>(scratch(1), [&](int i) { return terms.values[i] - element<DType::bf16>(tiles, i); });
+    room_.template store_rounded<DType::bf16>(
+        scratch(1), [&](int i) { return terms.values[i] - element<DType::bf16>(tiles, i); });
     make_mask(tiles, run_of);
     room_.publish_to_group();
     Multiplier::begin(tiles, dg_);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) Multiplier::template start<Turn::transposed, DType::bf16>(dg_, tiles, scratch(i), true);
+    for (int i = 0; i < 2; ++i)
+      Multiplier::template start<Turn::transposed, DType::bf16>(dg_, tiles, scratch(i), true);
     Multiplier::commit();
     Multiplier::template wait<0>(dg_);
   }
@@ -172,10 +184,13 @@ class ChannelDecay {
     const auto offset = [](int i) { return i / 4 * 8 + i % 2 - 8 * Sums::half(i); };
     const RowPair weights = group == 0 ? RowPair{{kPairScale, kPairScale}} : beta * kPairScale;
     const Panel weighted = group == 0 ? free_.values : free_.outputs;
-    room_.store_rounded(weighted, [&](int i) { return offset(i) < diagonal ? sums.pairs[i] * weights.for_sum(i) : 0; });
+    room_.store_rounded(weighted, [&](int i) {
+      return offset(i) < diagonal ? sums.pairs[i] * weights.for_sum(i) : 0;
+    });
     RowPair own{};
 #pragma unroll
-    for (int i = 0; i < 32; ++i) own.rows[Sums::half(i)] += offset(i) == diagonal ? sums.pairs[i] : 0;
+    for (int i = 0; i < 32; ++i)
+      own.rows[Sums::half(i)] += offset(i) == diagonal ? sums.pairs[i] : 0;
     const float unit = sums.pairs.scale.unit();
     if (group == 0) room_.put_row_sums(room_.vectors().sums[0][1], own * unit);
     if (ptx::thread_index() % kGroupThreads == 0) units()[group] = unit * (0.5F / kPairScale);
@@ -184,7 +199,9 @@ class ChannelDecay {
     sync_group(group);
     Tile upper[kTiles];
     room_.template load<Turn::transposed>(upper, weighted);
-    room_.store_rounded(pairs(group), [&](int i) { return offset(i) < diagonal ? sums.pairs[i] * kPairScale : element(upper, i); });
+    room_.store_rounded(pairs(group), [&](int i) {
+      return offset(i) < diagonal ? sums.pairs[i] * kPairScale : element(upper, i);
+    });
     ptx::sync_block();
   }
 
@@ -252,7 +269,9 @@ class ChannelDecay {
     Tile met[2][kTiles];
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i)
-      met[i / kTiles][i % kTiles] = pairs(i / kTiles).template load<Turn::plain>(room_.place.warp, i % kTiles) * mask[i % kTiles];
+      met[i / kTiles][i % kTiles] =
+          pairs(i / kTiles).template load<Turn::plain>(room_.place.warp, i % kTiles) *
+          mask[i % kTiles];
     room_.publish_to_group();
     Sums products[2];
 #pragma unroll
@@ -274,26 +293,31 @@ class ChannelDecay {
       const float erased = decays.values[i] * products[1].values[i];
       const float with_key = erased * element(k, i);
       result.dq.values[i] = ptx::fma(to_queries.for_sum(i), scored, result.dq.values[i]);
-      result.dk.values[i] = ptx::fma(to_keys.for_sum(i), scored, ptx::fma(weights.for_sum(i), erased, result.dk.values[i]));
+      result.dk.values[i] = ptx::fma(to_keys.for_sum(i), scored,
+                                     ptx::fma(weights.for_sum(i), erased, result.dk.values[i]));
       by_beta.rows[Sums::half(i)] += with_key;
       decays.values[i] = ptx::fma(scored, element(mixed, i), weights.for_sum(i) * with_key);
     }
     result.dbeta = result.dbeta + by_beta * to_queries * -units()[1];
     add_to_dg(decays, [&](int token) {
-      return is_later(token) ? Run{token, half_of(token).last} : Run{half_of(token).first, token - 1};
+      return is_later(token) ? Run{token, half_of(token).last}
+                             : Run{half_of(token).first, token - 1};
     });
   }
 
-  LATHE_INLINE static void store_dg(const BackwardParams& p, const Chunk& chunk, const ChannelSteps<kChunked>& steps, const float* values) {
+  LATHE_INLINE static void store_dg(const BackwardParams& p, const Chunk& chunk,
+                                    const ChannelSteps<kChunked>& steps, const float* values) {
     const GateView& g = p.scans.rule.gates.views[Gates::kG];
     if (p.dg.data == nullptr) return;
 #pragma unroll
     for (int i = 0; i < PanelWords::kCount; ++i) {
-      char* to = p.dg.at(chunk.sequence(), chunk.first + PanelWords::row(i), chunk.head()) + TokenGates::offset(g, steps.column());
+      char* to = p.dg.at(chunk.sequence(), chunk.first + PanelWords::row(i), chunk.head()) +
+                 TokenGates::offset(g, steps.column());
       if (g.dtype == DType::f32) {
         Packed<DType::f32, 8>::round(values + 8 * i).store(to, steps.has(i));
       } else if (steps.has(i)) {
-        ptx::store_word(to, g.dtype == DType::bf16 ? pack<DType::bf16>(values + 8 * i) : pack<DType::f16>(values + 8 * i));
+        ptx::store_word(to, g.dtype == DType::bf16 ? pack<DType::bf16>(values + 8 * i)
+                                                   : pack<DType::f16>(values + 8 * i));
       }
     }
   }

@@ -55,7 +55,8 @@ class ExactBackward {
     const int last = larger(span.length - 1, 0) / kChunk;
     const auto begin = [&](int number, u32 member) {
       const u32 head = head_of<B>(rule_, key_head, member);
-      chunk_ = Chunk{sequence * Chunk::kHeads + head, span.first, span.length}.moved_by(number * kChunk);
+      chunk_ =
+          Chunk{sequence * Chunk::kHeads + head, span.first, span.length}.moved_by(number * kChunk);
       member_ = member;
       is_first_ = number == 0;
       stage_tokens();
@@ -70,7 +71,8 @@ class ExactBackward {
     for (int number = last; number >= 0; --number) {
       for (u32 member = 0; member < B.family(); ++member) {
         begin(number, member);
-        for (first_row_ = 0; first_row_ < kShape.value_dim; first_row_ += kWarps * kRows) run_backwards();
+        for (first_row_ = 0; first_row_ < kShape.value_dim; first_row_ += kWarps * kRows)
+          run_backwards();
         store_tokens();
         if (tokens() > 0) store_decays();
       }
@@ -83,21 +85,29 @@ class ExactBackward {
   LATHE_INLINE u32 row(int r) const { return first_row_ + warp() * kRows + r; }
   LATHE_INLINE bool has_row(int r) const { return row(r) < kShape.value_dim; }
   LATHE_INLINE int tokens() const { return smaller(chunk_.left, kChunk); }
-  LATHE_INLINE bool is_last_of(int heads) const { return !B.shares(heads) || member_ + 1 == B.family(); }
+  LATHE_INLINE bool is_last_of(int heads) const {
+    return !B.shares(heads) || member_ + 1 == B.family();
+  }
   LATHE_INLINE bool is_first_of(int heads) const { return !B.shares(heads) || member_ == 0; }
 
   LATHE_INLINE char* place_in(const TokenView& view, int heads, int t) const {
-    return view.at(chunk_.sequence(), chunk_.first + t, rule_.head_in(heads, chunk_.head(), kShape.heads()));
+    return view.at(chunk_.sequence(), chunk_.first + t,
+                   rule_.head_in(heads, chunk_.head(), kShape.heads()));
   }
   LATHE_INLINE Token& token(int t) const {
-    return reinterpret_cast<Token*>(p_.scratch + u64{ptx::block_index()} * B.exact_scratch_bytes())[t];
+    return reinterpret_cast<Token*>(p_.scratch +
+                                    u64{ptx::block_index()} * B.exact_scratch_bytes())[t];
   }
   LATHE_INLINE float& history(int t, int r, int c) const {
-    return reinterpret_cast<float*>(&token(kChunk))[((t * kRows + r) * kColumns + c) * B.kThreads + ptx::thread_index()];
+    return reinterpret_cast<float*>(
+        &token(kChunk))[((t * kRows + r) * kColumns + c) * B.kThreads + ptx::thread_index()];
   }
-  LATHE_INLINE char* checkpoint(const Chunk& chunk) const { return snapshot_of<kChunked>(p_, chunk, 0, false); }
+  LATHE_INLINE char* checkpoint(const Chunk& chunk) const {
+    return snapshot_of<kChunked>(p_, chunk, 0, false);
+  }
   LATHE_INLINE char* given(const StateView& states) const {
-    return states.data == nullptr ? nullptr : state_row<kShape>(states, chunk_.sequence(), chunk_.head(), 0);
+    return states.data == nullptr ? nullptr
+                                  : state_row<kShape>(states, chunk_.sequence(), chunk_.head(), 0);
   }
 
   template <class Visit>
@@ -111,7 +121,9 @@ class ExactBackward {
   LATHE_INLINE Rows load_rows(const char* state) const {
     Rows rows;
     for_each_element([&](int r, int c) {
-      rows.values[r][c] = load_number<T>(state, row(r) * kShape.key_dim + column(c), state != nullptr && has_row(r) && column(c) < kShape.key_dim);
+      rows.values[r][c] =
+          load_number<T>(state, row(r) * kShape.key_dim + column(c),
+                         state != nullptr && has_row(r) && column(c) < kShape.key_dim);
     });
     return rows;
   }
@@ -119,7 +131,9 @@ class ExactBackward {
   template <DType T>
   LATHE_INLINE void store_rows(char* state, const Rows& rows) const {
     for_each_element([&](int r, int c) {
-      store_number<T>(state, row(r) * kShape.key_dim + column(c), state != nullptr && has_row(r) && column(c) < kShape.key_dim, rows.values[r][c]);
+      store_number<T>(state, row(r) * kShape.key_dim + column(c),
+                      state != nullptr && has_row(r) && column(c) < kShape.key_dim,
+                      rows.values[r][c]);
     });
   }
 
@@ -129,13 +143,15 @@ class ExactBackward {
       to[column(c)] = load_number<kShape.keys>(from, column(c), column(c) < kShape.key_dim);
       squares = ptx::fma(to[column(c)], to[column(c)], squares);
     }
-    const float norm = rule_.l2norm != 0 ? ptx::rsqrt(sum_over_lanes<kWarpSize>(squares) + kL2NormEps) : 1;
+    const float norm =
+        rule_.l2norm != 0 ? ptx::rsqrt(sum_over_lanes<kWarpSize>(squares) + kL2NormEps) : 1;
     for (int c = 0; c < kColumns; ++c) to[column(c)] *= norm;
     return norm;
   }
 
   LATHE_INLINE TokenGates gates_of(int t, u32 channel) const {
-    return {rule_.gates, chunk_.sequence(), static_cast<u32>(chunk_.first + t), chunk_.head(), smaller<u32>(channel, kShape.decays() - 1)};
+    return {rule_.gates, chunk_.sequence(), static_cast<u32>(chunk_.first + t), chunk_.head(),
+            smaller<u32>(channel, kShape.decays() - 1)};
   }
 
   LATHE_INLINE void stage_tokens() const {
@@ -168,30 +184,36 @@ class ExactBackward {
   }
 
   LATHE_INLINE float residual(const Rows& decayed, int t, int r) const {
-    const float value = load_number<kShape.dtype>(place_in(rule_.v, kShape.value_heads, t), row(r), has_row(r));
+    const float value =
+        load_number<kShape.dtype>(place_in(rule_.v, kShape.value_heads, t), row(r), has_row(r));
     return value - dot(decayed.values[r], token(t).k);
   }
 
   // The history has each token's state once decayed.
   LATHE_INLINE Rows run_forwards(bool keeps_history) const {
-    Rows state = is_first_ ? load_rows<kShape.state>(given(rule_.sequences.source)) : load_rows<DType::f32>(checkpoint(chunk_));
+    Rows state = is_first_ ? load_rows<kShape.state>(given(rule_.sequences.source))
+                           : load_rows<DType::f32>(checkpoint(chunk_));
 #pragma unroll 1
     for (int t = 0; t < tokens(); ++t) {
       const Token& own = token(t);
       for_each_element([&](int r, int c) { state.values[r][c] *= own.alpha[column(c)]; });
-      if (keeps_history) for_each_element([&](int r, int c) { history(t, r, c) = state.values[r][c]; });
+      if (keeps_history)
+        for_each_element([&](int r, int c) { history(t, r, c) = state.values[r][c]; });
       float u[kRows];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) u[r] = own.beta * residual(state, t, r);
-      for_each_element([&](int r, int c) { state.values[r][c] = ptx::fma(u[r], own.k[column(c)], state.values[r][c]); });
+      for_each_element([&](int r, int c) {
+        state.values[r][c] = ptx::fma(u[r], own.k[column(c)], state.values[r][c]);
+      });
     }
     return state;
   }
 
   LATHE_INLINE void run_backwards() const {
     run_forwards(true);
-    Rows gradient = chunk_.left <= kChunk ? load_rows<kShape.state>(given(rule_.sequences.destination))
-                                          : load_rows<DType::f32>(checkpoint(chunk_.next()));
+    Rows gradient = chunk_.left <= kChunk
+                        ? load_rows<kShape.state>(given(rule_.sequences.destination))
+                        : load_rows<DType::f32>(checkpoint(chunk_.next()));
 #pragma unroll 1
     for (int t = tokens() - 1; t >= 0; --t) undo(t, gradient);
     if (is_first_) {
@@ -211,7 +233,8 @@ class ExactBackward {
     for (int r = 0; r < kRows; ++r) {
       float* d = gradient.values[r];
       const float* s = decayed.values[r];
-      const float g = rule_.scale * load_number<kShape.out>(place_in(rule_.out, kShape.heads(), t), row(r), has_row(r));
+      const float g = rule_.scale * load_number<kShape.out>(place_in(rule_.out, kShape.heads(), t),
+                                                            row(r), has_row(r));
       const float x = residual(decayed, t, r);
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) d[c] = ptx::fma(g, own.q[column(c)], d[c]);
@@ -227,13 +250,15 @@ class ExactBackward {
         sums[2][c] = ptx::fma(d[c], s[c], sums[2][c]);
         d[c] *= own.alpha[column(c)];
       }
-      if (lane_index() == 0 && has_row(r)) own.dv[row(r)] = dv + (is_first_of(kShape.value_heads) ? 0 : own.dv[row(r)]);
+      if (lane_index() == 0 && has_row(r))
+        own.dv[row(r)] = dv + (is_first_of(kShape.value_heads) ? 0 : own.dv[row(r)]);
     }
 
     constexpr int kSums = 3 * kPadded + 1;
     auto* of_warps = reinterpret_cast<float*>(ptx::shared_memory());
 #pragma unroll
-    for (int i = 0; i < 3 * kColumns; ++i) of_warps[warp() * kSums + column(i)] = sums[i / kColumns][i % kColumns];
+    for (int i = 0; i < 3 * kColumns; ++i)
+      of_warps[warp() * kSums + column(i)] = sums[i / kColumns][i % kColumns];
     if (lane_index() == 0) of_warps[warp() * kSums + kSums - 1] = dbeta;
     ptx::sync_block();
     for (u32 i = ptx::thread_index(); i < kSums; i += B.kThreads) {
@@ -243,12 +268,14 @@ class ExactBackward {
     ptx::sync_block();
   }
 
-  LATHE_INLINE void store_vector(char* to, const float* gradient, const float* vector, float norm) const {
+  LATHE_INLINE void store_vector(char* to, const float* gradient, const float* vector,
+                                 float norm) const {
     float own[kColumns];
     for (int c = 0; c < kColumns; ++c) own[c] = gradient[column(c)];
     const float along = rule_.l2norm != 0 ? dot(own, vector) : 0;
     for (int c = 0; c < kColumns; ++c)
-      store_number<kShape.keys>(to, column(c), column(c) < kShape.key_dim, norm * ptx::fma(-along, vector[column(c)], own[c]));
+      store_number<kShape.keys>(to, column(c), column(c) < kShape.key_dim,
+                                norm * ptx::fma(-along, vector[column(c)], own[c]));
   }
 
   LATHE_INLINE void store_tokens() const {
@@ -258,11 +285,14 @@ class ExactBackward {
         store_vector(place_in(p_.dq, kShape.query_heads, t), own.gradients[0], own.q, own.norms[0]);
       if (is_last_of(kShape.key_heads))
         store_vector(place_in(p_.dk, kShape.key_heads, t), own.gradients[1], own.k, own.norms[1]);
-      for (u32 i = lane_index(); i < kShape.value_dim && is_last_of(kShape.value_heads); i += kWarpSize)
+      for (u32 i = lane_index(); i < kShape.value_dim && is_last_of(kShape.value_heads);
+           i += kWarpSize)
         store_number<kShape.dtype>(place_in(p_.dv, kShape.value_heads, t), i, true, own.dv[i]);
       if (lane_index() != 0 || p_.dbeta.data == nullptr) continue;
-      const float slope = beta_slope(rule_.gates, gates_of(t, 0).values(rule_.gates).given[Gates::kBeta]);
-      store_as(rule_.gates.views[Gates::kBeta].dtype, place_in(p_.dbeta, kShape.heads(), t), own.dbeta * slope);
+      const float slope =
+          beta_slope(rule_.gates, gates_of(t, 0).values(rule_.gates).given[Gates::kBeta]);
+      store_as(rule_.gates.views[Gates::kBeta].dtype, place_in(p_.dbeta, kShape.heads(), t),
+               own.dbeta * slope);
     }
   }
 
@@ -276,19 +306,23 @@ class ExactBackward {
       float by_bias = 0;
       for (int t = 0; t < tokens(); ++t) {
         float sum = 0;
-        for (int i = 0; i < kShape.key_dim / kShape.decays(); ++i) sum += token(t).gradients[2][channel + i];
+        for (int i = 0; i < kShape.key_dim / kShape.decays(); ++i)
+          sum += token(t).gradients[2][channel + i];
         const DecaySlopes slopes = gates_of(t, channel).decay_slopes(rule_.gates);
         by_rate = ptx::fma(sum, slopes.by_a_log, by_rate);
         by_bias = ptx::fma(sum, slopes.by_gate, by_bias);
         if (p_.dg.data != nullptr)
-          store_as(g.dtype, place_in(p_.dg, kShape.heads(), t) + TokenGates::offset(g, channel), sum * slopes.by_gate);
+          store_as(g.dtype, place_in(p_.dg, kShape.heads(), t) + TokenGates::offset(g, channel),
+                   sum * slopes.by_gate);
       }
       for (int part = 0; part < B.bias_parts(); ++part)
-        ptx::store(partial_bias<B>(p_, record, part, chunk_.head()) + channel, part == 0 ? by_bias : 0);
+        ptx::store(partial_bias<B>(p_, record, part, chunk_.head()) + channel,
+                   part == 0 ? by_bias : 0);
     }
     by_rate = sum_over_lanes<kWarpSize>(by_rate);
     if (lane_index() < B.rate_parts())
-      ptx::store(partial_rate<B>(p_, record, lane_index(), chunk_.head()), lane_index() == 0 ? by_rate : 0);
+      ptx::store(partial_rate<B>(p_, record, lane_index(), chunk_.head()),
+                 lane_index() == 0 ? by_rate : 0);
   }
 
   const BackwardParams& p_;

@@ -24,7 +24,8 @@ LATHE_INLINE void clear_token(const BackwardParams& p, u32 token) {
 // Calls visit(i) with the whole block, for each of its share of the numbers below `count` for which
 // is_wanted(i). The threads look at many at once, since most are not.
 template <class Wanted, class Visit>
-LATHE_INLINE void for_each_wanted(u32 count, u32 threads, const Wanted& is_wanted, const Visit& visit) {
+LATHE_INLINE void for_each_wanted(u32 count, u32 threads, const Wanted& is_wanted,
+                                  const Visit& visit) {
   const u32 step = ptx::block_count();
 #pragma unroll 1
   for (u32 first = ptx::block_index(); first < count; first += threads * step) {
@@ -53,13 +54,15 @@ LATHE_INLINE void finish_backward(const BackwardParams& p) {
     for (u32 i = ptx::thread_index(); i < count; i += B.kThreads) ptx::store(first + i, 0.0F);
   };
   for_each_wanted(
-      p.chunk_count, B.kThreads, [&](u32 record) { return all.count == 0 || chunk_with(p.scans, record, 0).left == 0; },
+      p.chunk_count, B.kThreads,
+      [&](u32 record) { return all.count == 0 || chunk_with(p.scans, record, 0).left == 0; },
       [&](u32 record) {
         clear(partial_rate<B>(p, record, 0, 0), B.rate_parts() * B.rate_row());
         clear(partial_bias<B>(p, record, 0, 0), B.bias_parts() * B.bias_row());
       });
   for_each_wanted(
-      all.count * B.shape.key_heads, B.kThreads, [&](u32 i) { return p.marks == nullptr || ptx::load(p.marks + i) != 0; },
+      all.count * B.shape.key_heads, B.kThreads,
+      [&](u32 i) { return p.marks == nullptr || ptx::load(p.marks + i) != 0; },
       [&](u32 i) { ExactBackward<B>(p).run(i / B.shape.key_heads, i % B.shape.key_heads); });
 }
 

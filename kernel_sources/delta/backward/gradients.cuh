@@ -50,8 +50,10 @@ class ChunkGradients {
   LATHE_INLINE Task first_from(u32 number) const {
 #pragma unroll 1
     for (; number / B.shape.key_heads < p_.chunk_count; number += ptx::block_count()) {
-      const Chunk chunk = chunk_with(p_.scans, number / B.shape.key_heads, head_of<B>(p_.scans.rule, number % B.shape.key_heads, 0));
-      if (uniform(chunk.left) > 0) return {number, 0, {uniform(chunk.stream), uniform(chunk.first), uniform(chunk.left)}};
+      const Chunk chunk = chunk_with(p_.scans, number / B.shape.key_heads,
+                                     head_of<B>(p_.scans.rule, number % B.shape.key_heads, 0));
+      if (uniform(chunk.left) > 0)
+        return {number, 0, {uniform(chunk.stream), uniform(chunk.first), uniform(chunk.left)}};
     }
     return {};
   }
@@ -70,7 +72,8 @@ class ChunkGradients {
 #pragma unroll
     for (int i = 0; i < 4 * kKeyPanels; ++i) {
       char* place = (to + i / 4).at(thread % kChunk, (i % 4 * 2 + thread / kChunk) * kWordBytes);
-      ptx::copy_async_past_l1(reinterpret_cast<Word*>(place), from + i * kGroupThreads * kWordBytes, true);
+      ptx::copy_async_past_l1(reinterpret_cast<Word*>(place), from + i * kGroupThreads * kWordBytes,
+                              true);
     }
     ptx::commit_copies();
     exponents_ = ptx::load(exponents_of<kChunked>(p_, chunk, panel));
@@ -78,7 +81,8 @@ class ChunkGradients {
 
   // The first group has K, and the second Q.
   LATHE_INLINE Columns own_keys(const Chunk& chunk) const {
-    return room_.place.group == 0 ? keys_of<kChunked>(p_.scans, chunk.head()) : queries_of<kChunked>(p_.scans, chunk.head());
+    return room_.place.group == 0 ? keys_of<kChunked>(p_.scans, chunk.head())
+                                  : queries_of<kChunked>(p_.scans, chunk.head());
   }
   LATHE_INLINE bool needs_keys(const Task& task) const {
     return task.member == 0 || (!kSharesQueries && room_.place.group == 1);
@@ -91,7 +95,9 @@ class ChunkGradients {
     }
     if (!needs_keys(task) || thread / 2 >= task.chunk.left || thread % 2 >= kKeyPanels) return;
     const Columns keys = own_keys(task.chunk);
-    ptx::prefetch_line(keys.view.at(task.chunk.sequence(), task.chunk.first + thread / 2, keys.head) + thread % 2 * kPanelRowBytes);
+    ptx::prefetch_line(
+        keys.view.at(task.chunk.sequence(), task.chunk.first + thread / 2, keys.head) +
+        thread % 2 * kPanelRowBytes);
   }
 
   LATHE_INLINE void convert_keys(Panel keys) {
@@ -114,7 +120,8 @@ class ChunkGradients {
     ptx::commit_copies();
     gates_.finish(stage.vectors());
     if constexpr (kByChannel) {
-      if (room_.has_columns()) ChannelSteps<kChunked>(p_.scans.rule.gates, task.chunk, group).store(room_.steps() + group);
+      if (room_.has_columns())
+        ChannelSteps<kChunked>(p_.scans.rule.gates, task.chunk, group).store(room_.steps() + group);
     }
     if (needs_keys(task)) convert_keys(keys);
     Multiplier::publish();
@@ -124,7 +131,8 @@ class ChunkGradients {
       const auto* plain = reinterpret_cast<const Word*>(room_.k().start()) + ptx::thread_index();
       auto* decayed = reinterpret_cast<Word*>(stage.k().start()) + ptx::thread_index();
 #pragma unroll
-      for (int i = 0; i < B.plain_panels() * kPanelBytes / kWordBytes; i += B.kThreads) decayed[i] = plain[i];
+      for (int i = 0; i < B.plain_panels() * kPanelBytes / kWordBytes; i += B.kThreads)
+        decayed[i] = plain[i];
       ptx::sync_block();
       ChannelProducts<kChunked>(stage, group).run(kChunk);
     } else {
@@ -134,7 +142,9 @@ class ChunkGradients {
       Multiplier::template wait<0>(products);
       if (group == 0) {
         store_lower(stage, products, gamma, room_.place.warp);
-        substitute<B.wgmma != 0>(stage.inverse(), room_.place, invert_diagonal<kChunked>(stage.inverse(), room_.place, stage.vectors().beta));
+        substitute<B.wgmma != 0>(
+            stage.inverse(), room_.place,
+            invert_diagonal<kChunked>(stage.inverse(), room_.place, stage.vectors().beta));
       } else {
         store_scores(stage, products, gamma, room_.place.warp);
         sync_group(group);
@@ -182,7 +192,8 @@ class ChunkGradients {
     ptx::sync_block();
     everything += store_beta(chunk);
     if (is_last) everything += store_keys(gradients.dk, 0, p_.dk, B.shape.key_heads, chunk);
-    if (is_last || !kSharesQueries) everything += store_keys(gradients.dq, 1, p_.dq, B.shape.query_heads, chunk);
+    if (is_last || !kSharesQueries)
+      everything += store_keys(gradients.dq, 1, p_.dq, B.shape.query_heads, chunk);
     if (is_unsound_ || sums.is_unstable || everything * 0 != 0)
       ptx::store(mark_of<B.shape>(p_, chunk.sequence(), chunk.head()), 1U);
     is_unsound_ = false;
@@ -191,17 +202,20 @@ class ChunkGradients {
 
   // Each group's share of the rows' products with their gradients. `which` is 0 for k, and 1 for q.
   LATHE_INLINE TokenVector& projections(u32 which, u32 group) const {
-    return reinterpret_cast<TokenVector*>(room_.stage(turn_ + 1).values.start() + kPanelBytes / 2)[2 * which + group];
+    return reinterpret_cast<TokenVector*>(room_.stage(turn_ + 1).values.start() +
+                                          kPanelBytes / 2)[2 * which + group];
   }
 
   LATHE_INLINE void put_projections(const Sums& gradient, u32 which) const {
     Tile keys[kTiles];
     room_.load(keys, room_.k() + (which * kKeyPanels + room_.own_panel()));
-    room_.put_row_sums(projections(which, room_.place.group), row_products(keys, [&](int i) { return gradient.values[i]; }));
+    room_.put_row_sums(projections(which, room_.place.group),
+                       row_products(keys, [&](int i) { return gradient.values[i]; }));
   }
 
   // These two return a sum that is finite only if all that they stored is.
-  LATHE_INLINE float store_keys(Sums& gradient, u32 which, const TokenView& to, u32 heads, const Chunk& chunk) const {
+  LATHE_INLINE float store_keys(Sums& gradient, u32 which, const TokenView& to, u32 heads,
+                                const Chunk& chunk) const {
     const RuleParams& rule = p_.scans.rule;
     RowPair along = room_.rows_of(projections(which, 0));
     if (kKeyPanels > 1) along = along + room_.rows_of(projections(which, 1));
@@ -211,9 +225,11 @@ class ChunkGradients {
       const RowPair norms = room_.rows_of(room_.vectors().norms[which]);
 #pragma unroll
       for (int i = 0; i < 32; ++i)
-        gradient.values[i] = norms.for_sum(i) * ptx::fma(-along.for_sum(i), element(keys, i), gradient.values[i]);
+        gradient.values[i] =
+            norms.for_sum(i) * ptx::fma(-along.for_sum(i), element(keys, i), gradient.values[i]);
     }
-    store_rows<B.shape.keys, B.shape.key_dim>(to, chunk, rule.head_in(heads, chunk.head(), B.shape.heads()), room_.place.group, gradient);
+    store_rows<B.shape.keys, B.shape.key_dim>(
+        to, chunk, rule.head_in(heads, chunk.head(), B.shape.heads()), room_.place.group, gradient);
     return along.rows[0] + along.rows[1];
   }
 
@@ -222,9 +238,13 @@ class ChunkGradients {
     const int token = static_cast<int>(ptx::thread_index());
     if (token >= smaller(chunk.left, kChunk) || p_.dbeta.data == nullptr) return 0;
     const GateView& beta = gates.views[Gates::kBeta];
-    const float given = gates.are_raw() ? GateValue::at(beta, chunk.sequence(), chunk.first + token, chunk.head()).value(beta) : 0;
+    const float given =
+        gates.are_raw()
+            ? GateValue::at(beta, chunk.sequence(), chunk.first + token, chunk.head()).value(beta)
+            : 0;
     const float sum = room_.vectors().sums[0][0][token] + room_.vectors().sums[1][0][token];
-    store_as(beta.dtype, p_.dbeta.at(chunk.sequence(), chunk.first + token, chunk.head()), sum * beta_slope(gates, given));
+    store_as(beta.dtype, p_.dbeta.at(chunk.sequence(), chunk.first + token, chunk.head()),
+             sum * beta_slope(gates, given));
     return sum;
   }
 

@@ -44,7 +44,8 @@ class HeadDecay {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       result.dq.values[i] = read.for_sum(i) * sums.g_s[i];
-      result.dk.values[i] = ptx::fma(erased.for_sum(i), sums.y_s[i], lasting.for_sum(i) * sums.u_d[i]);
+      result.dk.values[i] =
+          ptx::fma(erased.for_sum(i), sums.y_s[i], lasting.for_sum(i) * sums.u_d[i]);
     }
     const RowPair across = diagonal_of(sums.d_s) * (gates.kept() * sums.y_s.scale.unit());
 
@@ -65,8 +66,9 @@ class HeadDecay {
                         [&](int i) { return pairs.values[i] * (weights * kPairScale).for_sum(i); });
     if (ptx::thread_index() % kGroupThreads == 0) units()[room_.place.group] = unit / kPairScale;
     scale_sums(terms, pairs);
-    const RowPair whole = sum_across_tokens(terms, weights * unit, ((from_start + across) * counts).over_row(),
-                                            ((to_end + across) * counts).over_row());
+    const RowPair whole =
+        sum_across_tokens(terms, weights * unit, ((from_start + across) * counts).over_row(),
+                          ((to_end + across) * counts).over_row());
     if (!is_first && lane_index() % 4 == 0) result.dbeta = result.dbeta + whole * -unit;
     Multiplier::publish();
     ptx::sync_block();
@@ -74,7 +76,8 @@ class HeadDecay {
     return result;
   }
 
-  // The first warp of the second group calls it, after a barrier. Returns the sum of what it stored.
+  // The first warp of the second group calls it, after a barrier. Returns the sum of what it
+  // stored.
   LATHE_INLINE float store_gates(const BackwardParams& p, const Chunk& chunk, u32 record) const {
     const Gates& gates = p.scans.rule.gates;
     float by_rate = 0;
@@ -89,8 +92,9 @@ class HeadDecay {
       by_rate = ptx::fma(sum, slopes.by_a_log, by_rate);
       by_bias = ptx::fma(sum, slopes.by_gate, by_bias);
       if (p.dg.data != nullptr) {
-        store_as(gates.views[Gates::kG].dtype, p.dg.at(chunk.sequence(), chunk.first + token, chunk.head()),
-                   sum * slopes.by_gate);
+        store_as(gates.views[Gates::kG].dtype,
+                 p.dg.at(chunk.sequence(), chunk.first + token, chunk.head()),
+                 sum * slopes.by_gate);
       }
     }
     by_rate = sum_over_lanes<kWarpSize>(by_rate);
@@ -110,8 +114,8 @@ class HeadDecay {
 
   // Leaves, for each token t, the warp's share of: the terms (i, j) with j < t <= i, `up_to` of the
   // rows from t on, and `past` of those before. Returns each row's sum of terms, with no weight.
-  LATHE_INLINE RowPair sum_across_tokens(const Sums& terms, const RowPair& weights, const RowPair& up_to,
-                                         const RowPair& past) const {
+  LATHE_INLINE RowPair sum_across_tokens(const Sums& terms, const RowPair& weights,
+                                         const RowPair& up_to, const RowPair& past) const {
     const u32 lane = ptx::hidden(lane_index());
     const int diagonal = static_cast<int>(room_.row(0) - Sums::column(0));
     RowPair whole{};
@@ -122,16 +126,19 @@ class HeadDecay {
       const float own = terms.values[i] + terms.values[i + 1];
       const float near = ptx::shuffle_xor(own, 1);
       const float far = ptx::shuffle_xor(own + near, 2);
-      const float before = whole.rows[half] + (((lane & 1) != 0 ? near : 0) + ((lane & 2) != 0 ? far : 0));
+      const float before =
+          whole.rows[half] + (((lane & 1) != 0 ? near : 0) + ((lane & 2) != 0 ? far : 0));
       whole.rows[half] += own + near + far;
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        const float sum = ptx::fma(e == 0 ? before : before + terms.values[i], weights.rows[half], up_to.rows[half]);
+        const float sum = ptx::fma(e == 0 ? before : before + terms.values[i], weights.rows[half],
+                                   up_to.rows[half]);
         columns[i / 4 * 2 + e] += i / 4 * 8 + e - 8 * half <= diagonal ? sum : past.rows[half];
       }
     }
     add_across_rows(columns);
-    column_sums(static_cast<int>(ptx::thread_index() / kWarpSize)).pairs[lane] = {{columns[0], columns[1]}};
+    column_sums(static_cast<int>(ptx::thread_index() / kWarpSize)).pairs[lane] = {
+        {columns[0], columns[1]}};
     return whole;
   }
 
@@ -148,7 +155,8 @@ class HeadDecay {
     Sums products[3];
     Multiplier::begin(e_turned, f_turned);
     Multiplier::template start<Turn::transposed>(products[0], e, k, false);
-    Multiplier::template start<Turn::transposed>(products[1], e_turned, room_.q() + room_.own_panel(), false);
+    Multiplier::template start<Turn::transposed>(products[1], e_turned,
+                                                 room_.q() + room_.own_panel(), false);
     Multiplier::template start<Turn::transposed>(products[2], f, k, false);
     Multiplier::template start<Turn::transposed>(products[2], f_turned, k, true);
     Multiplier::commit();
@@ -156,7 +164,8 @@ class HeadDecay {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       result.dq.values[i] = ptx::fma(e_unit, products[0].values[i], result.dq.values[i]);
-      result.dk.values[i] = ptx::fma(e_unit, products[1].values[i], ptx::fma(f_unit, products[2].values[i], result.dk.values[i]));
+      result.dk.values[i] = ptx::fma(e_unit, products[1].values[i],
+                                     ptx::fma(f_unit, products[2].values[i], result.dk.values[i]));
     }
   }
 

@@ -8,7 +8,8 @@ namespace lathe::delta {
 
 // In each panel, a word's 64 rows lie together. So a warp's lanes write whole lines from a tile.
 template <PrefillConfig C>
-LATHE_INLINE char* snapshot_of(const BackwardParams& p, const Chunk& chunk, u32 panel, bool is_gradient) {
+LATHE_INLINE char* snapshot_of(const BackwardParams& p, const Chunk& chunk, u32 panel,
+                               bool is_gradient) {
   const u64 index = (chunk.number<C>(p.scans) * C.value_panels() + panel) * 2 + is_gradient;
   return p.snapshots + index * C.key_panels() * kPanelBytes;
 }
@@ -37,7 +38,8 @@ LATHE_INLINE float* partial_rate(const BackwardParams& p, u64 record, u32 part, 
 
 template <BackwardConfig B>
 LATHE_INLINE float* partial_bias(const BackwardParams& p, u64 record, u32 part, u32 head) {
-  return p.partial_biases + (record * B.bias_parts() + part) * B.bias_row() + head * B.shape.decays();
+  return p.partial_biases + (record * B.bias_parts() + part) * B.bias_row() +
+         head * B.shape.decays();
 }
 
 }  // namespace lathe::delta

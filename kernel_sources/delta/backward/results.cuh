@@ -14,18 +14,21 @@ LATHE_INLINE void add_to_family(const BackwardParams& p, Sums& sums, u32 slot, u
               ptx::thread_index() % kGroupThreads * kWordBytes;
   Four earlier[8];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) earlier[i] = Four::load(own + i * kGroupThreads * kWordBytes, member > 0);
+  for (int i = 0; i < 8; ++i)
+    earlier[i] = Four::load(own + i * kGroupThreads * kWordBytes, member > 0);
 #pragma unroll
   for (int i = 0; i < 32; ++i) sums.values[i] += earlier[i / 4][i % 4];
 #pragma unroll
   for (int i = 0; i < 8; ++i)
-    Four::round(sums.values + 4 * i).store(own + i * kGroupThreads * kWordBytes, member + 1 < B.family());
+    Four::round(sums.values + 4 * i)
+        .store(own + i * kGroupThreads * kWordBytes, member + 1 < B.family());
 }
 
 // Stores the warp's rows of a panel. Neighbouring lanes swap halves, so that each row of a tile
 // goes as one sector.
 template <DType T, int kColumns>
-LATHE_INLINE void store_rows(const TokenView& view, const Chunk& chunk, u32 head, u32 panel, const Sums& sums) {
+LATHE_INLINE void store_rows(const TokenView& view, const Chunk& chunk, u32 head, u32 panel,
+                             const Sums& sums) {
   const u32 lane = ptx::hidden(lane_index());
   const bool is_odd = lane % 2 != 0;
   const int row = static_cast<int>(warp_in_group() * kTileSide + lane / 4);
@@ -41,7 +44,8 @@ LATHE_INLINE void store_rows(const TokenView& view, const Chunk& chunk, u32 head
       const u32 right = tiles[i].quarters[2 + half];
       const u32 other = ptx::shuffle_xor(is_odd ? left : right, 1);
       const Packed<T, 4> four{{is_odd ? other : left, is_odd ? right : other}};
-      four.store(first + 2 * kTileSide * i, row + 8 * half < chunk.left && column + kTileSide * i < kColumns);
+      four.store(first + 2 * kTileSide * i,
+                 row + 8 * half < chunk.left && column + kTileSide * i < kColumns);
     }
   }
 }

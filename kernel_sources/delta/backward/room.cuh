@@ -23,7 +23,7 @@ struct Room {
   using Multiplier = Products<B.wgmma != 0>;
 
   struct Vectors {
-    TokenVector norms[2];  // the factors that normalised k and q
+    TokenVector norms[2];    // the factors that normalised k and q
     TokenVector sums[2][2];  // two for each group, of its own columns
   };
 
@@ -43,7 +43,8 @@ struct Room {
   LATHE_INLINE static ValueStage stage(u32 turn) {
     const Panel first = Panel{B.panels_offset()} + B.plain_panels();
     if (B.borrows_queries()) return {chunk().values(0), chunk().values(1), chunk().q(), first};
-    if (B.stages == 1 || turn % 2 == 0) return {chunk().values(0), chunk().values(1), first, first + kKeyPanels};
+    if (B.stages == 1 || turn % 2 == 0)
+      return {chunk().values(0), chunk().values(1), first, first + kKeyPanels};
     const Panel second = first + 2 * kKeyPanels;
     return {second, second + 1, second + 2, second + (2 + kKeyPanels)};
   }
@@ -57,7 +58,8 @@ struct Room {
   LATHE_INLINE void load(Tile (&tiles)[kTiles], Panel from) const {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      tiles[i] = kTurn == Turn::plain ? from.load<kTurn>(place.warp, i) : from.load<kTurn>(i, place.warp);
+      tiles[i] =
+          kTurn == Turn::plain ? from.load<kTurn>(place.warp, i) : from.load<kTurn>(i, place.warp);
   }
 
   LATHE_INLINE void store(Panel to, const Tile (&tiles)[kTiles]) const {
@@ -90,12 +92,15 @@ struct Room {
   }
 
   LATHE_INLINE u32 row(int i) const { return place.warp * kTileSide + Sums::row(i); }
-  LATHE_INLINE RowPair rows_of(const TokenVector& vector) const { return RowPair::of(vector, place.warp); }
+  LATHE_INLINE RowPair rows_of(const TokenVector& vector) const {
+    return RowPair::of(vector, place.warp);
+  }
 
   // Adds the lanes' shares of each row up.
   LATHE_INLINE void put_row_sums(TokenVector& to, const RowPair& shares) const {
     const RowPair sums = shares.over_row();
-    if (lane_index() % 4 < 2) to[row(2 * (lane_index() % 2))] = lane_index() % 2 == 0 ? sums.rows[0] : sums.rows[1];
+    if (lane_index() % 4 < 2)
+      to[row(2 * (lane_index() % 2))] = lane_index() % 2 == 0 ? sums.rows[0] : sums.rows[1];
   }
 };
 
@@ -109,7 +114,8 @@ template <DType T = DType::f16, class Value>
 LATHE_INLINE RowPair row_products(const Tile (&tiles)[kTiles], const Value& value) {
   RowPair sums{};
 #pragma unroll
-  for (int i = 0; i < 32; ++i) sums.rows[Sums::half(i)] = ptx::fma(element<T>(tiles, i), value(i), sums.for_sum(i));
+  for (int i = 0; i < 32; ++i)
+    sums.rows[Sums::half(i)] = ptx::fma(element<T>(tiles, i), value(i), sums.for_sum(i));
   return sums;
 }
 

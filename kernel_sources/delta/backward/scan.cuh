@@ -28,7 +28,8 @@ class ScannedRows : public ScaledRows<C> {
   };
 
   template <class Meanwhile>
-  LATHE_INLINE void step_forwards(Stage<C> stage, u32 group, Snapshot snapshot, const Meanwhile& meanwhile) {
+  LATHE_INLINE void step_forwards(Stage<C> stage, u32 group, Snapshot snapshot,
+                                  const Meanwhile& meanwhile) {
     const ChunkVectors& gates = stage.vectors();
     const auto v = ValueTiles<C.shape.dtype>::load(stage.values(group));
     float added = 0;
@@ -46,7 +47,8 @@ class ScannedRows : public ScaledRows<C> {
     const Sums gamma = token_factors<C>(gates.from_start);
     Tile tiles[kTiles];
     round_tiles(tiles, [&](int i) {
-      return gates.beta.for_sum(i) * ptx::fma(-gamma.values[i], work.values[i], v[i] * this->up().rows[0]);
+      return gates.beta.for_sum(i) *
+             ptx::fma(-gamma.values[i], work.values[i], v[i] * this->up().rows[0]);
     });
     Multiplier::begin(tiles);
     Multiplier::template start<Turn::plain>(work, tiles, stage.inverse(), false);
@@ -64,7 +66,8 @@ class ScannedRows : public ScaledRows<C> {
                                    const Meanwhile& meanwhile) {
     const ChunkVectors& gates = stage.vectors();
     const auto dout = ValueTiles<C.shape.out>::load(stage.values(group));
-    agree_on_scale(stage, group, this->largest().most(), dout.sizes.most() * ptx::size(scale), snapshot);
+    agree_on_scale(stage, group, this->largest().most(), dout.sizes.most() * ptx::size(scale),
+                   snapshot);
     Sums work;
     multiply_and_keep(work, stage.lasting_k(), snapshot, meanwhile);
 
@@ -76,7 +79,8 @@ class ScannedRows : public ScaledRows<C> {
     Multiplier::template start<Turn::transposed>(work, tiles, stage.scores(), true);
     Multiplier::commit();
     // All terms have the first token's alpha. A tiny one waits until they are summed in fp32.
-    const bool waits = C.shape.channel_decay == 0 && ptx::ballot(gates.from_start[0] < 0x1p-6F) != 0;
+    const bool waits =
+        C.shape.channel_decay == 0 && ptx::ballot(gates.from_start[0] < 0x1p-6F) != 0;
     const float first_alpha = waits ? ptx::max(gates.from_start[0], 0x1p-60F) : 1;
     const float lift = waits ? ptx::reciprocal(first_alpha) : 1;
     this->decay(stage, gates.kept() * lift);
@@ -92,7 +96,8 @@ class ScannedRows : public ScaledRows<C> {
     Multiplier::commit();
     this->add(decayed, stage.q());
     Multiplier::template wait<1>(work);
-    round_tiles(tiles, [&](int i) { return -work.values[i] * (gates.beta.for_sum(i) * gamma.values[i]); });
+    round_tiles(tiles,
+                [&](int i) { return -work.values[i] * (gates.beta.for_sum(i) * gamma.values[i]); });
     Multiplier::template wait<0>(this->panels);
     this->add(tiles, stage.k());
     Multiplier::template wait<0>(this->panels);
@@ -101,12 +106,14 @@ class ScannedRows : public ScaledRows<C> {
 
  private:
   // Its barrier also tells that all warps have loaded their values.
-  LATHE_INLINE void agree_on_scale(Stage<C> stage, u32 group, float held, float added, Snapshot snapshot) {
+  LATHE_INLINE void agree_on_scale(Stage<C> stage, u32 group, float held, float added,
+                                   Snapshot snapshot) {
     u32* sizes = reinterpret_cast<u32*>(ptx::shared_memory() + C.noise_offset()) +
                  (2 * group + stage.round % 2) * 8;
     const u32 own_held = ptx::largest_in_warp(ptx::bits_of(held));
     const u32 own_added = ptx::largest_in_warp(ptx::bits_of(added));
-    if (lane_index() < 2) sizes[4 * lane_index() + warp_in_group()] = lane_index() == 0 ? own_held : own_added;
+    if (lane_index() < 2)
+      sizes[4 * lane_index() + warp_in_group()] = lane_index() == 0 ? own_held : own_added;
     sync_group(group);
     const auto wanted = [&](int which) {
       const auto [a, b, c, d] = reinterpret_cast<const Word*>(sizes)[which].part;
@@ -124,16 +131,19 @@ class ScannedRows : public ScaledRows<C> {
 
   // Gives rows keys^T.
   template <class Meanwhile>
-  LATHE_INLINE void multiply_and_keep(Sums& work, Panel keys, Snapshot snapshot, const Meanwhile& meanwhile) const {
+  LATHE_INLINE void multiply_and_keep(Sums& work, Panel keys, Snapshot snapshot,
+                                      const Meanwhile& meanwhile) const {
     typename Rows::Rounded rounded;
     this->round(rounded, [&](int first) {
       Rows::multiply(work, rounded, keys, first);
       if (C.summarises != 0 || snapshot.rows == nullptr) return;
-      u32* own = reinterpret_cast<u32*>(snapshot.rows) + warp_in_group() * 2 * kWarpSize + lane_index();
+      u32* own =
+          reinterpret_cast<u32*>(snapshot.rows) + warp_in_group() * 2 * kWarpSize + lane_index();
 #pragma unroll
       for (int i = 0; i < 16 * Rows::kRounded; ++i) {
         const int word = 8 * first + i / 2;
-        ptx::store(own + word * kChunk * 4 + i % 2 * kWarpSize, rounded[i / 16][i / 4 % 4].quarters[i % 4]);
+        ptx::store(own + word * kChunk * 4 + i % 2 * kWarpSize,
+                   rounded[i / 16][i / 4 % 4].quarters[i % 4]);
       }
     });
     meanwhile();
@@ -144,11 +154,13 @@ class ScannedRows : public ScaledRows<C> {
 template <PrefillConfig C>
 class Scanner {
  public:
-  LATHE_INLINE Scanner(const BackwardParams& p, u32 group) : p_(p), group_(group), values_(p.scans, group) {}
+  LATHE_INLINE Scanner(const BackwardParams& p, u32 group)
+      : p_(p), group_(group), values_(p.scans, group) {}
 
   LATHE_INLINE void run() {
 #pragma unroll 1
-    for (u32 number = ptx::block_index(), next; number < uniform(Work<C>::count(p_.scans)); number = next) {
+    for (u32 number = ptx::block_index(), next; number < uniform(Work<C>::count(p_.scans));
+         number = next) {
       Work<C> work(p_.scans, number);
       work.make_uniform();
       ScannedRows<C> rows;
@@ -209,7 +221,8 @@ class Scanner {
     const int first_row = static_cast<int>(panel_of(work)) * kChunk;
     const int count = values_from<C>(panel_of(work));
     if constexpr (C.summarises != 0) {
-      const int row = first_row - C.value_panels() * kChunk + static_cast<int>(warp_in_group() * kTileSide + Sums::row(0));
+      const int row = first_row - C.value_panels() * kChunk +
+                      static_cast<int>(warp_in_group() * kTileSide + Sums::row(0));
       rows.set_identity(row < 0 ? C.shape.key_dim : row);
     } else if (segment.is_cut()) {
       StateTransfer<DType::f32, C.carry_columns()>(values_.passage(stage_))
@@ -219,14 +232,17 @@ class Scanner {
       const int slot = work.goes_backwards() ? segment.destination : segment.source;
       const StateView& states = work.goes_backwards() ? all.destination : all.source;
       StateTransfer<C.shape.state, C.shape.key_dim>(values_.passage(stage_))
-          .load(state_row<C.shape>(states, slot, work.head, first_row), slot == kNoSlot ? 0 : count, rows.panels);
+          .load(state_row<C.shape>(states, slot, work.head, first_row), slot == kNoSlot ? 0 : count,
+                rows.panels);
     }
   }
 
   LATHE_INLINE void finish(const Work<C>& work, ScannedRows<C>& rows) const {
     const Segment& segment = work.segment;
     const u32 panel = panel_of(work);
-    const auto value = [&](int i) { return rows.panels[i / 32].values[i % 32] * rows.down().rows[0]; };
+    const auto value = [&](int i) {
+      return rows.panels[i / 32].values[i % 32] * rows.down().rows[0];
+    };
     if constexpr (C.summarises != 0) {
       if (panel < C.value_panels()) {
         StateTransfer<DType::f32, C.carry_columns()>(values_.passage(stage_))
@@ -237,7 +253,8 @@ class Scanner {
                               panel - C.value_panels());
       }
     } else if (work.goes_backwards() && uniform(segment.preceding) == 0) {
-      if (ptx::thread_index() == 0) ptx::store(mark_of<C.shape>(p_, segment.sequence, work.head), 0U);
+      if (ptx::thread_index() == 0)
+        ptx::store(mark_of<C.shape>(p_, segment.sequence, work.head), 0U);
       if (p_.dinitial.data == nullptr) return;
       StateTransfer<C.shape.state, C.shape.key_dim>(values_.passage(stage_))
           .store(state_row<C.shape>(p_.dinitial, segment.sequence, work.head, panel * kChunk),

@@ -39,7 +39,8 @@ class TokenGates {
     for (int i = 0; i < Gates::kCount; ++i) {
       const GateView& gate = gates.views[i];
       const bool has_channels = i == Gates::kG || i == Gates::kDtBias;
-      loaded_[i] = GateValue::from(gate, gate.view.at(sequence, token, head) + (has_channels ? offset(gate, channel) : 0));
+      loaded_[i] = GateValue::from(
+          gate, gate.view.at(sequence, token, head) + (has_channels ? offset(gate, channel) : 0));
     }
   }
 

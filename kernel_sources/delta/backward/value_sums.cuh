@@ -43,10 +43,10 @@ template <BackwardConfig B>
 struct ValueSums {
   using Multiplier = typename Room<B>::Multiplier;
 
-  ScaledSums g_s;    // the group's columns of G S,
-  ScaledSums y_s;    // of Y S
-  ScaledSums u_d;    // and of U D
-  ScaledSums pairs;  // G U^T in the first group, and Y U^T in the second
+  ScaledSums g_s;     // the group's columns of G S,
+  ScaledSums y_s;     // of Y S
+  ScaledSums u_d;     // and of U D
+  ScaledSums pairs;   // G U^T in the first group, and Y U^T in the second
   float d_s[8] = {};  // D^T S for the warp's 16 columns, in the scale of Y S
   RowPair y_v{};      // the lane's shares of Y . V, in the first group
   bool is_unstable = false;
@@ -59,10 +59,11 @@ struct ValueSums {
   // The pairs are next rounded to fp16.
   LATHE_INLINE void end() { pairs.move_to(pairs.scale.of_largest_term(), false); }
 
-  LATHE_INLINE void add(const BackwardParams& p, const Room<B>& room, const ValueStage& stage, Exponents exponents,
-                        const Chunk& chunk, u32 panel, u32 member) {
+  LATHE_INLINE void add(const BackwardParams& p, const Room<B>& room, const ValueStage& stage,
+                        Exponents exponents, const Chunk& chunk, u32 panel, u32 member) {
     exponents = {uniform(exponents.state), uniform(smaller(exponents.writes, exponents.state + 60)),
-                 uniform(exponents.gradient), uniform(smaller(exponents.outputs, exponents.gradient + 60))};
+                 uniform(exponents.gradient),
+                 uniform(smaller(exponents.outputs, exponents.gradient + 60))};
     if (room.place.group == 0) {
       find_writes(room, stage, exponents, panel == 0);
     } else {
@@ -74,7 +75,9 @@ struct ValueSums {
     const bool is_first = panel == 0;
     g_s.move_to(exponents.outputs + exponents.state, is_first);
     u_d.move_to(exponents.writes + exponents.gradient, is_first);
-    pairs.move_to(exponents.writes + (room.place.group == 0 ? exponents.outputs : exponents.gradient), is_first);
+    pairs.move_to(
+        exponents.writes + (room.place.group == 0 ? exponents.outputs : exponents.gradient),
+        is_first);
     const float factor = y_s.move_to(exponents.gradient + exponents.state, is_first);
     const Panel state = stage.state + room.own_panel();
     const Panel gradient = stage.gradient + room.own_panel();
@@ -90,9 +93,11 @@ struct ValueSums {
     Multiplier::template start<Turn::transposed>(g_s.sums, stage.outputs, state, true);
     Multiplier::template start<Turn::transposed>(y_s.sums, errors, state, true);
     Multiplier::template start<Turn::transposed>(u_d.sums, stage.values, gradient, true);
-    Multiplier::start(pairs.sums, room.place.group == 0 ? stage.outputs : errors, stage.values, true);
+    Multiplier::start(pairs.sums, room.place.group == 0 ? stage.outputs : errors, stage.values,
+                      true);
     Multiplier::commit();
-    if (room.place.group == 0) finish_values(p, room, power_of_two(-exponents.gradient), chunk, panel, member);
+    if (room.place.group == 0)
+      finish_values(p, room, power_of_two(-exponents.gradient), chunk, panel, member);
     Multiplier::template wait<0>(g_s.sums, y_s.sums, u_d.sums, pairs.sums);
   }
 
@@ -107,7 +112,8 @@ struct ValueSums {
   LATHE_INLINE static void start_with_keys(Sums& sums, Panel keys, Panel rows) {
     Multiplier::begin();
 #pragma unroll
-    for (int i = 0; i < Room<B>::kKeyPanels; ++i) Multiplier::start(sums, keys + i, rows + i, i > 0);
+    for (int i = 0; i < Room<B>::kKeyPanels; ++i)
+      Multiplier::start(sums, keys + i, rows + i, i > 0);
     Multiplier::commit();
   }
 
@@ -129,7 +135,8 @@ struct ValueSums {
     room.store_rounded(panel, [&](int i) { return solved.values[i]; });
   }
 
-  LATHE_INLINE void find_writes(const Room<B>& room, const ValueStage& stage, const Exponents& exponents, bool checks) {
+  LATHE_INLINE void find_writes(const Room<B>& room, const ValueStage& stage,
+                                const Exponents& exponents, bool checks) {
     const ChunkVectors& gates = room.chunk().vectors();
     room.load(held_, stage.values);
     const RowPair beta = room.rows_of(gates.beta) * power_of_two(exponents.writes);
@@ -138,15 +145,18 @@ struct ValueSums {
     start_with_keys(known, room.chunk().k(), stage.state);
     Multiplier::template wait<0>(known);
     room.store_rounded(stage.values, [&](int i) {
-      return ptx::fma(erased.for_sum(i), known.values[i], beta.for_sum(i) * element<B.shape.dtype>(held_, i));
+      return ptx::fma(erased.for_sum(i), known.values[i],
+                      beta.for_sum(i) * element<B.shape.dtype>(held_, i));
     });
     solve<Turn::plain>(room, stage.values, checks);
   }
 
-  LATHE_INLINE void find_errors(const Room<B>& room, const ValueStage& stage, const Exponents& exponents, float scale) {
+  LATHE_INLINE void find_errors(const Room<B>& room, const ValueStage& stage,
+                                const Exponents& exponents, float scale) {
     Tile dout[kTiles];
     room.load(dout, stage.outputs);
-    const RowPair lasting = decays(room, room.chunk().vectors().to_end) * power_of_two(exponents.outputs - exponents.gradient);
+    const RowPair lasting = decays(room, room.chunk().vectors().to_end) *
+                            power_of_two(exponents.outputs - exponents.gradient);
     Sums errors;
     start_with_keys(errors, room.chunk().lasting_k(), stage.gradient);
     const float up = scale * power_of_two(exponents.outputs);
@@ -161,10 +171,12 @@ struct ValueSums {
     solve<Turn::transposed>(room, room.chunk().scores(), false);
   }
 
-  LATHE_INLINE void finish_values(const BackwardParams& p, const Room<B>& room, float unit, const Chunk& chunk, u32 panel, u32 member) {
+  LATHE_INLINE void finish_values(const BackwardParams& p, const Room<B>& room, float unit,
+                                  const Chunk& chunk, u32 panel, u32 member) {
     Tile errors[kTiles];
     room.load(errors, room.chunk().scores());
-    y_v = y_v + row_products<B.shape.dtype>(held_, [&](int i) { return element(errors, i); }) * unit;
+    y_v =
+        y_v + row_products<B.shape.dtype>(held_, [&](int i) { return element(errors, i); }) * unit;
     const RowPair beta = room.rows_of(room.chunk().vectors().beta) * unit;
     Sums dv;
 #pragma unroll

@@ -57,7 +57,8 @@ class HeadNorm {
           largest_over_lanes<larger(kQuant.group_lanes(), 1)>(largest_size_in<kShape.dtype>(word));
       const Sequences& all = p_.decode.rule.sequences;
       const u32 before = all.cu_seqlens.columns != 0 ? 0 : sequence * all.tokens;
-      if (exists) quantiser_.store(word, largest, before + token, head * kShape.value_dim + column());
+      if (exists)
+        quantiser_.store(word, largest, before + token, head * kShape.value_dim + column());
     }
   }
 

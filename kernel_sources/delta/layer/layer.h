@@ -80,7 +80,7 @@ struct LayerParams {
   float eps;
   int sigmoid_gate;
   int round_twice;
-  int has_drafts;  // or else the windows have the slots of the states
+  int has_drafts;     // or else the windows have the slots of the states
   Prompts prompts;    // other launches take those
   TokenView results;  // of their rule
 };

@@ -105,7 +105,8 @@ class GatedNorm {
   LATHE_INLINE u32 sequence() const { return ptx::hidden(place_.sequence); }
 
   LATHE_INLINE Row load_gates(u32 unit) const {
-    return Row::load(p_.z.at(sequence(), token(unit), head(unit)) + 2 * norm_.column(), has_work(unit));
+    return Row::load(p_.z.at(sequence(), token(unit), head(unit)) + 2 * norm_.column(),
+                     has_work(unit));
   }
 
   LATHE_INLINE Row normalised(u32 unit) const {

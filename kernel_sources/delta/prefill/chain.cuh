@@ -58,7 +58,8 @@ class Chain {
     return {p_, static_cast<u32>(number), head_, backwards_};
   }
   LATHE_INLINE char* place(const Carry<kLayout>& in, int quarter) const {
-    return in.row(first_row_ + row(0)) + 4 * column(0) + quarter % 2 * 8 * 4 * kLayout.carry_columns() + quarter / 2 * 8 * 4;
+    return in.row(first_row_ + row(0)) + 4 * column(0) +
+           quarter % 2 * 8 * 4 * kLayout.carry_columns() + quarter / 2 * 8 * 4;
   }
 
   LATHE_INLINE Link link_of(const Carry<kLayout>& from) const {
@@ -81,8 +82,9 @@ class Chain {
       const char* start = state_row<C.shape>(backwards_ ? all.destination : all.source, slot, head_,
                                              first_row_ + row(i));
       const auto pair = Packed<C.shape.state, 2>::load(
-          start + column(i) * size_of(C.shape.state),
-          slot != kNoSlot && first_row_ + row(i) < C.shape.value_dim && column(i) < C.shape.key_dim);
+          start + column(i) * size_of(C.shape.state), slot != kNoSlot &&
+                                                          first_row_ + row(i) < C.shape.value_dim &&
+                                                          column(i) < C.shape.key_dim);
       state_[2 * i] = pair[0];
       state_[2 * i + 1] = pair[1];
     }
@@ -100,7 +102,8 @@ class Chain {
     u32* own = rows + row(0) * C.row_pitch() + warp() * kTileSide + lane_index() % 4;
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      own[Sums::half(i) * 8 * C.row_pitch() + i / 4 * 8 + i % 2 * 4] = ptx::round_to_tf32(state_[i]);
+      own[Sums::half(i) * 8 * C.row_pitch() + i / 4 * 8 + i % 2 * 4] =
+          ptx::round_to_tf32(state_[i]);
     ptx::sync_block();
     const u32* first = rows + lane_index() % 16 * C.row_pitch() + lane_index() / 16 * 4;
     float sums[8] = {};

@@ -100,8 +100,9 @@ class ChannelProducts {
 #pragma unroll 2
     for (int i = 0; i < kOwnTiles; ++i) {
       const int column = first_column() + i;
-      const RightTile steps = (stage_.lasting_k() + column / kTiles)
-                                  .template load_right<Turn::transposed>(place_.warp, column % kTiles);
+      const RightTile steps =
+          (stage_.lasting_k() + column / kTiles)
+              .template load_right<Turn::transposed>(place_.warp, column % kTiles);
       const Tile k = load(stage_.k(), column);
       const Tile q = kHasQueries ? load(stage_.q(), column) : Tile{};
       float decays[8];
@@ -175,7 +176,8 @@ class ChannelProducts {
     });
 #pragma unroll
     for (int tile = 1; tile < kTiles; ++tile) {
-      if (kHasQueries && tile > place_.warp && place_.group == kGroups - 1) put(stage_.scores(), tile, {});
+      if (kHasQueries && tile > place_.warp && place_.group == kGroups - 1)
+        put(stage_.scores(), tile, {});
     }
   }
 
@@ -225,8 +227,8 @@ class ChannelProducts {
       ColumnDecays between;
 #pragma unroll
       for (int tile = kWarp - 1; tile >= 0; --tile) {
-        const RightTile earlier =
-            (stage_.lasting_k() + column / kTiles).template load_right<Turn::plain>(tile, column % kTiles);
+        const RightTile earlier = (stage_.lasting_k() + column / kTiles)
+                                      .template load_right<Turn::plain>(tile, column % kTiles);
         between.include(tile, column);
         multiply_add(earlier_[tile].keys, k, earlier);
         if (kHasQueries) multiply_add(earlier_[tile].queries, q, earlier);
@@ -317,7 +319,8 @@ class ChannelProducts {
 template <PrefillConfig C>
 LATHE_INLINE void wait_for_chunk(Stage<C> stage, u32 group, int tokens = kChunk) {
   stage.wait_until_ready();
-  if constexpr (C.shape.channel_decay != 0 && C.prepared == 0) ChannelProducts<C>(stage, group).run(tokens);
+  if constexpr (C.shape.channel_decay != 0 && C.prepared == 0)
+    ChannelProducts<C>(stage, group).run(tokens);
 }
 
 }  // namespace lathe::delta

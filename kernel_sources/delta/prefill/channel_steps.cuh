@@ -77,7 +77,8 @@ class ChannelSteps {
     const char* first = g.view.at(chunk.sequence(), chunk.first + row, chunk.head());
 #pragma unroll
     for (int i = 0; i < PanelWords::kCount; ++i)
-      g_[i] = GateWords::at(g, first + i * PanelWords::kRowStep * g.view.token_stride, column_, has(i));
+      g_[i] =
+          GateWords::at(g, first + i * PanelWords::kRowStep * g.view.token_stride, column_, has(i));
     const GateView& bias = gates.views[Gates::kDtBias];
     bias_[0] = GateWords::at(bias, bias.view.at(0, 0, chunk.head()), column_,
                              bias.dtype != DType::none && column_ < C.shape.key_dim);
@@ -165,8 +166,8 @@ LATHE_INLINE u32 step_mask(const Takes& takes) {
 }
 
 // Tokens meet where a run of 2 `half` tokens is halved. Those of its second half decay from there
-// up to themselves, and those of the first from themselves up to there. So no factor is above 1, and
-// none depends on a token later than both.
+// up to themselves, and those of the first from themselves up to there. So no factor is above 1,
+// and none depends on a token later than both.
 constexpr bool lies_towards_middle(u32 half, u32 token, u32 other) {
   return (token ^ other) < half && ((token & half) != 0 ? other <= token : other > token);
 }

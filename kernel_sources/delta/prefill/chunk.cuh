@@ -71,8 +71,8 @@ LATHE_INLINE void for_each_recorded(Word* record, Stage<C> stage, const Visit& v
     }
   }
   if (thread < 3 * sizeof(TokenVector) / kWordBytes + 1) {
-    visit(record + 2 * kTriangleWords + thread, reinterpret_cast<Word*>(&stage.vectors().beta) + thread,
-          true);
+    visit(record + 2 * kTriangleWords + thread,
+          reinterpret_cast<Word*>(&stage.vectors().beta) + thread, true);
   }
   if (static_cast<int>(thread) < C.channel_bytes() / kWordBytes) {
     visit(record + (C.record_bytes() - C.channel_bytes()) / kWordBytes + thread,

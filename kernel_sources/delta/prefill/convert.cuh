@@ -12,7 +12,8 @@ LATHE_INLINE u32 converted_row() {
   return 4 * warp_in_group() + lane / 2 % 4 + lane / 8 * PanelWords::kRowStep;
 }
 
-// The lane's half of that row. Neighbouring rows begin at different words, and so in different banks.
+// The lane's half of that row. Neighbouring rows begin at different words, and so in different
+// banks.
 class RowWords {
  public:
   LATHE_INLINE explicit RowWords(Panel keys)
@@ -46,7 +47,7 @@ LATHE_INLINE float convert(Panel keys, bool normalises) {
   constexpr int kWords = 4 * C.key_panels();
   if (!normalises && C.shape.keys == DType::f16) return 1;
   const RowWords place(keys);
-  const auto values_of = [](const Word& word, float factor, float (&values)[8]) {
+  const auto values_of = [](const Word& word, float factor, float(&values)[8]) {
 #pragma unroll
     for (int e = 0; e < 8; ++e) values[e] = factor * unpack<C.shape.keys>(word.part, e);
   };
@@ -65,7 +66,8 @@ LATHE_INLINE float convert(Panel keys, bool normalises) {
     u32 pairs[4] = {};
 #pragma unroll
     for (int i = 0; i < 4 * kWords; ++i)
-      pairs[i % 4] = ptx::multiply_add_pairs(words[i / 4].part[i % 4], words[i / 4].part[i % 4], pairs[i % 4]);
+      pairs[i % 4] =
+          ptx::multiply_add_pairs(words[i / 4].part[i % 4], words[i / 4].part[i % 4], pairs[i % 4]);
     float squares = 0;
 #pragma unroll
     for (int e = 0; e < 8; ++e) squares += unpack<DType::f16>(pairs, e);

@@ -89,8 +89,7 @@ class ChunkGates {
   LATHE_INLINE void clear_missing(float (&values)[2]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      values[i] =
-          ptx::float_from_bits(ptx::bits_of(values[i]) & (own_token(i) - left_) >> 31);
+      values[i] = ptx::float_from_bits(ptx::bits_of(values[i]) & (own_token(i) - left_) >> 31);
   }
 
   LATHE_INLINE static float from_lane(float value, int lane) {

@@ -62,7 +62,8 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
     const Chunk chunk = C.lead() == 0 ? loader.newest() : fetched;
     fetched = loader.newest();
     loader.fetch_keys(loading);
-    if constexpr (C.shape.channel_decay != 0 && C.prepared == 0) prefetch_channel_gates<C>(p.rule.gates, fetched);
+    if constexpr (C.shape.channel_decay != 0 && C.prepared == 0)
+      prefetch_channel_gates<C>(p.rule.gates, fetched);
     if constexpr (C.lead() == 0) {
       if (!loader.fetched(0)) break;
       loader.wait_for_keys();
@@ -97,7 +98,8 @@ struct RegisterBudget {
 constexpr RegisterBudget register_budget(const PrefillConfig& config) {
   if (config.groups == 1) return {.state = 240, .multiplying = 136, .loading = 128};
   if (config.helpers == 2) return {.state = 192, .multiplying = 80, .loading = 48};
-  if (config.shape.channel_decay != 0 && config.prepared == 0) return {.state = 200, .multiplying = 0, .loading = 104};
+  if (config.shape.channel_decay != 0 && config.prepared == 0)
+    return {.state = 200, .multiplying = 0, .loading = 104};
   if (config.sums_values()) return {.state = 224, .multiplying = 0, .loading = 56};
   return {.state = 216, .multiplying = 0, .loading = 72};
 }

@@ -81,9 +81,12 @@ class Loader {
  private:
   static constexpr u32 kGroup = C.groups + C.helpers - 1;
   // The helper must know the chunks' decays.
-  static constexpr bool kMayStopEarly = C.sums_values() && (C.shape.channel_decay == 0 || C.prepared != 0);
+  static constexpr bool kMayStopEarly =
+      C.sums_values() && (C.shape.channel_decay == 0 || C.prepared != 0);
 
-  LATHE_INLINE static bool leads() { return ptx::thread_index() % kGroupThreads == kGroupThreads - 1; }
+  LATHE_INLINE static bool leads() {
+    return ptx::thread_index() % kGroupThreads == kGroupThreads - 1;
+  }
 
   LATHE_INLINE void begin(u32 number) {
     chunks_ = newest_.left = 0;

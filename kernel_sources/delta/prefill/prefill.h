@@ -34,9 +34,15 @@ struct PrefillConfig {
   // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, three floats a token, a
   // word for the chunk, padded to a whole sector, and any decays of the channels.
   static constexpr int kTriangleBytes = kPanelBytes / 16 * 10;
-  constexpr int record_bytes() const { return 2 * kTriangleBytes + 3 * 4 * kChunk + 32 + channel_bytes(); }
-  constexpr int ready_query_heads() const { return shape.channel_decay != 0 ? shape.heads() : shape.query_heads; }
-  constexpr int ready_key_heads() const { return shape.channel_decay != 0 ? 2 * shape.heads() : shape.key_heads; }
+  constexpr int record_bytes() const {
+    return 2 * kTriangleBytes + 3 * 4 * kChunk + 32 + channel_bytes();
+  }
+  constexpr int ready_query_heads() const {
+    return shape.channel_decay != 0 ? shape.heads() : shape.query_heads;
+  }
+  constexpr int ready_key_heads() const {
+    return shape.channel_decay != 0 ? 2 * shape.heads() : shape.key_heads;
+  }
 
   constexpr int threads() const { return (groups + helpers) * 4 * kWarpSize; }
   // The copy engine then moves the panels of whole chunks.
@@ -49,8 +55,8 @@ struct PrefillConfig {
   constexpr bool sums_values() const { return summarises != 0 && scans == 0; }
   constexpr bool gives_output() const { return summarises == 0 && scans == 0; }
 
-  // A carry holds N in fp32, M transposed in tiles of fp16, and a scale for each of M's columns. All
-  // are padded to whole panels.
+  // A carry holds N in fp32, M transposed in tiles of fp16, and a scale for each of M's columns.
+  // All are padded to whole panels.
   constexpr int carry_columns() const { return key_panels() * kChunk; }
   constexpr int carry_tiles_offset() const { return 4 * value_panels() * kChunk * carry_columns(); }
   constexpr int carry_scales_offset() const {
@@ -74,7 +80,8 @@ struct PrefillConfig {
   }
   constexpr int row_blocks() const { return ceil_div(row_panels(), groups); }
   constexpr int blocks_per_head() const {
-    return row_blocks() * (sums_values() ? ceil_div(value_panels(), summed_panels()) : directions());
+    return row_blocks() *
+           (sums_values() ? ceil_div(value_panels(), summed_panels()) : directions());
   }
   constexpr int blocks_per_segment() const { return shape.heads() * blocks_per_head(); }
 
@@ -154,7 +161,7 @@ struct alignas(kWordBytes) Segment {
   int position;  // of its first token in the sequence
   int source;    // these two slots are the whole sequence's
   int destination;
-  int carry;  // its number, kUncut or kPadding; those of a sequence follow each other
+  int carry;      // its number, kUncut or kPadding; those of a sequence follow each other
   u16 preceding;  // segments of its sequence
   u16 following;
 
@@ -189,10 +196,10 @@ struct PrefillParams {
   Prompts prompts;       // the others count as padding
   Cutting cutting;
   int scans;
-  int mapped;            // the maps are filled in
-  TokenView ready_q;     // for prepared chunks: in fp16 and normalised
+  int mapped;         // the maps are filled in
+  TokenView ready_q;  // for prepared chunks: in fp16 and normalised
   TokenView ready_k;
-  TensorMap q_map;       // columns, heads, tokens and sequences
+  TensorMap q_map;  // columns, heads, tokens and sequences
   TensorMap k_map;
   TensorMap v_map;
   TensorMap out_map;

@@ -23,7 +23,8 @@ LATHE_INLINE void store_record(Word* record) {
 
 // With one decay for each head, the heads share K K^T and Q K^T.
 template <PrefillConfig C>
-LATHE_INLINE void prepare_heads(const PrefillParams& p, Chunk chunk, ChunkGates<C>& gates, u32 head_step) {
+LATHE_INLINE void prepare_heads(const PrefillParams& p, Chunk chunk, ChunkGates<C>& gates,
+                                u32 head_step) {
   const Stage<C> stage;
   convert_keys(stage, p.rule.l2norm != 0);
   sync_group(0);
@@ -45,8 +46,7 @@ LATHE_INLINE void prepare_heads(const PrefillParams& p, Chunk chunk, ChunkGates<
     const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
     store_lower(stage, keys, gamma, warp);
     store_scores(stage, queries, gamma, warp);
-    const Tile diagonal =
-        invert_diagonal<C>(stage.inverse(), here, stage.vectors().beta);
+    const Tile diagonal = invert_diagonal<C>(stage.inverse(), here, stage.vectors().beta);
     substitute<C.wgmma != 0>(stage.inverse(), here, diagonal);
     sync_group(0);
     store_record<C>(record);
@@ -83,7 +83,8 @@ LATHE_INLINE void prepare(const PrefillParams& p) {
     sync_group(0);
     ChannelProducts<C>(stage, 0).run(chunk.left);
     store_ready_keys<C>(p, chunk);
-    lasting_keys_of<C>(p, chunk.head()).template store_panels<C.key_panels()>(stage.lasting_k(), chunk);
+    lasting_keys_of<C>(p, chunk.head())
+        .template store_panels<C.key_panels()>(stage.lasting_k(), chunk);
     store_record<C>(chunk.record<C>(p));
   } else {
     prepare_heads(p, chunk, gates, head_step);

@@ -34,7 +34,8 @@ LATHE_INLINE RowPair lower_factors(Stage<C> stage, int warp) {
   return C.scans != 0 ? signs * RowPair::of(stage.vectors().beta, warp) : signs;
 }
 
-LATHE_INLINE Tile decayed_tile(const Sums& sums, const Sums& gamma, int tile, const RowPair& factors) {
+LATHE_INLINE Tile decayed_tile(const Sums& sums, const Sums& gamma, int tile,
+                               const RowPair& factors) {
   float values[8];
 #pragma unroll
   for (int e = 0; e < 8; ++e) {
@@ -50,8 +51,8 @@ LATHE_INLINE void store_lower(Stage<C> stage, const Sums& keys, const Sums& gamm
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     if (tile > warp) continue;
-    stage.inverse().template store<Turn::plain, C.wgmma != 0>(warp, tile,
-                                                              decayed_tile(keys, gamma, tile, factors));
+    stage.inverse().template store<Turn::plain, C.wgmma != 0>(
+        warp, tile, decayed_tile(keys, gamma, tile, factors));
   }
 }
 

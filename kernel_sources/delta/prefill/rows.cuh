@@ -26,7 +26,9 @@ struct RowPair {
     return {{rows[0] + other.rows[0], rows[1] + other.rows[1]}};
   }
   // Adds up the four lanes that have a row.
-  LATHE_INLINE RowPair over_row() const { return {{sum_over_lanes<4>(rows[0]), sum_over_lanes<4>(rows[1])}}; }
+  LATHE_INLINE RowPair over_row() const {
+    return {{sum_over_lanes<4>(rows[0]), sum_over_lanes<4>(rows[1])}};
+  }
 };
 
 // Of a tile of sums. One lane of each row has it, and the others get zeros.
@@ -68,28 +70,26 @@ class Largest {
   u32 pairs_[2] = {};
 };
 
-  // A panel of V, or of the outputs' gradient, as the group's rows.
-  template <DType T>
-  struct ValueTiles {
-    Tile tiles[kTiles];
-    RowPair sizes;  // the lane's largest
+// A panel of V, or of the outputs' gradient, as the group's rows.
+template <DType T>
+struct ValueTiles {
+  Tile tiles[kTiles];
+  RowPair sizes;  // the lane's largest
 
-    LATHE_INLINE static ValueTiles load(Panel panel) {
-      ValueTiles v;
-      Largest<T> largest;
+  LATHE_INLINE static ValueTiles load(Panel panel) {
+    ValueTiles v;
+    Largest<T> largest;
 #pragma unroll
-      for (int t = 0; t < kTiles; ++t) {
-        v.tiles[t] = panel.load<Turn::transposed>(t, warp_in_group());
-        largest.add(v.tiles[t]);
-      }
-      v.sizes = largest.sizes();
-      return v;
+    for (int t = 0; t < kTiles; ++t) {
+      v.tiles[t] = panel.load<Turn::transposed>(t, warp_in_group());
+      largest.add(v.tiles[t]);
     }
+    v.sizes = largest.sizes();
+    return v;
+  }
 
-    LATHE_INLINE float operator[](int i) const {
-      return unpack<T>(tiles[i / 8].quarters, i % 8);
-    }
-  };
+  LATHE_INLINE float operator[](int i) const { return unpack<T>(tiles[i / 8].quarters, i % 8); }
+};
 
 template <DType T = DType::f16, class Value>
 LATHE_INLINE void round_tiles(Tile (&tiles)[kTiles], const Value& value) {
@@ -111,11 +111,14 @@ template <PrefillConfig C>
 LATHE_INLINE Sums token_factors(const TokenVector& decays) {
   Sums factors;
 #pragma unroll
-  for (int i = 0; i < 32; ++i) factors.values[i] = C.shape.channel_decay != 0 ? 1 : decays.for_sum(i);
+  for (int i = 0; i < 32; ++i)
+    factors.values[i] = C.shape.channel_decay != 0 ? 1 : decays.for_sum(i);
   return factors;
 }
 
-LATHE_INLINE float power_of_two(int exponent) { return ptx::float_from_bits((127 + exponent) << 23); }
+LATHE_INLINE float power_of_two(int exponent) {
+  return ptx::float_from_bits((127 + exponent) << 23);
+}
 
 template <PrefillConfig C>
 struct ScaledRows {
@@ -129,8 +132,12 @@ struct ScaledRows {
   Sums panels[kPanels];
   int exponents[2] = {};
 
-  LATHE_INLINE RowPair up() const { return {{power_of_two(exponents[0]), power_of_two(exponents[1])}}; }
-  LATHE_INLINE RowPair down() const { return {{power_of_two(-exponents[0]), power_of_two(-exponents[1])}}; }
+  LATHE_INLINE RowPair up() const {
+    return {{power_of_two(exponents[0]), power_of_two(exponents[1])}};
+  }
+  LATHE_INLINE RowPair down() const {
+    return {{power_of_two(-exponents[0]), power_of_two(-exponents[1])}};
+  }
 
   LATHE_INLINE static int exponent_for(float size) {
     return smaller(larger(131 - static_cast<int>(ptx::bits_of(size) >> 23), -kWidest), kWidest);

@@ -56,7 +56,9 @@ class Scheduler {
     const Span span = span_of(all, n);
     const Slots slots = indices.resolve(all);
     const bool runs = !slots.padding && is_prompt(p_.prompts, n, span);
-    return {n, span.first, span.length, 0, slots.source, slots.destination, runs ? kUncut : kPadding, 0, 0};
+    return {
+        n, span.first, span.length, 0, slots.source, slots.destination, runs ? kUncut : kPadding,
+        0, 0};
   }
 
   // Most batches have no more sequences than the block has threads, and are read only once.
@@ -66,7 +68,8 @@ class Scheduler {
     for (int n = static_cast<int>(thread()); n < p_.rule.sequences.count;) {
       visit(whole);
       n += C.kThreads;
-      if (n < p_.rule.sequences.count) [[unlikely]] whole = sequence(n);
+      if (n < p_.rule.sequences.count) [[unlikely]]
+        whole = sequence(n);
     }
   }
 
@@ -110,8 +113,9 @@ class Scheduler {
     constexpr u32 kMostShares = 32;  // of one sequence: the chain takes its segments one by one
     constexpr u32 kChainTime = 3;
     const Cutting& cutting = p_.cutting;
-    const auto [work, longest] =
-        survey([](u32 chunks) { return Survey{larger(chunks, 1U) + 1, chunks}; });
+    const auto [work, longest] = survey([](u32 chunks) {
+      return Survey{larger(chunks, 1U) + 1, chunks};
+    });
     if (u64{longest} * cutting.at_once <= work) return;
     const u32 share = larger(ceil_div<u32>(work, cutting.at_once), ceil_div(longest, kMostShares));
     last_ = larger<u32>(share, C.shortest_segment);
@@ -138,7 +142,8 @@ class Scheduler {
     Segment segment = whole;
 #pragma unroll 1
     for (u32 i = 0; i <= pieces; ++i) {
-      const int end = i < pieces ? static_cast<int>(front * (i + 1) / pieces * kChunk) : whole.length;
+      const int end =
+          i < pieces ? static_cast<int>(front * (i + 1) / pieces * kChunk) : whole.length;
       segment.first = whole.first + segment.position;
       segment.length = end - segment.position;
       segment.preceding = static_cast<u16>(i);

@@ -15,7 +15,8 @@ class StatePanel {
 
  public:
   // With registers to spare, S Q^T runs while the residual is worked out.
-  static constexpr bool kRoomy = C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 3 && !kByChannel;
+  static constexpr bool kRoomy =
+      C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers < 3 && !kByChannel;
   // Whether V fits in the registers beside the first two products.
   static constexpr bool kLoadsEarly =
       C.wgmma != 0 && Rows::kPanels <= 2 && C.groups + C.helpers + C.shape.channel_decay < 4;

@@ -70,7 +70,8 @@ class Summary {
     for (int panel = 0; panel < C.summed_panels(); ++panel) {
       if (first_summed + panel >= C.value_panels()) continue;
       float* first =
-          reinterpret_cast<float*>(carry.row((first_summed + panel) * kChunk + Sums::column(0))) + row_;
+          reinterpret_cast<float*>(carry.row((first_summed + panel) * kChunk + Sums::column(0))) +
+          row_;
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         ptx::store(first + ((i / 4 * 8 + i % 2) * C.carry_columns() + 8 * Sums::half(i)),

@@ -45,7 +45,9 @@ class ValueMover {
   }
 
   // The buffer that had the last chunk's V and O. With only one, it is also this chunk's.
-  LATHE_INLINE Panel spare(Stage<C> stage) const { return stage.template after<1>().values(group_); }
+  LATHE_INLINE Panel spare(Stage<C> stage) const {
+    return stage.template after<1>().values(group_);
+  }
 
   // The panel through which states are loaded and stored. Beside the copy engine it is one of its
   // own, since sharing one would take a fence each time.

@@ -22,7 +22,9 @@ struct BackwardConfig {
   constexpr bool collapses() const { return shape.kind != Kind::post; }
   constexpr int rows() const { return staged().projected(); }
   // With more streams, the sums for fn do not fit in the registers, and take a launch of their own.
-  constexpr bool sums_fn() const { return shape.projects() && (only_fn != 0 || shape.streams <= 4); }
+  constexpr bool sums_fn() const {
+    return shape.projects() && (only_fn != 0 || shape.streams <= 4);
+  }
   constexpr bool spreads_dz() const { return shape.projects() && only_fn == 0; }
 
   // A token's record has pre, post, comb and three factors in fp32, and then rho dz in bf16.
@@ -42,11 +44,15 @@ struct BackwardConfig {
   constexpr int column_blocks() const { return ceil_div(shape.hidden, columns()); }
   // The gradients of post and comb, for one token and block.
   constexpr int gate_sums() const {
-    return shape.mixes() && only_fn == 0 ? round_up(shape.streams * (1 + shape.has_comb() * shape.streams), 4) : 0;
+    return shape.mixes() && only_fn == 0
+               ? round_up(shape.streams * (1 + shape.has_comb() * shape.streams), 4)
+               : 0;
   }
 
   // A stage has a tile's streams, their gradients, x, dout and records. Padding spreads the banks.
-  constexpr int inputs() const { return only_fn != 0 ? 1 : 2 * shape.streams + shape.mixes() + collapses(); }
+  constexpr int inputs() const {
+    return only_fn != 0 ? 1 : 2 * shape.streams + shape.mixes() + collapses();
+  }
   constexpr int pitch() const { return columns() * size_of(shape.dtype) + kWordBytes; }
   constexpr int records_at() const { return inputs() * kTile * pitch(); }
   constexpr int stage_bytes() const { return records_at() + kTile * record_bytes(); }
@@ -54,7 +60,9 @@ struct BackwardConfig {
   constexpr int gate_sums_at() const {
     return fn_at() + (spreads_dz() ? threads() * 2 * shape.streams * depth() * kWordBytes : 0);
   }
-  constexpr int shared_bytes() const { return gate_sums_at() + 2 * 4 * warps * kTile * gate_sums(); }
+  constexpr int shared_bytes() const {
+    return gate_sums_at() + 2 * 4 * warps * kTile * gate_sums();
+  }
 };
 
 struct SumsConfig {
@@ -75,7 +83,9 @@ struct SumJob {
   DType dtype;
 
   static constexpr u32 kThreads = 256;
-  constexpr u32 blocks() const { return static_cast<u32>(ceil_div<u64>(u64{count} * lanes, kThreads)); }
+  constexpr u32 blocks() const {
+    return static_cast<u32>(ceil_div<u64>(u64{count} * lanes, kThreads));
+  }
 };
 
 struct BackwardParams {

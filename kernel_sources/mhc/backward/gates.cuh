@@ -37,12 +37,15 @@ class SinkhornBackward {
     for (int line = 0; line < kN; ++line) {
       const float along = dot<true>(matrix, gradient, line);
 #pragma unroll
-      for (int i = line * kN; i < (line + 1) * kN; ++i) gradient[i] = matrix[i] * (gradient[i] - along);
+      for (int i = line * kN; i < (line + 1) * kN; ++i)
+        gradient[i] = matrix[i] * (gradient[i] - along);
     }
   }
 
  private:
-  static constexpr int place(bool rows, int line, int i) { return rows ? line * kN + i : i * kN + line; }
+  static constexpr int place(bool rows, int line, int i) {
+    return rows ? line * kN + i : i * kN + line;
+  }
 
   LATHE_INLINE static float& kept(u32 step, int line) {
     return Totals<C.staged()>::at(C.staged().sums() + step % C.kKeptSteps * kN + line);
@@ -52,7 +55,8 @@ class SinkhornBackward {
   LATHE_INLINE static float dot(const Matrix& a, const Matrix& b, int line) {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kN; ++i) sum = ptx::fma(a[place(kRows, line, i)], b[place(kRows, line, i)], sum);
+    for (int i = 0; i < kN; ++i)
+      sum = ptx::fma(a[place(kRows, line, i)], b[place(kRows, line, i)], sum);
     return sum;
   }
 
@@ -93,7 +97,8 @@ class GatesBackward {
 
  public:
   LATHE_INLINE GatesBackward(const BackwardParams& p, u32 first)
-      : p_(p), token_(smaller(first + ptx::thread_index() % kWarpSize, p.forward.tokens - 1)),
+      : p_(p),
+        token_(smaller(first + ptx::thread_index() % kWarpSize, p.forward.tokens - 1)),
         exists_(first + ptx::thread_index() < p.forward.tokens) {}
 
   LATHE_INLINE void record_mixing() const {
@@ -115,12 +120,14 @@ class GatesBackward {
     for (int s = 0; s < kN; ++s) {
 #pragma unroll
       for (int a = 0; a < kN; ++a)
-        with_u[s] = ptx::fma(pre[a], totals.at(kStaged.product_of(smaller(a, s), larger(a, s))), with_u[s]);
+        with_u[s] =
+            ptx::fma(pre[a], totals.at(kStaged.product_of(smaller(a, s), larger(a, s))), with_u[s]);
       squares = ptx::fma(pre[s], with_u[s], squares);
       with_dout = ptx::fma(pre[s], totals.at(kStaged.product_of(s, kN)), with_dout);
     }
     const bool has_norm = p_.forward.weight != nullptr;
-    const float factor = has_norm ? ptx::rsqrt(ptx::max(squares, 0) / kShape.hidden + p_.forward.norm_eps) : 1;
+    const float factor =
+        has_norm ? ptx::rsqrt(ptx::max(squares, 0) / kShape.hidden + p_.forward.norm_eps) : 1;
     const float along = has_norm ? factor * with_dout * factor * factor / kShape.hidden : 0;
     record(C.factors_at(), factor);
     record(C.factors_at() + 1, along);
@@ -128,38 +135,44 @@ class GatesBackward {
     for (int s = 0; s < kN; ++s) {
       dpre[s] = ptx::fma(factor, totals.at(kStaged.product_of(s, kN)), -along * with_u[s]);
       if (kShape.pre_form != PreForm::shifted) continue;
-      if (exists_ && p_.dpre.data != nullptr) ptx::store(reinterpret_cast<float*>(p_.dpre.at(token_)) + s, dpre[s]);
+      if (exists_ && p_.dpre.data != nullptr)
+        ptx::store(reinterpret_cast<float*>(p_.dpre.at(token_)) + s, dpre[s]);
       dpre[s] = given(p_.forward.pre_out, s);
     }
   }
 
   // `affine` has this block's partial gradients of base and scale.
-  LATHE_INLINE void undo_projection(const Totals<kStaged>& totals, const float (&dpre)[kN], float* affine, bool is_first) const {
+  LATHE_INLINE void undo_projection(const Totals<kStaged>& totals, const float (&dpre)[kN],
+                                    float* affine, bool is_first) const {
     const Params& p = p_.forward;
     float logits[16 * C.depth()] = {};  // their gradients
 #pragma unroll
     for (int s = 0; s < kN; ++s) {
       logits[s] = dpre[s] * sigmoid_slope(totals.logit(s));
-      if constexpr (kShape.has_gates()) logits[kN + s] = given(p.post_out, s) * p.post_mult * sigmoid_slope(totals.logit(kN + s));
+      if constexpr (kShape.has_gates())
+        logits[kN + s] = given(p.post_out, s) * p.post_mult * sigmoid_slope(totals.logit(kN + s));
     }
     if constexpr (kShape.has_gates() && kShape.has_comb()) {
       float comb[kN * kN];
 #pragma unroll
       for (int i = 0; i < kN * kN; ++i) comb[i] = given(p.comb_out, stored_place<kShape>(i));
-      SinkhornBackward<C>::run(comb, [&](int row) { return totals.logit(row); }, p);
+      SinkhornBackward<C>::run(
+          comb, [&](int row) { return totals.logit(row); }, p);
 #pragma unroll
       for (int i = 0; i < kN * kN; ++i) logits[2 * kN + i] = comb[i];
     }
 
     const auto add = [&](int index, float value) {
       const float sum = sum_over_lanes<kWarpSize>(exists_ ? value : 0);
-      if (ptx::thread_index() == 0) ptx::store(affine + index, is_first ? sum : sum + ptx::load(affine + index));
+      if (ptx::thread_index() == 0)
+        ptx::store(affine + index, is_first ? sum : sum + ptx::load(affine + index));
     };
     float scales[3] = {};
 #pragma unroll
     for (int row = 0; row < C.rows(); ++row) {
       add(row, logits[row]);
-      scales[smaller(row / kN, 2)] = ptx::fma(logits[row], totals.z(row), scales[smaller(row / kN, 2)]);
+      scales[smaller(row / kN, 2)] =
+          ptx::fma(logits[row], totals.z(row), scales[smaller(row / kN, 2)]);
       logits[row] *= totals.scale(row) * totals.rho();
     }
     float with_z = 0;
@@ -170,8 +183,10 @@ class GatesBackward {
     }
     constexpr float kShare = 1.0F / (kN * kShape.hidden);
     const float root = totals.squares() > 0 ? ptx::rsqrt(totals.squares() * kShare) : 0;
-    record(C.factors_at() + 2, with_z * kShare * totals.rho() * (kShape.eps_outside != 0 ? root : totals.rho()));
-    Packed<DType::bf16, 16 * C.depth()>::round(logits).store(own_record() + 4 * C.record_floats(), exists_);
+    record(C.factors_at() + 2,
+           with_z * kShare * totals.rho() * (kShape.eps_outside != 0 ? root : totals.rho()));
+    Packed<DType::bf16, 16 * C.depth()>::round(logits).store(own_record() + 4 * C.record_floats(),
+                                                             exists_);
   }
 
   LATHE_INLINE void clear_record() const {
@@ -184,7 +199,9 @@ class GatesBackward {
     if (exists_) ptx::store(reinterpret_cast<float*>(own_record()) + index, value);
   }
   LATHE_INLINE float given(const Tokens& gates, int index) const {
-    return gates.data == nullptr ? 0 : ptx::load(reinterpret_cast<const float*>(gates.at(token_)) + index);
+    return gates.data == nullptr
+               ? 0
+               : ptx::load(reinterpret_cast<const float*>(gates.at(token_)) + index);
   }
 
   const BackwardParams& p_;
@@ -208,7 +225,9 @@ LATHE_INLINE void backward_gates(const BackwardParams& p) {
       float dpre[C.shape.streams];
       if (works) gates.undo_collapse(totals, dpre);
       if constexpr (C.shape.projects()) {
-        if (works) gates.undo_projection(totals, dpre, p.partial_affine + ptx::block_index() * (C.rows() + 3), first == start);
+        if (works)
+          gates.undo_projection(
+              totals, dpre, p.partial_affine + ptx::block_index() * (C.rows() + 3), first == start);
       }
       ptx::sync_block();
     }

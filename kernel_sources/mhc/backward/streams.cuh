@@ -1,5 +1,5 @@
-// Takes a block's columns through its share of the tokens, eight at a time. With R' the streams that
-// pre saw, which post's inputs give again, and T their whole gradient:
+// Takes a block's columns through its share of the tokens, eight at a time. With R' the streams
+// that pre saw, which post's inputs give again, and T their whole gradient:
 //
 //   T[s] = dR'[s] + pre[s] du + (fn^T rho dz)[s] - shrink R'[s]      dfn += rho dz flatten(R')^T
 //   dR[s] = sum_d comb[s][d] T[d]     dx = sum_d post[d] T[d]     dcomb[s][d] = R[s] . T[d]
@@ -31,11 +31,14 @@ class StreamsBackward {
     const u32 share = ceil_div<u32>(p_.forward.tokens, groups * kTile) * kTile;
     const u32 first = group_ * share;
     end_ = smaller(first + share, p_.forward.tokens);
-    const auto fetch = [&](u32 round) { Tile(round).fetch(p_, first + round * kTile, end_, first_column_, stream_); };
+    const auto fetch = [&](u32 round) {
+      Tile(round).fetch(p_, first + round * kTile, end_, first_column_, stream_);
+    };
 #pragma unroll
     for (int round = 0; round < C.stages - 1; ++round) fetch(round);
     if constexpr (C.spreads_dz()) load_fn();
-    weight_ = Four::load(p_.forward.weight + column() * size_of(kShape.dtype), has_weight() && has_columns());
+    weight_ = Four::load(p_.forward.weight + column() * size_of(kShape.dtype),
+                         has_weight() && has_columns());
 #pragma unroll 1
     for (u32 round = 0, tile = first; tile < end_ + kTile; ++round, tile += kTile) {
       ptx::wait_for_copies<C.stages - 2>();
@@ -52,12 +55,15 @@ class StreamsBackward {
   LATHE_INLINE static u32 own_column() { return ptx::thread_index() / 4 * 4; }
   LATHE_INLINE u32 column() const { return first_column_ + own_column(); }
   LATHE_INLINE bool has_columns() const { return column() < kShape.hidden; }
-  LATHE_INLINE bool has_weight() const { return C.collapses() && C.only_fn == 0 && p_.forward.weight != nullptr; }
+  LATHE_INLINE bool has_weight() const {
+    return C.collapses() && C.only_fn == 0 && p_.forward.weight != nullptr;
+  }
 
   // The thread's operand for two of its columns of a stream, and 16 rows of fn.
   LATHE_INLINE static Word& fn_tile(int stream, int pair, int depth) {
     const int index = (stream * 2 + pair) * C.depth() + depth;
-    return reinterpret_cast<Word*>(ptx::shared_memory() + C.fn_at())[index * C.threads() + ptx::thread_index()];
+    return reinterpret_cast<Word*>(ptx::shared_memory() +
+                                   C.fn_at())[index * C.threads() + ptx::thread_index()];
   }
 
   LATHE_INLINE void load_fn() const {
@@ -68,15 +74,18 @@ class StreamsBackward {
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const u32 row = i % C.depth() * 16 + Sums::column(e / 2 * 4 + e % 2);
-        rows[e] = rows[e].load(p_.forward.fn + ((u64{row} * kN + stream) * kShape.hidden + column()) * size_of(kShape.fn),
-                               row < C.rows() && has_columns());
+        rows[e] =
+            rows[e].load(p_.forward.fn + ((u64{row} * kN + stream) * kShape.hidden + column()) *
+                                             size_of(kShape.fn),
+                         row < C.rows() && has_columns());
       }
 #pragma unroll
       for (int pair = 0; pair < 2; ++pair) {
         Word tile;
 #pragma unroll
         for (int e = 0; e < 4; ++e)
-          tile.part[e] = ptx::round_to_bf16_pair(rows[e / 2 * 2][2 * pair + e % 2], rows[e / 2 * 2 + 1][2 * pair + e % 2]);
+          tile.part[e] = ptx::round_to_bf16_pair(rows[e / 2 * 2][2 * pair + e % 2],
+                                                 rows[e / 2 * 2 + 1][2 * pair + e % 2]);
         fn_tile(stream, pair, i % C.depth()) = tile;
       }
     }
@@ -86,13 +95,15 @@ class StreamsBackward {
     Values seen;
     if constexpr (C.only_fn != 0) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) seen[0][i / 4][i % 4] = tile.columns(0, Sums::column(i / 4), own_column())[i % 4];
+      for (int i = 0; i < 8; ++i)
+        seen[0][i / 4][i % 4] = tile.columns(0, Sums::column(i / 4), own_column())[i % 4];
     } else {
       Values whole = {};
       if constexpr (C.spreads_dz()) spread_dz(tile, whole);
       float gates[2][larger(C.gate_sums(), 1)] = {};
 #pragma unroll
-      for (int t = 0; t < 2; ++t) undo_token(tile, t, first + Sums::column(t), seen, whole, gates[t]);
+      for (int t = 0; t < 2; ++t)
+        undo_token(tile, t, first + Sums::column(t), seen, whole, gates[t]);
       if constexpr (C.gate_sums() > 0) share_gate_sums(gates, round);
     }
     if constexpr (C.sums_fn()) {
@@ -115,8 +126,11 @@ class StreamsBackward {
     }
   }
 
-  LATHE_INLINE void undo_token(const Tile& tile, int t, u32 token, Values& seen, Values& whole, float* gates) {
-    const auto input = [&](int which) { return tile.columns(which, Sums::column(t), own_column()); };
+  LATHE_INLINE void undo_token(const Tile& tile, int t, u32 token, Values& seen, Values& whole,
+                               float* gates) {
+    const auto input = [&](int which) {
+      return tile.columns(which, Sums::column(t), own_column());
+    };
     const typename Tile::Record record = tile.record(Sums::column(t));
     const float* post = record.values + C.post_at();
     const auto comb = [&](int s, int d) { return record.values[C.comb_at() + s * kN + d]; };
@@ -137,11 +151,13 @@ class StreamsBackward {
         float value = kShape.mixes() && kShape.has_comb() ? 0 : streams[d][i];
         if (kShape.mixes()) value = ptx::fma(post[d], x[i], value);
 #pragma unroll
-        for (int s = 0; s < kN * kShape.mixes() * kShape.has_comb(); ++s) value = ptx::fma(comb(s, d), streams[s][i], value);
+        for (int s = 0; s < kN * kShape.mixes() * kShape.has_comb(); ++s)
+          value = ptx::fma(comb(s, d), streams[s][i], value);
         seen[d][t][i] = value;
         u = ptx::fma(record.values[d], value, u);
       }
-      const float du = has_weight() ? ptx::fma(factors[0] * dout[i], weight_[i], -factors[1] * u) : dout[i];
+      const float du =
+          has_weight() ? ptx::fma(factors[0] * dout[i], weight_[i], -factors[1] * u) : dout[i];
       dweight_[i] = ptx::fma(factors[0] * dout[i], u, dweight_[i]);
 #pragma unroll
       for (int d = 0; d < kN; ++d) {
@@ -166,7 +182,8 @@ class StreamsBackward {
     const bool exists = token < end_ && has_columns();
     const u32 byte = column() * size_of(kShape.dtype);
 #pragma unroll
-    for (int s = 0; s < kN; ++s) Four::round(dstreams[s]).store(p_.dresidual.at(token, s) + byte, exists);
+    for (int s = 0; s < kN; ++s)
+      Four::round(dstreams[s]).store(p_.dresidual.at(token, s) + byte, exists);
     if (kShape.mixes()) Four::round(dx).store(p_.dx.at(token) + byte, exists);
   }
 
@@ -180,16 +197,19 @@ class StreamsBackward {
 #pragma unroll
     for (int i = 0; i < 2 * kOwnStreams; ++i) {
       const auto both_tokens = [&](int e) {
-        return ptx::round_to_bf16_pair(seen[i / 2][0][i % 2 * 2 + e], seen[i / 2][1][i % 2 * 2 + e]);
+        return ptx::round_to_bf16_pair(seen[i / 2][0][i % 2 * 2 + e],
+                                       seen[i / 2][1][i % 2 * 2 + e]);
       };
       const u32 columns[4] = {both_tokens(0), both_tokens(1), 0, 0};
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) ptx::multiply_add<DType::bf16>(dfn_[i][group], columns, dz[group], 0);
+      for (int group = 0; group < kGroups; ++group)
+        ptx::multiply_add<DType::bf16>(dfn_[i][group], columns, dz[group], 0);
     }
   }
 
   LATHE_INLINE static float* gate_sums(u32 round, u32 warp) {
-    return reinterpret_cast<float*>(ptx::shared_memory() + C.gate_sums_at()) + (round % 2 * C.warps + warp) * kTile * C.gate_sums();
+    return reinterpret_cast<float*>(ptx::shared_memory() + C.gate_sums_at()) +
+           (round % 2 * C.warps + warp) * kTile * C.gate_sums();
   }
 
   // Eight lanes have a token, and each ends with a quarter of one of the two tokens' sums.
@@ -199,14 +219,17 @@ class StreamsBackward {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) sums[i] = gates[i / kCount][i % kCount];
     add_across_rows(sums);
-    float* own = gate_sums(round, ptx::thread_index() / kWarpSize) + Sums::column(0) * kCount + Sums::row(0) * (kCount / 4);
+    float* own = gate_sums(round, ptx::thread_index() / kWarpSize) + Sums::column(0) * kCount +
+                 Sums::row(0) * (kCount / 4);
 #pragma unroll
     for (int i = 0; i < kCount / 4; ++i) own[i] = sums[i];
   }
 
   LATHE_INLINE void store_gate_sums(u32 first, u32 round) const {
-    const u64 start = (u64{first_column_ / C.columns()} * p_.forward.tokens + first) * C.gate_sums();
-    for (u32 i = ptx::thread_index(); i < smaller<u32>(end_ - first, kTile) * C.gate_sums(); i += C.threads()) {
+    const u64 start =
+        (u64{first_column_ / C.columns()} * p_.forward.tokens + first) * C.gate_sums();
+    for (u32 i = ptx::thread_index(); i < smaller<u32>(end_ - first, kTile) * C.gate_sums();
+         i += C.threads()) {
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < C.warps; ++warp) sum += gate_sums(round, warp)[i];
@@ -218,8 +241,9 @@ class StreamsBackward {
     using Sum = Packed<DType::f32, 4>;
 #pragma unroll
     for (float& sum : dweight_) sum = sum_over_lanes<4>(sum);
-    Sum::round(dweight_).store(reinterpret_cast<char*>(p_.partial_weight + u64{group_} * kShape.hidden + column()),
-                               has_weight() && has_columns() && lane_index() % 4 == 0);
+    Sum::round(dweight_).store(
+        reinterpret_cast<char*>(p_.partial_weight + u64{group_} * kShape.hidden + column()),
+        has_weight() && has_columns() && lane_index() % 4 == 0);
 #pragma unroll
     for (int i = 0; i < 2 * kGroups * kOwnStreams; ++i) {
       const int stream = i / (2 * kGroups);
@@ -228,8 +252,10 @@ class StreamsBackward {
       float sums[4];
 #pragma unroll
       for (int e = 0; e < 4; ++e) sums[e] = dfn_[2 * stream + e / 2][group][e % 2 * 2 + i % 2];
-      const u64 place = ((u64{group_} * C.rows() + row) * kN + stream_ + stream) * kShape.hidden + column();
-      Sum::round(sums).store(reinterpret_cast<char*>(p_.partial_fn + place), p_.partial_fn != nullptr && row < C.rows() && has_columns());
+      const u64 place =
+          ((u64{group_} * C.rows() + row) * kN + stream_ + stream) * kShape.hidden + column();
+      Sum::round(sums).store(reinterpret_cast<char*>(p_.partial_fn + place),
+                             p_.partial_fn != nullptr && row < C.rows() && has_columns());
     }
   }
 

@@ -19,10 +19,12 @@ class BackwardTile {
   static constexpr int kX = 2 * kN;
   static constexpr int kDout = C.inputs() - 1;
 
-  LATHE_INLINE explicit BackwardTile(u32 round) : start_(ptx::shared_memory() + round % C.stages * C.stage_bytes()) {}
+  LATHE_INLINE explicit BackwardTile(u32 round)
+      : start_(ptx::shared_memory() + round % C.stages * C.stage_bytes()) {}
 
   // What is missing becomes zeros. `stream` is for a block that has only one.
-  LATHE_INLINE void fetch(const BackwardParams& p, u32 first, u32 end, u32 first_column, u32 stream) const {
+  LATHE_INLINE void fetch(const BackwardParams& p, u32 first, u32 end, u32 first_column,
+                          u32 stream) const {
     const Params& forward = p.forward;
 #pragma unroll
     for (int word = 0; word < kTile * kRowWords; word += C.threads()) {
@@ -30,9 +32,10 @@ class BackwardTile {
       const u32 byte = (word + ptx::thread_index()) % kRowWords * kWordBytes;
       const bool exists = first + row < end && first_column + byte / kElement < kShape.hidden;
       const auto copy = [&](int input, const Tokens& from, int its_stream) {
-        ptx::copy_async_past_l1(reinterpret_cast<Word*>(start_ + (input * kTile + row) * C.pitch() + byte),
-                                from.at(first + row, its_stream) + first_column * kElement + byte,
-                                exists && from.data != nullptr);
+        ptx::copy_async_past_l1(
+            reinterpret_cast<Word*>(start_ + (input * kTile + row) * C.pitch() + byte),
+            from.at(first + row, its_stream) + first_column * kElement + byte,
+            exists && from.data != nullptr);
       };
       if constexpr (C.only_fn != 0) {
         copy(0, kShape.mixes() ? forward.residual_out : forward.residual, static_cast<int>(stream));
@@ -46,9 +49,11 @@ class BackwardTile {
         if (C.collapses()) copy(kDout, forward.out, 0);
       }
     }
-    for (u32 byte = ptx::thread_index() * kWordBytes; byte < kTile * C.record_bytes(); byte += C.threads() * kWordBytes) {
+    for (u32 byte = ptx::thread_index() * kWordBytes; byte < kTile * C.record_bytes();
+         byte += C.threads() * kWordBytes) {
       ptx::copy_async_past_l1(reinterpret_cast<Word*>(start_ + C.records_at() + byte),
-                              p.records + u64{first} * C.record_bytes() + byte, first + byte / C.record_bytes() < end);
+                              p.records + u64{first} * C.record_bytes() + byte,
+                              first + byte / C.record_bytes() < end);
     }
     ptx::commit_copies();
   }
@@ -58,7 +63,9 @@ class BackwardTile {
     struct alignas(4 * kElement) Aligned {
       Packed<kShape.dtype, 4> value;
     };
-    return reinterpret_cast<const Aligned*>(start_ + (input * kTile + token) * C.pitch() + column * kElement)->value;
+    return reinterpret_cast<const Aligned*>(start_ + (input * kTile + token) * C.pitch() +
+                                            column * kElement)
+        ->value;
   }
 
   struct alignas(kWordBytes) Record {
@@ -70,7 +77,9 @@ class BackwardTile {
   }
 
   // In bf16.
-  LATHE_INLINE const u16* dz(u32 token) const { return reinterpret_cast<const u16*>(&record(token) + 1); }
+  LATHE_INLINE const u16* dz(u32 token) const {
+    return reinterpret_cast<const u16*>(&record(token) + 1);
+  }
 
  private:
   char* start_;

@@ -1,5 +1,6 @@
-// The sums of 16 tokens over one split of the columns, by each warp. Factors are split into two bf16
-// numbers, which leaves a product good to 2^-16. Warps read fn through L1, and so need no barrier.
+// The sums of 16 tokens over one split of the columns, by each warp. Factors are split into two
+// bf16 numbers, which leaves a product good to 2^-16. Warps read fn through L1, and so need no
+// barrier.
 #pragma once
 
 #include "common/packed.cuh"
@@ -44,7 +45,8 @@ class StagedProjection {
       const u32 column = start + lane_index() % 4 * kWordColumns;
       Columns streams[2][kN + C.backward];
 #pragma unroll
-      for (int i = 0; i < 2 * (kN + C.backward); ++i) streams[i % 2][i / 2] = load(i % 2, i / 2, column);
+      for (int i = 0; i < 2 * (kN + C.backward); ++i)
+        streams[i % 2][i / 2] = load(i % 2, i / 2, column);
 #pragma unroll
       for (int s = 0; s < kN; ++s) project(streams[0][s], streams[1][s], s, column);
 #pragma unroll
@@ -59,8 +61,9 @@ class StagedProjection {
   // The backward pass has dout in the place of out.
   LATHE_INLINE Columns load(int half, int stream, u32 column) const {
     const Tokens& from = stream == kN ? p_.out : kShape.mixes() ? p_.residual_out : p_.residual;
-    return Columns::load(from.at(p_.first_token + token(half), stream % kN) + column * size_of(kShape.dtype),
-                         token(half) < tokens_ && column < kShape.hidden && from.data != nullptr);
+    return Columns::load(
+        from.at(p_.first_token + token(half), stream % kN) + column * size_of(kShape.dtype),
+        token(half) < tokens_ && column < kShape.hidden && from.data != nullptr);
   }
 
   // Both operands take the lane's columns in the same order, whichever the product means them in.
@@ -75,7 +78,8 @@ class StagedProjection {
       const auto add = [&](const u32* a, const u32* b, const u32* right) {
 #pragma unroll
         for (int i = 0; i < 4; i += 2)
-          ptx::multiply_add<DType::bf16>(sums_[group], {a[i], b[i], a[i + 1], b[i + 1]}, right[i], right[i + 1]);
+          ptx::multiply_add<DType::bf16>(sums_[group], {a[i], b[i], a[i + 1], b[i + 1]}, right[i],
+                                         right[i + 1]);
       };
       if (!rows[0].kIsExact) add(rows[0].low, rows[1].low, weights.high);
       if (!weights.kIsExact) add(rows[0].high, rows[1].high, weights.low);
@@ -83,9 +87,11 @@ class StagedProjection {
     }
   }
 
-  LATHE_INLINE void multiply(const Columns (&streams)[kN + C.backward], u32 column, float* products) const {
+  LATHE_INLINE void multiply(const Columns (&streams)[kN + C.backward], u32 column,
+                             float* products) const {
     const bool has_weight = C.backward != 0 && p_.weight != nullptr;
-    const Columns weight = Columns::load(p_.weight + column * size_of(kShape.dtype), has_weight && column < kShape.hidden);
+    const Columns weight = Columns::load(p_.weight + column * size_of(kShape.dtype),
+                                         has_weight && column < kShape.hidden);
 #pragma unroll
     for (int i = 0; i < kWordColumns; ++i) {
 #pragma unroll
@@ -105,7 +111,9 @@ class StagedProjection {
   LATHE_INLINE void store() const {
     const auto put = [&](u32 sum, int half, float value) {
       if (token(half) < tokens_)
-        ptx::store(reinterpret_cast<float*>(p_.partials) + u64{split_ * C.sums() + sum} * tokens_ + token(half), value);
+        ptx::store(reinterpret_cast<float*>(p_.partials) + u64{split_ * C.sums() + sum} * tokens_ +
+                       token(half),
+                   value);
     };
 #pragma unroll
     for (int i = 0; i < 4 * kGroups; ++i) {
@@ -121,7 +129,8 @@ class StagedProjection {
   const Params& p_;
   u32 tokens_ = smaller(p_.pass_tokens, p_.tokens - p_.first_token);
   u32 split_ = ptx::block_index() % C.splits();
-  u32 first_ = ptx::block_index() / C.splits() * C.kBlockTokens + ptx::thread_index() / kWarpSize * kTileSide;
+  u32 first_ = ptx::block_index() / C.splits() * C.kBlockTokens +
+               ptx::thread_index() / kWarpSize * kTileSide;
   float sums_[larger(kGroups, 1)][4] = {};
   float products_[2][C.products()] = {};
 };

@@ -19,7 +19,9 @@ struct StagedConfig {
 
   // A token's sums: the rows of fn, and then its squares or those products.
   constexpr int projected() const { return shape.projects() ? shape.rows() : 0; }
-  constexpr int products() const { return backward != 0 ? shape.streams * (shape.streams + 3) / 2 : 1; }
+  constexpr int products() const {
+    return backward != 0 ? shape.streams * (shape.streams + 3) / 2 : 1;
+  }
   constexpr int sums() const { return projected() + products(); }
   // For streams a <= b. dout counts as one more stream.
   constexpr int product_of(int a, int b) const { return projected() + b * (b + 1) / 2 + a; }

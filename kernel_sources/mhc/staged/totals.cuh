@@ -9,7 +9,8 @@ namespace lathe::mhc {
 template <StagedConfig C>
 class Totals {
  public:
-  // The whole block calls it. `first` counts from the start of the pass, which has this many tokens.
+  // The whole block calls it. `first` counts from the start of the pass, which has this many
+  // tokens.
   LATHE_INLINE Totals(const Params& p, u32 first, u32 tokens) : p_(p) {
     const u32 token = first + ptx::thread_index() % kWarpSize;
     const auto* partials = reinterpret_cast<const float*>(p.partials) + token;
@@ -23,23 +24,30 @@ class Totals {
     }
     ptx::sync_block();
 #pragma unroll
-    for (int s = 0; s < (C.backward != 0 ? C.shape.streams : 1); ++s) squares_ += at(C.product_of(s, s));
+    for (int s = 0; s < (C.backward != 0 ? C.shape.streams : 1); ++s)
+      squares_ += at(C.product_of(s, s));
     rho_ = rho_for<C.shape>(squares_, p);
   }
 
   LATHE_INLINE static float& at(u32 sum) {
-    return reinterpret_cast<float*>(ptx::shared_memory())[sum * kWarpSize + ptx::thread_index() % kWarpSize];
+    return reinterpret_cast<float*>(
+        ptx::shared_memory())[sum * kWarpSize + ptx::thread_index() % kWarpSize];
   }
 
   LATHE_INLINE float squares() const { return squares_; }
   LATHE_INLINE float rho() const { return rho_; }
   LATHE_INLINE float z(int row) const { return rho_ * at(row); }
-  LATHE_INLINE float scale(int row) const { return ptx::load(p_.scale + smaller(row / C.shape.streams, 2)); }
-  LATHE_INLINE float logit(int row) const { return ptx::fma(z(row), scale(row), ptx::load(p_.base + row)); }
+  LATHE_INLINE float scale(int row) const {
+    return ptx::load(p_.scale + smaller(row / C.shape.streams, 2));
+  }
+  LATHE_INLINE float logit(int row) const {
+    return ptx::fma(z(row), scale(row), ptx::load(p_.base + row));
+  }
 
   // Those that sum the streams.
   LATHE_INLINE float pre(int stream, u32 token) const {
-    return C.shape.pre_form == PreForm::own ? sigmoid(logit(stream)) + p_.pre_eps : given_pre<C.shape>(p_, stream, token);
+    return C.shape.pre_form == PreForm::own ? sigmoid(logit(stream)) + p_.pre_eps
+                                            : given_pre<C.shape>(p_, stream, token);
   }
 
  private:
@@ -51,7 +59,8 @@ class Totals {
 // Where the workspace has those of a token of the pass.
 template <StagedConfig C>
 LATHE_INLINE float* staged_pre(const Params& p, u32 token, u32 tokens) {
-  return reinterpret_cast<float*>(p.partials) + u64{tokens} * C.splits() * C.sums() + token * C.shape.streams;
+  return reinterpret_cast<float*>(p.partials) + u64{tokens} * C.splits() * C.sums() +
+         token * C.shape.streams;
 }
 
 }  // namespace lathe::mhc

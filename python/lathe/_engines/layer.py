@@ -9,7 +9,7 @@ from torch import Tensor
 import lathe
 from lathe._engines.norm import gate_mode_of
 
-ONE_LAUNCH = "the delta-rule layer's decode in one launch"
+ONE_CALL = "the delta-rule layer in one call"
 # Past this many sequences with drafts, three launches are faster than one.
 MOST_FUSED_DRAFTS = 16
 
@@ -41,19 +41,26 @@ class LayerForm(NamedTuple):
     window_dtype: torch.dtype
     state_dtype: torch.dtype
     record_dtype: torch.dtype | None = None  # with replay
+    channel_decay: bool = False
+    lower_bound: float | None = None
 
     @property
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
+    def decays(self) -> tuple[int, ...]:
+        """The shape of a token's gate."""
+        return (self.value_heads, self.key_dim) if self.channel_decay else (self.value_heads,)
+
+    @property
     def fuses(self) -> bool:
-        """Whether decode is one launch. With replay, three are as fast, and faster when large."""
+        """Whether it takes one call. With replay, three are as fast, and faster when large."""
         return self.silu and self.record_dtype is None
 
     def _rule(self) -> dict[str, Any]:
         keys = ("key_heads", "value_heads", "key_dim", "value_dim", "dtype", "state_dtype")
-        return {name: getattr(self, name) for name in keys}
+        return {name: getattr(self, name) for name in (*keys, "channel_decay")}
 
     def fused_entry(self, norm: GatedNorm) -> dict[str, Any]:
         return {
@@ -64,6 +71,7 @@ class LayerForm(NamedTuple):
             "conv_bias": self.bias_dtype or "none",
             "window_dtype": self.window_dtype,
             "norm_weight": norm.weight.dtype,
+            "prompts": True,
         }
 
     def entries(self) -> list[dict[str, Any]]:
@@ -99,15 +107,23 @@ class Layer(NamedTuple):
             first_valid_slot=self.first_valid_slot, **batch,
         )  # fmt: skip
 
-    def decode_whole(
+    def whole(
         self, norm: GatedNorm, x: Tensor, z: Tensor, a: Tensor, b: Tensor, **batch: Any
     ) -> Any:
         """The convolution, the rule and the norm. `batch` has the pools too."""
         return lathe.gated_delta_layer(
-            x, z, a, b, conv_weight=self.weight, conv_bias=self.bias, A_log=self.A_log,
-            dt_bias=self.dt_bias, double_beta=self.form.double_beta, norm_weight=norm.weight,
-            eps=norm.eps, gate_mode=norm.gate_mode, first_valid_slot=self.first_valid_slot, **batch,
+            x, z, a, b, conv_weight=self.weight, conv_bias=self.bias, norm_weight=norm.weight,
+            eps=norm.eps, gate_mode=norm.gate_mode, **self._options(), **batch,
         )  # fmt: skip
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "A_log": self.A_log.flatten(),
+            "dt_bias": self.dt_bias,
+            "double_beta": self.form.double_beta,
+            "lower_bound": self.form.lower_bound,
+            "first_valid_slot": self.first_valid_slot,
+        }
 
     def apply(
         self,
@@ -130,7 +146,6 @@ class Layer(NamedTuple):
             heads(0, form.key_heads, form.key_dim),
             heads(keys, form.key_heads, form.key_dim),
             heads(2 * keys, form.value_heads, form.value_dim),
-            a, b, gate_form="raw", A_log=self.A_log, dt_bias=self.dt_bias, l2norm=True,
-            double_beta=form.double_beta, pool=states, first_valid_slot=self.first_valid_slot,
-            **batch,
+            a, b, gate_form="raw" if form.lower_bound is None else "bounded", l2norm=True,
+            pool=states, **self._options(), **batch,
         )  # fmt: skip

@@ -30,6 +30,7 @@ _SITE = {
     "sinkhorn_repeat": "sinkhorn_iters",
     "norm_weight": "weight",
     "norm_eps": "norm_eps",
+    "eps_outside_sqrt": "eps_outside",
 }
 _HEAD = {
     "hidden_states": "residual",
@@ -40,9 +41,18 @@ _HEAD = {
     "rms_norm_eps": "rms_eps",
     "norm_eps": "rms_eps",
     "hc_eps": "pre_eps",
+    "eps_outside_sqrt": "eps_outside",
+}
+# Hy4's functions have the two eps the other way round.
+_NO_COMB = _HEAD | {
+    "output": "x",
+    "residual": "residual",
+    "post": "post",
+    "magnitude": "post_mult",
+    "rms_weight": "weight",
+    "rms_eps": "norm_eps",
 }
 _NO_EFFECT = ("self", "n_splits", "n_splits_pre", "tile_n")
-_LACKING = "eps_outside_sqrt"
 _PER_TOKEN = ("residual", "x", "post", "comb")
 
 
@@ -51,6 +61,8 @@ def _run(op: str, arguments: dict[str, Any]) -> Any:
     if isinstance(results, Tensor):
         return results
     *streams, post, comb, u = results
+    if comb is None:
+        return *streams, u, post
     return *streams, post.view(*comb.shape[:-1], 1), comb, u
 
 
@@ -62,11 +74,14 @@ def _by_number(results: Any) -> dict[str, Tensor]:
 class StandIn:
     """For one function of an engine. Call it with that function and then its arguments."""
 
-    def __init__(self, plugin: Plugin, op: str, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, plugin: Plugin, op: str, function: Callable[..., Any], has_comb: bool = True
+    ) -> None:
         self._plugin, self._op = plugin, op
-        self._names = _HEAD if op == "mhc_head" else _SITE
+        self._names = (_HEAD if op == "mhc_head" else _SITE) if has_comb else _NO_COMB
+        self._form = {} if has_comb or op == "mhc_head" else {"comb_form": "none"}
         parameters = inspect.signature(function).parameters
-        if unknown := parameters.keys() - {*self._names, *_NO_EFFECT, _LACKING}:
+        if unknown := parameters.keys() - {*self._names, *_NO_EFFECT}:
             raise Unfit(f"{function.__qualname__} has the new {', '.join(sorted(unknown))}")
         self._order = list(parameters)
         self._defaults = {n: p.default for n, p in parameters.items() if p.default is not p.empty}
@@ -75,9 +90,6 @@ class StandIn:
         if torch.compiler.is_compiling():
             return theirs(*values, **keywords)
         call = self._defaults | dict(zip(self._order, values, strict=False)) | keywords
-        if call.get(_LACKING):
-            self._plugin.decline(WHAT, f"lathe lacks {_LACKING}")
-            return theirs(**call)
         ours = self._translated(call)
         residual, fn = ours["residual"], ours.get("fn")
         kinds = [value.dtype if isinstance(value, Tensor) else value for value in ours.values()]
@@ -86,6 +98,7 @@ class StandIn:
         def vet() -> None:
             streams, hidden = residual.shape[-2:]
             entry = {"op": self._op, "hidden": hidden, "streams": streams, "dtype": residual.dtype}
+            entry |= self._form | {"eps_outside": ours.get("eps_outside", False)}
             load_kernels([entry | ({} if fn is None else {"fn_dtype": fn.dtype})], residual.device)
             sample = self._sample(call, residual.device)
             results = _run(self._op, self._translated(sample))
@@ -97,7 +110,9 @@ class StandIn:
 
     def _translated(self, call: dict[str, Any]) -> dict[str, Any]:
         known = ((self._names.get(name), value) for name, value in call.items())
-        return {name: value for name, value in known if name is not None and value is not None}
+        ours = {name: value for name, value in known if name is not None and value is not None}
+        mixes = self._op in ("mhc_post", "mhc_fused")
+        return ({"comb": None} if mixes else {}) | ours | self._form
 
     def _sample(self, call: dict[str, Any], device: torch.device) -> dict[str, Any]:
         draws = Draws(device)

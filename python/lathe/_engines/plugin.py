@@ -112,6 +112,11 @@ class NewFields:
     def set_in(self, metadata: Any) -> list[str]:
         return [n for n, default in self._defaults.items() if getattr(metadata, n) is not default]
 
+    def are_unset(self, plugin: Plugin, what: str, metadata: Any) -> bool:
+        if names := self.set_in(metadata):
+            plugin.decline(what, f"a batch has {', '.join(names)}, which lathe does not know")
+        return not names
+
     def accept(self, compared: Iterable[Any]) -> None:
         """The fields that were set where lathe and the engine agreed."""
         for metadata in compared:

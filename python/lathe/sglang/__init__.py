@@ -6,6 +6,7 @@ from lathe._engines import is_switched_on
 
 _PARTS = {
     "the delta-rule layer": "lathe.sglang._delta",
+    "the KDA layer": "lathe.sglang._channel_delta",
     "RMSNorm": "lathe.sglang._norms",
     "mHC": "lathe.sglang._mhc",
 }

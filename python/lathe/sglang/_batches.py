@@ -28,6 +28,11 @@ class Step:
     def __init__(self, ours: Layer, backend: Any, layer_id: int, cache: Any, batch: Any) -> None:
         self._ours, self._backend, self._layer_id = ours, backend, layer_id
         self._cache, self._batch, self._metadata = cache, batch, backend.forward_metadata
+        self._windows = self._by_channel(cache.conv[0])
+
+    def _by_channel(self, windows: Tensor) -> Tensor:
+        """The backend for a decay in each channel has the channels last."""
+        return windows.mT if self._ours.form.channel_decay else windows
 
     def packed_decode(self, projections: tuple[Tensor, Tensor], *_: Tensor, **__: Any) -> Any:
         """Qwen3.5 gives its two projections whole, and wants the output's gate back."""
@@ -35,20 +40,23 @@ class Step:
         return self.decode(x, a, b), z
 
     def with_norm(self, kind: str, norm: GatedNorm, rows: Tensor, gates: Tensor) -> Any:
-        """From Qwen3.5's two projections of a batch with no prompt, to the input of its third."""
+        """From Qwen3.5's two projections to the input of its third."""
         x, z, a, b = self._parts(rows, gates)
         cache, slots = self._cache, self._metadata.mamba_cache_indices
         if not self._ours.form.fuses or (kind == "drafts" and len(slots) > MOST_FUSED_DRAFTS):
             out = getattr(self, kind)(x, a, b)[0]
             return lathe.rms_norm(out, norm.weight, norm.eps, gate=z, gate_mode=norm.gate_mode)
-        pools = {"windows": cache.conv[0], "pool": cache.temporal}
+        pools = {"windows": self._windows, "pool": cache.temporal}
+        if kind == "prefill":
+            continues, batch = self._describe_prompts()
+            return self._ours.whole(norm, x, z, a, b, **pools, **batch, has_initial_state=continues)
         if kind == "drafts":
             batch, scratch_rows, windows = self._describe_drafts()
-            return self._ours.decode_whole(
+            return self._ours.whole(
                 norm, x, z, a, b, **pools, **batch, write_indices=scratch_rows,
                 draft_windows=windows, draft_pool=cache.intermediate_ssm,
             )  # fmt: skip
-        out = self._ours.decode_whole(norm, x, z, a, b, **pools, indices=slots)
+        out = self._ours.whole(norm, x, z, a, b, **pools, indices=slots)
         self._backend._track_mamba_state_decode(self._batch, *pools.values(), slots, self._layer_id)
         return out
 
@@ -62,7 +70,7 @@ class Step:
     def decode(self, x: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor:
         windows, states = self._cache.conv[0], self._cache.temporal
         slots = self._metadata.mamba_cache_indices
-        x = self._ours.convolve(x, windows, indices=slots)
+        x = self._ours.convolve(x, self._windows, indices=slots)
         replay = _replay.for_decode(self._cache, self._metadata)
         out = self._ours.apply(lathe.gated_delta_decode, x, a, b, states, indices=slots, **replay)
         self._backend._track_mamba_state_decode(self._batch, windows, states, slots, self._layer_id)
@@ -72,10 +80,8 @@ class Step:
         self, x: Tensor, a: Tensor, b: Tensor, linear_attn_output: Tensor | None = None, **_: Any
     ) -> Tensor:
         metadata, cache = self._metadata, self._cache
-        if not hasattr(metadata, "lathe_prompts"):
-            metadata.lathe_prompts = self._describe_prompts()
-        continues, batch = metadata.lathe_prompts
-        x = self._ours.convolve(x, cache.conv[0], has_initial_state=continues, **batch)
+        continues, batch = self._describe_prompts()
+        x = self._ours.convolve(x, self._windows, has_initial_state=continues, **batch)
         out = None if linear_attn_output is None else linear_attn_output[0]
         out = self._ours.apply(lathe.gated_delta_prefill, x, a, b, cache.temporal, out=out, **batch)
         if metadata.logical_num_tokens < x.shape[0]:
@@ -85,12 +91,18 @@ class Step:
     def _describe_prompts(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Once for all layers."""
         metadata, given = self._metadata, self._batch
-        batch = {"cu_seqlens": metadata.query_start_loc, "indices": metadata.mamba_cache_indices}
-        if metadata.has_mamba_track_mask:
-            offsets = given.mamba_track_aligned_lens()
-            batch["checkpoint_offsets"] = torch.where(given.mamba_track_mask, offsets, 0)
-            batch["checkpoint_indices"] = metadata.mamba_track_indices
-        return given.extend_prefix_lens > 0, batch
+        if not hasattr(metadata, "lathe_prompts"):
+            batch = {
+                "cu_seqlens": metadata.query_start_loc,
+                "indices": metadata.mamba_cache_indices,
+            }
+            if metadata.has_mamba_track_mask:
+                offsets = given.mamba_track_aligned_lens()
+                batch["checkpoint_offsets"] = torch.where(given.mamba_track_mask, offsets, 0)
+                batch["checkpoint_indices"] = metadata.mamba_track_indices
+            metadata.lathe_prompts = given.extend_prefix_lens > 0, batch
+        prompts: tuple[Tensor, dict[str, Tensor]] = metadata.lathe_prompts
+        return prompts
 
     def _describe_drafts(self) -> tuple[dict[str, Any], Tensor, Tensor]:
         """Their keywords, their rows of the scratch pools, and the pool of their windows."""
@@ -105,12 +117,16 @@ class Step:
             metadata.verify_scratch_rows,
         )
         batch = {"cu_seqlens": metadata.query_start_loc, "indices": slots}
-        return batch, rows[:count], _without_repeats(cache.intermediate_conv_window[0])
+        return (
+            batch,
+            rows[:count],
+            _without_repeats(self._by_channel(cache.intermediate_conv_window[0])),
+        )
 
     def drafts(self, x: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor:
         backend, metadata, cache = self._backend, self._metadata, self._cache
         batch, rows, windows = self._describe_drafts()
-        x = self._ours.convolve(x, cache.conv[0], draft_pool=windows, write_indices=rows, **batch)
+        x = self._ours.convolve(x, self._windows, draft_pool=windows, write_indices=rows, **batch)
         if cache.intermediate_ssm is None:
             batch |= _replay.for_drafts(cache, backend.state_pool, metadata.request_units, rows)
         else:

@@ -1,10 +1,9 @@
-"""Qwen3.5's delta-rule layer in SGLang, with its norm, for batches with no prompt.
+"""Qwen3.5's delta-rule layer in SGLang, with its norm.
 
 The backend's hooks never see the norm, and the model copies the rows on their way to them.
 """
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,11 +13,12 @@ from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
-from lathe._engines.layer import ONE_LAUNCH, LayerForm, norm_of
+from lathe._engines.layer import ONE_CALL, LayerForm, norm_of
 from lathe._engines.plugin import Plugin, require_signature
 from lathe._engines.trial import gate_from, load_kernels
+from lathe.sglang._backend import BackendHooks, step_of
 from lathe.sglang._batches import Step
-from lathe.sglang._trial import Forward, compare
+from lathe.sglang._trial import compare
 
 _MODULE = "sglang.srt.models.qwen3_5"
 
@@ -38,15 +38,21 @@ def _kind_of(batch: Any) -> str | None:
         return None
     if batch.forward_mode.is_target_verify():
         return "drafts"
-    return "decode" if batch.forward_mode.is_decode() else None
+    if batch.forward_mode.is_decode():
+        return "decode"
+    # A graph of prefill is broken around the backend's call, which must stay outside it.
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    return (
+        "prefill"
+        if batch.forward_mode.is_extend_without_speculative() and not is_captured
+        else None
+    )
 
 
 @dataclass
 class QwenLayers:
     plugin: Plugin
-    own_cores: dict[str, Forward]  # the backend's function for each kind of batch
-    served_form: Callable[[str, Any, Any, torch.dtype], LayerForm | None]
-    step_of: Callable[[LayerForm, Any, Any, Any], Step]
+    hooks: BackendHooks
     own_forward: Any = None
 
     def replace_forward(self) -> None:
@@ -57,46 +63,48 @@ class QwenLayers:
             layer_class = sys.modules[_MODULE].Qwen3_5GatedDeltaNet
             require_signature(layer_class.forward, "self hidden_states forward_batch")
         except Exception as error:  # another release may differ in any way
-            self.plugin.decline(ONE_LAUNCH, error)
+            self.plugin.decline(ONE_CALL, error)
             return
 
         def forward(module: Any, hidden_states: Any, forward_batch: Any) -> Any:
-            step = None
+            kind = step = None
             if not torch.compiler.is_compiling() and not is_batch_invariant_mode_enabled():
                 try:
-                    step = self._step_for(module, hidden_states, forward_batch)
+                    kind = _kind_of(forward_batch)
+                    step = self._step_for(kind, module, hidden_states, forward_batch)
                 except AttributeError as error:
-                    self.plugin.decline(ONE_LAUNCH, error)
-            if step is None:
+                    self.plugin.decline(ONE_CALL, error)
+            if kind is None or step is None:
                 return self.own_forward(module, hidden_states, forward_batch)
-            return self._run(step, module, hidden_states, forward_batch)
+            return self._run(kind, step, module, hidden_states)
 
         self.own_forward, layer_class.forward = layer_class.forward, forward
 
     @staticmethod
     @torch.no_grad()
-    def _run(step: Step, module: Any, hidden: Tensor, batch: Any) -> Any:
-        kind, projections = str(_kind_of(batch)), module._forward_input_proj(hidden)
+    def _run(kind: str, step: Step, module: Any, hidden: Tensor) -> Any:
+        projections = module._forward_input_proj(hidden)
         return module.out_proj(step.with_norm(kind, norm_of(module), *projections).flatten(1))[0]
 
-    def _step_for(self, module: Any, hidden: Any, batch: Any) -> Step | None:
+    def _step_for(self, kind: str | None, module: Any, hidden: Any, batch: Any) -> Step | None:
         """None where SGLang's code is to run."""
-        kind, backend = _kind_of(batch), get_attn_backend().linear_attn_backend
+        backend = get_attn_backend().linear_attn_backend
         if kind is None or not isinstance(hidden, Tensor):
             return None
-        form = self.served_form(kind, backend, module.attn, hidden.dtype)
+        form = self.hooks.served_form(kind, backend, module.attn, hidden.dtype)
+        metadata = backend.forward_metadata
         # With data parallelism there may be more rows than tokens, which SGLang's code pads.
-        if form is None or (
-            kind == "decode" and len(hidden) != len(backend.forward_metadata.mamba_cache_indices)
+        if (
+            form is None
+            or (kind == "decode" and len(hidden) != len(metadata.mamba_cache_indices))
+            or (kind == "prefill" and len(hidden) != metadata.logical_num_tokens)
         ):
             return None
         weight, _, gate_mode = norm_of(module)
         whole = (kind, type(module).__qualname__, form, weight.dtype, gate_mode)
-        if not self.plugin.admits(
-            ONE_LAUNCH, whole, partial(self._vet, kind, form, backend, module)
-        ):
+        if not self.plugin.admits(ONE_CALL, whole, partial(self._vet, kind, form, backend, module)):
             return None
-        return self.step_of(form, backend, module.attn, batch)
+        return step_of(form, backend, module.attn, batch)
 
     def _vet(self, kind: str, form: LayerForm, backend: Any, module: Any) -> None:
         def without_projections(twin: Any, x: Tensor, a: Tensor, b: Tensor) -> _Changed:
@@ -104,13 +112,13 @@ class QwenLayers:
             return _Changed(
                 module,
                 _forward_input_proj=lambda _: (torch.cat([x, gate], 1), torch.cat([b, a], 1)),
-                attn=partial(self.own_cores[kind], twin, module.attn),
+                attn=partial(self.hooks.own[kind], twin, module.attn),
                 out_proj=lambda rows: (rows[None], None),
             )
 
         def ours(twin: Any, layer: Any, batch: Any, *rows: Tensor) -> Any:
-            step = self.step_of(form, twin, layer, batch)
-            return self._run(step, without_projections(twin, *rows), rows[0], batch)
+            step = step_of(form, twin, layer, batch)
+            return self._run(kind, step, without_projections(twin, *rows), rows[0])
 
         def theirs(twin: Any, _layer: Any, batch: Any, *rows: Tensor) -> Any:
             return self.own_forward(without_projections(twin, *rows), rows[0], batch)

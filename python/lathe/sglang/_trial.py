@@ -88,6 +88,8 @@ def _small_cache(kind: str, cache: Any, draws: Draws) -> Any:
         if (pool := getattr(cache, name, None)) is not None:
             is_scratch = name.startswith("intermediate")
             pools[name] = draws.slots_like(pool, 3 if is_scratch else _SLOTS, deviation)
+    if kind == "prefill":
+        pools["temporal"][1] = 0  # as SGLang clears the slot of a new request
     return dataclasses.replace(cache, **pools)
 
 
@@ -141,7 +143,11 @@ def compare(
         twin.init_forward_metadata(batch)
         described = copy.copy(twin.forward_metadata)
         x = draws.normal((tokens, form.channels), form.dtype)
-        a, b = draws.normal((2, tokens, form.value_heads), form.dtype)
+        a, b = (
+            draws.normal((tokens, *shape), form.dtype) for shape in (form.decays, form.decays[:1])
+        )
+        if form.channel_decay:
+            a, b = a[None] if kind == "prefill" else a.flatten(1), b[None]
         found = {"state": cache.temporal}
         if kind == "packed_decode":
             gate = draws.normal((tokens, form.value_heads * form.value_dim), form.dtype)

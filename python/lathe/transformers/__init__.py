@@ -51,7 +51,7 @@ def _recognise(module: torch.nn.Module, config: Any) -> _attach.StandIn | None:
         with suppress(Exception):
             return _delta.whole_layer(module, config, functions)
         return functions
-    return _hyper.recognise(module) or _norms.recognise(module)
+    return _hyper.recognise(module, config) or _norms.recognise(module)
 
 
 def _verdict(module: torch.nn.Module, config: Any) -> _attach.StandIn | str | None:
@@ -69,7 +69,8 @@ def _survey(model: torch.nn.Module) -> tuple[dict[str, _attach.StandIn], dict[st
     """The stand-ins, and the reasons for the modules that are left, by the modules' names."""
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    stand_ins, left = {}, {}
+    stand_ins: dict[str, _attach.StandIn] = {}
+    left = {}
     verdicts: dict[Hashable, _attach.StandIn | str | None] = {}
     configs: dict[str, Any] = {}
     with torch.random.fork_rng(devices=[]):
@@ -80,7 +81,9 @@ def _survey(model: torch.nn.Module) -> tuple[dict[str, _attach.StandIn], dict[st
                 verdicts[build] = _verdict(module, configs[name])
             verdict = verdicts[build]
             if isinstance(verdict, str):
-                left[name] = verdict
+                # The stand-in of a hyper-connection does its children's work.
+                if not isinstance(stand_ins.get(name.rpartition(".")[0]), _hyper.Connection):
+                    left[name] = verdict
             elif verdict is not None and _attach.has_foreign_forward(module):
                 left[name] = "something else has replaced its forward"
             elif verdict is not None:

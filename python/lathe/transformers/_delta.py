@@ -15,22 +15,20 @@ from torch import Tensor
 
 from lathe.errors import Error
 from lathe.transformers._attach import Entries, can_bypass, moves_weights, own_class
+from lathe.transformers._delta_parts import Parts, parts_of, project
 from lathe.transformers._functions import WIDEST_FILTER, Functions, plain_forward
-from lathe.transformers._kernels import Kernels, keywords_of, knows, require_kernels
+from lathe.transformers._kernels import (
+    PACKING_KEYWORDS,
+    Kernels,
+    is_half_precision,
+    keywords_of,
+    knows,
+    require_kernels,
+)
 from lathe.transformers._norms import Norm
 from lathe.transformers._norms import recognise as recognise_norm
 from lathe.transformers._plain_ops import PlainOps
 from lathe.transformers._twins import Draws, Objection, require_agreement, twin_of
-
-
-def _project(module: Any, x: Tensor) -> tuple[Tensor, ...]:
-    """The packed q, k and v, the output's gate, and the raw beta and g."""
-    if hasattr(module, "in_proj_qkv"):
-        return tuple(getattr(module, f"in_proj_{name}")(x) for name in ("qkv", "z", "b", "a"))
-    *heads, z, b, a = module.fix_query_key_value_ordering(
-        module.in_proj_qkvz(x), module.in_proj_ba(x)
-    )
-    return torch.cat([part.flatten(2) for part in heads], -1), z, b, a
 
 
 @dataclass(frozen=True)
@@ -39,88 +37,103 @@ class DeltaLayer:
     cache_keyword: str
     cache_layer_type: type
     apply_mask: Callable[[Tensor, Any], Tensor]
-    norm: Norm | None = None  # with it, a step of decode is one launch
+    norm: Norm | None = None  # with it, all between the projections is one call
     ops: Any = Kernels
     op = "gated delta rule"
 
     def __call__(self, module: Any, /, hidden_states: Tensor, *rest: Any, **keywords: Any) -> Any:
-        cache, conv = keywords.get(self.cache_keyword), module.conv1d
-        # A hook on any projection could bring in something that needs a gradient.
+        cache, parts = keywords.get(self.cache_keyword), parts_of(module)
+        bounds, known = keywords.get(PACKING_KEYWORDS[0]), (self.cache_keyword, "attention_mask")
         if (
             rest
-            or torch.is_grad_enabled()
-            or moves_weights(conv)
-            or not self.ops.serves(hidden_states, conv.weight, module.A_log, module.dt_bias)
-            or not knows(keywords, (self.cache_keyword, "attention_mask"))
+            or not self._serves(module, parts.gates, hidden_states)
+            or not knows(keywords, known if bounds is None else known + PACKING_KEYWORDS)
             or (cache is not None and not self._knows_cache(cache, module.layer_idx))
         ):
             return self.functions(module, hidden_states, *rest, **keywords)
+        goes_on = cache is not None and cache.has_previous_state(module.layer_idx, 0)
+        if bounds is not None and (goes_on or len(hidden_states) > 1):
+            return self.functions(module, hidden_states, **keywords)
         x = self.apply_mask(hidden_states, keywords.get("attention_mask"))
-        return self._run(module, x, cache)
+        return parts.project_out(self._run(module, parts, x, cache, goes_on, bounds).flatten(2))
+
+    def _serves(self, module: Any, gates: Any, x: Tensor) -> bool:
+        return (
+            self.ops.serves(x, module.conv1d.weight, gates.A_log, gates.dt_bias)
+            # A hook on any projection could bring in something that needs a gradient.
+            and (not torch.is_grad_enabled() or is_half_precision(x))
+            and not moves_weights(module.conv1d)
+            and (gates is module or can_bypass([gates]))
+        )
 
     def _knows_cache(self, cache: Any, index: int) -> bool:
         layers = getattr(cache, "layers", ())
         is_tried = index < len(layers) and type(layers[index]) is self.cache_layer_type
         return is_tried and not layers[index].record_past
 
-    def _run(self, module: Any, x: Tensor, cache: Any) -> Any:
-        ops, index = self.ops, module.layer_idx
-        packed, z, beta, g = _project(module, x)
-
-        goes_on = cache is not None and cache.has_previous_state(index, 0)
-        if goes_on and x.shape[1] == 1:
-            gated = self._decode(module, cache.layers[index], packed, z, g, beta)
-            if gated is not None:
-                cache.update_conv_state(packed.mT, index, conv_kernel_size=module.conv_kernel_size)
-                return module.out_proj(gated.flatten(2))
-
-        # The cache's window has one column more than the convolution needs.
-        window = cache.layers[index].conv_states[0][..., 1:] if goes_on else None
-        mixed = ops.causal_conv1d(
-            packed, module.conv1d.weight, module.conv1d.bias, silu=True, initial_state=window
-        )
-        if cache is not None:
-            cache.update_conv_state(packed.mT, index, conv_kernel_size=module.conv_kernel_size)
-        q, k, v = mixed.split([module.key_dim, module.key_dim, module.value_dim], -1)
-        q, k = (part.unflatten(-1, (-1, module.head_k_dim)) for part in (q, k))
-        v = v.unflatten(-1, (-1, module.head_v_dim))
-
-        # The cache's state is [K, V]. It is given as a transposed view, and so is updated in place.
-        cached = cache.layers[index].recurrent_states[0].mT if goes_on else None
-        state = None
-        if cached is not None:
-            state = cached.float().contiguous()
+    def _run(
+        self, module: Any, parts: Parts, x: Tensor, cache: Any, goes_on: bool, bounds: Any
+    ) -> Tensor:
+        index, sizes = module.layer_idx, parts.sizes
+        packed, z, beta, g = project(module, x)
+        z = z.reshape(*x.shape[:2], sizes["value_heads"], sizes["value_dim"])
+        windows = states = cached = None
+        if goes_on:
+            # The cache's window has a column more than the convolution needs, and is left to the
+            # cache, which may count its tokens. Its state is [K, V], and is updated through a view.
+            windows = cache.layers[index].conv_states[0][..., 1:].clone()
+            cached = cache.layers[index].recurrent_states[0].mT
+            states = cached.float().contiguous()
         elif cache is not None:
-            state = x.new_empty(len(x), *v.shape[2:], module.head_k_dim, dtype=torch.float32)
-        rule = ops.gated_delta_decode if x.shape[1] == 1 else ops.gated_delta_prefill
-        out = rule(
-            q, k, v, g, beta, gate_form="raw", A_log=module.A_log, dt_bias=module.dt_bias,
-            l2norm=True, initial_state=state if goes_on else None, final_state=state,
-        )  # fmt: skip
-        if state is not None and state is not cached:
-            cache.update_recurrent_state(state.mT, index)
-        gated = module.norm(out.flatten(0, 2), z.reshape(-1, module.head_v_dim))
-        return module.out_proj(gated.reshape(*x.shape[:2], -1))
+            count = len(x) if bounds is None else len(bounds) - 1
+            windows = packed.new_zeros(count, packed.shape[-1], module.conv_kernel_size - 1)
+            states = z.new_zeros(count, *z.shape[2:], sizes["key_dim"], dtype=torch.float32)
+        call = {"A_log": parts.gates.A_log.flatten(), "dt_bias": parts.gates.dt_bias}
+        call |= {"lower_bound": parts.lower_bound, "cu_seqlens": bounds}
+        inputs = (module.conv1d, parts, packed, z, g, beta, windows, states)
+        gated = None if states is None else self._in_one_call(*inputs, call)
+        if gated is None:
+            gated = self._in_stages(*inputs, call)
+        if states is not None:
+            cache.update_conv_state(packed.mT, index, conv_kernel_size=module.conv_kernel_size)
+            if states is not cached:
+                cache.update_recurrent_state(states[-len(x) :].mT, index)
+        return gated
 
-    def _decode(self, module: Any, cached: Any, x: Tensor, z: Tensor, *gates: Tensor) -> Any:
-        """None where the separate ops are to run. It leaves the cache's window to the cache,
-        which may count its tokens."""
-        norm = self._norm_options(module, x.dtype)
-        windows, states = cached.conv_states[0], cached.recurrent_states[0].mT
+    def _in_stages(self, conv: Any, parts: Parts, x: Tensor, z: Tensor, *rest: Any) -> Tensor:
+        g, beta, windows, states, call = rest
+        mixed = self.ops.causal_conv1d(
+            x, conv.weight, conv.bias, silu=True, initial_state=windows,
+            cu_seqlens=call["cu_seqlens"],
+        )  # fmt: skip
+        keys = (parts.sizes["key_heads"], parts.sizes["key_dim"])
+        q, k, v = mixed.split([keys[0] * keys[1]] * 2 + [z.shape[2] * z.shape[3]], -1)
+        decodes = x.shape[1] == 1 and not torch.is_grad_enabled()
+        out = (self.ops.gated_delta_decode if decodes else self.ops.gated_delta_prefill)(
+            q.unflatten(-1, keys), k.unflatten(-1, keys), v.unflatten(-1, z.shape[2:]), g, beta,
+            gate_form="raw" if parts.lower_bound is None else "bounded", l2norm=True,
+            initial_state=states, final_state=states, **call,
+        )  # fmt: skip
+        gated: Tensor = parts.norm(out.flatten(0, 2), z.flatten(0, 2))
+        return gated.reshape(z.shape)
+
+    def _in_one_call(self, conv: Any, parts: Parts, x: Tensor, z: Tensor, *rest: Any) -> Any:
+        """None where the separate ops are to run."""
+        g, beta, windows, states, call = rest
+        norm = self._norm_options(parts.norm, x.dtype)
         if (
             norm is None
+            or torch.is_grad_enabled()
             or not self.ops.serves(x, norm["norm_weight"], windows, states)
-            or (windows.dtype, states.dtype) != (x.dtype, torch.float32)
-            or not states.is_contiguous()
-            or not can_bypass(module.norm.modules())
+            or windows.dtype != x.dtype
+            or not can_bypass(parts.norm.modules())
             or torch._C._is_any_autocast_enabled()
         ):
             return None
         try:
             return self.ops.gated_delta_layer(
-                x, z.reshape(*x.shape[:2], -1, module.head_v_dim), *gates, **norm,
-                conv_weight=module.conv1d.weight, conv_bias=module.conv1d.bias, A_log=module.A_log,
-                dt_bias=module.dt_bias, windows=windows[..., 1:].clone(), pool=states,
+                x, z, g, beta, conv_weight=conv.weight, conv_bias=conv.bias, windows=windows,
+                pool=states, **norm, **call,
             )  # fmt: skip
         except Error as error:
             # A cache may have been baked for the separate ops alone.
@@ -128,10 +141,10 @@ class DeltaLayer:
                 raise
             return None
 
-    def _norm_options(self, module: Any, dtype: torch.dtype) -> dict[str, Any] | None:
-        if self.norm is None or own_class(module.norm).forward is not self.norm.own:
+    def _norm_options(self, norm: Any, dtype: torch.dtype) -> dict[str, Any] | None:
+        if self.norm is None or own_class(norm).forward is not self.norm.own:
             return None
-        call = self.norm.arguments(module.norm)
+        call = self.norm.arguments(norm)
         rounding = self.norm.roundings.get((dtype, call["weight"].dtype))
         # A trial is in fp32, which the kernel lacks.
         if rounding is None or (dtype.itemsize != 2 and self.ops is Kernels):
@@ -141,19 +154,18 @@ class DeltaLayer:
 
     def entries(self, module: Any, parent: Any, dtype: torch.dtype) -> Entries:
         entries, conv = self.functions.entries(module, parent, dtype), module.conv1d
-        if (norm := self._norm_options(module, dtype)) is None:
+        parts = parts_of(module)
+        if (norm := self._norm_options(parts.norm, dtype)) is None:
             return entries
         fused = {
             "op": "gated_delta_layer",
-            "key_heads": module.num_k_heads,
-            "value_heads": module.num_v_heads,
-            "key_dim": module.head_k_dim,
-            "value_dim": module.head_v_dim,
+            **parts.sizes,
             "dtype": dtype,
             "width": module.conv_kernel_size,
             "conv_weight": conv.weight.dtype,
             "conv_bias": None if conv.bias is None else conv.bias.dtype,
             "norm_weight": norm["norm_weight"].dtype,
+            "prompts": True,
         }
         return [*entries, fused]
 
@@ -191,12 +203,12 @@ def whole_layer(module: Any, config: Any, functions: Functions) -> DeltaLayer:
     if not 2 <= module.conv_kernel_size <= WIDEST_FILTER:
         raise ValueError("the convolution is too wide")
     with suppress(Objection, Error):
-        return _with_one_launch(layer, module, trials)
+        return _with_one_call(layer, module, trials)
     return layer
 
 
-def _with_one_launch(layer: DeltaLayer, module: Any, trials: Callable[..., Any]) -> DeltaLayer:
-    norm = recognise_norm(module.norm)
+def _with_one_call(layer: DeltaLayer, module: Any, trials: Callable[..., Any]) -> DeltaLayer:
+    norm = recognise_norm(parts_of(module).norm)
     if norm is None or norm.kernel != "rms_norm" or not norm.weight:
         return layer
     if norm.options.get("gate_mode") not in ("silu", "sigmoid"):

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lathe._tensors import needs_gradient
 from lathe.errors import ArgumentError
 from lathe.transformers._attach import Entries, own_class
+from lathe.transformers._delta_parts import sizes_of
 from lathe.transformers._kernels import Kernels, knows
 from lathe.transformers._plain_ops import PlainOps
 from lathe.transformers._twins import Draws, Objection, require_agreement
@@ -48,6 +50,8 @@ def _conv_update(
     activation: Any = None, **keywords: Any,
 ) -> Any:  # fmt: skip
     window = conv_state[..., 1 - weight.shape[-1] :]
+    if torch.is_grad_enabled():
+        window = window.clone()  # autograd keeps it
     out = knows(keywords) and _convolved(ops, hidden_states, weight, bias, activation, window)
     if not isinstance(out, Tensor):
         return None
@@ -63,11 +67,14 @@ def _rule(
     """Its states are [K, V], where lathe's are [V, K]."""
     if not knows(keywords) or not ops.serves(query, key, value, g, beta, initial_state):
         return None
+    trains = needs_gradient((query, key, value, g, beta, initial_state))
+    if trains and query.element_size() != 2:
+        return None
     batch, length, heads, size = value.shape
     initial = None if initial_state is None else initial_state.mT.float().contiguous()
     shape = (batch, max(heads, query.shape[2]), size, key.shape[-1])
     final = value.new_empty(shape, dtype=torch.float32) if output_final_state else None
-    rule = ops.gated_delta_decode if length == 1 else ops.gated_delta_prefill
+    rule = ops.gated_delta_decode if length == 1 and not trains else ops.gated_delta_prefill
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
     out = rule(
         q, k, v, g, beta, l2norm=use_qk_l2norm_in_kernel, initial_state=initial, final_state=final
@@ -88,11 +95,11 @@ def _conv_update_trials(function: Function) -> Iterator[Any]:
         yield function(draw(2, 8, length), state, draw(8, 4), bias, activation), state
 
 
-def _rule_trials(function: Function) -> Iterator[Any]:
+def _rule_trials(function: Function, channels: tuple[int, ...] = ()) -> Iterator[Any]:
     draw = Draws(0)
     for length, state, l2norm in ((5, None, False), (1, draw(2, 3, 8, 4), True)):
         q, k, v = (draw(2, length, 3, size) / 3 for size in (8, 8, 4))
-        g, beta = draw(2, 2, length, 3).sigmoid()
+        g, beta = draw(2, length, 3, *channels).sigmoid(), draw(2, length, 3).sigmoid()
         options = {"output_final_state": l2norm, "use_qk_l2norm_in_kernel": l2norm}
         yield function(q, k, v, g=-g, beta=beta, initial_state=state, **options), state
 
@@ -103,17 +110,19 @@ _CANDIDATES: dict[str, tuple[Function, Callable[[Function], Iterator[Any]]]] = {
     "causal_conv1d_update": (_conv_update, _conv_update_trials),
     "torch_chunk_gated_delta_rule": (_rule, _rule_trials),
     "torch_recurrent_gated_delta_rule": (_rule, _rule_trials),
+    "chunk_kimi_delta_attention": (_rule, partial(_rule_trials, channels=(8,))),
+    "recurrent_kimi_delta_attention": (_rule, partial(_rule_trials, channels=(8,))),
 }
 
 
-def _or_own(ours: Function, own: Function) -> Function:
+def _or_own(ours: Function, own: Function, ops: Any = Kernels) -> Function:
     places = sum(
         p.kind is p.POSITIONAL_OR_KEYWORD for p in inspect.signature(ours).parameters.values()
     )
 
     def function(*arguments: Any, **keywords: Any) -> Any:
         try:
-            result = ours(Kernels, *arguments, **keywords) if len(arguments) < places else None
+            result = ours(ops, *arguments, **keywords) if len(arguments) < places else None
         except ArgumentError:
             result = None
         return own(*arguments, **keywords) if result is None else result
@@ -178,7 +187,10 @@ def forward_with(kind: Any, replace: Callable[[str, Function], Function]) -> Fun
 
 
 def plain_forward(kind: Any) -> Function:
-    return forward_with(kind, lambda _, function: _plain(function))
+    """For trials. The formulas, to which `recognise` has held the functions, are quicker."""
+    return forward_with(
+        kind, lambda name, own: _or_own(_CANDIDATES[name][0], _plain(own), PlainOps)
+    )
 
 
 class Functions:
@@ -212,12 +224,12 @@ class Functions:
             if isinstance(part, torch.nn.Conv1d) and 2 <= part.kernel_size[0] <= WIDEST_FILTER
         ]
         if self.has_rule:
-            sizes = {"key_dim": module.head_k_dim, "value_dim": module.head_v_dim, "dtype": dtype}
+            sizes = sizes_of(module)
             # Some layers repeat q and k for each head of v first.
             entries += [
-                {"op": op, "key_heads": heads, "value_heads": module.num_v_heads, **sizes}
+                {"op": op, **sizes, "key_heads": heads, "dtype": dtype}
                 for op in ("gated_delta_decode", "gated_delta_prefill")
-                for heads in sorted({module.num_k_heads, module.num_v_heads})
+                for heads in sorted({sizes["key_heads"], sizes["value_heads"]})
             ]
         return entries
 

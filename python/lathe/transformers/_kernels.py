@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from lathe import conv, delta, delta_layer, mhc, nn, tools
+from lathe._tensors import needs_gradient
 from lathe.transformers._attach import Entries, own_class
 
 _log = logging.getLogger("lathe.transformers")
 
 # Models hand these down to every layer, and they mean nothing to the layers that lathe serves.
 _INERT_KEYWORDS = frozenset({
-    "cache_position", "num_items_in_batch", "output_attentions", "output_hidden_states",
+    "cache_position", "input_ids", "num_items_in_batch", "output_attentions", "output_hidden_states",
     "output_router_logits", "position_ids", "return_dict", "use_cache",
 })  # fmt: skip
+# These all describe the same packed documents, and lathe reads the first.
+PACKING_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class Kernels:
@@ -34,16 +37,15 @@ class Kernels:
 
     @staticmethod
     def serves(x: Any, *others: Any) -> bool:
-        """These ops have no gradient."""
+        """Gradients are as precise as 16 bits, which is too little for a model in fp32."""
         if not nn._are_plain(x, *others) or x.dtype == torch.float64 or x.numel() == 0:
             return False
-        tensors = (tensor for tensor in (x, *others) if tensor is not None)
-        return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        return is_half_precision(x) or not needs_gradient((x, *others))
 
-    @staticmethod
-    def serves_streams(streams: Tensor) -> bool:
-        is_usual = streams.dim() == 4 and streams.element_size() == 2
-        return is_usual and not torch._C._is_any_autocast_enabled()
+
+def is_half_precision(x: Tensor) -> bool:
+    """Whether a layer's products give 16 bits for this input."""
+    return x.element_size() == 2 or torch.is_autocast_enabled(x.device.type)
 
 
 def require_kernels(entries: Entries, target: str = "sm_90") -> None:
@@ -64,7 +66,7 @@ def _report_keyword(name: str) -> None:
 
 
 def knows(keywords: dict[str, Any], known: tuple[str, ...] = ()) -> bool:
-    """Any other keyword may change the result, as those of packed sequences do."""
+    """Any other keyword may change the result."""
     for name, value in keywords.items():
         if value is not None and name not in known and name not in _INERT_KEYWORDS:
             if not torch.compiler.is_compiling():

@@ -4,6 +4,7 @@ from lathe._engines import is_switched_on
 
 _PARTS = {
     "the delta-rule layer": "lathe.vllm._delta",
+    "the KDA layer": "lathe.vllm._channel_delta",
     "RMSNorm": "lathe.vllm._norms",
     "mHC": "lathe.vllm._mhc",
 }

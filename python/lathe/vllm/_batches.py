@@ -1,11 +1,14 @@
 """Runs one of vLLM's batches through a delta-rule layer, in its own pools."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 import lathe
-from lathe._engines.layer import GatedNorm, Layer
+from lathe._engines.layer import GatedNorm, Layer, LayerForm
 from lathe.vllm._replay import Rings
 
 KNOWN_FIELDS = """
@@ -21,112 +24,116 @@ KNOWN_FIELDS = """
 """
 
 
-class Step:
-    """The methods take rows of the convolution's input, of the two gates and of the output."""
+class Rows(NamedTuple):
+    x: Tensor  # the convolution's input
+    a: Tensor
+    b: Tensor
+    out: Tensor
+    z: Any = None  # the gate of the norm, if that is to run too
 
-    def __init__(
-        self, layer: Layer, metadata: Any, windows: Tensor, states: Tensor, rings: Rings | None
-    ) -> None:
-        """`windows` is [slots, channels, columns], with a column more for each draft."""
-        self._layer, self._metadata, self._windows, self._states = layer, metadata, windows, states
-        self._rings = rings
+    def at(self, tokens: Any) -> "Rows":
+        return Rows._make(None if rows is None else rows[tokens] for rows in self)
 
-    def run(self, *rows: Tensor) -> None:
-        m = self._metadata
+    def between(self, start: int, end: int) -> "Rows":
+        return self if start == 0 and end >= self.x.shape[0] else self.at(slice(start, end))
+
+
+class Step(NamedTuple):
+    layer: Layer
+    metadata: Any
+    windows: Tensor  # [slots, channels, columns], with a column more for each draft
+    states: Tensor
+    rings: Rings | None
+    norm: GatedNorm | None  # with it, the drafts take one call, and all else another
+
+    def run(self, rows: Rows) -> None:
+        m = self.metadata
         if m.spec_sequence_masks is None:
             if m.num_prefills > 0:
-                self._prompts(*_between(rows, 0, m.num_actual_tokens))
+                self._prompts(rows.between(0, m.num_actual_tokens))
             elif m.num_decodes > 0:
-                self._decode(*_between(rows, 0, len(self._decode_slots())))
+                slots = m.non_spec_state_indices_tensor[: m.num_actual_tokens]
+                self._decode(rows.between(0, len(slots)), slots)
         elif m.num_prefills == 0:
-            self._drafts(*_between(rows, 0, m.num_actual_tokens))
+            self._drafts(rows.between(0, m.num_actual_tokens))
         elif m.spec_sequence_masks_cpu[: m.num_spec_decodes].all():
-            self._drafts(*_between(rows, 0, m.num_spec_decode_tokens))
-            self._prompts(*_between(rows, m.num_spec_decode_tokens, m.num_actual_tokens))
+            self._drafts(rows.between(0, m.num_spec_decode_tokens))
+            self._prompts(rows.between(m.num_spec_decode_tokens, m.num_actual_tokens))
         else:
             # A request as short as a draft has come between two with drafts.
-            x, a, b, out = rows
             for part, tokens in (
                 (self._drafts, m.spec_token_indx),
                 (self._prompts, m.non_spec_token_indx),
             ):
-                results = out.new_empty(len(tokens), *out.shape[1:])
-                part(x[tokens], a[tokens], b[tokens], results)
-                out[tokens] = results
-
-    def run_whole(self, norm: GatedNorm, *rows: Tensor) -> None:
-        """For a batch with no prompt. The rows are x, the output's gate, a, b and the output."""
-        m = self._metadata
-        if m.spec_sequence_masks is None:
-            batch = {"indices": self._decode_slots(), "windows": self._short_windows()}
-            count = len(batch["indices"])
-        else:
-            batch, count = self._draft_batch() | {"windows": self._windows}, m.num_actual_tokens
-        *inputs, out = _between(rows, 0, count)
-        self._layer.decode_whole(norm, *inputs, pool=self._states, out=out, **batch)
-
-    def _decode_slots(self) -> Tensor:
-        slots: Tensor = self._metadata.non_spec_state_indices_tensor
-        return slots[: self._metadata.num_actual_tokens]
-
-    def _draft_batch(self) -> dict[str, Tensor]:
-        m, count = self._metadata, self._metadata.num_spec_decodes
-        return {
-            "indices": m.spec_state_indices_tensor[:count],
-            "cu_seqlens": m.spec_query_start_loc[: count + 1],
-            "accepted": m.num_accepted_tokens[:count],
-        }
+                part(gathered := rows.at(tokens))
+                rows.out[tokens] = gathered.out
 
     def _short_windows(self) -> Tensor:
-        return self._windows[:, :, : self._layer.form.width - 1]
+        return self.windows[:, :, : self.layer.form.width - 1]
 
-    def _decode(self, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
-        slots = self._decode_slots()
-        x = self._layer.convolve(x, self._short_windows(), indices=slots)
-        self._decode_rule(slots, x, a, b, out)
+    def _whole(self, norm: GatedNorm, rows: Rows, windows: Tensor, **batch: Tensor) -> None:
+        x, a, b, out, z = rows
+        self.layer.whole(norm, x, z, a, b, windows=windows, pool=self.states, out=out, **batch)
 
-    def _decode_rule(self, slots: Tensor, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
-        replay = self._rings.for_decode(self._metadata, slots) if self._rings else {}
-        self._layer.apply(
-            lathe.gated_delta_decode, x, a, b, self._states, indices=slots, out=out, **replay
+    def _rule(self, rule: Any, rows: Rows, **batch: Any) -> None:
+        self.layer.apply(rule, rows.x, rows.a, rows.b, self.states, out=rows.out, **batch)
+
+    def _convolved(self, rows: Rows, windows: Tensor, **batch: Tensor) -> Rows:
+        return rows._replace(x=self.layer.convolve(rows.x, windows, **batch))
+
+    def _decode(self, rows: Rows, slots: Tensor) -> None:
+        if self.norm:
+            return self._whole(self.norm, rows, self._short_windows(), indices=slots)
+        self._decode_rule(self._convolved(rows, self._short_windows(), indices=slots), slots)
+
+    def _decode_rule(self, rows: Rows, slots: Tensor) -> None:
+        replay = self.rings.for_decode(self.metadata, slots) if self.rings else {}
+        self._rule(lathe.gated_delta_decode, rows, indices=slots, **replay)
+
+    def _drafts(self, rows: Rows) -> None:
+        m, count = self.metadata, self.metadata.num_spec_decodes
+        slots, starts = m.spec_state_indices_tensor[:count], m.spec_query_start_loc[: count + 1]
+        batch = {"cu_seqlens": starts, "accepted": m.num_accepted_tokens[:count]}
+        if self.norm:
+            return self._whole(self.norm, rows, self.windows, indices=slots, **batch)
+        rows = self._convolved(rows, self.windows, indices=slots[:, 0], **batch)
+        if self.rings:
+            slots, batch = slots[:, 0], {"cu_seqlens": starts, **self.rings.for_drafts()}
+        self._rule(lathe.gated_delta_decode, rows, indices=slots, **batch)
+
+    def _prompts(self, rows: Rows) -> None:
+        """Any requests that decode come first."""
+        m, starts, windows = (
+            self.metadata,
+            self.metadata.non_spec_query_start_loc,
+            self._short_windows(),
         )
-
-    def _drafts(self, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
-        batch = self._draft_batch()
-        slots = batch.pop("indices")
-        x = self._layer.convolve(x, self._windows, indices=slots[:, 0], **batch)
-        if self._rings:
-            slots, batch = (
-                slots[:, 0],
-                {"cu_seqlens": batch["cu_seqlens"], **self._rings.for_drafts()},
-            )
-        self._layer.apply(
-            lathe.gated_delta_decode, x, a, b, self._states, indices=slots, out=out, **batch
-        )
-
-    def _prompts(self, x: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
-        """Any requests that decode come first, and share the convolution's launch."""
-        m, layer = self._metadata, self._layer
-        requests, decodes = m.non_spec_query_start_loc.shape[0] - 1, m.num_decodes
-        slots = m.non_spec_state_indices_tensor[:requests]
+        slots = m.non_spec_state_indices_tensor[: starts.shape[0] - 1]
         batch = {"indices": slots, "has_initial_state": m.has_initial_state}
         if m.checkpoint is not None:
             batch["checkpoint_offsets"] = m.checkpoint.checkpoint_offsets
             batch["checkpoint_indices"] = m.checkpoint.state_indices
-        x = layer.convolve(x, self._short_windows(), cu_seqlens=m.non_spec_query_start_loc, **batch)
+        if self.norm:
+            return self._whole(self.norm, rows, windows, cu_seqlens=starts, **batch)
+        rows, decodes = self._convolved(rows, windows, cu_seqlens=starts, **batch), m.num_decodes
         if decodes > 0:
-            self._decode_rule(slots[:decodes], *_between((x, a, b, out), 0, decodes))
-            x, a, b, out = _between((x, a, b, out), decodes, x.shape[0])
+            self._decode_rule(rows.between(0, decodes), slots[:decodes])
+            rows = rows.between(decodes, rows.x.shape[0])
             batch = {name: values[decodes:] for name, values in batch.items()}
-        starts = m.prefill_query_start_loc
-        layer.apply(
-            lathe.gated_delta_prefill, x, a, b, self._states, cu_seqlens=starts, out=out, **batch
-        )
-        if self._rings:
-            self._rings.empty(m.prefill_state_indices)
+        self._rule(lathe.gated_delta_prefill, rows, cu_seqlens=m.prefill_query_start_loc, **batch)
+        if self.rings:
+            self.rings.empty(m.prefill_state_indices)
 
 
-def _between(tensors: tuple[Tensor, ...], start: int, end: int) -> tuple[Tensor, ...]:
-    if start == 0 and end >= tensors[0].shape[0]:
-        return tensors
-    return tuple(tensor[start:end] for tensor in tensors)
+def metadata_of(layer: Any) -> Any:
+    """None in the run by which vLLM measures its memory."""
+    by_layer = get_forward_context().attn_metadata
+    return by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
+
+
+def step_of(layer: Any, form: LayerForm, norm: GatedNorm | None = None) -> Step:
+    windows, states, *records = layer.kv_cache
+    weights = (layer.conv1d.weight, layer.conv1d.bias, layer.A_log, layer.dt_bias)
+    ours = Layer(form, *weights, first_valid_slot=NULL_BLOCK_ID + 1)
+    windows = windows if is_conv_state_dim_first() else windows.mT
+    return Step(ours, metadata_of(layer), windows, states, Rings(layer) if records else None, norm)

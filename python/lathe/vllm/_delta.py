@@ -5,23 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
     QwenGatedDeltaNetAttention as Own,
 )
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
-from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 import lathe
-from lathe._engines.layer import MOST_FUSED_DRAFTS, ONE_LAUNCH, Layer, LayerForm, norm_of
+from lathe._engines.layer import MOST_FUSED_DRAFTS, ONE_CALL, LayerForm, norm_of
 from lathe._engines.norm import Style, gate_mode_of, serve_norm
 from lathe._engines.plugin import NewFields, Plugin, require_signature
 from lathe._engines.trial import gate_from, load_kernels
-from lathe.vllm._batches import KNOWN_FIELDS, Step
+from lathe.vllm._batches import KNOWN_FIELDS, Rows, metadata_of, step_of
 from lathe.vllm._hooks import replace_methods
 from lathe.vllm._qwen_norms import replace_qwen_norms
-from lathe.vllm._replay import Rings, require_known_pools
+from lathe.vllm._replay import require_known_pools
 from lathe.vllm._trial import compare
 
 _WHAT = "the delta-rule layer"
@@ -47,35 +44,14 @@ def _form_of(layer: Any) -> LayerForm:
     return form
 
 
-def _metadata_of(layer: Any) -> Any:
-    """None in the run by which vLLM measures its memory."""
-    by_layer = get_forward_context().attn_metadata
-    return by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
-
-
-def _suits_one_launch(metadata: Any) -> bool:
-    decodes = metadata.num_decodes > 0 or 0 < metadata.num_spec_decodes <= MOST_FUSED_DRAFTS
-    return bool(decodes and metadata.num_prefills == 0)
-
-
-def _step_of(layer: Any) -> Step:
-    windows, states, *_ = layer.kv_cache
-    rings = Rings(layer) if layer.use_replayssm else None
-    convolution = layer.conv1d
-    weights = (convolution.weight, convolution.bias, layer.A_log, layer.dt_bias)
-    ours = Layer(_form_of(layer), *weights, first_valid_slot=NULL_BLOCK_ID + 1)
-    windows = windows if is_conv_state_dim_first() else windows.mT
-    return Step(ours, _metadata_of(layer), windows, states, rings)
-
-
 @torch.no_grad()
 def _run(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
-    _step_of(layer).run(mixed_qkv, a, b, core_attn_out)
+    step_of(layer, _form_of(layer)).run(Rows(mixed_qkv, a, b, core_attn_out))
 
 
 @torch.no_grad()
 def _run_whole(layer: Any, x: Tensor, b: Tensor, a: Tensor, gate: Tensor, out: Tensor) -> None:
-    _step_of(layer).run_whole(norm_of(layer), x, gate, a, b, out)
+    step_of(layer, _form_of(layer), norm_of(layer)).run(Rows(x, a, b, out, gate))
 
 
 def _vet_whole(layer: Any) -> None:
@@ -90,7 +66,7 @@ def _vet_whole(layer: Any) -> None:
         Own._rms_norm_gated_cuda(twin, out, gate, out)
 
     load_kernels([form.fused_entry(norm_of(layer))], layer.A_log.device)
-    compare(layer, form, ours, theirs, with_prompts=False)
+    compare(layer, form, ours, theirs)
 
 
 def install(plugin: Plugin) -> None:
@@ -120,14 +96,12 @@ def install(plugin: Plugin) -> None:
         if layer.use_replayssm and layer.kv_cache[2].stride(0) * layer.kv_cache[2].itemsize % 16:
             plugin.decline(_WHAT, "replay needs pages whose size is a multiple of 16 bytes")
             return False
-        if names := new_fields.set_in(metadata):
-            plugin.decline(_WHAT, f"a batch has {', '.join(names)}, which lathe does not know")
-        return not names
+        return new_fields.are_unset(plugin, _WHAT, metadata)
 
     def fuses(layer: Any) -> bool:
         form, (weight, _, gate_mode) = _form_of(layer), norm_of(layer)
         whole = (form, layer.num_spec, weight.dtype, gate_mode)
-        return form.fuses and plugin.admits(ONE_LAUNCH, whole, lambda: _vet_whole(layer))
+        return form.fuses and plugin.admits(ONE_CALL, whole, lambda: _vet_whole(layer))
 
     def ask_for_the_norm(layer: Any) -> None:
         """vLLM has a path that hands the core its norm too. In a quantised model it would cost
@@ -137,7 +111,7 @@ def install(plugin: Plugin) -> None:
         form = _form_of(layer)
         entry = form.fused_entry(norm_of(layer))
         check_sizes = partial(lathe.explain, **entry, target="sm_90", plan_only=True)
-        if form.fuses and plugin.admits(ONE_LAUNCH, (ONE_LAUNCH, form), check_sizes):
+        if form.fuses and plugin.admits(ONE_CALL, (ONE_CALL, form), check_sizes):
             layer.enable_fused_gdn_spec_decode = True
 
     def construct(self: Any, *values: Any, **keywords: Any) -> None:
@@ -146,7 +120,7 @@ def install(plugin: Plugin) -> None:
         try:
             ask_for_the_norm(self)
         except AttributeError as error:
-            plugin.decline(ONE_LAUNCH, error)
+            plugin.decline(ONE_CALL, error)
 
     def warm_up(self: Any, qkv_or_qkvz: Tensor, v_dim: int) -> None:
         # vLLM's kernels are warmed up too, for the comparison and for batches that lathe leaves.
@@ -158,7 +132,7 @@ def install(plugin: Plugin) -> None:
             fuses(self)
 
     def core(self: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
-        run = _run if serves(self, _metadata_of(self)) else Own._forward_core
+        run = _run if serves(self, metadata_of(self)) else Own._forward_core
         run(self, mixed_qkv, b, a, core_attn_out)
 
     def core_and_norm(
@@ -169,8 +143,12 @@ def install(plugin: Plugin) -> None:
         output_gate: Tensor,
         core_attn_out: Tensor,
     ) -> None:
-        metadata = _metadata_of(self)
-        is_whole = serves(self, metadata) and _suits_one_launch(metadata) and fuses(self)
+        metadata = metadata_of(self)
+        is_whole = (
+            serves(self, metadata)
+            and metadata.num_spec_decodes <= MOST_FUSED_DRAFTS
+            and fuses(self)
+        )
         run = _run_whole if is_whole else Own._forward_core_fused_norm
         run(self, mixed_qkv, b, a, output_gate, core_attn_out)
 

@@ -72,9 +72,7 @@ def _cases(drafts: int) -> dict[str, list[Request]]:
     return cases
 
 
-def compare(
-    layer: Any, form: LayerForm, ours: Core, theirs: Core, with_prompts: bool = True
-) -> list[Any]:
+def compare(layer: Any, form: LayerForm, ours: Core, theirs: Core) -> list[Any]:
     """Returns the metadata of the batches, on all of which they agree."""
     device, width = layer.A_log.device, layer.num_spec + 1
     compared = []
@@ -85,11 +83,13 @@ def compare(
         twin.kv_cache = [
             draws.normal((slot_count, *shape), dtype, size) for shape, dtype, size in kinds
         ]
-        if layer.use_replayssm:
+        if form.record_dtype is not None:
             twin.kv_cache += draw_rings(layer, slot_count, draws)
             twin._plans_replayssm_decode = True
         x = draws.normal((tokens, form.channels), form.dtype)
-        b, a = draws.normal((2, tokens, form.value_heads), form.dtype)
+        b, a = (
+            draws.normal((tokens, *shape), form.dtype) for shape in (form.decays[:1], form.decays)
+        )
         out = x.new_zeros(tokens, form.value_heads, form.value_dim)
         context = copy.copy(get_forward_context())
         context.attn_metadata = {layer.prefix: metadata}
@@ -100,8 +100,6 @@ def compare(
         return {"output": out} | {name: pool[1:] for name, pool in pools}
 
     for name, requests in _cases(layer.num_spec).items():
-        if "prompt" in name and not with_prompts:
-            continue
         spare = 1 + len(requests) * width
         slots = torch.arange(spare - 1, 0, -1, dtype=torch.int32, device=device).view(-1, width)
         metadata = describe(make_builder(layer, device), requests, slots, [spare] * len(requests))

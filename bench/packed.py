@@ -1,0 +1,173 @@
+"""The delta rule as engines call it: on packed rows, with raw gates and the L2 norm.
+
+Shapes are as in delta.py. The ops named kda have a bounded decay for each channel, and as many key
+heads as value heads. The ragged batches have names for shapes, and ready gates and keys.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import lathe
+from bench.case import Call, Case, Family, Inputs, sizes_of
+from bench.delta import SIZE, WIDTH, convolve, exact_rule, key_heads_for, pooled
+
+BOUND = -5.0
+EPS = 1e-6
+_RAGGED = {
+    "ragged5": [9011, 3712, 2203, 1100, 358],
+    "ragged12": [4410, 2790, 2155, 1730, 1402, 1108, 871, 655, 509, 377, 244, 133],
+    "mixed": [*[1] * 63, 4096],
+}
+_SHAPES = {
+    "gated_delta_prefill_raw": ["1x256x32", "1x2048x32", "1x8192x32", "8x2048x32"],
+    "gated_delta_prefill_ragged": [*_RAGGED],
+    "gated_delta_prefill_layer": ["1x8192x32", "8x2048x32"],
+    "kda_decode": ["1x1x32", "16x1x32", "256x1x32"],
+    "kda_layer": ["1x1x32", "64x1x32"],
+    "kda_prefill": ["1x2048x32", "1x8192x32", "8x2048x32", "64x128x32", "1x8192x96"],
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    lengths: list[int]
+    heads: int
+    dtype: str
+    by_channel: bool = False
+    is_raw: bool = True
+
+    @property
+    def key_heads(self) -> int:
+        return self.heads if self.by_channel else key_heads_for(self.heads)
+
+    def problem(self, op: str) -> dict[str, object]:
+        count = len(self.lengths)
+        sizes = {"key_heads": self.key_heads, "value_heads": self.heads, "sequences": count}
+        sizes |= {"key_dim": SIZE, "value_dim": SIZE, "length": round(sum(self.lengths) / count)}
+        return {"op": op, **sizes, "dtype": self.dtype, "channel_decay": self.by_channel}
+
+    def parts(self, rows: Tensor) -> list[Tensor]:
+        """q, k and v."""
+        heads = rows.unflatten(-1, (-1, SIZE))  # type: ignore[no-untyped-call]
+        return [*heads.split([self.key_heads, self.key_heads, self.heads], -2)]
+
+    def draw(self, whole_layer: bool = False) -> Inputs:
+        """The decay is weak, so no part of a sequence can be left out."""
+        count, tokens, heads = len(self.lengths), sum(self.lengths), self.heads
+        normal = partial(torch.randn, device="cuda", dtype=getattr(torch, self.dtype))
+        full, uniform = partial(torch.full, device="cuda"), partial(torch.rand, device="cuda")
+        decays = (heads, SIZE) if self.by_channel else (heads,)
+        channels = (2 * self.key_heads + heads) * SIZE
+        given = {"x": normal(tokens, channels), "state": normal(count, heads, SIZE, SIZE).float()}
+        if not self.is_raw:
+            keys = self.parts(given["x"])[1]
+            keys.copy_(functional.normalize(keys.float(), dim=-1))
+            return given | {"g": -0.01 * uniform(tokens, heads), "beta": uniform(tokens, heads)}
+        given |= {"g": normal(tokens, *decays), "beta": normal(tokens, heads)}
+        given["A_log"] = full([heads], 0.0 if self.by_channel else -5.0)
+        given["dt_bias"] = full(decays, -7.0 if self.by_channel else 0.0)
+        if whole_layer:
+            given |= {"z": normal(tokens, heads, SIZE), "norm_weight": normal(SIZE)}
+            given["conv_weight"] = normal(channels, WIDTH) / 2
+            given["windows"] = normal(count, WIDTH - 1, channels).mT
+        return given
+
+    def options(self, given: Inputs) -> dict[str, Any]:
+        """Those that the rule and the layer share."""
+        options: dict[str, Any] = {name: given.get(name) for name in ("A_log", "dt_bias")}
+        return options | ({"lower_bound": BOUND} if self.by_channel else {})
+
+    def packing(self) -> dict[str, Any]:
+        starts = torch.tensor([0, *accumulate(self.lengths)], device="cuda", dtype=torch.int32)
+        return {"cu_seqlens": starts} if max(self.lengths) > 1 else {}
+
+    def rule_options(self, given: Inputs) -> dict[str, Any]:
+        form = "bounded" if self.by_channel else "raw" if self.is_raw else "log"
+        return self.options(given) | {"gate_form": form, "l2norm": self.is_raw}
+
+    def exact(self, given: Inputs) -> tuple[Tensor, Tensor]:
+        """The output and the final states, from inputs in float64."""
+        q, k, v = self.parts(given["x"])
+        g, beta = given["g"], given["beta"]
+        if self.is_raw:
+            q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+            g, rate, beta = g + given["dt_bias"], given["A_log"].exp(), beta.sigmoid()
+            bounded = self.by_channel
+            g = BOUND * (rate[:, None] * g).sigmoid() if bounded else -rate * functional.softplus(g)
+        rows, states = (q, k, v, g, beta), given["state"]
+        if len(set(self.lengths)) == 1:
+            out, final = exact_rule(*(x.unflatten(0, (len(states), -1)) for x in rows), states)  # type: ignore[no-untyped-call,call-arg]
+            return out.flatten(0, 1), final
+        spans = enumerate(pairwise([0, *accumulate(self.lengths)]))
+        results = [
+            exact_rule(*(x[None, a:b] for x in rows), states[n, None]) for n, (a, b) in spans
+        ]  # type: ignore[call-arg]
+        return torch.cat([out[0] for out, _ in results]), torch.cat([last for _, last in results])
+
+
+def widened(given: Inputs) -> Inputs:
+    return {name: tensor.double() for name, tensor in given.items()}
+
+
+def _rule_by_lathe(batch: Batch, op: str, given: Inputs) -> Call:
+    states, final = pooled(given["state"])
+    inputs = (*batch.parts(given["x"]), given["g"], given["beta"])
+    run = partial(
+        getattr(lathe, op), *inputs, **batch.rule_options(given), **batch.packing(), **states
+    )
+    return lambda: (run(), final)
+
+
+def _layer_by_lathe(batch: Batch, given: Inputs) -> Call:
+    states, final = pooled(given["state"])
+    options = {name: given[name] for name in ("conv_weight", "norm_weight")} | batch.options(given)
+    options |= {"windows": pooled(given["windows"])[0]["pool"], **states, **batch.packing()}
+    options["gate_mode"] = "sigmoid" if batch.by_channel else "silu"
+    x, z, g, beta = (given[name] for name in ("x", "z", "g", "beta"))
+    return lambda: (lathe.gated_delta_layer(x, z, g, beta, **options), final)
+
+
+def _exact_layer(batch: Batch, given: Inputs) -> Sequence[Tensor]:
+    """Rounded where the separate ops round."""
+    wide, kind = widened(given), given["x"].dtype
+    rows = wide["x"].view(len(batch.lengths), batch.lengths[0], -1)
+    rows = convolve(rows, wide["conv_weight"], wide["windows"])[0].flatten(0, 1)
+    out, state = batch.exact(wide | {"x": rows.to(kind).double()})
+    normed = functional.rms_norm(out.to(kind).double(), [SIZE], wide["norm_weight"], EPS)
+    return normed * (wide["z"].sigmoid() if batch.by_channel else functional.silu(wide["z"])), state
+
+
+def batch_of(op: str, shape: str, dtype: str) -> Batch:
+    if op.endswith("_ragged"):
+        if shape not in _RAGGED:
+            raise ValueError(f"the shapes of {op} are {', '.join(_RAGGED)}; got {shape!r}")
+        return Batch(_RAGGED[shape], 32, dtype, is_raw=False)
+    sequences, length, heads = sizes_of(op, shape, "SEQUENCESxLENGTHxHEADS")
+    return Batch([length] * sequences, heads, dtype, by_channel=op.startswith("kda"))
+
+
+def _make_case(op: str, shape: str, dtype: str) -> Case:
+    batch = batch_of(op, shape, dtype)
+    if op.endswith("_layer"):
+        exact, bind = partial(_exact_layer, batch), partial(_layer_by_lathe, batch)
+        problem = batch.problem("gated_delta_layer")
+        return Case(op, shape, problem, partial(batch.draw, True), exact, {"lathe": bind})
+    rule = "gated_delta_decode" if op.endswith("_decode") else "gated_delta_prefill"
+    return Case(
+        op,
+        shape,
+        batch.problem(rule),
+        batch.draw,
+        lambda given: batch.exact(widened(given)),
+        {"lathe": partial(_rule_by_lathe, batch, rule)},
+    )
+
+
+FAMILY = Family(_SHAPES, _make_case)
