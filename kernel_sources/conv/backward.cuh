@@ -45,6 +45,7 @@ class ChannelGradients {
         x[i] = Token::load(address(p_.x, n, span.first + first + i), count);
         dy[i] = Token::load(address(p_.dy, n, span.first + first + i), count);
       }
+      prefetch(n, span.first + first + C.ahead, span.first + smaller(span.length, end + kWindow));
 #pragma unroll
       for (int i = 0; i < C.ahead; ++i) {
         const int t = first + i;
@@ -83,6 +84,14 @@ class ChannelGradients {
   LATHE_INLINE char* address(const StateView& view, u32 n, int c, int column) const {
     return view.data + n * view.slot_stride + (channel_ + c) * view.channel_stride +
            column * view.column_stride;
+  }
+
+  // Neighbouring threads have the same line, so each asks L2 for another token's.
+  LATHE_INLINE void prefetch(u32 n, int first, int end) const {
+    const int token = first + static_cast<int>(ptx::thread_index() % C.ahead);
+    const bool takes_x = ptx::thread_index() / C.ahead % 2 == 0;
+    if (token < end)
+      ptx::prefetch_line(takes_x ? address(p_.x, n, token) : address(p_.dy, n, token));
   }
 
   LATHE_INLINE float load_column(const StateView& view, u32 n, int c, int column) const {

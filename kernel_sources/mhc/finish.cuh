@@ -112,6 +112,9 @@ LATHE_INLINE void finish(const Params& p) {
     streams[i] = Streams<kShape>::load(residual, token, column(i));
     if (p.weight != nullptr) weights[i] = ptx::load_word(p.weight + 2 * column(i));
   }
+  float pre[kShape.streams];
+#pragma unroll
+  for (int s = 0; s < kShape.streams; ++s) pre[s] = given_pre<kShape>(p, s, token);
   const float parameter = kShape.projects() && warp == 0 ? load_affine<kShape>(p, lane) : 0;
   if (kShape.projects() && 2 * warp < kShape.sum_words()) {
     constexpr int kBatch = C.words == 1 ? 4 : 2;  // loads in flight
@@ -139,8 +142,8 @@ LATHE_INLINE void finish(const Params& p) {
   }
 
   if (thread < C.kCollapsing) {
-    auto collapser = kShape.projects() ? Collapser<kShape>({totals, 1, p}, affine, p, token)
-                                       : Collapser<kShape>(p, token);
+    auto collapser = kShape.projects() ? Collapser<kShape>({totals, 1, p}, affine, p, pre)
+                                       : Collapser<kShape>(p, pre);
     Word u[C.words];
 #pragma unroll
     for (int i = 0; i < C.words; ++i) u[i] = collapser.collapse(streams[i]);

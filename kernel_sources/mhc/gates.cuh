@@ -36,7 +36,7 @@ LATHE_INLINE float rho_for(float squares, const Params& p) {
 // A model's first site has none to take over, and reads the first stream.
 template <Shape S>
 LATHE_INLINE float given_pre(const Params& p, int stream, u32 token) {
-  if (S.pre_form == PreForm::mean) return 1.0F / S.streams;
+  if (S.pre_form != PreForm::shifted) return 1.0F / S.streams;
   if (p.pre.data == nullptr) return stream == 0 ? 1 : 0;
   return ptx::load(reinterpret_cast<const float*>(p.pre.at(token)) + stream);
 }
@@ -82,13 +82,13 @@ template <Shape S>
 class Collapser {
  public:
   LATHE_INLINE Collapser(const Sums<S, S.urgent_words()>& sums, const Affine& affine,
-                         const Params& p, u32 token)
+                         const Params& p, const float (&given)[S.streams])
       : p_(p) {
     // G is good to about 2^-20, so this leaves the factor good to 2^-13.
     constexpr float kMostCancellation = 256;
 #pragma unroll
     for (int s = 0; s < S.streams; ++s)
-      pre_[s] = S.pre_form == PreForm::own ? sums.pre(s, affine, p) : given_pre<S>(p, s, token);
+      pre_[s] = S.pre_form == PreForm::own ? sums.pre(s, affine, p) : given[s];
     float squares = 0;
     float apart = 0;  // what the streams' squares come to before they cancel
 #pragma unroll
@@ -104,10 +104,10 @@ class Collapser {
   }
 
   // With no projection there is no G, so a norm always needs `use_own_squares`.
-  LATHE_INLINE Collapser(const Params& p, u32 token)
+  LATHE_INLINE Collapser(const Params& p, const float (&given)[S.streams])
       : p_(p), factor_(0), cancels_(p.weight != nullptr) {
 #pragma unroll
-    for (int s = 0; s < S.streams; ++s) pre_[s] = given_pre<S>(p, s, token);
+    for (int s = 0; s < S.streams; ++s) pre_[s] = given[s];
   }
 
   LATHE_INLINE bool cancels() const { return cancels_; }

@@ -10,7 +10,8 @@ namespace {
 constexpr auto kConfigFields = LATHE_FIELDS(BackwardConfig,
     fields::nested(LATHE_MEMBER(shape), kShapeFields),
     fields::derived(LATHE_MEMBER(wgmma)).flag(),
-    fields::derived(LATHE_MEMBER(stages)));
+    fields::derived(LATHE_MEMBER(stages)),
+    fields::derived(LATHE_MEMBER(totals)).flag());
 // clang-format on
 
 constexpr jit::KernelTemplate backward_template(const char* stage, const char* header,
@@ -31,13 +32,14 @@ constexpr jit::KernelTemplate kFinishKernel =
     backward_template("_finish", "delta/backward/finish.cuh", "delta::finish_backward");
 
 BackwardConfig gradient_config(const ChunkKnobs& knobs, const jit::Architecture& architecture) {
-  BackwardConfig config{knobs.shape, knobs.wgmma, 2};
+  BackwardConfig config{knobs.shape, knobs.wgmma, 2, knobs.shape.key_heads < knobs.shape.heads()};
+  if (config.shared_bytes() > architecture.max_shared_bytes) config.totals = 0;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
   return config;
 }
 
 // A call's grids, and where each part of its workspace begins. The scans' own part comes last. Once
-// they are done, it serves as the scratch of the later kernels.
+// the gradients are done, it serves as the scratch of the exact kernel.
 struct Layout {
   BackwardConfig config;
   std::int64_t chunks;
@@ -47,6 +49,7 @@ struct Layout {
   std::size_t marks;
   std::size_t rates;
   std::size_t biases;
+  std::size_t totals;
   std::size_t scratch;
 
   Layout(const BackwardProblem& problem, const ChunkKnobs& knobs, const jit::Target& target)
@@ -66,7 +69,8 @@ struct Layout {
     marks = past(panels * std::int64_t{sizeof(Exponents)});
     rates = past(4 * problem.batch.sequences * shape.key_heads);
     biases = past(4 * chunks * config.rate_parts() * config.rate_row());
-    scratch = past(4 * chunks * config.bias_parts() * config.bias_row());
+    totals = past(4 * chunks * config.bias_parts() * config.bias_row());
+    scratch = past(gradient_blocks * config.totals_bytes());
   }
 
   norm::PartialSums sums(int parts, int row) const {
@@ -103,6 +107,8 @@ const char* Backward::objection(const Config& config, const jit::Architecture& a
   if (config.recurrent == 0 &&
       gradient_config(config, architecture).shared_bytes() > architecture.max_shared_bytes)
     return "a chunk would not fit in shared memory";
+  if (config.recurrent == 0 && config.prepared == 0)
+    return "the backward pass needs prepared chunks";
   return objection_to(config, architecture);
 }
 
@@ -119,12 +125,9 @@ ops::Plan Backward::plan(const Problem& problem, const Config& config, const jit
                layout.gradient_blocks);
   }
   result.workspace_bytes =
-      layout.scratch +
-      std::max<std::size_t>(
-          {result.workspace_bytes,
-           static_cast<std::size_t>(layout.gradient_blocks * gradients.totals_bytes()),
-           static_cast<std::size_t>(layout.exact_blocks * gradients.exact_scratch_bytes())});
-  const BackwardConfig exact{problem.shape, 0, 0};
+      layout.scratch + std::max<std::size_t>(result.workspace_bytes,
+                                             layout.exact_blocks * gradients.exact_scratch_bytes());
+  const BackwardConfig exact{problem.shape, 0, 0, 0};
   result.add(
       {kFinishKernel, exact, {.threads = kThreads, .shared_bytes = exact.exact_shared_bytes()}},
       layout.exact_blocks);
@@ -147,6 +150,7 @@ void Backward::bind(ops::Call& call, const Problem& problem, const Config& confi
   params.chunk_count = static_cast<u32>(layout.chunks);
   call.point_into_workspace(params.snapshots);
   call.point_into_workspace(params.exponents, layout.exponents);
+  call.point_into_workspace(params.totals, layout.totals);
   call.point_into_workspace(params.scratch, layout.scratch);
   call.point_into_workspace(params.partial_rates, layout.rates);
   call.point_into_workspace(params.partial_biases, layout.biases);

@@ -106,6 +106,13 @@ std::int64_t few_sequences(const ChunkProblem& problem, const jit::Architecture&
          (shape.heads() * ceil_div(shape.value_dim, kChunk) * (problem.scans ? 2 : 1));
 }
 
+// A decay for each channel makes preparing most of the work. So it pays to spread that over the
+// chip, until whole states fill it about one and a half times.
+std::int64_t most_prepared(const ChunkProblem& problem, const jit::Architecture& architecture) {
+  if (problem.shape.channel_decay == 0) return few_sequences(problem, architecture);
+  return 3 * architecture.typical_sm_count / (2 * problem.shape.heads());
+}
+
 // With the copies of q and k, they may take as many bytes as q, k, v and a g with channels.
 bool has_room_for_records(const RuleShape& shape) {
   const PrefillConfig layout = ChainConfig{shape}.layout();
@@ -142,13 +149,15 @@ ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& a
   const std::int64_t chunks = ceil_div<std::int64_t>(problem.batch.tokens, kChunk);
   const std::int64_t most_few = few_sequences(problem, architecture);
   const bool few = problem.batch.sequences <= most_few;
+  const bool prepares = problem.batch.sequences <= most_prepared(problem, architecture);
   const bool may_cut = problem.may_cut && chunks > kChunksToCut;
   const bool cuts_whole_states =
       may_cut && 2 * problem.batch.sequences <= most_few && chunks > 2 * most_few * kLongShare;
   ChunkKnobs knobs{.shape = shape,
                    .wgmma = architecture.has_warp_groups(),
                    .groups = 1,
-                   .prepared = few && chunks > kChunksToPrepare && has_room_for_records(shape),
+                   .prepared = problem.scans || (prepares && chunks > kChunksToPrepare &&
+                                                 has_room_for_records(shape)),
                    .split = 0,
                    .recurrent = !can_be_chunked(problem)};
   if ((!few || cuts_whole_states) && shape.value_dim > kChunk && has_registers_to_share(knobs))
@@ -166,8 +175,10 @@ std::vector<std::int64_t> telling_sequence_counts(const ChunkProblem& problem) {
   constexpr std::int64_t kMoreThanSms = 256;
   std::vector<std::int64_t> counts{1, kMoreThanSms};
   for (const jit::Architecture& architecture : jit::architectures()) {
-    const std::int64_t count = few_sequences(problem, architecture);
-    if (count > 0 && std::ranges::count(counts, count) == 0) counts.push_back(count);
+    for (const std::int64_t count :
+         {few_sequences(problem, architecture), most_prepared(problem, architecture)}) {
+      if (count > 0 && std::ranges::count(counts, count) == 0) counts.push_back(count);
+    }
   }
   return counts;
 }

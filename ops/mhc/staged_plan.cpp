@@ -29,7 +29,9 @@ void add_staged_projection(ops::Plan& plan, const StagedConfig& config, std::int
   const bool is_light = config.shape.streams * size_of(config.shape.dtype) <= 8;
   plan.add({kProjection,
             config,
-            {.threads = StagedConfig::kThreads, .resident_blocks = is_light ? 2 : 1}},
+            {.threads = StagedConfig::kThreads,
+             .shared_bytes = config.fn_shared_bytes(),
+             .resident_blocks = is_light ? 2 : 1}},
            ceil_div<std::int64_t>(tokens, StagedConfig::kBlockTokens) * config.splits());
 }
 

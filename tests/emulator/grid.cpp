@@ -131,8 +131,9 @@ class Cluster final : public Machine {
   }
 
   void check_prefetch(const void* address, u32 bytes) override {
-    if (bytes % kWordBytes != 0) scheduler_.fail("prefetch of a part of a word");
-    check_range(address, bytes, kWordBytes, "prefetch");
+    const bool is_line = bytes == 1;  // which any of its bytes names
+    if (!is_line && bytes % kWordBytes != 0) scheduler_.fail("prefetch of a part of a word");
+    check_range(address, bytes, is_line ? 1 : kWordBytes, "prefetch");
   }
 
   // The destination is undefined from now until the wait.

@@ -87,7 +87,7 @@ std::vector<Sample> samples() {
        of("gated_delta_prefill", rule + R"("sequences": 70, "length": 130)"),
        of("gated_delta_backward", rule + R"("length": 1100)", "split=1"),
        of("gated_delta_backward", rule + R"("length": 200, "channel_decay": true)"),
-       of("gated_delta_backward", rule + R"("length": 200)", "wgmma=0,groups=1,prepared=0"),
+       of("gated_delta_backward", rule + R"("length": 200)", "wgmma=0,groups=1"),
        of("mhc_fused", streams + R"("tokens": 300)"),
        of("mhc_fused", R"("hidden": 7168, "tokens": 70, "batch_invariant": true)"),
        of("mhc_fused", R"("hidden": 7168, "tokens": 300, "quant": "fp8_group")"),

@@ -1,5 +1,6 @@
 // What the host and the kernels of the delta rule's backward pass agree on. Its launches are:
 //
+//   prepare    prefill's, which leaves a record of each chunk for the next two
 //   scans      prefill's, which leave a snapshot of each chunk's state S and of its gradient D
 //   gradients  work out all else from those, for every chunk at once
 //   exact      runs again what they could not serve, and clears the rows that are in no sequence
@@ -22,11 +23,12 @@ struct BackwardConfig {
   RuleShape shape;
   int wgmma;
   int stages;  // of snapshots in shared memory
+  int totals;  // a family's sums of dq and dk lie there too
 
   static constexpr int kThreads = 8 * kWarpSize;
   static constexpr int kPanelBytes = PrefillConfig::kPanelBytes;
 
-  // A chunk is prepared as for a scan, with one stage.
+  // A chunk lies as for a scan, with one stage.
   constexpr PrefillConfig chunk() const {
     return {.shape = shape,
             .wgmma = wgmma,
@@ -46,16 +48,19 @@ struct BackwardConfig {
   constexpr int snapshot_bytes() const { return chunk().key_panels() * kPanelBytes; }  // of 64 rows
 
   // Each warp that holds some of a parameter's gradient has a partial row of its own.
-  constexpr int rate_parts() const { return shape.channel_decay != 0 ? 8 : 1; }
-  constexpr int bias_parts() const { return shape.channel_decay != 0 ? 4 : 1; }
+  constexpr int rate_parts() const { return shape.channel_decay != 0 ? 8 : 2; }
+  constexpr int bias_parts() const { return shape.channel_decay != 0 ? 4 : 2; }
   constexpr int rate_row() const { return round_up(shape.heads(), 4); }
   constexpr int bias_row() const { return round_up(shape.heads() * shape.decays(), 4); }
 
   // The sums of dq, dk and dv over a family, for each block.
-  constexpr int totals_bytes() const { return 2 * kPanelBytes * (4 + chunk().value_panels()); }
+  constexpr int totals_bytes() const {
+    const bool needs_any = shares(shape.value_heads) || (family() > 1 && totals == 0);
+    return needs_any ? 2 * kPanelBytes * (4 + chunk().value_panels()) : 0;
+  }
 
   // After the chunk's own shared memory come a few vectors, and then more panels.
-  static constexpr int kVectorsBytes = 4 * 6 * kChunk;
+  static constexpr int kVectorsBytes = 4 * 7 * kChunk + 8 * kWordBytes;
   constexpr int panels_offset() const {
     return round_up(chunk().barriers_offset() + kVectorsBytes, 1024);
   }
@@ -63,10 +68,11 @@ struct BackwardConfig {
   constexpr int stage_panels() const { return 2 + 2 * chunk().key_panels(); }
   // The only stage can keep S in the place of the decayed Q, which nothing needs.
   constexpr bool borrows_queries() const { return shape.channel_decay != 0 && stages == 1; }
-  constexpr int shared_bytes() const {
+  constexpr int totals_offset() const {
     const int borrowed = 2 + (borrows_queries() ? chunk().key_panels() : 0);
     return panels_offset() + (plain_panels() + stages * stage_panels() - borrowed) * kPanelBytes;
   }
+  constexpr int shared_bytes() const { return totals_offset() + totals * 8 * kPanelBytes; }
 
   // In the exact kernel, each warp has whole rows of a state.
   constexpr int lane_columns() const { return ceil_div(shape.key_dim, kWarpSize); }
@@ -90,7 +96,8 @@ struct BackwardParams {
   StateView dinitial;
   char* snapshots;  // for each chunk, head and panel of rows: S and D, in fp16
   Exponents* exponents;
-  char* scratch;  // of each block
+  char* totals;   // of each block of the gradient kernel
+  char* scratch;  // of each block of the exact kernel
   u32* marks;     // for each sequence and key head, whether it must run again; null if all must
   float* partial_rates;
   float* partial_biases;

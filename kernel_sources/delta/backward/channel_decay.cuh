@@ -33,7 +33,7 @@ class ChannelDecay {
     Tile k[kTiles];
     Tile q[kTiles];
     load_keys(k, q);
-    const RowPair own = room_.rows_of(room_.vectors().sums[0][1]);
+    const RowPair own = room_.rows_of(own_products());
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       result.dq.values[i] = ptx::fma(own.for_sum(i), element(k, i), result.dq.values[i]);
@@ -52,35 +52,32 @@ class ChannelDecay {
   // Every warp calls it. Returns the sum of what the thread stored.
   LATHE_INLINE float store_gates(const BackwardParams& p, const Chunk& chunk, u32 record) const {
     const Gates& gates = p.scans.rule.gates;
-    const ChannelSteps<kChunked> steps(gates, chunk, room_.place.group);
-    float values[ChannelSteps<kChunked>::kValues];
-    steps.widen(values);
+    ChannelSteps<kChunked> steps(gates, chunk, room_.place.group);
     const float rate = steps.rate();
     float by_rate = 0;
     float by_bias[8] = {};
-    const auto convert = [&](GateForm form) {
-#pragma unroll
-      for (int i = 0; i < PanelWords::kCount; ++i) {
-        const Word sums = steps.has(i) ? *PanelWords::in(scratch(0), i) : Word{};
+    steps.template for_each_word<1>([&](int i, float(&values)[8]) {
+      const Word sums = steps.has(i) ? *PanelWords::in(scratch(0), i) : Word{};
+      const auto convert = [&](GateForm form) {
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
           const float sum = unpack<DType::bf16>(sums.part, e);
-          const DecaySlopes slopes =
-              DecaySlopes::at(form, values[8 * i + e], rate, gates.lower_bound);
+          const DecaySlopes slopes = DecaySlopes::at(form, values[e], rate, gates.lower_bound);
           by_rate = ptx::fma(sum, slopes.by_a_log, by_rate);
-          by_bias[e] += values[8 * i + e] = sum * slopes.by_gate;
+          by_bias[e] += values[e] = sum * slopes.by_gate;
         }
+      };
+      // Each form gets code of its own, with no branch for an element.
+      if (gates.form == GateForm::bounded) {
+        convert(GateForm::bounded);
+      } else if (gates.form == GateForm::raw) {
+        convert(GateForm::raw);
+      } else {
+        convert(gates.form == GateForm::log ? GateForm::log : GateForm::linear);
       }
-    };
-    // Each form gets code of its own, with no branch for an element.
-    if (gates.form == GateForm::bounded) {
-      convert(GateForm::bounded);
-    } else if (gates.form == GateForm::raw) {
-      convert(GateForm::raw);
-    } else {
-      convert(gates.form == GateForm::log ? GateForm::log : GateForm::linear);
-    }
-    store_dg(p, chunk, steps, values);
+      if (steps.has(i) && p.dg.data != nullptr)
+        store_dg(p, chunk, PanelWords::row(i), steps.column(), values);
+    });
 
     float total = 0;
 #pragma unroll
@@ -114,7 +111,8 @@ class ChannelDecay {
   }
   // G U^T, and Y U^T with B in its upper half; both mirrored.
   LATHE_INLINE Panel pairs(u32 which) const { return room_.chunk().inverse() + which; }
-  LATHE_INLINE float* units() const { return &room_.vectors().sums[1][1][0]; }
+  LATHE_INLINE float* units() const { return &room_.vectors().of_decay[1][0]; }
+  LATHE_INLINE TokenVector& own_products() const { return room_.vectors().of_decay[0]; }
   LATHE_INLINE TokenVector& across_chunk() const {
     return reinterpret_cast<TokenVector*>(ptx::shared_memory() + kChunked.channels_offset() +
                                           kChunked.channel_bytes())[room_.place.group];
@@ -192,7 +190,7 @@ class ChannelDecay {
     for (int i = 0; i < 32; ++i)
       own.rows[Sums::half(i)] += offset(i) == diagonal ? sums.pairs[i] : 0;
     const float unit = sums.pairs.scale.unit();
-    if (group == 0) room_.put_row_sums(room_.vectors().sums[0][1], own * unit);
+    if (group == 0) room_.put_row_sums(own_products(), own * unit);
     if (ptx::thread_index() % kGroupThreads == 0) units()[group] = unit * (0.5F / kPairScale);
     const RowPair kept = room_.rows_of(room_.chunk().kept_by_channel()[room_.own_panel()]);
     room_.put_row_sums(across_chunk(), diagonal_of(sums.d_s) * kept * sums.y_s.scale.unit());
@@ -305,20 +303,16 @@ class ChannelDecay {
     });
   }
 
-  LATHE_INLINE static void store_dg(const BackwardParams& p, const Chunk& chunk,
-                                    const ChannelSteps<kChunked>& steps, const float* values) {
+  LATHE_INLINE static void store_dg(const BackwardParams& p, const Chunk& chunk, int row,
+                                    u32 column, const float* values) {
     const GateView& g = p.scans.rule.gates.views[Gates::kG];
-    if (p.dg.data == nullptr) return;
-#pragma unroll
-    for (int i = 0; i < PanelWords::kCount; ++i) {
-      char* to = p.dg.at(chunk.sequence(), chunk.first + PanelWords::row(i), chunk.head()) +
-                 TokenGates::offset(g, steps.column());
-      if (g.dtype == DType::f32) {
-        Packed<DType::f32, 8>::round(values + 8 * i).store(to, steps.has(i));
-      } else if (steps.has(i)) {
-        ptx::store_word(to, g.dtype == DType::bf16 ? pack<DType::bf16>(values + 8 * i)
-                                                   : pack<DType::f16>(values + 8 * i));
-      }
+    char* to =
+        p.dg.at(chunk.sequence(), chunk.first + row, chunk.head()) + TokenGates::offset(g, column);
+    if (g.dtype == DType::f32) {
+      Packed<DType::f32, 8>::round(values).store(to);
+    } else {
+      ptx::store_word(
+          to, g.dtype == DType::bf16 ? pack<DType::bf16>(values) : pack<DType::f16>(values));
     }
   }
 

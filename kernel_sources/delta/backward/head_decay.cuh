@@ -7,7 +7,6 @@
 // cancels, however strong the decay.
 #pragma once
 
-#include "delta/backward/slopes.cuh"
 #include "delta/backward/value_sums.cuh"
 #include "delta/prefill/products.cuh"
 
@@ -76,32 +75,27 @@ class HeadDecay {
     return result;
   }
 
-  // The first warp of the second group calls it, after a barrier. Returns the sum of what it
-  // stored.
+  // The first two warps of the second group call it. Returns the sum of what the warp stored.
   LATHE_INLINE float store_gates(const BackwardParams& p, const Chunk& chunk, u32 record) const {
-    const Gates& gates = p.scans.rule.gates;
+    const u32 token = ptx::hidden(ptx::thread_index()) % kChunk;
     float by_rate = 0;
     float by_bias = 0;
-#pragma unroll 1
-    for (u32 token = lane_index(); token < smaller(chunk.left, kChunk); token += kWarpSize) {
-      const TokenGates own(gates, chunk.sequence(), chunk.first + token, chunk.head());
+    if (static_cast<int>(token) < chunk.left) {
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < 2 * kTiles; ++warp) sum += column_sums(warp)[token];
-      const DecaySlopes slopes = own.decay_slopes(gates);
-      by_rate = ptx::fma(sum, slopes.by_a_log, by_rate);
-      by_bias = ptx::fma(sum, slopes.by_gate, by_bias);
+      by_bias = sum * room_.vectors().of_decay[0][token];
+      by_rate = sum * room_.vectors().of_decay[1][token];
       if (p.dg.data != nullptr) {
-        store_as(gates.views[Gates::kG].dtype,
-                 p.dg.at(chunk.sequence(), chunk.first + token, chunk.head()),
-                 sum * slopes.by_gate);
+        store_as(p.scans.rule.gates.views[Gates::kG].dtype,
+                 p.dg.at(chunk.sequence(), chunk.first + token, chunk.head()), by_bias);
       }
     }
     by_rate = sum_over_lanes<kWarpSize>(by_rate);
     by_bias = sum_over_lanes<kWarpSize>(by_bias);
     if (lane_index() == 0) {
-      ptx::store(partial_rate<B>(p, record, 0, chunk.head()), by_rate);
-      ptx::store(partial_bias<B>(p, record, 0, chunk.head()), by_bias);
+      ptx::store(partial_rate<B>(p, record, room_.place.warp, chunk.head()), by_rate);
+      ptx::store(partial_bias<B>(p, record, room_.place.warp, chunk.head()), by_bias);
     }
     return by_bias;
   }

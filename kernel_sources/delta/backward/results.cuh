@@ -5,23 +5,34 @@
 
 namespace lathe::delta {
 
-// Sums a gradient over the heads of a family in fp32. Each thread keeps its own numbers in the
-// block's scratch, which stays in L2. `slot` counts in panels.
-template <BackwardConfig B>
+// Sums a gradient over the heads of a family in fp32. Each thread keeps its own numbers, in shared
+// memory or else in L2. `slot` counts in panels.
+template <BackwardConfig B, bool kOfKeys>
 LATHE_INLINE void add_to_family(const BackwardParams& p, Sums& sums, u32 slot, u32 member) {
-  using Four = Packed<DType::f32, 4>;
-  char* own = p.scratch + u64{ptx::block_index()} * B.totals_bytes() + slot * 2 * kPanelBytes +
-              ptx::thread_index() % kGroupThreads * kWordBytes;
-  Four earlier[8];
+  constexpr bool kIsNear = kOfKeys && B.totals != 0;
+  char* all = kIsNear ? ptx::shared_memory() + B.totals_offset()
+                      : p.totals + u64{ptx::block_index()} * B.totals_bytes();
+  Word* own = reinterpret_cast<Word*>(all + slot * 2 * kPanelBytes) +
+              ptx::hidden(ptx::thread_index()) % kGroupThreads;
+  if (member > 0) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i)
-    earlier[i] = Four::load(own + i * kGroupThreads * kWordBytes, member > 0);
+    for (int i = 0; i < 8; ++i) {
+      const Word earlier =
+          kIsNear ? own[i * kGroupThreads] : ptx::load_word(own + i * kGroupThreads);
 #pragma unroll
-  for (int i = 0; i < 32; ++i) sums.values[i] += earlier[i / 4][i % 4];
+      for (int e = 0; e < 4; ++e) sums.values[4 * i + e] += unpack<DType::f32>(earlier.part, e);
+    }
+  }
+  if (member + 1 == B.family()) return;
 #pragma unroll
-  for (int i = 0; i < 8; ++i)
-    Four::round(sums.values + 4 * i)
-        .store(own + i * kGroupThreads * kWordBytes, member + 1 < B.family());
+  for (int i = 0; i < 8; ++i) {
+    const Word word = pack<DType::f32>(sums.values + 4 * i);
+    if constexpr (kIsNear) {
+      own[i * kGroupThreads] = word;
+    } else {
+      ptx::store_word(own + i * kGroupThreads, word);
+    }
+  }
 }
 
 // Stores the warp's rows of a panel. Neighbouring lanes swap halves, so that each row of a tile

@@ -14,6 +14,13 @@ struct ValueStage {
   Panel gradient;
 };
 
+// One head of one chunk. Past the block's last, the chunk has no tokens.
+struct alignas(kWordBytes) Task {
+  Chunk chunk;
+  u32 member;  // of the key head's family
+  u32 number;  // counts chunks and key heads
+};
+
 // Both groups have all 64 tokens as rows, and each has one panel of the keys' columns.
 template <BackwardConfig B>
 struct Room {
@@ -22,9 +29,15 @@ struct Room {
   static constexpr bool kByChannel = B.shape.channel_decay != 0;
   using Multiplier = Products<B.wgmma != 0>;
 
+  static constexpr u32 kTasks = 3;  // warps may still read the one before
+
   struct Vectors {
-    TokenVector norms[2];    // the factors that normalised k and q
-    TokenVector sums[2][2];  // two for each group, of its own columns
+    TokenVector norms[2];  // the factors that normalised k and q
+    TokenVector dbeta[2];  // each group's share
+    TokenVector beta_slopes;
+    TokenVector of_decay[2];  // a head's two slopes, or what channel_decay.cuh keeps
+    Exponents exponents[2];   // of each stage
+    Task tasks[kTasks];
   };
 
   GroupPlace place{uniform(ptx::thread_index() / kGroupThreads)};

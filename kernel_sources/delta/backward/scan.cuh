@@ -190,7 +190,7 @@ class Scanner {
     do {
       if (C.stages == 1) fetch(stage_.values(group_), chunk);
       values_.wait(chunk);
-      wait_for_chunk(stage_, group_);
+      stage_.wait_until_ready();
       next = uniform(stage_.vectors().next_work);
       const Chunk following = chunk.moved_by(backwards ? -kChunk : kChunk);
       const auto fetch_following = [&] {

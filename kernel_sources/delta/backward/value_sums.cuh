@@ -49,38 +49,23 @@ struct ValueSums {
   ScaledSums pairs;   // G U^T in the first group, and Y U^T in the second
   float d_s[8] = {};  // D^T S for the warp's 16 columns, in the scale of Y S
   RowPair y_v{};      // the lane's shares of Y . V, in the first group
-  bool is_unstable = false;
-
-  // The scores' panel then serves for Y.
-  LATHE_INLINE void start(const Room<B>& room) {
-    if (room.place.group == 1) room.template load<Turn::transposed>(held_, room.chunk().scores());
-  }
 
   // The pairs are next rounded to fp16.
   LATHE_INLINE void end() { pairs.move_to(pairs.scale.of_largest_term(), false); }
 
-  LATHE_INLINE void add(const BackwardParams& p, const Room<B>& room, const ValueStage& stage,
-                        Exponents exponents, const Chunk& chunk, u32 panel, u32 member) {
+  // Returns whether T is sound.
+  LATHE_INLINE bool add(const BackwardParams& p, const Room<B>& room, u32 turn, const Task& task,
+                        u32 panel) {
+    const ValueStage stage = room.stage(turn);
+    const Panel state = stage.state + room.own_panel();
+    const Panel gradient = stage.gradient + room.own_panel();
+    Exponents exponents = room.vectors().exponents[turn % 2];
     exponents = {uniform(exponents.state), uniform(smaller(exponents.writes, exponents.state + 60)),
                  uniform(exponents.gradient),
                  uniform(smaller(exponents.outputs, exponents.gradient + 60))};
-    if (room.place.group == 0) {
-      find_writes(room, stage, exponents, panel == 0);
-    } else {
-      find_errors(room, stage, exponents, p.scans.rule.scale);
-    }
-    Multiplier::publish();
-    ptx::sync_block();
-
     const bool is_first = panel == 0;
-    g_s.move_to(exponents.outputs + exponents.state, is_first);
-    u_d.move_to(exponents.writes + exponents.gradient, is_first);
-    pairs.move_to(
-        exponents.writes + (room.place.group == 0 ? exponents.outputs : exponents.gradient),
-        is_first);
     const float factor = y_s.move_to(exponents.gradient + exponents.state, is_first);
-    const Panel state = stage.state + room.own_panel();
-    const Panel gradient = stage.gradient + room.own_panel();
+    // Later on, these would wait behind the other group's long products.
 #pragma unroll
     for (int i = 0; i < 8; ++i) d_s[i] *= factor;
 #pragma unroll
@@ -88,6 +73,22 @@ struct ValueSums {
       multiply_add(d_s, gradient.load<Turn::transposed>(i, room.place.warp),
                    state.load_right<Turn::transposed>(i, room.place.warp));
     }
+    bool is_sound = true;
+    if (room.place.group == 0) {
+      is_sound = find_writes(room, stage, exponents, is_first);
+    } else {
+      // The scores' panel then serves for Y.
+      if (is_first) room.template load<Turn::transposed>(held_, room.chunk().scores());
+      find_errors(room, stage, exponents, p.scans.rule.scale);
+    }
+    g_s.move_to(exponents.outputs + exponents.state, is_first);
+    u_d.move_to(exponents.writes + exponents.gradient, is_first);
+    pairs.move_to(
+        exponents.writes + (room.place.group == 0 ? exponents.outputs : exponents.gradient),
+        is_first);
+    Multiplier::publish();
+    ptx::sync_block();
+
     const Panel errors = room.chunk().scores();
     Multiplier::begin(g_s.sums, y_s.sums, u_d.sums, pairs.sums);
     Multiplier::template start<Turn::transposed>(g_s.sums, stage.outputs, state, true);
@@ -97,8 +98,9 @@ struct ValueSums {
                       true);
     Multiplier::commit();
     if (room.place.group == 0)
-      finish_values(p, room, power_of_two(-exponents.gradient), chunk, panel, member);
+      finish_values(p, room, power_of_two(-exponents.gradient), task, panel);
     Multiplier::template wait<0>(g_s.sums, y_s.sums, u_d.sums, pairs.sums);
+    return is_sound;
   }
 
  private:
@@ -119,13 +121,14 @@ struct ValueSums {
 
   // Replaces a panel, which the group has just written, by T or its transpose times that.
   template <Turn kTurn>
-  LATHE_INLINE void solve(const Room<B>& room, Panel panel, bool checks) {
+  LATHE_INLINE bool solve(const Room<B>& room, Panel panel, bool checks) {
     Tile inverse[kTiles];
     room.template load<kTurn>(inverse, room.chunk().inverse());
+    bool is_sound = true;
     if (checks) {
       // Ordinary rows of T have squares that add up to 1 or 2. Long ones blow the rounding up.
       const RowPair squares = squares_of<1>([&](int i) { return element(inverse, i); }).over_row();
-      is_unstable = squares.most() > 8;
+      is_sound = squares.most() <= 8;
     }
     room.publish_to_group();
     Sums solved;
@@ -133,9 +136,10 @@ struct ValueSums {
     Multiplier::template wait<0>(solved);
     sync_group(room.place.group);
     room.store_rounded(panel, [&](int i) { return solved.values[i]; });
+    return is_sound;
   }
 
-  LATHE_INLINE void find_writes(const Room<B>& room, const ValueStage& stage,
+  LATHE_INLINE bool find_writes(const Room<B>& room, const ValueStage& stage,
                                 const Exponents& exponents, bool checks) {
     const ChunkVectors& gates = room.chunk().vectors();
     room.load(held_, stage.values);
@@ -148,7 +152,7 @@ struct ValueSums {
       return ptx::fma(erased.for_sum(i), known.values[i],
                       beta.for_sum(i) * element<B.shape.dtype>(held_, i));
     });
-    solve<Turn::plain>(room, stage.values, checks);
+    return solve<Turn::plain>(room, stage.values, checks);
   }
 
   LATHE_INLINE void find_errors(const Room<B>& room, const ValueStage& stage,
@@ -172,7 +176,7 @@ struct ValueSums {
   }
 
   LATHE_INLINE void finish_values(const BackwardParams& p, const Room<B>& room, float unit,
-                                  const Chunk& chunk, u32 panel, u32 member) {
+                                  const Task& task, u32 panel) {
     Tile errors[kTiles];
     room.load(errors, room.chunk().scores());
     y_v =
@@ -182,9 +186,11 @@ struct ValueSums {
 #pragma unroll
     for (int i = 0; i < 32; ++i) dv.values[i] = beta.for_sum(i) * element(errors, i);
     if constexpr (B.shares(B.shape.value_heads)) {
-      add_to_family<B>(p, dv, 4 + panel, member);
+      const u32 member = uniform(task.member);
+      add_to_family<B, false>(p, dv, 4 + panel, member);
       if (member + 1 < B.family()) return;
     }
+    const Chunk chunk = task.chunk;
     const u32 head = p.scans.rule.head_in(B.shape.value_heads, chunk.head(), B.shape.heads());
     store_rows<B.shape.dtype, B.shape.value_dim>(p.dv, chunk, head, panel, dv);
   }

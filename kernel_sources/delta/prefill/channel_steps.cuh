@@ -35,7 +35,7 @@ struct GateWords {
   }
 
   template <int kCount>
-  LATHE_INLINE static void widen(const GateWords (&all)[kCount], DType dtype, float* values) {
+  LATHE_INLINE static void widen(const GateWords* all, DType dtype, float* values) {
     if (dtype == DType::f32) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) all[i].template widen_from<DType::f32>(values + 8 * i);
@@ -67,8 +67,6 @@ LATHE_INLINE void prefetch_channel_gates(const Gates& gates, const Chunk& chunk)
 template <PrefillConfig C>
 class ChannelSteps {
  public:
-  static constexpr int kValues = 8 * PanelWords::kCount;
-
   LATHE_INLINE ChannelSteps(const Gates& gates, const Chunk& chunk, u32 panel)
       : gates_(gates), column_(panel * kPanelSide + ptx::hidden(PanelWords::column())) {
     const GateView& g = gates.views[Gates::kG];
@@ -80,8 +78,8 @@ class ChannelSteps {
       g_[i] =
           GateWords::at(g, first + i * PanelWords::kRowStep * g.view.token_stride, column_, has(i));
     const GateView& bias = gates.views[Gates::kDtBias];
-    bias_[0] = GateWords::at(bias, bias.view.at(0, 0, chunk.head()), column_,
-                             bias.dtype != DType::none && column_ < C.shape.key_dim);
+    bias_ = GateWords::at(bias, bias.view.at(0, 0, chunk.head()), column_,
+                          bias.dtype != DType::none && column_ < C.shape.key_dim);
     a_log_ = GateValue::at(gates.views[Gates::kALog], 0, 0, chunk.head());
   }
 
@@ -89,19 +87,38 @@ class ChannelSteps {
   LATHE_INLINE u32 column() const { return column_; }
   LATHE_INLINE float rate() const { return ptx::exp(a_log_.value(gates_.views[Gates::kALog])); }
 
-  // g, plus any dt_bias.
-  LATHE_INLINE void widen(float (&values)[kValues]) const {
+  // Calls visit(first word, its values of g plus any dt_bias) for kCount words at a time, and uses
+  // them up. Fewer make less code, for a kernel that would outgrow the instruction cache.
+  template <int kCount, class Visit>
+  LATHE_INLINE void for_each_word(const Visit& visit) {
     float bias[8];
-    GateWords::widen(g_, gates_.views[Gates::kG].dtype, values);
-    GateWords::widen(bias_, gates_.views[Gates::kDtBias].dtype, bias);
+    GateWords::widen<1>(&bias_, gates_.views[Gates::kDtBias].dtype, bias);
+#pragma unroll 1
+    for (int first = 0; first < PanelWords::kCount; first += kCount) {
+      float values[8 * kCount];
+      GateWords::widen<kCount>(g_, gates_.views[Gates::kG].dtype, values);
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) values[i] += bias[i % 8];
+      for (int i = 0; i < 8 * kCount; ++i) values[i] += bias[i % 8];
+      visit(first, values);
+#pragma unroll
+      for (int later = kCount; later < PanelWords::kCount; ++later) g_[later - kCount] = g_[later];
+    }
   }
 
   // Tokens and channels that are missing do not decay.
-  LATHE_INLINE void store(Panel to) const {
-    float values[kValues];
-    widen(values);
+  template <int kCount = PanelWords::kCount>
+  LATHE_INLINE void store(Panel to) {
+    for_each_word<kCount>([&](int first, float(&values)[8 * kCount]) {
+      make_steps(values);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        *PanelWords::in(to, first + i) = has(first + i) ? pack<DType::f16>(values + 8 * i) : Word{};
+    });
+  }
+
+ private:
+  template <int kValues>
+  LATHE_INLINE void make_steps(float (&values)[kValues]) const {
     const auto change = [&](const auto& step_for) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) values[i] = step_for(values[i]);
@@ -120,12 +137,8 @@ class ChannelSteps {
       if (gates_.form == GateForm::linear) change([](float alpha) { return ptx::log(alpha); });
       change([](float g) { return kStepScale * checked_log2(kLog2E * g); });
     }
-#pragma unroll
-    for (int i = 0; i < PanelWords::kCount; ++i)
-      *PanelWords::in(to, i) = has(i) ? pack<DType::f16>(values + 8 * i) : Word{};
   }
 
- private:
   // To 2e-5, which fp16 then hides. With e = exp(-|a|), log(1 + e) is 2 atanh(e / (2 + e)).
   LATHE_INLINE static float rough_softplus(float a) {
     const float e = ptx::exp(-ptx::size(a));
@@ -140,7 +153,7 @@ class ChannelSteps {
   u32 column_;
   int rows_;  // from the thread's first on
   GateWords g_[PanelWords::kCount];
-  GateWords bias_[1];
+  GateWords bias_;
   GateValue a_log_;
 };
 
@@ -150,7 +163,7 @@ LATHE_INLINE void convert_keys_and_steps(const RuleParams& p, Stage<C> stage, co
   ptx::sync_warp();
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
-    const ChannelSteps<C> steps(p.gates, chunk, i);
+    ChannelSteps<C> steps(p.gates, chunk, i);
     if (i == 0 || !C.sums_values()) convert<C>(stage.k() + i * C.key_panels(), p.l2norm != 0);
     if (i < C.key_panels()) steps.store(stage.lasting_k() + i);
   }

@@ -70,9 +70,9 @@ LATHE_INLINE void for_each_recorded(Word* record, Stage<C> stage, const Visit& v
             thread % 8 < words);
     }
   }
-  if (thread < 3 * sizeof(TokenVector) / kWordBytes + 1) {
-    visit(record + 2 * kTriangleWords + thread,
-          reinterpret_cast<Word*>(&stage.vectors().beta) + thread, true);
+  if (thread < C.recorded_vectors() * sizeof(TokenVector) / kWordBytes + 1) {
+    TokenVector& first = C.scans != 0 ? stage.vectors().log2_decay : stage.vectors().beta;
+    visit(record + 2 * kTriangleWords + thread, reinterpret_cast<Word*>(&first) + thread, true);
   }
   if (static_cast<int>(thread) < C.channel_bytes() / kWordBytes) {
     visit(record + (C.record_bytes() - C.channel_bytes()) / kWordBytes + thread,

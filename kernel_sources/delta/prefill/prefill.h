@@ -31,11 +31,12 @@ struct PrefillConfig {
   static constexpr int kVectorBytes = 4 * 4 * kChunk + 2 * kWordBytes;  // see ChunkVectors
   static constexpr int kNoiseBytes = 8;  // for each thread that holds state
   static constexpr int kBarrierBytes = 8 * 14;
-  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, three floats a token, a
+  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, a few floats a token, a
   // word for the chunk, padded to a whole sector, and any decays of the channels.
   static constexpr int kTriangleBytes = kPanelBytes / 16 * 10;
+  constexpr int recorded_vectors() const { return 3 + scans; }
   constexpr int record_bytes() const {
-    return 2 * kTriangleBytes + 3 * 4 * kChunk + 32 + channel_bytes();
+    return 2 * kTriangleBytes + recorded_vectors() * 4 * kChunk + 32 + channel_bytes();
   }
   constexpr int ready_query_heads() const {
     return shape.channel_decay != 0 ? shape.heads() : shape.query_heads;

@@ -1,6 +1,5 @@
 // The sums of 16 tokens over one split of the columns, by each warp. Factors are split into two
-// bf16 numbers, which leaves a product good to 2^-16. Warps read fn through L1, and so need no
-// barrier.
+// bf16 numbers, which leaves a product good to 2^-16.
 #pragma once
 
 #include "common/packed.cuh"
@@ -32,13 +31,13 @@ class StagedProjection {
   static constexpr Shape kShape = C.shape;
   static constexpr int kN = kShape.streams;
   static constexpr int kGroups = ceil_div(C.projected(), kGroupRows);
+  static constexpr int kColumnsAhead = 2 * kWarpColumns;  // that L2 is asked for
   using Columns = Packed<kShape.dtype, kWordColumns>;
 
  public:
   LATHE_INLINE explicit StagedProjection(const Params& p) : p_(p) {}
 
   LATHE_INLINE void run() {
-    if (first_ >= tokens_) return;
     const u32 end = smaller<u32>((split_ + 1) * C.kSplitColumns, kShape.hidden);
 #pragma unroll 1
     for (u32 start = split_ * C.kSplitColumns; start < end; start += kWarpColumns) {
@@ -47,8 +46,11 @@ class StagedProjection {
 #pragma unroll
       for (int i = 0; i < 2 * (kN + C.backward); ++i)
         streams[i % 2][i / 2] = load(i % 2, i / 2, column);
+      prefetch(start + kColumnsAhead, end);
+      share_fn(column);
+      if (first_ >= tokens_) continue;
 #pragma unroll
-      for (int s = 0; s < kN; ++s) project(streams[0][s], streams[1][s], s, column);
+      for (int s = 0; s < kN; ++s) project(streams[0][s], streams[1][s], s);
 #pragma unroll
       for (int half = 0; half < 2; ++half) multiply(streams[half], column, products_[half]);
     }
@@ -59,31 +61,69 @@ class StagedProjection {
   LATHE_INLINE u32 token(int half) const { return first_ + Sums::row(2 * half); }
 
   // The backward pass has dout in the place of out.
+  LATHE_INLINE const Tokens& source(int stream) const {
+    return stream == kN ? p_.out : kShape.mixes() ? p_.residual_out : p_.residual;
+  }
+  LATHE_INLINE const char* address(u32 token, int stream, u32 column) const {
+    return source(stream).at(p_.first_token + token, stream % kN) + column * size_of(kShape.dtype);
+  }
+
   LATHE_INLINE Columns load(int half, int stream, u32 column) const {
-    const Tokens& from = stream == kN ? p_.out : kShape.mixes() ? p_.residual_out : p_.residual;
-    return Columns::load(
-        from.at(p_.first_token + token(half), stream % kN) + column * size_of(kShape.dtype),
-        token(half) < tokens_ && column < kShape.hidden && from.data != nullptr);
+    return Columns::load(address(token(half), stream, column), token(half) < tokens_ &&
+                                                                   column < kShape.hidden &&
+                                                                   source(stream).data != nullptr);
+  }
+
+  LATHE_INLINE void prefetch(u32 column, u32 end) const {
+    const u32 own = first_ + lane_index() % kTileSide;
+    if (own >= tokens_ || column >= end || lane_index() >= kTileSide) return;
+#pragma unroll
+    for (int s = 0; s < kN + C.backward; ++s) {
+      if (source(s).data != nullptr) ptx::prefetch_line(address(own, s, column));
+    }
+  }
+
+  // A lane's high and then low columns of fn, for a stream and a group of rows.
+  LATHE_INLINE static Word& fn_word(u32 tile, int part) {
+    return reinterpret_cast<Word*>(
+        ptx::shared_memory())[(2 * tile + part) * kWarpSize + lane_index()];
+  }
+
+  // Each warp splits a share of the tiles.
+  LATHE_INLINE void share_fn(u32 column) const {
+    constexpr int kWarps = C.kThreads / kWarpSize;
+    constexpr int kRounds = ceil_div(C.fn_tiles(), kWarps);
+    if (kRounds > 0) ptx::sync_block();
+#pragma unroll 5
+    for (int round = 0; round < kRounds; ++round) {
+      const u32 tile = round * kWarps + ptx::thread_index() / kWarpSize;
+      const u32 row = tile / kN * kGroupRows + lane_index() / 4;
+      const SplitColumns weights(Packed<kShape.fn, kWordColumns>::load(
+          p_.fn + ((u64{row} * kN + tile % kN) * kShape.hidden + column) * size_of(kShape.fn),
+          row < C.projected() && column < kShape.hidden));
+      if (tile >= C.fn_tiles()) continue;
+      fn_word(tile, 0) = {{weights.high[0], weights.high[1], weights.high[2], weights.high[3]}};
+      fn_word(tile, 1) = {{weights.low[0], weights.low[1], weights.low[2], weights.low[3]}};
+    }
+    if (kRounds > 0) ptx::sync_block();
   }
 
   // Both operands take the lane's columns in the same order, whichever the product means them in.
-  LATHE_INLINE void project(const Columns& upper, const Columns& lower, int stream, u32 column) {
+  LATHE_INLINE void project(const Columns& upper, const Columns& lower, int stream) {
     const SplitColumns<kShape.dtype> rows[2] = {SplitColumns(upper), SplitColumns(lower)};
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const u32 row = group * kGroupRows + lane_index() / 4;
-      const SplitColumns weights(Packed<kShape.fn, kWordColumns>::load(
-          p_.fn + ((u64{row} * kN + stream) * kShape.hidden + column) * size_of(kShape.fn),
-          row < C.projected() && column < kShape.hidden));
+      const Word high = fn_word(group * kN + stream, 0);
+      const Word low = fn_word(group * kN + stream, 1);
       const auto add = [&](const u32* a, const u32* b, const u32* right) {
 #pragma unroll
         for (int i = 0; i < 4; i += 2)
           ptx::multiply_add<DType::bf16>(sums_[group], {a[i], b[i], a[i + 1], b[i + 1]}, right[i],
                                          right[i + 1]);
       };
-      if (!rows[0].kIsExact) add(rows[0].low, rows[1].low, weights.high);
-      if (!weights.kIsExact) add(rows[0].high, rows[1].high, weights.low);
-      add(rows[0].high, rows[1].high, weights.high);
+      if (!rows[0].kIsExact) add(rows[0].low, rows[1].low, high.part);
+      if (kShape.fn != DType::bf16) add(rows[0].high, rows[1].high, low.part);
+      add(rows[0].high, rows[1].high, high.part);
     }
   }
 

@@ -26,6 +26,10 @@ struct StagedConfig {
   // For streams a <= b. dout counts as one more stream.
   constexpr int product_of(int a, int b) const { return projected() + b * (b + 1) / 2 + a; }
 
+  // Eight rows of fn for one stream and a warp's columns, split in two.
+  constexpr int fn_tiles() const { return shape.streams * ceil_div(projected(), kGroupRows); }
+  constexpr int fn_shared_bytes() const { return fn_tiles() * 2 * kWarpSize * kWordBytes; }
+
   // The workspace has [splits, sums, tokens], and then forwards the tokens' pre.
   constexpr int token_bytes() const { return 4 * (splits() * sums() + shape.streams); }
 };

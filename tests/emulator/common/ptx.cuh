@@ -113,7 +113,7 @@ inline void prefetch_to_l2(const void* address, u32 bytes) {
   machine->check_prefetch(address, bytes);
 }
 
-inline void prefetch_line(const void* address) { machine->check_prefetch(address, kWordBytes); }
+inline void prefetch_line(const void* address) { machine->check_prefetch(address, 1); }
 
 inline void copy_async(Word* shared, const void* global, bool wanted) {
   machine->copy_async(shared, global, wanted);
