@@ -106,7 +106,7 @@ class Chain {
           ptx::round_to_tf32(state_[i]);
     ptx::sync_block();
     const u32* first = rows + lane_index() % 16 * C.row_pitch() + lane_index() / 16 * 4;
-    float sums[8] = {};
+    float sums[2][8] = {};  // two, so that products overlap
 #pragma unroll
     for (int step = 0; step < 2 * kColumnTiles; ++step) {
       u32 a[4];
@@ -114,13 +114,13 @@ class Chain {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u32* pair = link.factors[step / 2].part + step % 2 * 2 + half;
-        ptx::multiply_add_tf32(sums + 4 * half, a, ptx::bits_of(unpack<DType::f16>(pair, 0)),
+        ptx::multiply_add_tf32(sums[step % 2] + 4 * half, a, ptx::bits_of(unpack<DType::f16>(pair, 0)),
                                ptx::bits_of(unpack<DType::f16>(pair, 1)));
       }
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      state_[i] = ptx::fma(sums[i], link.scales[i / 4][i % 2], link.added[i / 2][i % 2]);
+      state_[i] = ptx::fma(sums[0][i] + sums[1][i], link.scales[i / 4][i % 2], link.added[i / 2][i % 2]);
   }
 
   const PrefillParams& p_;

@@ -132,21 +132,11 @@ class ChannelSteps {
       });
     } else if (gates_.form == GateForm::raw) {
       const float factor = -kLog2E * kStepScale * rate();
-      change([&](float a) { return ptx::clamp_size(factor * rough_softplus(a), kLargest); });
+      change([&](float a) { return ptx::clamp_size(factor * quick_softplus(a), kLargest); });
     } else {
       if (gates_.form == GateForm::linear) change([](float alpha) { return ptx::log(alpha); });
       change([](float g) { return kStepScale * checked_log2(kLog2E * g); });
     }
-  }
-
-  // To 2e-5, which fp16 then hides. With e = exp(-|a|), log(1 + e) is 2 atanh(e / (2 + e)).
-  LATHE_INLINE static float rough_softplus(float a) {
-    const float e = ptx::exp(-ptx::size(a));
-    const float x = e * ptx::reciprocal(2 + e);
-    const float square = x * x;
-    const float series =
-        ptx::fma(square, ptx::fma(square, ptx::fma(square, 2.0F / 7, 2.0F / 5), 2.0F / 3), 2.0F);
-    return ptx::fma(x, series, ptx::max(a, 0));
   }
 
   const Gates& gates_;

@@ -14,6 +14,16 @@ LATHE_INLINE float checked_log2(float step) {
   return step <= 0x1p-18F ? larger(step, kLeastLog2) : not_a_number();
 }
 
+// To 2e-6, and with no branch. With e = exp(-|a|), log(1 + e) is 2 atanh(e / (2 + e)).
+LATHE_INLINE float quick_softplus(float a) {
+  const float e = ptx::exp(-ptx::size(a));
+  const float x = e * ptx::reciprocal(2 + e);
+  float series = 2.0F / 9;
+#pragma unroll
+  for (int odd = 7; odd > 0; odd -= 2) series = ptx::fma(x * x, series, 2.0F / static_cast<float>(odd));
+  return ptx::fma(x, series, ptx::max(a, 0));
+}
+
 template <PrefillConfig C>
 class ChunkGates {
  public:
@@ -103,10 +113,20 @@ class ChunkGates {
       given.given[i] = parameters_[i - Gates::kALog].value(gates_.views[i]);
     float steps[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      given.given[Gates::kG] = values_[i].value(gates_.views[Gates::kG]);
-      steps[i] = checked_log2(given.log2_alpha(gates_));
+    for (int i = 0; i < 2; ++i) steps[i] = values_[i].value(gates_.views[Gates::kG]);
+    if (gates_.form == GateForm::raw) {
+      const float factor = -kLog2E * ptx::exp(given.given[Gates::kALog]);
+#pragma unroll
+      for (float& step : steps) step = factor * quick_softplus(step + given.given[Gates::kDtBias]);
+    } else {
+#pragma unroll
+      for (float& step : steps) {
+        given.given[Gates::kG] = step;
+        step = given.log2_alpha(gates_);
+      }
     }
+#pragma unroll
+    for (float& step : steps) step = checked_log2(step);
     clear_missing(steps);
     const int lane = static_cast<int>(lane_index());
     float sum = steps[0] + steps[1];
