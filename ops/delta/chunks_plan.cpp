@@ -175,8 +175,8 @@ std::vector<std::int64_t> telling_sequence_counts(const ChunkProblem& problem) {
   constexpr std::int64_t kMoreThanSms = 256;
   std::vector<std::int64_t> counts{1, kMoreThanSms};
   for (const jit::Architecture& architecture : jit::architectures()) {
-    for (const std::int64_t count :
-         {few_sequences(problem, architecture), most_prepared(problem, architecture)}) {
+    const std::int64_t few = few_sequences(problem, architecture);
+    for (const std::int64_t count : {few / 2, few, most_prepared(problem, architecture)}) {
       if (count > 0 && std::ranges::count(counts, count) == 0) counts.push_back(count);
     }
   }

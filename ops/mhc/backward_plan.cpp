@@ -84,23 +84,30 @@ struct BackwardLayout {
   }
 };
 
+// Warps and stages, the largest first.
+constexpr std::array<std::pair<int, int>, 8> kBlocks{
+    {{8, 3}, {8, 2}, {4, 3}, {4, 2}, {2, 3}, {2, 2}, {1, 3}, {1, 2}}};
+
+bool is_filled(const BackwardConfig& config) {
+  return (config.warps - 1) * kWarpColumns < config.shape.hidden;
+}
+
 }  // namespace
 
 // As wide and as deep as the shared memory allows.
 BackwardConfig Backward::choose(const Problem& problem, const ops::Card& card) {
-  for (const BackwardConfig& config : candidates(problem)) {
-    if (objection(config, card.architecture) == nullptr) return config;
+  for (const auto& [warps, stages] : kBlocks) {
+    const BackwardConfig config{problem.shape, warps, stages, 0};
+    if (is_filled(config) && objection(config, card.architecture) == nullptr) return config;
   }
   fail(LATHE_ERROR_INTERNAL, "no block of mHC's backward pass fits");
 }
 
 std::vector<BackwardConfig> Backward::candidates(const Problem& problem) {
   std::vector<BackwardConfig> configs;
-  for (const int warps : {8, 4, 2, 1}) {
-    for (const int stages : {3, 2}) {
-      if (warps == 1 || (warps - 1) * kWarpColumns < problem.shape.hidden)
-        configs.push_back({problem.shape, warps, stages, 0});
-    }
+  for (const auto& [warps, stages] : kBlocks) {
+    const BackwardConfig config{problem.shape, warps, stages, 0};
+    if (is_filled(config)) configs.push_back(config);
   }
   return configs;
 }

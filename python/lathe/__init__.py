@@ -14,7 +14,12 @@ from lathe.delta_replay import gated_delta_advance, gated_delta_flush
 from lathe.errors import ArgumentError, Error
 from lathe.kernel import Kernel
 from lathe.mhc import mhc_fused, mhc_head, mhc_post, mhc_pre
-from lathe.mhc_backward import mhc_backward
+from lathe.mhc_backward import (
+    mhc_fused_backward,
+    mhc_head_backward,
+    mhc_post_backward,
+    mhc_pre_backward,
+)
 from lathe.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from lathe.quant import Quantised
 from lathe.tools import (
@@ -55,7 +60,10 @@ __all__ = [
     "layer_norm",
     "layer_norm_backward",
     "log_softmax_topk",
-    "mhc_backward",
+    "mhc_fused_backward",
+    "mhc_head_backward",
+    "mhc_post_backward",
+    "mhc_pre_backward",
     "mhc_fused",
     "mhc_head",
     "mhc_post",

@@ -52,7 +52,8 @@ def needs_dispatcher(op: str, arguments: Arguments) -> bool:
         return is_watched or any(kind not in (Tensor, torch.nn.Parameter) for kind in kinds)
     if is_watched:
         raise ArgumentError(
-            f"{op}: under autograd or tracing, set the stream with torch.cuda.stream"
+            f"{op}: under autograd or tracing, set the stream with torch.cuda.stream; "
+            "or call it under torch.no_grad()"
         )
     return False
 

@@ -1,15 +1,70 @@
 """The gradients of mHC's ops. docs/training.md describes them."""
 
+from __future__ import annotations
+
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lathe._launch import launch
 from lathe._ops import ARGUMENTS, GRADIENTS, Arguments, Gradient, names
+from lathe._options import LaunchOptions
 from lathe.errors import ArgumentError
-from lathe.mhc import _EPS
+from lathe.mhc import _EPS, CombForm
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _INPUTS = ("residual", "x", "post", "comb", "fn", "base", "scale", "weight", "pre")
 _OUTPUTS = ("residual_out", "out", "post_out", "comb_out", "pre_out")
+
+
+class _StreamOptions(LaunchOptions, total=False):
+    dresidual_out: Any  # dNAME is the gradient of NAME; one that comes in and is absent is zero
+    dresidual: Any  # those that go out are allocated unless they are given
+    workspace: Any  # an array of one axis; allocated by default
+
+
+class PostBackwardOptions(_StreamOptions, total=False):
+    x: Any
+    post: Any
+    comb: Any
+    comb_form: CombForm
+    dx: Any
+    dpost: Any
+    dcomb: Any
+
+
+class HeadBackwardOptions(_StreamOptions, total=False):
+    fn: Any
+    base: Any
+    scale: Any
+    weight: Any
+    pre: Any
+    rms_eps: float
+    pre_eps: float
+    norm_eps: float
+    pre_form: Literal["own", "shifted", "mean"]
+    eps_outside: bool
+    dout: Any
+    dfn: Any
+    dbase: Any
+    dscale: Any
+    dweight: Any
+    dpre: Any
+
+
+class PreBackwardOptions(HeadBackwardOptions, total=False):
+    sinkhorn_eps: float
+    post_mult: float
+    sinkhorn_iters: int
+    comb_form: CombForm
+    dpost_out: Any
+    dcomb_out: Any
+    dpre_out: Any
+
+
+class FusedBackwardOptions(PreBackwardOptions, PostBackwardOptions, total=False):
+    residual_out: Any  # as the forward call gave it
 
 
 def _launch(op: str, arguments: Arguments, wanted: list[str]) -> Arguments:
@@ -17,19 +72,33 @@ def _launch(op: str, arguments: Arguments, wanted: list[str]) -> Arguments:
     return {name: arguments[f"d{name}"] for name in wanted}
 
 
-def mhc_backward(
-    op: Literal["mhc_pre", "mhc_post", "mhc_fused", "mhc_head"], residual: Any, **arguments: Any
-) -> dict[str, Any]:
-    """The gradient of each input of `op` that is given, by that input's name.
-
-    It takes that op's inputs and options, the gradients of its outputs, such as `dout`, and for
-    `mhc_fused` its `residual_out`. Autograd needs no call to this.
-    """
-    if op not in ("mhc_pre", "mhc_post", "mhc_fused", "mhc_head"):
-        raise ArgumentError(f"op must be mhc_pre, mhc_post, mhc_fused or mhc_head, got {op!r}")
+def _of_all_inputs(op: str, arguments: Arguments) -> Arguments:
     defaults = {name: _EPS for name in names(f"{op}_backward", "real") if name.endswith("_eps")}
-    arguments = {"residual": residual, **defaults, **arguments}
-    return _launch(op, arguments, [name for name in _INPUTS if arguments.get(name) is not None])
+    wanted = [name for name in _INPUTS if arguments.get(name) is not None]
+    return _launch(op, defaults | arguments, wanted)
+
+
+def mhc_pre_backward(residual: Any, **options: Unpack[PreBackwardOptions]) -> dict[str, Any]:
+    """The gradient of each input of `mhc_pre` that is given, by that input's name.
+
+    Autograd needs no call to this, or to the next three.
+    """
+    return _of_all_inputs("mhc_pre", {"residual": residual, **options})
+
+
+def mhc_post_backward(residual: Any, **options: Unpack[PostBackwardOptions]) -> dict[str, Any]:
+    """The same for `mhc_post`."""
+    return _of_all_inputs("mhc_post", {"residual": residual, **options})
+
+
+def mhc_fused_backward(residual: Any, **options: Unpack[FusedBackwardOptions]) -> dict[str, Any]:
+    """The same for `mhc_fused`."""
+    return _of_all_inputs("mhc_fused", {"residual": residual, **options})
+
+
+def mhc_head_backward(residual: Any, **options: Unpack[HeadBackwardOptions]) -> dict[str, Any]:
+    """The same for `mhc_head`."""
+    return _of_all_inputs("mhc_head", {"residual": residual, **options})
 
 
 def _keeps(op: str, _: Arguments) -> list[str]:

@@ -313,7 +313,7 @@ TEST_CASE("mhc: bad arguments are named, and nothing is written", "[mhc]") {
   };
   refuses("residual is required", [](auto& a) { a.residual = {}; });
   refuses("residual must have the axes", [](auto& a) { a.residual.rank = 1; });
-  refuses("dtype fp16 or bf16, got fp32", [](auto& a) { a.residual.dtype = LATHE_FP32; });
+  refuses("or fp32, got fp64", [](auto& a) { a.residual.dtype = LATHE_FP64; });
   refuses("a multiple of 8 from 8 to 65536, got 70", [](auto& a) { a.residual.shape[2] = 70; });
   refuses("2 to 8 streams, got 1", [](auto& a) { a.residual.shape[1] = 1; });
   refuses("x must have the dtype bf16", [](auto& a) { a.x.dtype = LATHE_FP16; });

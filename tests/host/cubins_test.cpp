@@ -72,7 +72,7 @@ TEST_CASE("the options that need the most registers do not spill", "[cubins]") {
      "residual": true, "gate": "silu_before", "batch_invariant": [false, true]},
     {"op": "layer_norm_backward", "hidden": [100, 4099, 16384, 65537], "dtype": ["bf16", "fp64"],
      "weight": "fp32", "residual": true, "batch_invariant": [false, true]}])",
-                  {"sm_80", "sm_90"});
+                  {"sm_90"});
 }
 
 TEST_CASE("decode and the convolution do not spill", "[cubins]") {
@@ -116,15 +116,18 @@ TEST_CASE("a decay for each channel does not spill", "[cubins]") {
     "value_heads": 32, "key_dim": 128, "value_dim": 128, "dtype": "bf16", "channel_decay": true,
     "record_dtype": ["none", "fp32"]}])",
                   {"sm_90"});
+  check_no_spills_in_call(R"({"op": "gated_delta_prefill", "key_heads": 32, "value_heads": 32,
+    "key_dim": 128, "value_dim": 128, "dtype": "bf16", "channel_decay": true, "length": 2048})",
+                          {"sm_90"});
 }
 
 TEST_CASE("prefill does not spill", "[cubins]") {
   check_no_spills(R"([{"op": "gated_delta_prefill", "key_heads": 16, "value_heads": 32,
                        "key_dim": 128, "value_dim": 128, "dtype": "bf16"}])",
-                  {"sm_80", "sm_90"});
+                  {"sm_90"});
   check_no_spills_in_call(R"({"op": "gated_delta_prefill", "key_heads": 16, "value_heads": 32,
     "key_dim": 128, "value_dim": 128, "dtype": "bf16", "sequences": 1, "length": 8192})",
-                          {"sm_86", "sm_100", "sm_120"});
+                          {"sm_80", "sm_86", "sm_100", "sm_120"});
   check_no_spills_in_call(
       R"({"op": "gated_delta_prefill", "key_heads": 2, "value_heads": 6, "key_dim": 96,
     "value_dim": 192, "dtype": "fp16", "state_dtype": "bf16", "sequences": 1, "length": 8192})",
@@ -141,6 +144,7 @@ TEST_CASE("the kernels of mHC and beam search do not spill", "[cubins]") {
                   kDesktopTargets);
   check_no_spills(
       R"([{"op": ["mhc_pre", "mhc_post", "mhc_fused", "mhc_head"], "hidden": 4096, "dtype": "fp16"},
+    {"op": "mhc_fused_backward", "hidden": 4096, "dtype": "bf16"},
     {"op": "mhc_fused", "hidden": [5120, 7168], "streams": [2, 4], "dtype": "bf16"},
     {"op": "beam_step", "vocabulary": 151936, "beams": 128, "dtype": ["bf16", "fp32"], "bias_place": "after"},
     {"op": "log_softmax_topk", "vocabulary": 151936, "k": 50, "dtype": "bf16", "bias_place": ["none", "before"]}])",

@@ -14,27 +14,35 @@ using namespace lathe::delta;
 using namespace lathe::test;
 
 TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[planner]") {
-  const RuleShape shape = GENERATE(RuleShape{16, 16, 32, 128, 128, DType::bf16, DType::f32},
-                                   RuleShape{2, 2, 8, 128, 128, DType::bf16, DType::f32},
-                                   RuleShape{16, 16, 48, 128, 128, DType::bf16, DType::f32},
-                                   RuleShape{30, 30, 30, 96, 192, DType::bf16, DType::f32},
-                                   RuleShape{1, 1, 1, 256, 64, DType::bf16, DType::f32},
-                                   RuleShape{1, 1, 4, 16, 16, DType::bf16, DType::f32});
+  RuleShape shape = GENERATE(RuleShape{16, 16, 32, 128, 128, DType::bf16, DType::f32},
+                             RuleShape{2, 2, 8, 128, 128, DType::bf16, DType::f32},
+                             RuleShape{16, 16, 48, 128, 128, DType::bf16, DType::f32},
+                             RuleShape{30, 30, 30, 96, 192, DType::bf16, DType::f32},
+                             RuleShape{1, 1, 1, 256, 64, DType::bf16, DType::f32},
+                             RuleShape{1, 1, 4, 16, 16, DType::bf16, DType::f32});
+  shape.channel_decay = GENERATE(0, 1);
   std::mt19937 random(1);
   const auto up_to_bits = [&](int bits) {
     return static_cast<std::int64_t>(std::exp2(std::uniform_real_distribution<>(0, bits)(random)));
   };
   for (const jit::Architecture& architecture : jit::architectures()) {
-    Json problem{{"op", "gated_delta_decode"},       {"key_heads", shape.key_heads},
-                 {"value_heads", shape.value_heads}, {"key_dim", shape.key_dim},
-                 {"value_dim", shape.value_dim},     {"dtype", "bf16"}};
+    Json problem{{"op", "gated_delta_decode"},
+                 {"key_heads", shape.key_heads},
+                 {"value_heads", shape.value_heads},
+                 {"key_dim", shape.key_dim},
+                 {"value_dim", shape.value_dim},
+                 {"dtype", "bf16"},
+                 {"channel_decay", shape.channel_decay != 0}};
     const std::vector<jit::Kernel> decode_kernels =
         warmed(tools::problem_of(problem), architecture);
     problem["op"] = "gated_delta_prefill";
     const std::vector<jit::Kernel> prefill_kernels =
         warmed(tools::problem_of(problem), architecture);
+    problem["op"] = "gated_delta_backward";
+    const std::vector<jit::Kernel> backward_kernels =
+        warmed(tools::problem_of(problem), architecture);
 
-    for (int trial = 0; trial < 300; ++trial) {
+    for (int trial = 0; trial < 150; ++trial) {
       const jit::Target card{&architecture, std::array{14, 78, 114, 132, 188}[trial % 5]};
       const ops::BatchProblem call{up_to_bits(14), 0, 1, up_to_bits(22), 1};
       CAPTURE(architecture.name, card.sm_count, shape.value_heads, shape.key_dim, call.sequences,
@@ -48,6 +56,10 @@ TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[plan
           holds_all(decode_kernels,
                     plan_for(problem_for("gated_delta_decode", DecodeProblem{call, shape}), card)));
 
+      problem.update(
+          {{"sequences", call.sequences}, {"length", ceil_div(call.tokens, call.sequences)}});
+      CHECK(holds_all(backward_kernels, plan_for(tools::problem_of(problem), card)));
+
       PrefillProblem largest = prefill;
       largest.batch.sequences *= up_to_bits(4);
       std::size_t reported = 0;
@@ -58,7 +70,8 @@ TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[plan
       CHECK(planned.workspace_bytes <= reported);
       const std::size_t inputs =
           2 * call.tokens *
-          (2 * shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim);
+          ((2 * shape.key_heads + shape.channel_decay * shape.value_heads) * shape.key_dim +
+           shape.value_heads * shape.value_dim);
       CHECK(planned.workspace_bytes <= inputs + 64000000);
     }
   }

@@ -75,7 +75,7 @@ def test_a_tensor_with_a_history_is_not_overwritten(x, name):
 
 @pytest.mark.parametrize("name", READERS)
 def test_a_gradient_flows_or_is_refused(x, name):
-    if name in ("rms_norm", "a weight"):
+    if name in ("rms_norm", "a weight", "convolution"):
         assert READERS[name](x.requires_grad_()).requires_grad
         return
     with pytest.raises(lathe.ArgumentError, match=r"no_grad|under autograd"):

@@ -126,18 +126,18 @@ def test_torch_compile_gives_the_same_bits(device, op):
 
 @pytest.mark.parametrize("op", [*OPS, "causal_conv1d"])
 def test_opcheck(device, op):
-    calls = []
+    calls, name = [], op if op == "gated_delta_decode" else f"{op}_out"
 
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            calls.extend([args] if func.name() == f"lathe::{op}" else [])
+            calls.extend([args] if func.name() == f"lathe::{name}" else [])
             return func(*args, **(kwargs or {}))
 
     inputs, batch = layer_inputs(device)
     with Recorder():
         layer(op if op in OPS else OPS[0], *inputs, **batch)
     (arguments,) = calls
-    torch.library.opcheck(getattr(torch.ops.lathe, op).default, arguments)
+    torch.library.opcheck(getattr(torch.ops.lathe, name).default, arguments)
 
 
 @pytest.mark.gpu
@@ -174,7 +174,7 @@ def test_mistakes_are_named(device, op):
     with pytest.raises(lathe.ArgumentError, match="v must be a tensor"):
         rule(q, k, [1])
     with pytest.raises(lathe.ArgumentError, match="has no gradient"):
-        rule(q, k, v, g.requires_grad_(), beta)
+        rule(q, k, v, g.requires_grad_(), beta, pool=state, indices=torch.arange(2, device=device))
 
 
 @pytest.mark.parametrize("op", [lathe.gated_delta_decode, lathe.gated_delta_prefill])

@@ -39,8 +39,9 @@ def examples(language):
 def on_a_build_host(tmp_path):
     """Runs Python with the real compiler and no GPU, beside the files that the examples name."""
     (tmp_path / "Qwen3-Next").mkdir()
-    # With equal counts of heads, it has half as many kernels to compile.
+    # With equal counts of narrow heads, it has a fraction of the kernels to compile.
     config = CONFIGS[0] | {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    config |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
     (tmp_path / "Qwen3-Next/config.json").write_text(json.dumps(config))
     (tmp_path / "include").mkdir()
     (tmp_path / "include/util.h").write_text("")

@@ -85,7 +85,7 @@ def test_no_tokens_and_bad_arguments(device):
         ({"base": inputs["base"].bfloat16()}, "base must have the dtype fp32"),
         ({"residual": inputs["x"][0]}, "residual must have the axes"),
         ({"sinkhorn_iters": 0}, "must not be 0"),
-        ({"fn": inputs["fn"].clone().requires_grad_()}, "has no gradient"),
+        ({"fn": inputs["fn"].clone().requires_grad_(), "out": inputs["x"]}, "under autograd"),
     ]:
         with pytest.raises(lathe.ArgumentError, match=message):
             lathe.mhc_fused(**inputs | change)

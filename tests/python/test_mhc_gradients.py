@@ -115,10 +115,10 @@ def backward_arguments(device, tokens=43):
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**13])
 def test_the_size_of_the_gradients_changes_no_bit(device, size):
     given = backward_arguments(device)
-    first = lathe.mhc_backward("mhc_fused", **given)
+    first = lathe.mhc_fused_backward(**given)
     given |= {name: x * size for name, x in given.items() if name.startswith("d")}
     room = torch.full((43, 4, 80), torch.nan).to(given["residual"])
-    second = lathe.mhc_backward("mhc_fused", **given, dresidual=room[..., :-8])
+    second = lathe.mhc_fused_backward(**given, dresidual=room[..., :-8])
     assert all(torch.equal(second[name], x * size) for name, x in first.items())
     assert room[..., -8:].isnan().all()
 
@@ -126,7 +126,7 @@ def test_the_size_of_the_gradients_changes_no_bit(device, size):
 def test_no_tokens_give_zeros(device):
     given = backward_arguments(device, 0)
     poisoned = {f"d{name}": given[name] * torch.nan for name in ("fn", "base", "scale", "weight")}
-    assert not any(x.any() for x in lathe.mhc_backward("mhc_fused", **given, **poisoned).values())
+    assert not any(x.any() for x in lathe.mhc_fused_backward(**given, **poisoned).values())
 
 
 def test_a_repeated_embedding_frozen_parameters_and_a_second_derivative(device):
@@ -157,6 +157,6 @@ def test_bad_arguments_are_named(device):
         ({"dx": given["x"]}, "dx overlaps x"),
     ]:
         with pytest.raises(lathe.ArgumentError, match=cause):
-            lathe.mhc_backward("mhc_fused", **given | change)
+            lathe.mhc_fused_backward(**given | change)
     with pytest.raises(lathe.ArgumentError, match="quantised result needs 2 or 4 streams"):
         lathe.mhc_head(**draw(device, "mhc_head", n=3), quant="fp8_token")

@@ -19,6 +19,7 @@ KEYWORDS = {
     "layer_norm_backward": lathe.norm.BackwardOptions,
     "gated_delta_decode": lathe.delta.DecodeOptions,
     "gated_delta_prefill": lathe.delta.PrefillOptions,
+    "gated_delta_backward": lathe.delta_backward.RuleBackwardOptions,
     "gated_delta_layer": lathe.delta_layer.LayerOptions,
     "gated_delta_flush": lathe.delta_replay.FlushOptions,
     "gated_delta_advance": lathe.delta_replay.AdvanceOptions,
@@ -28,6 +29,10 @@ KEYWORDS = {
     "mhc_post": None,
     "mhc_fused": lathe.mhc.FusedOptions,
     "mhc_head": lathe.mhc.HeadOptions,
+    "mhc_pre_backward": lathe.mhc_backward.PreBackwardOptions,
+    "mhc_post_backward": lathe.mhc_backward.PostBackwardOptions,
+    "mhc_fused_backward": lathe.mhc_backward.FusedBackwardOptions,
+    "mhc_head_backward": lathe.mhc_backward.HeadBackwardOptions,
     "log_softmax_topk": lathe.beam.TopOptions,
 }
 # The overloads have those of the forward norms, and RMSNorm refuses the last.
@@ -42,6 +47,7 @@ UNLISTED = {
 def test_the_typed_keywords_are_the_ops_arguments(op):
     typed = set(inspect.signature(getattr(lathe, op)).parameters) - {"options"}
     typed |= set(KEYWORDS[op].__annotations__) if KEYWORDS[op] else set()
+    typed -= {"key_dim"}  # the layer's, where Python calls its three ops
     assert typed | UNLISTED.get(op, set()) == {a.name for a in _ops.ARGUMENTS[op]} | {"stream"}
 
 

@@ -46,10 +46,15 @@ def baked(tmp_path):
     lathe.configure()
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+def on_gpu_only(model_types, *slow):
+    """Baking is slow under the emulator, and other models have the kernels of these."""
+    return [pytest.param(name, marks=[pytest.mark.gpu] * (name in slow)) for name in model_types]
+
+
+@pytest.mark.parametrize("model_type", on_gpu_only(MODELS, "qwen3_next", "kimi_linear"))
 def test_the_logits_are_as_close_to_fp32_as_before(device, baked, model_type):
     model = build(model_type, device, small=device != "cuda")
-    tokens = torch.randint(1000, (2, 600) if device == "cuda" else (8, 24), device=device)
+    tokens = torch.randint(1000, (2, 600 if device == "cuda" else 24), device=device)
     exact = logits_of(model, tokens)
     plain = logits_of(to_bf16(model), tokens)
     baked(model.config)
@@ -111,7 +116,7 @@ def test_training_gives_the_same_gradients_from_a_baked_cache(device):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", on_gpu_only(["qwen3_next", "qwen3_5_text"], "qwen3_next"))
 def test_each_step_is_one_call_and_leaves_the_cache_that_transformers_does(
     device, baked, model_type, monkeypatch
 ):

@@ -1,4 +1,5 @@
-// The gradients of packed sequences of equal length, with the L2 norm and no states.
+// The gradients of packed sequences of equal length, with raw gates, the L2 norm and no states.
+// A_log and dt_bias are zero.
 #include <cmath>
 #include <map>
 
@@ -12,7 +13,17 @@ namespace {
 using namespace delta;
 
 // Each input is followed by its gradient.
-enum : std::size_t { kBounds, kDout, kQueries, kKeys = 4, kValues = 6, kDecays = 8, kWrites = 10 };
+enum : std::size_t {
+  kBounds,
+  kDout,
+  kQueries,
+  kKeys = 4,
+  kValues = 6,
+  kDecays = 8,
+  kWrites = 10,
+  kRates = 12,
+  kBiases = 14
+};
 constexpr std::array<std::size_t, 5> kInputs{kQueries, kKeys, kValues, kDecays, kWrites};
 
 struct Heads {
@@ -44,19 +55,23 @@ void expect_sequence(const RuleShape& shape, std::int64_t first, std::int64_t le
                     heads[i].width);
       };
       tokens.push_back({row(0), row(1), row(2), row(3), row(4)[0]});
-      for (double& value : tokens.back().alpha) value = std::exp(value);
+      for (double& value : tokens.back().alpha) value = 1 / (1 + std::exp(value));
+      tokens.back().beta = 1 / (1 + std::exp(-tokens.back().beta));
       douts.push_back(read(kDout, (t * shape.heads() + head) * shape.value_dim, shape.value_dim));
     }
-    const std::vector<RuleToken> found =
-        reference_gradients(tokens, douts, 1 / std::sqrt(shape.key_dim));
+    std::vector<RuleToken> found = reference_gradients(tokens, douts, 1 / std::sqrt(shape.key_dim));
+    for (std::size_t t = 0; t < found.size(); ++t) {
+      for (std::size_t i = 0; i < found[t].alpha.size(); ++i)
+        found[t].alpha[i] *= tokens[t].alpha[i] - 1;
+      found[t].beta *= tokens[t].beta * (1 - tokens[t].beta);
+    }
     for (int i = 0; i < 5; ++i) {
       Values& sums = gradients[i][own_head(i)];
       sums.resize(length * heads[i].width);
       auto sum = sums.begin();
       for (const RuleToken& token : found) {
-        for (const double value :
-             std::array{token.q, token.k, token.v, token.alpha, Values{token.beta}}[i])
-          *sum++ += value;
+        const std::array parts{token.q, token.k, token.v, token.alpha, Values{token.beta}};
+        for (const double value : parts[i]) *sum++ += value;
       }
     }
   }
@@ -88,12 +103,16 @@ Workload workload_for<delta::Backward>(const ops::Problem& whole,
       {{.dtype = shape.keys, .misalignment = problem.batch.aligned != 0 ? 0 : size_of(shape.keys)},
        {shape.keys},
        {shape.dtype},
-       {DType::f32, 0, false, -0.02, 0.004},
-       {DType::f32, 0, false, 0.5, 0.1}}};
+       {DType::f32, 0, false, -4, 0.2},
+       {DType::f32, 0, false, 0, 0.4}}};
   for (int i = 0; i < 5; ++i) {
     const std::int64_t count = batch.tokens() * heads[i].count * heads[i].width;
     workload.buffers.emplace_back(inputs[i]).count = count;
     workload.buffers.push_back({inputs[i].dtype, count, true});
+  }
+  for (const std::int64_t count : {shape.heads(), shape.heads() * shape.decays()}) {
+    workload.buffers.push_back({DType::f32, count, false, 0, 0});
+    workload.buffers.push_back({DType::f32, count, true});
   }
   for (const Buffer& buffer : workload.buffers)
     workload.least_bytes += buffer.count * size_of(buffer.dtype);
@@ -110,6 +129,11 @@ Workload workload_for<delta::Backward>(const ops::Problem& whole,
     }
     args.cu_seqlens = views(kBounds);
     args.dout = views(kDout, {shape.heads(), shape.value_dim});
+    args.A_log = views(kRates);
+    args.dA_log = views(kRates + 1);
+    args.dt_bias = views(kBiases);
+    args.ddt_bias = views(kBiases + 1);
+    args.gate_form = LATHE_GATES_RAW;
     args.l2norm = 1;
     return Invocation(whole.op(), args).complete(whole, views);
   };

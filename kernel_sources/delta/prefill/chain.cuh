@@ -114,13 +114,15 @@ class Chain {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u32* pair = link.factors[step / 2].part + step % 2 * 2 + half;
-        ptx::multiply_add_tf32(sums[step % 2] + 4 * half, a, ptx::bits_of(unpack<DType::f16>(pair, 0)),
+        ptx::multiply_add_tf32(sums[step % 2] + 4 * half, a,
+                               ptx::bits_of(unpack<DType::f16>(pair, 0)),
                                ptx::bits_of(unpack<DType::f16>(pair, 1)));
       }
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      state_[i] = ptx::fma(sums[0][i] + sums[1][i], link.scales[i / 4][i % 2], link.added[i / 2][i % 2]);
+      state_[i] =
+          ptx::fma(sums[0][i] + sums[1][i], link.scales[i / 4][i % 2], link.added[i / 2][i % 2]);
   }
 
   const PrefillParams& p_;

@@ -20,7 +20,8 @@ LATHE_INLINE float quick_softplus(float a) {
   const float x = e * ptx::reciprocal(2 + e);
   float series = 2.0F / 9;
 #pragma unroll
-  for (int odd = 7; odd > 0; odd -= 2) series = ptx::fma(x * x, series, 2.0F / static_cast<float>(odd));
+  for (int odd = 7; odd > 0; odd -= 2)
+    series = ptx::fma(x * x, series, 2.0F / static_cast<float>(odd));
   return ptx::fma(x, series, ptx::max(a, 0));
 }
 
