@@ -21,7 +21,8 @@ enum : std::size_t {
   kFilters,
   kBias,
   kALog,
-  kNormWeight
+  kNormWeight,
+  kIsPrompt
 };
 constexpr double kEps = 1e-6;
 
@@ -117,7 +118,10 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
                            {options.conv_weight, channels * options.width, false, 0, 0.5},
                            {options.conv_bias, options.conv_bias == DType::none ? 0 : channels},
                            {DType::f32, heads, false, -3, 0.5},
-                           {options.norm_weight, shape.value_dim, false, 1, 0.2}});
+                           {options.norm_weight, shape.value_dim, false, 1, 0.2},
+                           {}});
+  if (problem.prompts != 0 && problem.batch_invariant == 0)
+    workload.buffers[kIsPrompt] = {.dtype = DType::i32, .count = batch.sequences, .pattern = {1}};
   for (const std::size_t slot : std::initializer_list<std::size_t>{kPool, kOut, kWindows, kX, kZ})
     workload.least_bytes += workload.buffers[slot].count * size_of(workload.buffers[slot].dtype);
   workload.activations = {kX, kZ};
@@ -137,6 +141,7 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
     args.norm_weight = views(kNormWeight);
     args.windows = views(kWindows, {channels, options.width - 1});
     args.pool = views(kPool, {heads, shape.value_dim, shape.key_dim});
+    args.is_prompt = views(kIsPrompt);
     args.eps = kEps;
     quantised.give(args, views);
     ring.give(args, views);
