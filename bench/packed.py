@@ -101,14 +101,17 @@ class Batch:
             g, rate, beta = g + given["dt_bias"], given["A_log"].exp(), beta.sigmoid()
             bounded = self.by_channel
             g = BOUND * (rate[:, None] * g).sigmoid() if bounded else -rate * functional.softplus(g)
-        rows, states = (q, k, v, g, beta), given["state"]
+
+        def run(first: int, count: int, tokens: slice) -> tuple[Tensor, Tensor]:
+            rows = [torch.unflatten(x[tokens], 0, (count, -1)) for x in (q, k, v, g, beta)]
+            qs, ks, vs, gs, betas = rows
+            return exact_rule(qs, ks, vs, gs, betas, given["state"][first : first + count])
+
         if len(set(self.lengths)) == 1:
-            out, final = exact_rule(*(x.unflatten(0, (len(states), -1)) for x in rows), states)  # type: ignore[no-untyped-call,call-arg]
+            out, final = run(0, len(self.lengths), slice(None))
             return out.flatten(0, 1), final
         spans = enumerate(pairwise([0, *accumulate(self.lengths)]))
-        results = [
-            exact_rule(*(x[None, a:b] for x in rows), states[n, None]) for n, (a, b) in spans
-        ]  # type: ignore[call-arg]
+        results = [run(n, 1, slice(start, end)) for n, (start, end) in spans]
         return torch.cat([out[0] for out, _ in results]), torch.cat([last for _, last in results])
 
 
@@ -127,7 +130,7 @@ def _rule_by_lathe(batch: Batch, op: str, given: Inputs) -> Call:
 
 def _layer_by_lathe(batch: Batch, given: Inputs) -> Call:
     states, final = pooled(given["state"])
-    options = {name: given[name] for name in ("conv_weight", "norm_weight")} | batch.options(given)
+    options = batch.options(given) | {name: given[name] for name in ("conv_weight", "norm_weight")}
     options |= {"windows": pooled(given["windows"])[0]["pool"], **states, **batch.packing()}
     options["gate_mode"] = "sigmoid" if batch.by_channel else "silu"
     x, z, g, beta = (given[name] for name in ("x", "z", "g", "beta"))

@@ -19,7 +19,7 @@ def _over_sequences(
     tokens = rows[0].shape[:-own_axes]
     flat = [row.reshape(tokens.numel(), *row.shape[len(tokens) :]) for row in rows]
     if cu_seqlens is None:
-        out, final = run([row.unflatten(0, (len(states), -1)) for row in flat], states)
+        out, final = run([torch.unflatten(row, 0, (len(states), -1)) for row in flat], states)
         return out.reshape(*tokens, *out.shape[2:]), final
     bounds = cu_seqlens.tolist()
     results = [
@@ -28,7 +28,7 @@ def _over_sequences(
     ]
     out = torch.cat([out[0] for out, _ in results])
     out = functional.pad(out, (0, 0) * own_axes + (bounds[0], tokens.numel() - bounds[-1]))
-    return out.unflatten(0, tokens), torch.cat([final for _, final in results])
+    return torch.unflatten(out, 0, tokens), torch.cat([final for _, final in results])
 
 
 def _widened(*tensors: Tensor) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from lathe._ops import GRADIENTS, Arguments, names
+from lathe._ops import GRADIENTS, Arguments
 from lathe.errors import ArgumentError
 
 HAS_EXCHANGE_TABLE = hasattr(Tensor, "__dlpack_c_exchange_api__")

@@ -77,7 +77,7 @@ def test_every_shipped_rule_works(cli):
     text = (Path(__file__).parents[2] / "config/models.json").read_text()
     known = set(json.loads(re.sub("//.*", "", text))["models"]) - {"any"}
     assert len(known) > 15
-    sizes = dict.fromkeys(["ernie5_5_moe", "kimi_k3"], {"hidden_size": 4096})
+    sizes = {name: {"hidden_size": 4096} for name in ("ernie5_5_moe", "kimi_k3")}
     for model_type in known:
         assert manifest_of(
             cli,
@@ -135,7 +135,8 @@ def test_a_decay_for_each_channel_and_the_forms_of_mhc(cli):
             ]
         assert entries["causal_conv1d_backward"]["width"] == 3
     for model_type, form in [
-        ("glm5_next", "mean"), ("deepseek_v41", "shifted"), ("hy_v4", "none"), ("xing4_0", "transposed"),
+        ("glm5_next", "mean"), ("deepseek_v41", "shifted"), ("hy_v4", "none"),
+        ("xing4_0", "transposed"),
     ]:  # fmt: skip
         entries = manifest_of(cli, {"model_type": model_type}, "--training")
         assert any(

@@ -1,6 +1,7 @@
 // How the gradients of q, k and v leave the gradient kernel.
 #pragma once
 
+#include "common/packed.cuh"
 #include "delta/backward/room.cuh"
 
 namespace lathe::delta {

@@ -78,7 +78,7 @@ def _requests(kind: str, cache: Any) -> list[Request]:
 
 
 def _small_cache(kind: str, cache: Any, draws: Draws) -> Any:
-    pools = {
+    pools: dict[str, Any] = {
         "conv": [draws.slots_like(cache.conv[0], _SLOTS)],
         "temporal": draws.slots_like(cache.temporal, _SLOTS, 0.1),
     }

@@ -16,8 +16,8 @@ _log = logging.getLogger("lathe.transformers")
 
 # Models hand these down to every layer, and they mean nothing to the layers that lathe serves.
 _INERT_KEYWORDS = frozenset({
-    "cache_position", "input_ids", "num_items_in_batch", "output_attentions", "output_hidden_states",
-    "output_router_logits", "position_ids", "return_dict", "use_cache",
+    "cache_position", "input_ids", "num_items_in_batch", "output_attentions",
+    "output_hidden_states", "output_router_logits", "position_ids", "return_dict", "use_cache",
 })  # fmt: skip
 # These all describe the same packed documents, and lathe reads the first.
 PACKING_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")

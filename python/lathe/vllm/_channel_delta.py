@@ -105,7 +105,7 @@ def install(plugin: Plugin) -> None:
         own_init(self, config, vllm_config, prefix)
         if type(self).__name__ in _LAYERS and type(self).__module__ != __name__:
             try:
-                self.__class__, self.vllm_config = subclass_of(type(self)), vllm_config
+                self.__class__, self.vllm_config = subclass_of(self.__class__), vllm_config
             except (Unfit, AttributeError) as error:
                 plugin.decline(_WHAT, error)
 
