@@ -130,7 +130,8 @@ def _rule_by_lathe(batch: Batch, op: str, given: Inputs) -> Call:
 
 def _layer_by_lathe(batch: Batch, given: Inputs) -> Call:
     states, final = pooled(given["state"])
-    options = batch.options(given) | {name: given[name] for name in ("conv_weight", "norm_weight")}
+    options = batch.options(given)
+    options |= {name: given[name] for name in ("conv_weight", "norm_weight")}
     options |= {"windows": pooled(given["windows"])[0]["pool"], **states, **batch.packing()}
     options["gate_mode"] = "sigmoid" if batch.by_channel else "silu"
     x, z, g, beta = (given[name] for name in ("x", "z", "g", "beta"))
