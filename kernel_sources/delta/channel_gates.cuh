@@ -27,15 +27,25 @@ class ChannelGates {
 
   // `gates` has the head's A_log. For replay, the alphas are followed by their logarithms.
   LATHE_INLINE void finish(const RuleParams& p, GateValues gates, float* alphas, int lane) const {
+    const auto in_form = [&](GateForm form) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      gates.given[Gates::kG] = g_[i].value(p.gates.views[Gates::kG]);
-      gates.given[Gates::kDtBias] = dt_bias_[i].value(p.gates.views[Gates::kDtBias]);
-      const float log_alpha = gates.log_alpha(p.gates);
-      const int column = i * kWarpSize + lane;
-      alphas[column] =
-          p.gates.form == GateForm::linear ? gates.given[Gates::kG] : exp_of_decay(log_alpha);
-      if constexpr (C.replays()) alphas[C.decay_columns() + column] = log_alpha;
+      for (int i = 0; i < kEach; ++i) {
+        gates.given[Gates::kG] = g_[i].value(p.gates.views[Gates::kG]);
+        gates.given[Gates::kDtBias] = dt_bias_[i].value(p.gates.views[Gates::kDtBias]);
+        const float log_alpha = gates.log_alpha(form, p.gates.lower_bound);
+        const int column = i * kWarpSize + lane;
+        alphas[column] =
+            form == GateForm::linear ? gates.given[Gates::kG] : exp_of_decay(log_alpha);
+        if constexpr (C.replays()) alphas[C.decay_columns() + column] = log_alpha;
+      }
+    };
+    // With no branch between them, the columns' chains of exponentials overlap.
+    if (p.gates.form == GateForm::bounded) {
+      in_form(GateForm::bounded);
+    } else if (p.gates.form == GateForm::raw) {
+      in_form(GateForm::raw);
+    } else {
+      in_form(p.gates.form == GateForm::log ? GateForm::log : GateForm::linear);
     }
   }
 

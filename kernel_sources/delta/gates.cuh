@@ -64,11 +64,14 @@ struct GateValues {
 
   // The linear form has no logarithm here, so its callers must not use this.
   LATHE_INLINE float log_alpha(const Gates& gates) const {
-    if (gates.form == GateForm::log) return given[Gates::kG];
+    return log_alpha(gates.form, gates.lower_bound);
+  }
+
+  LATHE_INLINE float log_alpha(GateForm form, float lower_bound) const {
+    if (form == GateForm::log) return given[Gates::kG];
     const float a = given[Gates::kG] + given[Gates::kDtBias];
     const float rate = ptx::exp(given[Gates::kALog]);
-    return gates.form == GateForm::raw ? -rate * softplus(a)
-                                       : gates.lower_bound * sigmoid(rate * a);
+    return form == GateForm::raw ? -rate * softplus(a) : lower_bound * sigmoid(rate * a);
   }
 };
 

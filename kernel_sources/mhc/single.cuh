@@ -29,15 +29,14 @@ LATHE_INLINE void store_owned_gates(const Worker<C>& worker, u32 round, const Af
 // totals were written.
 template <ProjectConfig C>
 LATHE_INLINE Word finish_round(const Worker<C>& worker, u32 round, const Streams<C.shape>& streams,
-                               const Affine& affine, const Word& weight, float own_pre,
-                               const Params& p) {
+                               const Affine& affine, const Word& weight, const Params& p) {
   const Place<C>& place = worker.place;
   const u32 tile = worker.first + round * kTile;
   float pre[C.shape.streams] = {};
 #pragma unroll
   for (int s = 0; C.shape.pre_form == PreForm::shifted && s < C.shape.streams; ++s)
     pre[s] = ptx::float_from_bits(
-        ptx::shuffle(ptx::bits_of(own_pre), static_cast<int>(4 * place.g + s)));
+        ptx::shuffle(ptx::bits_of(worker.own_pre), static_cast<int>(4 * place.g + s)));
   Collapser<C.shape> collapser({Exchange<C>::urgent_totals(round) + place.g, kTile, p}, affine, p,
                                pre);
   const Word u = collapser.collapse(streams);
@@ -76,18 +75,15 @@ LATHE_INLINE void single(const Params& p) {
   const u32 rounds = ceil_div<u32>(worker.end - worker.first, kTile);
   Streams<C.shape> before{};
   for (u32 round = 0; round <= rounds; ++round) {
-    // A lane loads one stream's given pre, which then has the whole step to arrive.
-    const u32 finishing = smaller(worker.first + (round - 1) * kTile + place.g, worker.end - 1);
-    const float own_pre =
-        round > 0 ? given_pre<C.shape>(p, place.q % C.shape.streams, finishing) : 0;
     Streams<C.shape> streams{};
     if (round < rounds) streams = worker.step(worker.first + round * kTile, round);
+    if (round == rounds && round > 0) worker.load_pre(worker.first + (round - 1) * kTile);
     if (round > 0) Exchange<C>::receive(place, round - 1);
     ptx::sync_block();  // this round's sums and the last one's totals are written
     if (round < rounds) Exchange<C>::send(place, round);
     if (round > 1) codes.relay(round - 2);
     if (round > 0)
-      codes.take(round - 1, finish_round(worker, round - 1, before, affine, weight, own_pre, p));
+      codes.take(round - 1, finish_round(worker, round - 1, before, affine, weight, p));
     before = streams;
   }
   codes.finish(rounds);

@@ -44,9 +44,11 @@ class Worker {
     for (int s = 0; s < kShape.streams; ++s) streams.words[s] = *input(s);
     const Word x = *input(C.input_words() - 1);
     request(tile + kTile);
+    const Mixer<kShape> mixer = kShape.mixes() ? gather_gates() : Mixer<kShape>{};
+    load_gates(tile + kTile);
+    // Any earlier, and the wait for the other gates would be for this one too.
+    if (C.single != 0 && round > 0) load_pre(tile - kTile);
     if constexpr (kShape.mixes()) {
-      const Mixer<kShape> mixer = gather_gates();
-      load_gates(tile + kTile);
       streams = mixer.mix(x, streams);
       if (has_work(tile)) streams.store(p_.residual_out, tile + place.g, place.column);
     }
@@ -61,6 +63,11 @@ class Worker {
     projector_.reduce(streams, smaller<u32>(end - tile, kTile), place,
                       partials(round) + place.warp * C.tile_words());
     return streams;
+  }
+
+  // A lane takes one stream's.
+  LATHE_INLINE void load_pre(u32 tile) {
+    own_pre = given_pre<kShape>(p_, place.q % kShape.streams, smaller(tile + place.g, end - 1));
   }
 
   LATHE_INLINE bool has_work(u32 tile) const {
@@ -83,6 +90,7 @@ class Worker {
   const Place<C> place;
   u32 first;
   u32 end;
+  float own_pre = 0;
 
  private:
   LATHE_INLINE static Word* partials(u32 round) {

@@ -225,8 +225,9 @@ ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs,
               .cost = problem.scans                      ? 8
                       : knobs.prepared != 0              ? 3
                       : problem.shape.channel_decay != 0 ? 10
-                                                         : 5,
-              .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)})};
+                                                         : 7,
+              .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)}),
+              .halves = main_.takes_halves()};
 }
 
 std::size_t ChunkPlan::carries_offset() const {

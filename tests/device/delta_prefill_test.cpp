@@ -180,6 +180,30 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   CHECK(took_another_path);
 }
 
+// Each batch's first sequence is too long to wait for, and too short to cut.
+TEST_CASE("prefill: a sequence in two halves gives the bits of a whole one", "[prefill]") {
+  if (!current_device().architecture->has_warp_groups() && report_skip("halves", "need sm_90"))
+    return;
+  const int value_dim = GENERATE(128, 72);
+  const bool is_odd = GENERATE(false, true);
+  RuleCase given = prefill({1, 1, 2, 32, value_dim, DType::bf16, DType::f32},
+                           {{393, 130, 3, 0, 440}, Axes::packed, States::in_place});
+  given.checkpoint_interval = 256;
+  given.checkpoint_starts = {0, 1, 1, 1, 1, 2};
+  given.config = "groups=2,prepared=0,split=2";
+  RuleRun run(given);
+  // The second head's gate grows, which sends its halves token by token.
+  for (int t = 300; is_odd && t < 393; ++t) run.g.set_row(t, {run.g.given(t)[0], 0.02});
+  run.run_and_check();
+  const std::string halved = run.out.result_bytes();
+  run.config += ",split=0";
+  run.upload();
+  run.launch();
+  run.out.download();
+  const bool same = halved == run.out.result_bytes();
+  CHECK(same);
+}
+
 TEST_CASE("prefill: batches of random lengths, with padding among them", "[prefill]") {
   std::mt19937 random(GENERATE(range(0, emulated() ? 4 : 60)));
   const auto below = [&](int end) { return static_cast<int>(random() % end); };
@@ -193,7 +217,8 @@ TEST_CASE("prefill: batches of random lengths, with padding among them", "[prefi
   }
   RuleCase given = prefill({1, 1, 1, 40, 72, DType::bf16, DType::f32}, layout);
   given.decay = std::exp2(2 - below(12));
-  given.config = concat("groups=1,prepared=", below(2), ",split=", below(5));
+  const int groups = 1 + below(current_device().architecture->has_warp_groups() ? 2 : 1);
+  given.config = concat("groups=", groups, ",prepared=", below(2), ",split=", below(5));
   CAPTURE(layout.lengths, given.config, given.decay);
   RuleRun(given).run_and_check();
 }

@@ -121,7 +121,7 @@ Workload workload_for<Layer>(const ops::Problem& whole, const LayerProblem& prob
                            {options.norm_weight, shape.value_dim, false, 1, 0.2},
                            {}});
   if (problem.prompts != 0 && problem.batch_invariant == 0)
-    workload.buffers[kIsPrompt] = {.dtype = DType::i32, .count = batch.sequences, .pattern = {1}};
+    workload.buffers[kIsPrompt] = {.dtype = DType::u8, .count = batch.sequences, .pattern = {1}};
   for (const std::size_t slot : std::initializer_list<std::size_t>{kPool, kOut, kWindows, kX, kZ})
     workload.least_bytes += workload.buffers[slot].count * size_of(workload.buffers[slot].dtype);
   workload.activations = {kX, kZ};

@@ -172,10 +172,19 @@ class Scanner {
  private:
   LATHE_INLINE u32 panel_of(const Work<C>& work) const { return work.first_panel + group_; }
 
+  // With the snapshots on their way out, DRAM takes longer to answer than a chunk lasts.
+  LATHE_INLINE static void prefetch_rows(const Columns& rows, const Chunk& chunk) {
+    const int row = static_cast<int>(ptx::thread_index() % kGroupThreads);
+    if (rows.count > 0 && chunk.first >= 0 && row < smaller(chunk.left, kChunk))
+      ptx::prefetch_line(rows.view.at(chunk.sequence(), chunk.first + row, rows.head) +
+                         2 * rows.first);
+  }
+
   // Returns the next work's number.
   LATHE_INLINE u32 scan(const Work<C>& work, ScannedRows<C>& rows) {
     const u32 panel = panel_of(work);
     const bool backwards = work.goes_backwards();
+    const int step = backwards ? -kChunk : kChunk;
     const auto fetch = [&](Panel to, const Chunk& chunk) {
       if (backwards) {
         values_.fetch(to, outputs_of<C>(p_.scans, chunk.head(), panel), chunk);
@@ -192,9 +201,12 @@ class Scanner {
       values_.wait(chunk);
       stage_.wait_until_ready();
       next = uniform(stage_.vectors().next_work);
-      const Chunk following = chunk.moved_by(backwards ? -kChunk : kChunk);
+      const Chunk following = chunk.moved_by(step);
       const auto fetch_following = [&] {
         if (C.stages > 1 && next == kSameWork) fetch(values_.spare(stage_), following);
+        prefetch_rows(backwards ? outputs_of<C>(p_.scans, chunk.head(), panel)
+                                : values_of<C>(p_.scans, chunk.head(), panel),
+                      following.moved_by(step));
       };
       typename ScannedRows<C>::Snapshot snapshot{};
       if (C.summarises == 0 && panel < C.value_panels()) {

@@ -34,9 +34,10 @@ LATHE_INLINE bool layer_pass(const LayerParams& p, const LayerPlace<C>& place, u
   const SlotIndices indices(all, place.sequence);
   const RingIndices ring_indices(p.decode.ring, place.sequence);
   const Slots slots = indices.resolve(all);
-  if (slots.padding || is_prompt(p.prompts, place.sequence, span)) [[unlikely]] {
+  const bool goes_to_prefill = !R.replays() && is_prompt(p.prompts, place.sequence, span);
+  if (slots.padding || goes_to_prefill) [[unlikely]] {
     norm.wait_for_peers();
-    if (!is_prompt(p.prompts, place.sequence, span)) norm.store_zeros(span);
+    if (!goes_to_prefill) norm.store_zeros(span);
     return false;
   }
   Slots window_slots = slots;
@@ -52,10 +53,10 @@ LATHE_INLINE bool layer_pass(const LayerParams& p, const LayerPlace<C>& place, u
   if constexpr (C.early == 0) staging.convolve();
   StateRows<R> state(block);
   const auto stored = state.load(all.source, slots.source);
-  ring.start();
   norm.start(span, round, first_head);
   if constexpr (C.early != 0) staging.convolve();
   staging.normalise();
+  ring.start();
   if (first_head == 0) prefetch_ahead();
   if (first_head == 0) norm.wait_for_peers();
   ring.stage();

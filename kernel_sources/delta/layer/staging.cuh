@@ -9,6 +9,8 @@ namespace lathe::delta {
 template <LayerConfig C>
 class Staging {
   static constexpr DecodeConfig R = C.rule;
+  // Until the state has been asked for. Records leave no registers for that.
+  static constexpr bool kGatesWait = C.early == 0 && !R.replays();
 
  public:
   LATHE_INLINE static StagedToken<R>& token(int number) {
@@ -28,12 +30,10 @@ class Staging {
     windows_.load(larger(round.first - (C.options.width - 1), 0));
   }
 
-  // The last warp has no columns, so the gates begin there.
   LATHE_INLINE void convolve() {
-    if (const int gated = R.warps() - 1 - warp(); gated < round_.count) {
-      GateFetch<R> gates;
-      gates.start(p_, block_, span_, round_.first + gated);
-      gates.finish(p_, token(gated));
+    if (gated() < round_.count) {
+      gates_.start(p_, block_, span_, round_.first + gated());
+      if constexpr (!kGatesWait) gates_.finish(p_, token(gated()));
     }
     if (windows_.takes_part()) windows_.convolve(round_);
   }
@@ -41,6 +41,7 @@ class Staging {
   // All threads call it, and a barrier must follow.
   LATHE_INLINE void normalise() const {
     ptx::sync_block();
+    if (kGatesWait && gated() < round_.count) gates_.finish(p_, token(gated()));
     if (warp() >= round_.count) return;
     VectorFetch<R> vectors;
     vectors.take_row(windows_.row(warp()), block_);
@@ -49,12 +50,15 @@ class Staging {
 
  private:
   LATHE_INLINE static int warp() { return static_cast<int>(ptx::thread_index() / kWarpSize); }
+  // The token whose gates the warp takes. The last warp has no columns, so they begin there.
+  LATHE_INLINE static int gated() { return R.warps() - 1 - warp(); }
 
   const RuleParams& p_;
   DecodeBlock<R> block_;
   Round round_;
   Span span_;
   LayerWindows<C> windows_;
+  GateFetch<R> gates_;
 };
 
 }  // namespace lathe::delta

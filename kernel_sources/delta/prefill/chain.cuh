@@ -27,14 +27,16 @@ class Chain {
       ptx::store<u32>(carry(last).tally(first_row_ / kChunk), first.following + 1);
     const int step = backwards_ ? -1 : 1;
     int number = backwards_ ? last : first.carry;
+    constexpr bool kHoldsTwo = kColumnTiles <= 8;  // links in its registers
     Link coming = link_of(carry(number));
     load_start(first);
 #pragma unroll 1
     for (int left = first.following; left > 0; --left, number += step) {
       const Link link = coming;
-      if (left > 1) coming = link_of(carry(number + step));
+      if (kHoldsTwo && left > 1) coming = link_of(carry(number + step));
       store_start(carry(number));
       advance(link, left % 2);
+      if (!kHoldsTwo && left > 1) coming = link_of(carry(number + step));
     }
     store_start(carry(number));
   }

@@ -30,9 +30,10 @@ LATHE_INLINE void prepare_heads(const PrefillParams& p, Chunk chunk, ChunkGates<
   sync_group(0);
   Sums keys;
   Sums queries;
+  if constexpr (C.wgmma == 0) store_ready_keys<C>(p, chunk);
   multiply_by_keys(keys, stage, stage.k());
   multiply_by_keys(queries, stage, stage.q());
-  store_ready_keys<C>(p, chunk);
+  if constexpr (C.wgmma != 0) store_ready_keys<C>(p, chunk);  // while those run
   Products<C.wgmma != 0>::template wait<0>(keys, queries);
 
 #pragma unroll 1

@@ -31,7 +31,6 @@ class StagedProjection {
   static constexpr Shape kShape = C.shape;
   static constexpr int kN = kShape.streams;
   static constexpr int kGroups = ceil_div(C.projected(), kGroupRows);
-  static constexpr int kColumnsAhead = 2 * kWarpColumns;  // that L2 is asked for
   using Columns = Packed<kShape.dtype, kWordColumns>;
 
  public:
@@ -46,7 +45,8 @@ class StagedProjection {
 #pragma unroll
       for (int i = 0; i < 2 * (kN + C.backward); ++i)
         streams[i % 2][i / 2] = load(i % 2, i / 2, column);
-      prefetch(start + kColumnsAhead, end);
+      // All tokens run at once, so L2 has no room for more than one step ahead.
+      prefetch(start + kWarpColumns, end);
       share_fn(column);
       if (first_ >= tokens_) continue;
 #pragma unroll
