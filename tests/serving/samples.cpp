@@ -94,6 +94,9 @@ std::vector<Sample> samples() {
        of("mhc_fused", streams + R"("tokens": 300, "quant": "fp8_token")"),
        of("mhc_pre", streams + R"("tokens": 2, "quant": "fp8_token")"),
        of("beam_step", R"("vocabulary": 50257, "beams": 33, "requests": 2)")});
+  if (current_device().architecture->has_warp_groups())
+    all.push_back(
+        of("gated_delta_prefill", rule + R"("length": 393)", "groups=2,prepared=0,split=1"));
   return all;
 }
 

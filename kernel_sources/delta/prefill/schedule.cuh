@@ -110,11 +110,16 @@ class Scheduler {
   }
 
   // Times are in chunks. Moving a state in and out takes about one, and half a state two thirds of
-  // a whole one's time. Whatever is longer than the result is halved, if the queue has room.
+  // a whole one's time. Whatever is longer than the result would be halved.
   LATHE_INLINE u32 time_if_halved(u32 work, u32 longest) const {
-    const u32 time = larger(longest - longest / 3, (work + longest / 3) / p_.cutting.at_once);
-    const u32 halved = survey([&](u32 chunks) { return Survey{chunks > time ? 1U : 0, 0}; }).sum;
-    return halved <= static_cast<u32>(p_.cutting.limit) ? smaller(time, longest) : longest;
+    const u32 mean = (work + longest / 3) / p_.cutting.at_once;
+    const u32 time = larger(longest - longest / 3, mean);
+    // So that nothing is lost, all that is too long to come last must begin at once.
+    const auto places = [&](u32 chunks) {
+      return Survey{chunks > time ? 2U : chunks + mean > longest ? 1U : 0U, 0};
+    };
+    const u32 room = smaller(p_.cutting.at_once, p_.cutting.limit);
+    return survey(places).sum <= room ? smaller(time, longest) : longest;
   }
 
   LATHE_INLINE void choose_cuts() {
