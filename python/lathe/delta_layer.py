@@ -62,6 +62,11 @@ def _in_stages(x: Any, z: Any, *inputs: Any) -> Any:
     if len(z.shape) != len(x.shape) + 1:
         raise ArgumentError("gated_delta_layer: z must be [tokens..., heads, V]")
     *tokens, heads, size = z.shape
+    if len(tokens) != 2 and options.get("cu_seqlens") is None:
+        raise ArgumentError(
+            "gated_delta_layer: without windows and pool, x must be [sequences, length, channels], "
+            "or come with cu_seqlens"
+        )
     key_dim = options.get("key_dim") or (g.shape[-1] if len(g.shape) == len(z.shape) else size)
     keys, rest = divmod(x.shape[-1] - heads * size, 2 * key_dim)
     if keys < 1 or rest != 0:

@@ -71,6 +71,7 @@ def delta_inputs(device):
         "ba": normal(1, 64),
         "A_log": normal(32),
         "dt_bias": normal(32),
+        "starts": torch.arange(2, dtype=torch.int32, device=device),
         "slots": torch.ones(1, dtype=torch.int32, device=device),
     }
 

@@ -156,7 +156,9 @@ def test_what_has_no_gradient_is_refused(device):
         torch.zeros(1, HEADS, VALUE_DIM, KEY_DIM, device=device),
     )
     slots = torch.zeros(1, dtype=torch.int32, device=device)
+    rows = given | {name: given[name][0] for name in ("x", "z", "g", "beta")}
     for call, cause in [
+        (lambda: layer(**rows), "x must be .* or come with cu_seqlens"),
         (lambda: lathe.gated_delta_layer(**given, windows=windows, pool=pool), "leave out windows"),
         (lambda: layer(**given, indices=slots), "indices needs windows and pool"),
         (lambda: lathe.gated_delta_layer(**given), "give key_dim"),
