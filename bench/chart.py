@@ -19,18 +19,32 @@ _COLUMNS = [
             "add_rms_norm_fp8": "add, RMS, fp8",
             "layer_norm": "Layer",
         },
-        "Convolution": {"causal_conv1d": ""},
+        "Norms, backward": {
+            "rms_norm_backward": "RMS",
+            "layer_norm_backward": "Layer",
+            "gated_rms_norm_backward": "gated",
+        },
     },
     {
-        "Norms, backward": {"rms_norm_backward": "RMS", "layer_norm_backward": "Layer"},
         "Delta rule, decode": {
             "gated_delta_decode": "",
             "gated_delta_layer": "layer",
             "gated_delta_replay": "replay",
         },
-        "Delta rule, prefill": {"gated_delta_prefill": ""},
+        "Delta rule, prefill": {
+            "gated_delta_prefill": "",
+            "gated_delta_prefill_raw": "raw",
+            "gated_delta_prefill_ragged": "",
+            "gated_delta_prefill_layer": "layer",
+        },
+        "KDA": {"kda_decode": "decode", "kda_layer": "layer", "kda_prefill": "prefill"},
     },
-    {"mHC": {"mhc_fused": ""}, "Beam search": {"beam_step": ""}},
+    {
+        "Convolution": {"causal_conv1d": "", "causal_conv1d_backward": "backward"},
+        "mHC": {"mhc_fused": "", "mhc_fused_backward": "backward"},
+        "Delta rule, training": {"gated_delta_train": "", "kda_train": "KDA"},
+        "Beam search": {"beam_step": ""},
+    },
 ]
 _OURS, _THEIRS = "#1f6fb2", "#6b7178"
 _PEER_STYLE = {False: _THEIRS, True: "white"}
@@ -71,7 +85,7 @@ def _draw_panel(axes: Axes, title: str, words: dict[str, str], rows: Sequence[Ro
 
 def draw(rows: Sequence[Row], card: str, path: Path) -> None:
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "lathe", "font.size": 8}):
-        figure = Figure(figsize=(11, 6.2), layout="constrained")
+        figure = Figure(figsize=(11, 6.8), layout="constrained")
         cells = figure.add_gridspec(1, len(_COLUMNS))
         for index, column in enumerate(_COLUMNS):
             panels = {title: [r for r in rows if r.op in ops] for title, ops in column.items()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 
@@ -51,6 +52,14 @@ def test_a_recorded_peer_counts_only_on_its_card(tmp_path):
         assert (
             "| 2.00 | skipped | failed | **1.34** FlashInfer" in report.table(results)
         ) == counts
+
+
+def test_every_case_with_a_recorded_peer_has_a_row_in_the_chart(tmp_path, pytestconfig):
+    records = json.loads((pytestconfig.rootpath / "bench/recorded_peers.json").read_text())
+    cases = [case | {"floor_us": 1, "results": {"lathe": {"us": 2}}} for case in records["cases"]]
+    report.draw_chart(records | {"cases": cases}, tmp_path / "chart.svg")
+    peers = "|".join({case["peer"].split()[0] for case in cases})
+    assert len(re.findall(f">({peers})<", (tmp_path / "chart.svg").read_text())) == len(cases)
 
 
 def test_the_published_table_is_that_of_the_published_results(pytestconfig):
