@@ -15,7 +15,8 @@ from pathlib import Path
 from bench import report
 
 FAMILIES = ["norm", "delta", "decoding", "packed", "mhc", "training", "beam"]
-_PACKAGES = ["lathe-kernels", "torch", "triton", "liger-kernel", "fla-core"]
+_PACKAGES = ["lathe-kernels", "torch", "triton", "liger-kernel", "fla-core", "flash-qla"]
+_PACKAGES += ["nvidia-cudnn-frontend", "sglang", "tile-kernels"]
 
 
 def _parser() -> argparse.ArgumentParser:

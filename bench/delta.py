@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import lathe
 from bench.case import Call, Case, Family, Inputs, compiled, sizes_of
+from bench.rule_peers import by_flashqla, unit
 
 SIZE = 128
 WIDTH = 4
@@ -104,13 +105,16 @@ def rule_case(op: str, shape: str, dtype: str, sequences: int, length: int, head
     def reference(inputs: Inputs) -> Sequence[Tensor]:
         q, k = inputs["q"].double(), inputs["k"].double()
         if op == "gated_delta_decode":
-            q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+            q, k = unit(q), unit(k)
         return exact_rule(q, k, inputs["v"], inputs["g"], inputs["beta"], inputs["state"])
 
     problem = {"op": op, "sequences": sequences, "length": length, "dtype": dtype}
     problem |= {"key_heads": key_heads, "value_heads": heads, "key_dim": SIZE, "value_dim": SIZE}
     contenders = {"lathe": partial(_rule_by_lathe, op), "fla": partial(_rule_by_fla, op)}
-    return Case(op, shape, problem, make_inputs, reference, {**contenders}, activation="v")
+    case = Case(op, shape, problem, make_inputs, reference, {**contenders}, activation="v")
+    if op == "gated_delta_prefill":
+        case.contenders["flashqla"] = lambda inputs: partial(by_flashqla, inputs)
+    return case
 
 
 def convolve(x: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

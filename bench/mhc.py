@@ -1,15 +1,18 @@
-"""The fused mHC boundary with its RMSNorm, by lathe and by PyTorch. A shape is TOKENSxHIDDEN."""
+"""The fused mHC boundary with its RMSNorm, by lathe and by its peers. A shape is TOKENSxHIDDEN."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import lathe
 from bench.case import Case, Family, Inputs, compiled, sizes_of
 
 STREAMS = 4
 EPS = 1e-6
+SINKHORN_STEPS = 20
 _SHAPES = {
     "mhc_fused": [
         f"{tokens}x{hidden}"
@@ -42,11 +45,40 @@ def boundary(
         -1, STREAMS
     )
     matrix = logits[:, 2:].softmax(-1) + EPS
-    for axis in [1] + [2, 1] * 19:
+    for axis in [1] + [2, 1] * (SINKHORN_STEPS - 1):
         matrix = matrix / (matrix.sum(axis, keepdim=True) + EPS)
     collapsed = ((logits[:, 0, :, None].sigmoid() + EPS) * streams).sum(1).to(x.dtype)
     out = _unit(collapsed.to(fn.dtype)) * weight
     return stored, 2 * logits[:, 1].sigmoid(), matrix, out.to(x.dtype)
+
+
+def by_sglang(given: Inputs) -> Sequence[Tensor]:
+    from sglang.kernels.ops.layernorm.mhc import mhc_fused_post_pre
+
+    inputs = (given[name] for name in ("x", "residual", "post", "comb", "fn", "scale", "base"))
+    streams, post, comb, out = mhc_fused_post_pre(
+        *inputs, EPS, EPS, EPS, 2.0, SINKHORN_STEPS, norm_weight=given["weight"], norm_eps=EPS
+    )
+    return streams, post[..., 0], comb, out
+
+
+def by_tilekernels(given: Inputs) -> Sequence[Tensor]:
+    """Its stages that have gradients. It has no norm, so that is PyTorch's."""
+    from tile_kernels.modeling.mhc import ops
+
+    x, residual, post, comb = (given[n].unsqueeze(0) for n in ("x", "residual", "post", "comb"))
+    streams = ops.mhc_post(x, residual, post[..., None], comb)
+    # By default it would add its gradient to that of a following mhc_post.
+    sums = ops.mhc_pre_norm_fn(streams, given["fn"], None, EPS, fuse_grad_acc=False)
+    pre, post, logits = ops.mhc_pre_split_mixes(
+        sums, given["scale"], given["base"], STREAMS, 2.0, EPS
+    )
+    comb = ops.sinkhorn_normalize(logits, repeat=SINKHORN_STEPS, eps=EPS)
+    out = functional.rms_norm(
+        ops.mhc_pre_apply_mix(streams, pre), x.shape[-1:], given["weight"], EPS
+    )
+    # The gradient of an index would be a copy.
+    return [result.squeeze(0) for result in (streams, post.squeeze(-1), comb, out)]
 
 
 def draw(tokens: int, hidden: int, dtype: torch.dtype, device: str = "cuda") -> Inputs:
@@ -85,6 +117,7 @@ def _make_case(op: str, shape: str, dtype: str) -> Case:
             "lathe": lambda inputs: partial(lathe.mhc_fused, *inputs.values()),
             "eager": lambda inputs: partial(boundary, **inputs),
             "compile": lambda inputs: partial(fused(), **inputs),
+            "sglang": lambda inputs: partial(by_sglang, inputs),
         },
     )
 

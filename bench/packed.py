@@ -17,8 +17,8 @@ from torch.nn import functional
 import lathe
 from bench.case import Call, Case, Family, Inputs, sizes_of
 from bench.delta import SIZE, WIDTH, convolve, exact_rule, key_heads_for, pooled
+from bench.rule_peers import BOUND, ROWS, Rule, log_alpha, peers_for, starts_of, unit
 
-BOUND = -5.0
 EPS = 1e-6
 _RAGGED = {
     "ragged5": [9011, 3712, 2203, 1100, 358],
@@ -85,8 +85,19 @@ class Batch:
         return options | ({"lower_bound": BOUND} if self.by_channel else {})
 
     def packing(self) -> dict[str, Any]:
-        starts = torch.tensor([0, *accumulate(self.lengths)], device="cuda", dtype=torch.int32)
-        return {"cu_seqlens": starts} if max(self.lengths) > 1 else {}
+        return {"cu_seqlens": starts_of(tuple(self.lengths))} if max(self.lengths) > 1 else {}
+
+    def dense(self, given: Inputs) -> Inputs:
+        """With two token axes. Unequal lengths are one row of them, with their starts."""
+        is_even = len(set(self.lengths)) == 1
+        axes = (len(self.lengths) if is_even else 1, -1)
+        rows = {name: torch.unflatten(given[name], 0, axes) for name in ROWS}
+        return given | rows | ({} if is_even else self.packing())
+
+    def with_parts(self, given: Inputs) -> Inputs:
+        """With a contiguous q, k and v in place of x."""
+        parts = zip("qkv", (part.contiguous() for part in self.parts(given["x"])), strict=True)
+        return {name: x for name, x in given.items() if name != "x"} | dict(parts)
 
     def rule_options(self, given: Inputs) -> dict[str, Any]:
         form = "bounded" if self.by_channel else "raw" if self.is_raw else "log"
@@ -97,10 +108,8 @@ class Batch:
         q, k, v = self.parts(given["x"])
         g, beta = given["g"], given["beta"]
         if self.is_raw:
-            q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-            g, rate, beta = g + given["dt_bias"], given["A_log"].exp(), beta.sigmoid()
-            bounded = self.by_channel
-            g = BOUND * (rate[:, None] * g).sigmoid() if bounded else -rate * functional.softplus(g)
+            q, k = unit(q), unit(k)
+            g, beta = log_alpha(g, given["A_log"], given["dt_bias"]), beta.sigmoid()
 
         def run(first: int, count: int, tokens: slice) -> tuple[Tensor, Tensor]:
             rows = [torch.unflatten(x[tokens], 0, (count, -1)) for x in (q, k, v, g, beta)]
@@ -126,6 +135,17 @@ def _rule_by_lathe(batch: Batch, op: str, given: Inputs) -> Call:
         getattr(lathe, op), *inputs, **batch.rule_options(given), **batch.packing(), **states
     )
     return lambda: (run(), final)
+
+
+def _rule_by_peer(batch: Batch, rule: Rule, given: Inputs) -> Call:
+    """It is spared the copies of the packed rows."""
+    inputs = batch.dense(batch.with_parts(given))
+
+    def run() -> Sequence[Tensor]:
+        out, state = rule(inputs)
+        return out.flatten(0, 1), state
+
+    return run
 
 
 def _layer_by_lathe(batch: Batch, given: Inputs) -> Call:
@@ -164,13 +184,14 @@ def _make_case(op: str, shape: str, dtype: str) -> Case:
         problem = batch.problem("gated_delta_layer")
         return Case(op, shape, problem, partial(batch.draw, True), exact, {"lathe": bind})
     rule = "gated_delta_decode" if op.endswith("_decode") else "gated_delta_prefill"
+    peers = {n: partial(_rule_by_peer, batch, p) for n, p in peers_for(batch.by_channel).items()}
     return Case(
         op,
         shape,
         batch.problem(rule),
         batch.draw,
         lambda given: batch.exact(widened(given)),
-        {"lathe": partial(_rule_by_lathe, batch, rule)},
+        {"lathe": partial(_rule_by_lathe, batch, rule), **peers},
     )
 
 

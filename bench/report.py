@@ -14,6 +14,10 @@ LABELS = {
     "compile": "torch.compile",
     "liger": "Liger",
     "fla": "FLA",
+    "flashqla": "FlashQLA",
+    "cudnn": "cuDNN",
+    "sglang": "SGLang",
+    "tilekernels": "TileKernels",
 }
 _TABLE = re.compile(r"(<!-- table -->\n).*?(<!-- /table -->)", re.DOTALL)
 

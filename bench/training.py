@@ -16,6 +16,7 @@ from bench import mhc
 from bench.case import Call, Case, Family, Inputs, sizes_of
 from bench.delta import WIDTH, convolve
 from bench.packed import EPS, Batch, batch_of, widened
+from bench.rule_peers import ROWS, Rule, peers_for
 
 _SHAPES = {
     "gated_delta_train": ["1x8192x32", "8x2048x32"],
@@ -38,35 +39,37 @@ def _gradients(forward: Forward, trains: bool, given: Inputs) -> Call:
 
 
 def _case(
-    op: str, shape: str, problem: dict[str, object], draw: Callable[[], Inputs], *ways: Forward
+    op: str, shape: str, problem: dict[str, object], draw: Callable[[], Inputs], **ways: Forward
 ) -> Case:
-    """The ways are in float64 and by lathe."""
-    exact, ours = (partial(_gradients, way, op.endswith("_train")) for way in ways)
-    return Case(op, shape, problem, draw, lambda given: exact(widened(given))(), {"lathe": ours})
+    """The way named `exact` gets float64, and the others are the contenders."""
+    bound = {name: partial(_gradients, way, op.endswith("_train")) for name, way in ways.items()}
+    exact = bound.pop("exact")
+    return Case(op, shape, problem, draw, lambda given: exact(widened(given))(), {**bound})
 
 
 def _rule_case(op: str, shape: str, dtype: str) -> Case:
     batch: Batch = batch_of(op, shape, dtype)
-    dense = (len(batch.lengths), batch.lengths[0])
 
     def draw() -> Inputs:
-        given = batch.draw()
-        given |= zip(
-            "qkv", (part.contiguous() for part in batch.parts(given.pop("x"))), strict=True
-        )
+        given = batch.with_parts(batch.draw())
         del given["state"]
         return given | {"d0": torch.randn_like(given["v"])}
 
     def exact(given: Inputs) -> Sequence[Tensor]:
         x = torch.cat([given[name] for name in "qkv"], 1).flatten(1)
-        state = x.new_zeros(dense[0], batch.heads, *[given["q"].shape[-1]] * 2)
+        state = x.new_zeros(len(batch.lengths), batch.heads, *[given["q"].shape[-1]] * 2)
         return batch.exact(given | {"x": x, "state": state})[:1]
 
     def ours(given: Inputs) -> Sequence[Tensor]:
-        rows = (given[n].view(*dense, *given[n].shape[1:]) for n in ("q", "k", "v", "g", "beta"))
+        rows = map(batch.dense(given).get, ROWS)
         return [lathe.gated_delta_prefill(*rows, **batch.rule_options(given)).flatten(0, 1)]
 
-    case = _case(op, shape, batch.problem("gated_delta_backward"), draw, exact, ours)
+    def theirs(rule: Rule, given: Inputs) -> Sequence[Tensor]:
+        return [rule(batch.dense(given))[0].flatten(0, 1)]
+
+    peers = {name: partial(theirs, rule) for name, rule in peers_for(batch.by_channel).items()}
+    problem = batch.problem("gated_delta_backward")
+    case = _case(op, shape, problem, draw, exact=exact, lathe=ours, **peers)
     return replace(case, forward_problem=batch.problem("gated_delta_prefill"))
 
 
@@ -79,8 +82,8 @@ def _conv_case(op: str, shape: str, dtype: str) -> Case:
         shape,
         {"op": op, **problem, "dtype": dtype, "silu": True},
         lambda: {"x": normal(sizes), "weight": normal(sizes[2], WIDTH), "d0": normal(sizes)},
-        lambda g: convolve(g["x"], g["weight"], g["x"].new_zeros(*sizes[::2], WIDTH - 1))[:1],
-        lambda g: [lathe.causal_conv1d(g["x"], g["weight"], silu=True)],
+        exact=lambda g: convolve(g["x"], g["weight"], g["x"].new_zeros(*sizes[::2], WIDTH - 1))[:1],
+        lathe=lambda g: [lathe.causal_conv1d(g["x"], g["weight"], silu=True)],
     )
 
 
@@ -92,8 +95,10 @@ def _norm_case(op: str, shape: str, dtype: str) -> Case:
         shape,
         {"op": "rms_norm_backward", "rows": rows, "hidden": hidden, "dtype": dtype, "gate": "silu"},
         lambda: {name: normal(rows, hidden) for name in ("x", "z", "d0")} | {"w": normal(hidden)},
-        lambda g: [functional.rms_norm(g["x"], [hidden], g["w"], EPS) * functional.silu(g["z"])],
-        lambda g: [lathe.rms_norm(g["x"], g["w"], EPS, gate=g["z"])],
+        exact=lambda g: [
+            functional.rms_norm(g["x"], [hidden], g["w"], EPS) * functional.silu(g["z"])
+        ],
+        lathe=lambda g: [lathe.rms_norm(g["x"], g["w"], EPS, gate=g["z"])],
     )
 
 
@@ -110,8 +115,9 @@ def _mhc_case(op: str, shape: str, dtype: str) -> Case:
         shape,
         {"op": op, "tokens": tokens, "hidden": hidden, "dtype": dtype},
         draw,
-        lambda given: mhc.boundary(**given),
-        lambda given: lathe.mhc_fused(*given.values()),
+        exact=lambda given: mhc.boundary(**given),
+        lathe=lambda given: lathe.mhc_fused(*given.values()),
+        tilekernels=mhc.by_tilekernels,
     )
 
 
