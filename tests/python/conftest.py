@@ -1,7 +1,7 @@
 """The tests run on a GPU where there is one. Elsewhere they run under the emulator, with CPU arrays
 that claim to be on a GPU."""
 
-import importlib
+import importlib.util
 import inspect
 import itertools
 import os
@@ -55,6 +55,8 @@ def without_fla(monkeypatch):
         (("kimi_linear", "glm5_next"), "{}_kimi_delta_attention"),
     ]:
         for name, kind in itertools.product(names, ("chunk", "recurrent")):
+            if not importlib.util.find_spec(f"transformers.models.{name}"):
+                continue  # an older release
             module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
             rule = pattern.format(kind)
             monkeypatch.setattr(module, rule, inspect.unwrap(getattr(module, rule)))
