@@ -6,6 +6,7 @@ Shapes are those of the forward ops. Every input gets its gradient.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -61,7 +62,7 @@ def _rule_case(op: str, shape: str, dtype: str) -> Case:
         return batch.exact(given | {"x": x, "state": state})[:1]
 
     def ours(given: Inputs) -> Sequence[Tensor]:
-        rows = map(batch.dense(given).get, ROWS)
+        rows = itemgetter(*ROWS)(batch.dense(given))
         return [lathe.gated_delta_prefill(*rows, **batch.rule_options(given)).flatten(0, 1)]
 
     def theirs(rule: Rule, given: Inputs) -> Sequence[Tensor]:
