@@ -11,6 +11,10 @@ trap 'rm -rf "$scratch"' EXIT
 # With the same compiler and headers, the wheel takes the library's objects from this cache.
 # Its folder is beside the build's, so that relative paths are the same too.
 export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$root/build/ccache CCACHE_BASEDIR=$root
+# Without bytecode, each of the tests' many processes would compile PyTorch's sources anew.
+unset PYTHONDONTWRITEBYTECODE
+# Tests run side by side, where OpenMP's waiting threads would only take each other's time.
+export OMP_NUM_THREADS=1
 
 install_python_tools() {
   install_test_wheels -r tests/requirements.txt
@@ -58,22 +62,10 @@ test_with_transformers() {
   PYTHONPATH=.venv/others/transformers-$1 .venv/bin/pytest -q -p no:cacheprovider tests/python/test_patch_safety.py
 }
 
-test_other_transformers() {
-  test_with_transformers old &
-  test_with_transformers newest
-  wait $!
-}
-
 # Each engine has a process of its own, since both patch what they share.
 test_in_engine() {
   PYTHONPATH=.venv/others/engines:.venv/others/engines-imports \
     .venv/bin/pytest -q -p no:cacheprovider "tests/engines/test_$1"*.py
-}
-
-test_engines() {
-  test_in_engine vllm &
-  test_in_engine sglang
-  wait $!
 }
 
 stage "set-up" scripts/setup.sh --dev
@@ -89,5 +81,8 @@ export LATHE_CACHE_DIR=$scratch/cache
 stage "tests of the library" test_library
 wait $!
 stage "tests of the command and the package" .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/cli tests/python
-stage "other releases of transformers" test_other_transformers
-stage "vLLM and SGLang" test_engines
+stage "vLLM" test_in_engine vllm &
+stage "SGLang" test_in_engine sglang
+stage "an old transformers" test_with_transformers old
+stage "the newest transformers" test_with_transformers newest
+wait $!
