@@ -13,8 +13,6 @@ trap 'rm -rf "$scratch"' EXIT
 export CXX=${CXX:-c++} CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$root/build/ccache CCACHE_BASEDIR=$root
 # Without bytecode, each of the tests' many processes would compile PyTorch's sources anew.
 unset PYTHONDONTWRITEBYTECODE
-# Tests run side by side, where OpenMP's waiting threads would only take each other's time.
-export OMP_NUM_THREADS=1
 
 install_python_tools() {
   install_test_wheels -r tests/requirements.txt
@@ -80,6 +78,8 @@ export LATHE_CACHE_DIR=$scratch/cache
 } &
 stage "tests of the library" test_library
 wait $!
+# Side by side, OpenMP's waiting threads would only take each other's time. nproc obeys this too.
+export OMP_NUM_THREADS=1
 stage "tests of the command and the package" .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/cli tests/python
 stage "vLLM" test_in_engine vllm &
 stage "SGLang" test_in_engine sglang
