@@ -94,6 +94,8 @@ TEST_CASE("mhc: one cache serves cards with and without room for clusters of 16"
   run.run_and_check();
 
   if (skip_without_emulator("mhc: which card takes clusters of 16")) return;
+  if (card.architecture->max_cluster < 16 && report_skip("mhc: clusters of 16", "not on this card"))
+    return;
   CHECK_CONTAINS(serving.log(), "_splits16_single_");
   CHECK((serving.log().find(fallback) != std::string::npos) == (card.sm_count < 16));
 }
