@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import lathe
 from bench.case import Call, Case, Family, Inputs, compiled, sizes_of
-from bench.rule_peers import by_flashqla, unit
+from bench.rule_peers import ROWS, Rule, peers_for, unit
 
 SIZE = 128
 WIDTH = 4
@@ -65,25 +65,27 @@ def _packed(*tensors: Tensor) -> tuple[list[Tensor], Tensor | None]:
 
 
 def _rule_by_lathe(op: str, inputs: Inputs) -> Call:
-    tensors, starts = _packed(*(inputs[name] for name in ("q", "k", "v", "g", "beta")))
+    tensors, starts = _packed(*(inputs[name] for name in ROWS))
     states, final = pooled(inputs["state"])
     l2norm = op == "gated_delta_decode"
     run = partial(getattr(lathe, op), *tensors, cu_seqlens=starts, l2norm=l2norm, **states)
     return lambda: (run().view_as(inputs["v"]), final)
 
 
-def _rule_by_fla(op: str, inputs: Inputs) -> Call:
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+def _decode_by_fla(inputs: Inputs) -> Any:
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
 
-    decodes = op == "gated_delta_decode"
-    return partial(
-        fused_recurrent_gated_delta_rule if decodes else chunk_gated_delta_rule,
-        **{name: inputs[name] for name in ("q", "k", "v", "g", "beta")},
+    return fused_recurrent_gated_delta_rule(
+        **{name: inputs[name] for name in ROWS},
         initial_state=inputs["state"],
         output_final_state=True,
-        use_qk_l2norm_in_kernel=decodes,
+        use_qk_l2norm_in_kernel=True,
         state_v_first=True,
     )
+
+
+def _rule_by_peer(rule: Rule, inputs: Inputs) -> Call:
+    return partial(rule, inputs)
 
 
 def rule_case(op: str, shape: str, dtype: str, sequences: int, length: int, heads: int) -> Case:
@@ -110,11 +112,10 @@ def rule_case(op: str, shape: str, dtype: str, sequences: int, length: int, head
 
     problem = {"op": op, "sequences": sequences, "length": length, "dtype": dtype}
     problem |= {"key_heads": key_heads, "value_heads": heads, "key_dim": SIZE, "value_dim": SIZE}
-    contenders = {"lathe": partial(_rule_by_lathe, op), "fla": partial(_rule_by_fla, op)}
-    case = Case(op, shape, problem, make_inputs, reference, {**contenders}, activation="v")
-    if op == "gated_delta_prefill":
-        case.contenders["flashqla"] = lambda inputs: partial(by_flashqla, inputs)
-    return case
+    peers = {"fla": _decode_by_fla} if op == "gated_delta_decode" else peers_for(by_channel=False)
+    contenders = {name: partial(_rule_by_peer, rule) for name, rule in peers.items()}
+    contenders["lathe"] = partial(_rule_by_lathe, op)
+    return Case(op, shape, problem, make_inputs, reference, {**contenders}, activation="v")
 
 
 def convolve(x: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

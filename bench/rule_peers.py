@@ -74,7 +74,7 @@ def _by_fla(given: Inputs) -> Any:
     return chunk_kda(**keywords, lower_bound=BOUND, safe_gate=True)
 
 
-def by_flashqla(given: Inputs) -> Any:
+def _by_flashqla(given: Inputs) -> Any:
     from flash_qla import chunk_gated_delta_rule
 
     gates = _ready_gates(given) if "A_log" in given else {}
@@ -98,4 +98,4 @@ def _by_cudnn(given: Inputs) -> Any:
 
 
 def peers_for(by_channel: bool) -> dict[str, Rule]:
-    return {"fla": _by_fla} | ({"cudnn": _by_cudnn} if by_channel else {"flashqla": by_flashqla})
+    return {"fla": _by_fla} | ({"cudnn": _by_cudnn} if by_channel else {"flashqla": _by_flashqla})

@@ -17,6 +17,15 @@ void set_lengths(RuleRun& run, const Values& starts) {
   run.sequences.cu_seqlens.array.upload();
 }
 
+// Runs it again with no sequence cut or halved.
+std::string output_if_whole(RuleRun& run) {
+  run.config += ",split=0";
+  run.upload();
+  run.launch();
+  run.out.download();
+  return run.out.result_bytes();
+}
+
 }  // namespace
 
 TEST_CASE("prefill: every way to give states", "[prefill]") {
@@ -172,11 +181,7 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   for (int t = 0; t < run.sequences.total(); ++t) run.beta.set_row(t, {run.beta.given(t)[0] / 16});
   run.run_and_check();
   const std::string cut = run.out.result_bytes();
-  run.config += ",split=0";
-  run.upload();
-  run.launch();
-  run.out.download();
-  const bool took_another_path = cut != run.out.result_bytes();
+  const bool took_another_path = cut != output_if_whole(run);
   CHECK(took_another_path);
 }
 
@@ -196,11 +201,7 @@ TEST_CASE("prefill: a sequence in two halves gives the bits of a whole one", "[p
   for (int t = 300; is_odd && t < 393; ++t) run.g.set_row(t, {run.g.given(t)[0], 0.02});
   run.run_and_check();
   const std::string halved = run.out.result_bytes();
-  run.config += ",split=0";
-  run.upload();
-  run.launch();
-  run.out.download();
-  const bool same = halved == run.out.result_bytes();
+  const bool same = halved == output_if_whole(run);
   CHECK(same);
 }
 
