@@ -226,8 +226,7 @@ ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs,
                       : knobs.prepared != 0              ? 3
                       : problem.shape.channel_decay != 0 ? 10
                                                          : 7,
-              .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)}),
-              .halves = main_.takes_halves()};
+              .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)})};
 }
 
 std::size_t ChunkPlan::carries_offset() const {

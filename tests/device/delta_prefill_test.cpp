@@ -17,15 +17,6 @@ void set_lengths(RuleRun& run, const Values& starts) {
   run.sequences.cu_seqlens.array.upload();
 }
 
-// Runs it again with no sequence cut or halved.
-std::string output_if_whole(RuleRun& run) {
-  run.config += ",split=0";
-  run.upload();
-  run.launch();
-  run.out.download();
-  return run.out.result_bytes();
-}
-
 }  // namespace
 
 TEST_CASE("prefill: every way to give states", "[prefill]") {
@@ -181,28 +172,12 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   for (int t = 0; t < run.sequences.total(); ++t) run.beta.set_row(t, {run.beta.given(t)[0] / 16});
   run.run_and_check();
   const std::string cut = run.out.result_bytes();
-  const bool took_another_path = cut != output_if_whole(run);
+  run.config += ",split=0";
+  run.upload();
+  run.launch();
+  run.out.download();
+  const bool took_another_path = cut != run.out.result_bytes();
   CHECK(took_another_path);
-}
-
-// Each batch's first sequence is too long to wait for, and too short to cut.
-TEST_CASE("prefill: a sequence in two halves gives the bits of a whole one", "[prefill]") {
-  if (!current_device().architecture->has_warp_groups() && report_skip("halves", "need sm_90"))
-    return;
-  const int value_dim = GENERATE(128, 72);
-  const bool is_odd = GENERATE(false, true);
-  RuleCase given = prefill({1, 1, 2, 32, value_dim, DType::bf16, DType::f32},
-                           {{393, 130, 3, 0, 440}, Axes::packed, States::in_place});
-  given.checkpoint_interval = 256;
-  given.checkpoint_starts = {0, 1, 1, 1, 1, 2};
-  given.config = "groups=2,prepared=0,split=2";
-  RuleRun run(given);
-  // The second head's gate grows, which sends its halves token by token.
-  for (int t = 300; is_odd && t < 393; ++t) run.g.set_row(t, {run.g.given(t)[0], 0.02});
-  run.run_and_check();
-  const std::string halved = run.out.result_bytes();
-  const bool same = halved == output_if_whole(run);
-  CHECK(same);
 }
 
 TEST_CASE("prefill: batches of random lengths, with padding among them", "[prefill]") {

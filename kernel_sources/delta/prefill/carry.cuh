@@ -22,10 +22,6 @@ class Carrier {
       work.make_uniform();
       restart() = work.segment.is_cut() ? kFromCarry : 0;
       bool goes_by_token = work.segment.carry != kPadding;
-      if (sits_out(work)) {
-        next = sit_out();
-        continue;
-      }
       if (work.is_chunked()) {
         goes_by_token = must_run_again(run_in_chunks(work, next));
       } else {
@@ -44,10 +40,6 @@ class Carrier {
 
   LATHE_INLINE u32 panel_of(const Work<C>& work) const { return work.first_panel + group_; }
 
-  LATHE_INLINE bool sits_out(const Work<C>& work) const {
-    return C.takes_halves() && work.segment.is_half() && group_ == 1;
-  }
-
   // Read again, so that what only rare paths need takes no registers meanwhile.
   LATHE_INLINE Work<C> work_again() const { return {p_, ptx::hidden(number_)}; }
 
@@ -65,20 +57,6 @@ class Carrier {
     if (ptx::thread_index() == 0) place = Work<C>::draw(p_);
     sync_holders<C>();
     return uniform(place);
-  }
-
-  // Returns the next work's number.
-  LATHE_INLINE u32 sit_out() {
-    u32 next;
-    do {
-      stage_.wait_until_ready();
-      next = uniform(stage_.vectors().next_work);
-      stage_.mark_free();
-      stage_ = stage_.template after<1>();
-    } while (next == kSameWork);
-    // Its next fetch may be into either panel.
-    values_.boxes().finish_stores();
-    return next;
   }
 
   LATHE_INLINE void clear_output(const Work<C>& work) const {
@@ -182,7 +160,6 @@ class Carrier {
     if (C.wgmma == 0 || C.prepared != 0) return;
     if (ptx::thread_index() % kGroupThreads != 0 || number >= Work<C>::count(p_)) return;
     const Work<C> work(p_, number);
-    if (sits_out(work)) return;
     const int rows = smaller(values_from<C>(panel_of(work)), kChunk);
     if (work.segment.source == kNoSlot || work.segment.is_cut() || rows <= 0) return;
     ptx::prefetch_to_l2(given_state(work), rows * C.shape.key_dim * size_of(C.shape.state));

@@ -1,6 +1,6 @@
 // What the host and the chunked kernels agree on. A prefill is up to four launches:
 //
-//   schedule   cuts or halves long sequences, and queues all segments, the longest first
+//   schedule   cuts long sequences, and queues all segments, the longest first
 //              With few sequences, the same launch prepares every chunk, all over the chip.
 //   summarise  works out what each cut segment does to a state: S -> S M + N
 //   chain      applies those in turn, which gives each cut segment its true start
@@ -55,11 +55,6 @@ struct PrefillConfig {
   // Such a summary has V in the place of Q. A scan's is the scan itself, from two other starts.
   constexpr bool sums_values() const { return summarises != 0 && scans == 0; }
   constexpr bool gives_output() const { return summarises == 0 && scans == 0; }
-
-  // A group can then sit a segment out, which lets the other take a third less time.
-  constexpr bool takes_halves() const {
-    return gives_output() && groups == 2 && value_panels() == 2 && helpers == 2;
-  }
 
   // A carry holds N in fp32, M transposed in tiles of fp16, and a scale for each of M's columns.
   // All are padded to whole panels.
@@ -159,9 +154,6 @@ struct ChainConfig {
 
 constexpr int kUncut = -1;
 constexpr int kPadding = -2;
-// Two blocks share such a sequence, each with half of a state's rows.
-constexpr int kFirstHalf = -3;
-constexpr int kSecondHalf = -4;
 
 struct alignas(kWordBytes) Segment {
   int sequence;
@@ -170,12 +162,11 @@ struct alignas(kWordBytes) Segment {
   int position;  // of its first token in the sequence
   int source;    // these two slots are the whole sequence's
   int destination;
-  int carry;      // its number, or one of the above; those of a sequence follow each other
+  int carry;      // its number, kUncut or kPadding; those of a sequence follow each other
   u16 preceding;  // segments of its sequence
   u16 following;
 
   constexpr bool is_cut() const { return carry >= 0; }
-  constexpr bool is_half() const { return carry <= kFirstHalf; }
 };
 
 // The workspace holds this and three lists of segments: the first of each cut sequence, those to
@@ -195,7 +186,6 @@ struct Cutting {
   int pieces;   // how many summaries a sequence gets for each share of the work
   int cost;     // of summarising four chunks, in the time of one
   int limit;    // the most cut segments, or zero
-  int halves;   // a sequence may be run as two halves of its states
 };
 
 struct PrefillParams {

@@ -2,7 +2,6 @@
 //
 // A sequence that would run long after the rest of the chip has finished is cut. Its last segment
 // needs no summary, so that is a whole share of the work. The others are smaller, to fill the gaps.
-// Where it is only a little too long, two blocks take half of the rows of each state instead.
 // Segments of about one length come in any order, which changes no result.
 #pragma once
 
@@ -109,19 +108,7 @@ class Scheduler {
     return front_of(chunks) == 0 ? 0 : ceil_div(front_of(chunks), piece_);
   }
 
-  // Times are in chunks. Moving a state in and out takes about one, and half a state two thirds of
-  // a whole one's time. Whatever is longer than the result would be halved.
-  LATHE_INLINE u32 time_if_halved(u32 work, u32 longest) const {
-    const u32 mean = (work + longest / 3) / p_.cutting.at_once;
-    const u32 time = larger(longest - longest / 3, mean);
-    // So that nothing is lost, all that is too long to come last must begin at once.
-    const auto places = [&](u32 chunks) {
-      return Survey{chunks > time ? 2U : chunks + mean > longest ? 1U : 0U, 0};
-    };
-    const u32 room = smaller(p_.cutting.at_once, p_.cutting.limit);
-    return survey(places).sum <= room ? smaller(time, longest) : longest;
-  }
-
+  // Times are in chunks. Moving a state in and out takes about one.
   LATHE_INLINE void choose_cuts() {
     constexpr u32 kMostShares = 32;  // of one sequence: the chain takes its segments one by one
     constexpr u32 kChainTime = 3;
@@ -132,13 +119,11 @@ class Scheduler {
     if (u64{longest} * cutting.at_once <= work) return;
     const u32 share = larger(ceil_div<u32>(work, cutting.at_once), ceil_div(longest, kMostShares));
     last_ = larger<u32>(share, C.shortest_segment);
+    if (front_of(longest) == 0) return;
     piece_ = larger<u32>(ceil_div<u32>(last_, cutting.pieces), C.shortest_segment);
     const u32 fronts = survey([&](u32 chunks) { return Survey{front_of(chunks), 0}; }).sum;
-    const u32 time_if_cut = last_ + fronts * cutting.cost / (4 * cutting.at_once) + kChainTime;
-    const u32 time_uncut = cutting.halves != 0 ? time_if_halved(work, longest) : longest;
-    if (time_uncut <= time_if_cut) {
+    if (u64{front_of(longest) - kChainTime} * cutting.at_once <= u64{fronts} * cutting.cost / 4) {
       last_ = longest;
-      most_whole_ = time_uncut;
       return;
     }
     const auto carries = [&](u32 chunks) {
@@ -155,11 +140,6 @@ class Scheduler {
     const u32 front = front_of(chunks_of(whole));
     const u32 pieces = pieces_of(chunks_of(whole));
     Segment segment = whole;
-    if (chunks_of(whole) > most_whole_) {
-      segment.carry = kFirstHalf;
-      visit(segment);
-      segment.carry = kSecondHalf;
-    }
 #pragma unroll 1
     for (u32 i = 0; i <= pieces; ++i) {
       const int end =
@@ -218,9 +198,8 @@ class Scheduler {
 
   const PrefillParams& p_;
   Segment own_ = sequence(static_cast<int>(thread()));
-  u32 last_ = 1U << 31;   // chunks in a cut sequence's last segment
-  u32 piece_ = 1;         // the most in its others
-  u32 most_whole_ = ~0U;  // chunks in a sequence that is not halved
+  u32 last_ = 1U << 31;  // chunks in a cut sequence's last segment
+  u32 piece_ = 1;        // the most in its others
 };
 
 template <ScheduleConfig C>

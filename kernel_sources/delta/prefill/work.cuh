@@ -19,9 +19,7 @@ struct Work {
       : head(number / C.blocks_per_head() % C.shape.heads()),
         first_panel(number % C.row_blocks() * C.groups),
         part(number % C.blocks_per_head() / C.row_blocks()),
-        segment(ptx::load(segments_in(p, C.summarises != 0) + number / C.blocks_per_segment())) {
-    if (C.takes_halves() && segment.carry == kSecondHalf) first_panel = 1;
-  }
+        segment(ptx::load(segments_in(p, C.summarises != 0) + number / C.blocks_per_segment())) {}
 
   LATHE_INLINE static u32 count(const PrefillParams& p) {
     return ptx::load(p.schedule->listed + C.summarises) * C.blocks_per_segment();
@@ -39,7 +37,6 @@ struct Work {
 
   // Moves the fields that every chunk needs into uniform registers.
   LATHE_INLINE void make_uniform() {
-    if (C.takes_halves()) first_panel = uniform(first_panel);
     segment.sequence = uniform(segment.sequence);
     segment.first = uniform(segment.first);
     segment.length = uniform(segment.length);
