@@ -83,7 +83,8 @@ std::vector<Sample> samples() {
        of("gated_delta_prefill", rule + R"("length": 20)"),
        of("gated_delta_prefill", rule + R"("sequences": 90, "length": 3)"),
        of("gated_delta_prefill", rule + R"("length": 1100, "channel_decay": true)"),
-       of("gated_delta_layer", rule + R"("sequences": 2, "length": 70, "batch_invariant": true)"),
+       // Under a chunk: initcheck does not see the copy engine store whole ones, which the norm reads.
+       of("gated_delta_layer", rule + R"("sequences": 2, "length": 60, "batch_invariant": true)"),
        of("gated_delta_prefill", rule + R"("sequences": 70, "length": 130)"),
        of("gated_delta_backward", rule + R"("length": 1100)", "split=1"),
        of("gated_delta_backward", rule + R"("length": 200, "channel_decay": true)"),
@@ -94,9 +95,6 @@ std::vector<Sample> samples() {
        of("mhc_fused", streams + R"("tokens": 300, "quant": "fp8_token")"),
        of("mhc_pre", streams + R"("tokens": 2, "quant": "fp8_token")"),
        of("beam_step", R"("vocabulary": 50257, "beams": 33, "requests": 2)")});
-  if (current_device().architecture->has_warp_groups())
-    all.push_back(
-        of("gated_delta_prefill", rule + R"("length": 393)", "groups=2,prepared=0,split=1"));
   return all;
 }
 

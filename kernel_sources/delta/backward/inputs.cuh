@@ -105,7 +105,9 @@ class TaskInputs {
   LATHE_INLINE bool convert_keys_and_gates(const Chunk& chunk, u32 member) const {
     const u32 group = room_.place.group;
     const Panel keys = room_.k() + group * kKeyPanels;
-    if (member == 0 || !kSharesQueries) ptx::sync_block();  // the last ones have been read
+    // The last ones have been read. Not every member needs this, but racecheck loses count of a
+    // barrier that is skipped.
+    ptx::sync_block();
     if (needs_keys(member)) own_keys(chunk).template fetch<kKeyPanels>(keys, chunk);
     ptx::commit_copies();
     if (room_.place.warp < 2) note_slopes(chunk);
