@@ -130,6 +130,13 @@ LATHE_INLINE void copy_async_past_l1(Word* shared, const void* global, bool want
                : "memory");
 }
 
+// This one writes nothing unless it is wanted, and needs no branch for that.
+LATHE_INLINE void copy_float_async(float* shared, const void* global, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
+               ::"r"(shared_address(shared)), "l"(global), "r"(wanted ? 1 : 0)
+               : "memory");
+}
+
 LATHE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are still in flight.

@@ -34,10 +34,12 @@ LATHE_INLINE float rho_for(float squares, const Params& p) {
 }
 
 // A model's first site has none to take over, and reads the first stream.
+constexpr float first_site_pre(int stream) { return stream == 0 ? 1 : 0; }
+
 template <Shape S>
 LATHE_INLINE float given_pre(const Params& p, int stream, u32 token) {
   if (S.pre_form != PreForm::shifted) return 1.0F / S.streams;
-  if (p.pre.data == nullptr) return stream == 0 ? 1 : 0;
+  if (p.pre.data == nullptr) return first_site_pre(stream);
   return ptx::load(reinterpret_cast<const float*>(p.pre.at(token)) + stream);
 }
 

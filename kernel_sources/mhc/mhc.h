@@ -111,8 +111,11 @@ struct ProjectConfig {
   }
   constexpr int results_at() const { return maxima_at() + maxima_words(); }
   constexpr int result_words() const { return scales_cross_blocks() ? threads() : 0; }
+  static constexpr int kPreSets = 4;
+  constexpr bool keeps_pre() const { return single != 0 && shape.pre_form == PreForm::shifted; }
+  constexpr int pre_at() const { return results_at() + result_words(); }
   constexpr int shared_bytes() const {
-    return kWordBytes * (single != 0 ? results_at() + result_words() : inbox_at());
+    return kWordBytes * (single != 0 ? pre_at() + keeps_pre() * kPreSets * kTile : inbox_at());
   }
 };
 

@@ -34,9 +34,8 @@ LATHE_INLINE Word finish_round(const Worker<C>& worker, u32 round, const Streams
   const u32 tile = worker.first + round * kTile;
   float pre[C.shape.streams] = {};
 #pragma unroll
-  for (int s = 0; C.shape.pre_form == PreForm::shifted && s < C.shape.streams; ++s)
-    pre[s] = ptx::float_from_bits(
-        ptx::shuffle(ptx::bits_of(worker.own_pre), static_cast<int>(4 * place.g + s)));
+  for (int s = 0; C.keeps_pre() && s < C.shape.streams; ++s)
+    pre[s] = p.pre.data == nullptr ? first_site_pre(s) : worker.kept_pre(tile, place.g)[s];
   Collapser<C.shape> collapser({Exchange<C>::urgent_totals(round) + place.g, kTile, p}, affine, p,
                                pre);
   const Word u = collapser.collapse(streams);
@@ -77,10 +76,11 @@ LATHE_INLINE void single(const Params& p) {
   for (u32 round = 0; round <= rounds; ++round) {
     Streams<C.shape> streams{};
     if (round < rounds) streams = worker.step(worker.first + round * kTile, round);
-    if (round == rounds && round > 0) worker.load_pre(worker.first + (round - 1) * kTile);
     if (round > 0) Exchange<C>::receive(place, round - 1);
     ptx::sync_block();  // this round's sums and the last one's totals are written
-    if (round < rounds) Exchange<C>::send(place, round);
+    // A given pre leaves no registers to keep the addresses in.
+    const Place<C> sender{C.keeps_pre() ? ptx::hidden(place.thread) : place.thread};
+    if (round < rounds) Exchange<C>::send(sender, round);
     if (round > 1) codes.relay(round - 2);
     if (round > 0)
       codes.take(round - 1, finish_round(worker, round - 1, before, affine, weight, p));

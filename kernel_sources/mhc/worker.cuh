@@ -46,8 +46,6 @@ class Worker {
     request(tile + kTile);
     const Mixer<kShape> mixer = kShape.mixes() ? gather_gates() : Mixer<kShape>{};
     load_gates(tile + kTile);
-    // Any earlier, and the wait for the other gates would be for this one too.
-    if (C.single != 0 && round > 0) load_pre(tile - kTile);
     if constexpr (kShape.mixes()) {
       streams = mixer.mix(x, streams);
       if (has_work(tile)) streams.store(p_.residual_out, tile + place.g, place.column);
@@ -65,9 +63,10 @@ class Worker {
     return streams;
   }
 
-  // A lane takes one stream's.
-  LATHE_INLINE void load_pre(u32 tile) {
-    own_pre = given_pre<kShape>(p_, place.q % kShape.streams, smaller(tile + place.g, end - 1));
+  // A token's given pre. It is copied a round before its tile's step, and read a round after.
+  LATHE_INLINE static float* kept_pre(u32 tile, u32 token) {
+    return reinterpret_cast<float*>(shared_words(C.pre_at()) + tile / kTile % C.kPreSets * kTile +
+                                    token);
   }
 
   LATHE_INLINE bool has_work(u32 tile) const {
@@ -90,7 +89,6 @@ class Worker {
   const Place<C> place;
   u32 first;
   u32 end;
-  float own_pre = 0;
 
  private:
   LATHE_INLINE static Word* partials(u32 round) {
@@ -110,6 +108,11 @@ class Worker {
     for (int word = 0; word < C.input_words(); ++word) {
       ptx::copy_async_past_l1(input(word), source(tile + place.g, word) + 2 * place.column,
                               has_work(tile));
+    }
+    if (C.keeps_pre()) {
+      const Place<C> lane{ptx::hidden(place.thread)};
+      ptx::copy_float_async(kept_pre(tile, lane.g) + lane.q, p_.pre.at(tile + lane.g) + 4 * lane.q,
+                            lane.warp == 0 && p_.pre.data != nullptr && tile + lane.g < end && lane.q < kShape.streams);
     }
     ptx::commit_copies();
   }

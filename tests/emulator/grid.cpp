@@ -29,8 +29,9 @@ struct Meeting {
 };
 
 struct Copy {
-  Word* destination;
-  const void* source;  // null for zeros
+  void* destination;
+  const void* source;
+  u32 bytes;
   u32 group;
 };
 
@@ -137,11 +138,12 @@ class Cluster final : public Machine {
   }
 
   // The destination is undefined from now until the wait.
-  void copy_async(Word* shared, const void* global, bool wanted) override {
-    shared_offset(shared, kWordBytes);
-    if (wanted) check_access(global, kWordBytes, kWordBytes, "async copy");
-    std::memset(shared, 0xff, kWordBytes);
-    thread().copies.push_back({shared, wanted ? global : nullptr, thread().committed_groups});
+  void copy_async(void* shared, const void* global, u32 bytes, bool wanted) override {
+    static constexpr Word kZeros{};
+    shared_offset(shared, bytes);
+    if (wanted) check_access(global, bytes, bytes, "async copy");
+    std::memset(shared, 0xff, bytes);
+    thread().copies.push_back({shared, wanted ? global : &kZeros, bytes, thread().committed_groups});
   }
 
   void commit_copies() override { ++thread().committed_groups; }
@@ -149,7 +151,7 @@ class Cluster final : public Machine {
   void wait_for_copies(u32 pending) override {
     std::erase_if(thread().copies, [&](const Copy& copy) {
       if (copy.group + pending >= thread().committed_groups) return false;
-      *copy.destination = copy.source == nullptr ? Word{} : *static_cast<const Word*>(copy.source);
+      std::memcpy(copy.destination, copy.source, copy.bytes);
       return true;
     });
   }
@@ -265,13 +267,13 @@ class Cluster final : public Machine {
   // The panel is read only at the wait, and the tensor is written as late as it may be.
   void store_box(const char* shared, const TensorMap& map, Corner corner) override {
     for_each_word(shared, map, corner, [&](u32 offset, Word* global) {
-      if (global != nullptr) thread().stored_words.push_back({global, shared + offset, 0});
+      if (global != nullptr) thread().stored_words.push_back({global, shared + offset, kWordBytes, 0});
     });
   }
 
   void wait_for_stored_boxes() override {
     for (const Copy& copy : std::exchange(thread().stored_words, {}))
-      thread().landing_words.emplace_back(copy.destination, *static_cast<const Word*>(copy.source));
+      thread().landing_words.emplace_back(static_cast<Word*>(copy.destination), *static_cast<const Word*>(copy.source));
   }
 
   void wait_for_landed_boxes() override {

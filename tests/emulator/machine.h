@@ -18,7 +18,7 @@ class Machine {
   // Returns whether the thread has waited for the prior grid.
   virtual bool check_peek(const void* address, u32 bytes) = 0;
   virtual void check_prefetch(const void* address, u32 bytes) = 0;
-  virtual void copy_async(Word* shared, const void* global, bool wanted) = 0;
+  virtual void copy_async(void* shared, const void* global, u32 bytes, bool wanted) = 0;
   virtual void commit_copies() = 0;
   virtual void wait_for_copies(u32 pending) = 0;
   // Returns what each of the warp's lanes offered.

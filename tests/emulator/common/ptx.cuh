@@ -116,11 +116,15 @@ inline void prefetch_to_l2(const void* address, u32 bytes) {
 inline void prefetch_line(const void* address) { machine->check_prefetch(address, 1); }
 
 inline void copy_async(Word* shared, const void* global, bool wanted) {
-  machine->copy_async(shared, global, wanted);
+  machine->copy_async(shared, global, kWordBytes, wanted);
 }
 
 inline void copy_async_past_l1(Word* shared, const void* global, bool wanted) {
   copy_async(shared, global, wanted);
+}
+
+inline void copy_float_async(float* shared, const void* global, bool wanted) {
+  if (wanted) machine->copy_async(shared, global, sizeof(float), true);
 }
 
 inline void commit_copies() { machine->commit_copies(); }
