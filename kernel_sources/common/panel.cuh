@@ -88,14 +88,18 @@ LATHE_INLINE void multiply_add(float* sum, const Tile& a, const RightTile& b) {
 
 enum class Turn { plain, transposed };
 
-struct Panel {
+// A panel by words has the 64 rows of each word together, which suits one that is stored from tiles
+// to global memory. It can only be a product's right operand.
+template <bool kByWords>
+struct PanelOf {
   u32 offset;  // in shared memory
 
   LATHE_INLINE char* start() const { return ptx::shared_memory() + offset; }
 
-  LATHE_INLINE Panel operator+(u32 panels) const { return {offset + panels * kPanelBytes}; }
+  LATHE_INLINE PanelOf operator+(u32 panels) const { return {offset + panels * kPanelBytes}; }
 
   LATHE_INLINE char* at(u32 row, u32 byte) const {
+    static_assert(!kByWords);
     return start() + row * kPanelRowBytes + (byte ^ (row % 8 * kWordBytes));
   }
 
@@ -127,7 +131,7 @@ struct Panel {
       for (int i = 0; i < 8; ++i) {
         const u32 down = kTurn == Turn::plain ? Sums::row(i) : Sums::column(i);
         const u32 across = kTurn == Turn::plain ? Sums::column(i) : Sums::row(i);
-        char* place = Panel{rows}.at(down, 2 * (column * kTileSide + across));
+        char* place = PanelOf{rows}.at(down, 2 * (column * kTileSide + across));
         if (kTurn == Turn::transposed) {
           *reinterpret_cast<u16*>(place) = static_cast<u16>(tile.quarters[i / 2] >> (i % 2 * 16));
         } else if (i % 2 == 0) {
@@ -143,6 +147,10 @@ struct Panel {
     const u32 low = lane_index() / 8 % 2;
     const u32 high = lane_index() / 16;
     const u32 down = lane_index() % 8 + 8 * (kTurn == Turn::plain ? low : high);
+    if constexpr (kByWords) {
+      const u32 word = 2 * column + (kTurn == Turn::plain ? high : low);
+      return start() + (word * kPanelSide + row * kTileSide + down) * kWordBytes;
+    }
     const u32 word = (kTurn == Turn::plain ? high : low) ^ down % 8;
     // The column goes in last, or the compiler would keep an offset for each in a register.
     const u32 first = offset + down * kPanelRowBytes + word * kWordBytes;
@@ -151,13 +159,17 @@ struct Panel {
   }
 };
 
+using Panel = PanelOf<false>;
+using PanelByWords = PanelOf<true>;
+
 // With kWgmma, sums and operands must be left alone from a product's start to its wait.
 template <bool kWgmma>
 struct Products {
   // sums = a b^T, or a b for a transposed b, plus what they held if `adds`.
-  template <Turn kTurn, DType T = DType::f16>
-  LATHE_INLINE static void start(Sums& sums, Tile (&a)[kTiles], Panel b, bool adds) {
+  template <Turn kTurn, DType T = DType::f16, bool kByWords>
+  LATHE_INLINE static void start(Sums& sums, Tile (&a)[kTiles], PanelOf<kByWords> b, bool adds) {
     if constexpr (kWgmma) {
+      static_assert(!kByWords);
       const u32 address = ptx::operand_address(b.start());
 #pragma unroll
       for (int k = 0; k < kTiles; ++k) {
@@ -170,23 +182,23 @@ struct Products {
       for (int k = 0; k < kTiles; ++k) {
 #pragma unroll
         for (int n = 0; n < kTiles; ++n) {
-          multiply_add<T>(
-              sums.values + 8 * n, a[k],
-              kTurn == Turn::plain ? b.load_right<kTurn>(n, k) : b.load_right<kTurn>(k, n));
+          multiply_add<T>(sums.values + 8 * n, a[k],
+                          kTurn == Turn::plain ? b.template load_right<kTurn>(n, k)
+                                               : b.template load_right<kTurn>(k, n));
         }
       }
     }
   }
 
-  template <Turn kTurn = Turn::plain>
-  LATHE_INLINE static void start(Sums& sums, Panel a, Panel b, bool adds) {
+  template <Turn kTurn = Turn::plain, bool kByWords>
+  LATHE_INLINE static void start(Sums& sums, Panel a, PanelOf<kByWords> b, bool adds) {
     if constexpr (kWgmma) {
       const u32 left = ptx::operand_address(a.start());
       const u32 right = ptx::operand_address(b.start());
 #pragma unroll
       for (int k = 0; k < kTiles; ++k)
-        ptx::start_product<kTurn == Turn::transposed>(sums.values, left + 2 * k,
-                                                      right + k * step_of(kTurn), adds || k > 0);
+        ptx::start_product<kTurn == Turn::transposed, kByWords>(
+            sums.values, left + 2 * k, right + k * step_of(kTurn, kByWords), adds || k > 0);
     } else {
       Tile tiles[kTiles];
 #pragma unroll
@@ -230,7 +242,8 @@ struct Products {
 
  private:
   // From one tile of a product's depth to the next, in words.
-  static constexpr u32 step_of(Turn turn) {
+  static constexpr u32 step_of(Turn turn, bool by_words = false) {
+    if (by_words) return turn == Turn::plain ? 2 * kPanelSide : kTileSide;
     return kTileSide * (turn == Turn::plain ? 2 : kPanelRowBytes) / kWordBytes;
   }
 

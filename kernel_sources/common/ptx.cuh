@@ -132,9 +132,11 @@ LATHE_INLINE void copy_async_past_l1(Word* shared, const void* global, bool want
 
 // This one writes nothing unless it is wanted, and needs no branch for that.
 LATHE_INLINE void copy_float_async(float* shared, const void* global, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
-               ::"r"(shared_address(shared)), "l"(global), "r"(wanted ? 1 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(wanted ? 1 : 0)
+      : "memory");
 }
 
 LATHE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -235,6 +237,12 @@ LATHE_INLINE u64 operand_descriptor(u32 address) {
   return u64{1} << 62 | u64{64} << 32 | (address + (64 << 16));
 }
 
+// With no swizzle. Eight rows of a word lie 8 words from the next eight, and 64 from the next
+// word's. The descriptor's first stride is that along the product's depth.
+LATHE_INLINE u64 descriptor_by_words(u32 address, bool transposed) {
+  return u64{transposed ? 64U : 8U} << 32 | (address + ((transposed ? 8 : 64) << 16));
+}
+
 #define LATHE_EIGHT(x, i)                                                                     \
   "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3]), "+f"(x[i + 4]), "+f"(x[i + 5]), \
       "+f"(x[i + 6]), "+f"(x[i + 7])
@@ -262,11 +270,12 @@ LATHE_INLINE void start_product(float (&sums)[32], const u32 (&a)[4], u32 b, boo
   }
 }
 
-template <bool kTransposed>
+template <bool kTransposed, bool kByWords = false>
 LATHE_INLINE void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
   asm volatile(LATHE_WGMMA("f16") "%33, %34, adds, 1, 1, 0, %35; }"
                : LATHE_SUMS(sums)
-               : "r"(u32{adds}), "l"(operand_descriptor(a)), "l"(operand_descriptor(b)),
+               : "r"(u32{adds}), "l"(operand_descriptor(a)),
+                 "l"(kByWords ? descriptor_by_words(b, kTransposed) : operand_descriptor(b)),
                  "n"(int{kTransposed}));
 }
 
@@ -439,6 +448,15 @@ LATHE_INLINE void load_box(char* shared, const TensorMap& map, Corner corner, u6
       "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
       "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),
       "r"(shared_address(barrier))
+      : "memory");
+}
+
+// Whole words, as they lie.
+LATHE_INLINE void load_bytes(void* shared, const void* global, u32 bytes, u64* barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(barrier))
       : "memory");
 }
 

@@ -145,6 +145,18 @@ TEST_CASE("primitives: copy_async, commit_copies and wait_for_copies", "[primiti
         }));
 }
 
+TEST_CASE("primitives: copy_float_async", "[primitives]") {
+  const RawKernel kernel(R"(
+    shared[t] = 99;
+    copy_float_async(reinterpret_cast<float*>(shared + t), data + 31 - t, t % 3 == 0);
+    commit_copies();
+    wait_for_copies<0>();
+    sync_block();
+    store(data + t, shared[t]);)",
+                         {1, 32, 1, 128});
+  CHECK(kernel.run(counting(32)) == table(32, [](u32 i) { return i % 3 == 0 ? 31 - i : 99; }));
+}
+
 TEST_CASE("primitives: copy_async_past_l1, sync_warp, sync_on and arrive", "[primitives]") {
   // The second warp hands the first its words, in reverse.
   const RawKernel kernel(R"(
@@ -324,6 +336,49 @@ TEST_CASE("primitives: send_to_block of a word, and is_elected", "[primitives]")
     store_word(data + 4 * b, *slot);)",
                          {2, 32, 2, 32});
   CHECK(kernel.run(Words(8)) == Words{1, 2, 3, 4, 0, 2, 3, 4});
+}
+
+TEST_CASE("primitives: load_bytes, and products with a panel by words", "[primitives]") {
+  if (skip_before_sm90("primitives: panels by words")) return;
+  const auto b = [](int row, int column) { return 17 * row - 13 * column; };
+  Words words(3 * 2048);
+  for (int i = 0; i < 4096; ++i)
+    write_element(DType::f16, words.data(), i, b(i / 8 % 64, i / 512 * 8 + i % 8));
+  // The identity times b, and times its transpose.
+  words = RawKernel(R"(
+    const Panel identity{0};
+    const PanelByWords right{8192};
+    u64* barrier = reinterpret_cast<u64*>(shared + 4096);
+    for (u32 i = t; i < 4096; i += 128)
+      *reinterpret_cast<u16*>(identity.at(i / 64, i % 64 * 2)) = i % 65 == 0 ? 0x3c00 : 0;
+    if (t == 0) init_barrier(barrier);
+    using P = Products<true>;
+    P::publish();
+    sync_block();
+    if (t == 0) {
+      expect_bytes(barrier, 8192);
+      load_bytes(right.start(), data, 8192, barrier);
+    }
+    wait_for_phase(barrier, 0);
+    Sums sums[2];
+    P::begin();
+    P::start<Turn::transposed>(sums[0], identity, right, false);
+    P::start<Turn::plain>(sums[1], identity, right, false);
+    P::commit();
+    P::wait<0>(sums);
+    for (int i = 0; i < 64; i += 2) {
+      const float* pair = sums[i / 32].values + i % 32;
+      const u32 row = 64 + i / 32 * 64 + 16 * warp_in_group() + Sums::row(i);
+      store(data + 32 * row + Sums::column(i % 32) / 2, round_to_f16_pair(pair[0], pair[1]));
+    })",
+                    {1, 128, 1, 2 * 8192 + 16})
+              .run(words);
+  int wrong = 0;
+  for (int i = 0; i < 4096; ++i) {
+    wrong += read_element(DType::f16, words.data(), 4096 + i) != b(i / 64, i % 64) ? 1 : 0;
+    wrong += read_element(DType::f16, words.data(), 8192 + i) != b(i % 64, i / 64) ? 1 : 0;
+  }
+  CHECK(wrong == 0);
 }
 
 TEST_CASE("primitives: load_box and store_box", "[primitives]") {

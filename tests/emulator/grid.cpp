@@ -143,7 +143,8 @@ class Cluster final : public Machine {
     shared_offset(shared, bytes);
     if (wanted) check_access(global, bytes, bytes, "async copy");
     std::memset(shared, 0xff, bytes);
-    thread().copies.push_back({shared, wanted ? global : &kZeros, bytes, thread().committed_groups});
+    thread().copies.push_back(
+        {shared, wanted ? global : &kZeros, bytes, thread().committed_groups});
   }
 
   void commit_copies() override { ++thread().committed_groups; }
@@ -181,13 +182,13 @@ class Cluster final : public Machine {
   }
 
   void start_product(float* sums, const u32* a, u32 a_address, u32 b_address, bool transposed,
-                     bool adds, DType type) override {
-    const auto operand = [&](u32 address) {
-      return Operand{shared_memory(), grid_.shared_bytes, address * kWordBytes, type};
+                     bool by_words, bool adds, DType type) override {
+    const auto operand = [&](u32 address, bool is_by_words = false) {
+      return Operand{shared_memory(), grid_.shared_bytes, address * kWordBytes, type, is_by_words};
     };
     const Rows rows = a == nullptr ? operand(a_address).rows_of(thread_index())
                                    : rows_of(gather({a[0], a[1], a[2], a[3]}), lane(), type);
-    thread().products.start(sums, rows, operand(b_address), transposed, adds);
+    thread().products.start(sums, rows, operand(b_address, by_words), transposed, adds);
   }
 
   void commit_products() override { thread().products.commit(); }
@@ -256,24 +257,33 @@ class Cluster final : public Machine {
   void load_box(char* shared, const TensorMap& map, Corner corner, u64* address) override {
     Barrier& barrier = barrier_at(rank(), address);
     for_each_word(shared, map, corner, [&](u32 offset, const Word* global) {
-      std::memset(shared + offset, 0xff, kWordBytes);
-      barrier.messages.push_back(
-          {shared + offset, global == nullptr ? Word{} : *global, kWordBytes});
-      barrier.missing_bytes -= kWordBytes;
+      start_load(shared + offset, global == nullptr ? Word{} : *global, barrier);
     });
+    barrier.settle();
+  }
+
+  void load_bytes(char* shared, const Word* global, u32 bytes, u64* address) override {
+    Barrier& barrier = barrier_at(rank(), address);
+    for (u32 offset = 0; offset < bytes; offset += kWordBytes, ++global) {
+      shared_offset(shared + offset, kWordBytes);
+      check_access(global, kWordBytes, kWordBytes, "bulk copy");
+      start_load(shared + offset, *global, barrier);
+    }
     barrier.settle();
   }
 
   // The panel is read only at the wait, and the tensor is written as late as it may be.
   void store_box(const char* shared, const TensorMap& map, Corner corner) override {
     for_each_word(shared, map, corner, [&](u32 offset, Word* global) {
-      if (global != nullptr) thread().stored_words.push_back({global, shared + offset, kWordBytes, 0});
+      if (global != nullptr)
+        thread().stored_words.push_back({global, shared + offset, kWordBytes, 0});
     });
   }
 
   void wait_for_stored_boxes() override {
     for (const Copy& copy : std::exchange(thread().stored_words, {}))
-      thread().landing_words.emplace_back(static_cast<Word*>(copy.destination), *static_cast<const Word*>(copy.source));
+      thread().landing_words.emplace_back(static_cast<Word*>(copy.destination),
+                                          *static_cast<const Word*>(copy.source));
   }
 
   void wait_for_landed_boxes() override {
@@ -284,11 +294,20 @@ class Cluster final : public Machine {
  private:
   template <class Visit>
   void for_each_word(const char* panel, const TensorMap& map, Corner corner, const Visit& visit) {
-    shared_offset(panel, MappedTensor::kRows * MappedTensor::kRowWords * kWordBytes);
+    constexpr u32 kSwizzleBytes = 1024;  // which is all that a box must be aligned to
+    for (u32 i = 0; i < MappedTensor::kRows * MappedTensor::kRowWords * kWordBytes;
+         i += kSwizzleBytes)
+      shared_offset(panel + i, kSwizzleBytes);
     MappedTensor::in(map).for_each_word(corner, [&](u32 offset, char* global) {
       if (global != nullptr) check_access(global, kWordBytes, kWordBytes, "copy of a box");
       visit(offset, reinterpret_cast<Word*>(global));
     });
+  }
+
+  static void start_load(char* shared, const Word& word, Barrier& barrier) {
+    std::memset(shared, 0xff, kWordBytes);
+    barrier.messages.push_back({shared, word, kWordBytes});
+    barrier.missing_bytes -= kWordBytes;
   }
 
   static void land_words(Thread& sender) {

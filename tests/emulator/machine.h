@@ -29,7 +29,7 @@ class Machine {
   virtual void multiply_add(float* sum, const u32* a, u32 left, u32 right, DType type) = 0;
   // `a_address` counts where `a` is null.
   virtual void start_product(float* sums, const u32* a, u32 a_address, u32 b_address,
-                             bool transposed, bool adds, DType type) = 0;
+                             bool transposed, bool by_words, bool adds, DType type) = 0;
   virtual void commit_products() = 0;
   virtual void wait_for_products(u32 pending) = 0;
   virtual void sync_block() = 0;
@@ -42,6 +42,7 @@ class Machine {
   virtual void wait_for_phase(u64* barrier, u32 parity, bool acquires_cluster) = 0;
   virtual void send_to_block(u32 rank, void* slot, Word bits, u32 bytes, u64* barrier) = 0;
   virtual void load_box(char* shared, const TensorMap& map, Corner corner, u64* barrier) = 0;
+  virtual void load_bytes(char* shared, const Word* global, u32 bytes, u64* barrier) = 0;
   virtual void store_box(const char* shared, const TensorMap& map, Corner corner) = 0;
   virtual void wait_for_stored_boxes() = 0;
   virtual void wait_for_landed_boxes() = 0;

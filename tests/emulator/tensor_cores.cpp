@@ -90,9 +90,10 @@ void multiply_add(float* sum, const WarpOperands& operands, u32 lane, DType type
 
 float Operand::at(u32 row, u32 column) const {
   const u32 plain = offset + row * kRowBytes + 2 * column;
-  const u32 swizzled = plain ^ (plain / kRowBytes % 8 * kWordBytes);
+  const u32 place = by_words ? offset + (column / 8 * 64 + row) * kWordBytes + column % 8 * 2
+                             : plain ^ (plain / kRowBytes % 8 * kWordBytes);
   u16 bits = 0xffff;
-  if (swizzled < shared_bytes) std::memcpy(&bits, shared + swizzled, sizeof(bits));
+  if (place < shared_bytes) std::memcpy(&bits, shared + place, sizeof(bits));
   return value_of(bits, type);
 }
 

@@ -29,6 +29,7 @@ struct Operand {
   u32 shared_bytes;
   u32 offset;
   DType type;
+  bool by_words;
 
   float at(u32 row, u32 column) const;
   Rows rows_of(u32 thread) const;

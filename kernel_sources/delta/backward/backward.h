@@ -60,7 +60,7 @@ struct BackwardConfig {
   }
 
   // After the chunk's own shared memory come a few vectors, and then more panels.
-  static constexpr int kVectorsBytes = 4 * 7 * kChunk + 8 * kWordBytes;
+  static constexpr int kVectorsBytes = 4 * 7 * kChunk + 9 * kWordBytes;
   constexpr int panels_offset() const {
     return round_up(chunk().barriers_offset() + kVectorsBytes, 1024);
   }

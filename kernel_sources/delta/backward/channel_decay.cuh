@@ -107,7 +107,7 @@ class ChannelDecay {
   LATHE_INLINE Panel scratch(int index) const {
     if (room_.has_columns())
       return (index == 0 ? room_.chunk().k() : room_.chunk().lasting_k()) + room_.place.group;
-    return index == 0 ? free_.state : free_.gradient;
+    return {(index == 0 ? free_.state : free_.gradient).offset};
   }
   // G U^T, and Y U^T with B in its upper half; both mirrored.
   LATHE_INLINE Panel pairs(u32 which) const { return room_.chunk().inverse() + which; }

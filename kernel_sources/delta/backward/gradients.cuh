@@ -5,6 +5,7 @@
 #include "delta/backward/channel_decay.cuh"
 #include "delta/backward/head_decay.cuh"
 #include "delta/backward/inputs.cuh"
+#include "delta/backward/stages.cuh"
 
 namespace lathe::delta {
 
@@ -21,8 +22,9 @@ class ChunkGradients {
 
   LATHE_INLINE void run() {
     if (finds_tasks()) task() = inputs().first_from(ptx::block_index());
+    stages().begin();
     ptx::sync_block();
-    if (B.stages > 1) inputs().fetch_stage(task().chunk, 0, 0);
+    if (B.stages > 1) stages().fetch(task().chunk, 0, 0);
     inputs().fetch_prepared(task().chunk);
 #pragma unroll 1
     for (; uniform(task().chunk.left) > 0; ++tasks_done_) {
@@ -36,6 +38,7 @@ class ChunkGradients {
 
  private:
   LATHE_INLINE TaskInputs<B> inputs() const { return {p_, room_}; }
+  LATHE_INLINE StageLoader<B> stages() const { return {p_, room_}; }
   LATHE_INLINE static bool finds_tasks() { return ptx::thread_index() == B.kThreads - 1; }
 
   // They lie in shared memory, since the sums take all registers.
@@ -53,15 +56,16 @@ class ChunkGradients {
 #pragma unroll 1
     for (u32 panel = 0; panel < kChunked.value_panels(); ++panel) {
       if constexpr (B.stages == 1) {
+        Multiplier::publish();
         ptx::sync_block();
-        inputs().fetch_stage(task().chunk, panel, turn(panel));
+        stages().fetch(task().chunk, panel, turn(panel));
       }
-      ptx::wait_for_copies<0>();
+      stages().wait(turn(panel));
       Multiplier::publish();
       ptx::sync_block();
       const bool is_last = panel + 1 == kChunked.value_panels();
       if constexpr (B.stages > 1)
-        inputs().fetch_stage(task(is_last).chunk, is_last ? 0 : panel + 1, turn(panel + 1));
+        stages().fetch(task(is_last).chunk, is_last ? 0 : panel + 1, turn(panel + 1));
       if (is_last) inputs().prefetch(task(1));
       if (!sums.add(p_, room_, turn(panel), task(), panel)) mark();
     }

@@ -36,30 +36,6 @@ class TaskInputs {
     return task;
   }
 
-  // 64 columns of V and of the outputs' gradient, and those rows of the snapshots.
-  LATHE_INLINE void fetch_stage(const Chunk& chunk, u32 panel, u32 turn) const {
-    if (uniform(chunk.left) == 0) return;
-    const ValueStage stage = room_.stage(turn);
-    const bool is_first = room_.place.group == 0;
-    const Columns rows = is_first ? values_of<kChunked>(p_.scans, chunk.head(), panel)
-                                  : outputs_of<kChunked>(p_.scans, chunk.head(), panel);
-    rows.fetch<1>(is_first ? stage.values : stage.outputs, chunk);
-    const u32 thread = own_thread();
-    const char* from = snapshot_of<kChunked>(p_, chunk, panel, !is_first) + thread * kWordBytes;
-    const Panel to = is_first ? stage.state : stage.gradient;
-#pragma unroll
-    for (int i = 0; i < 4 * kKeyPanels; ++i) {
-      char* place = (to + i / 4).at(thread % kChunk, (i % 4 * 2 + thread / kChunk) * kWordBytes);
-      ptx::copy_async_past_l1(reinterpret_cast<Word*>(place), from + i * kGroupThreads * kWordBytes,
-                              true);
-    }
-    if (ptx::thread_index() == 0) {
-      ptx::copy_async_past_l1(reinterpret_cast<Word*>(room_.vectors().exponents + turn % 2),
-                              exponents_of<kChunked>(p_, chunk, panel), true);
-    }
-    ptx::commit_copies();
-  }
-
   // T, the scores, the decays, and any decayed keys.
   LATHE_INLINE void fetch_prepared(const Chunk& chunk) const {
     if (uniform(chunk.left) == 0) return;

@@ -6,7 +6,7 @@
 
 namespace lathe::delta {
 
-// In each panel, a word's 64 rows lie together. So a warp's lanes write whole lines from a tile.
+// Its panels are by words, so that a warp's lanes write whole lines from a tile.
 template <PrefillConfig C>
 LATHE_INLINE char* snapshot_of(const BackwardParams& p, const Chunk& chunk, u32 panel,
                                bool is_gradient) {

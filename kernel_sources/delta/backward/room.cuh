@@ -10,8 +10,8 @@ namespace lathe::delta {
 struct ValueStage {
   Panel values;   // then B X, and then U
   Panel outputs;  // then G
-  Panel state;
-  Panel gradient;
+  PanelByWords state;
+  PanelByWords gradient;
 };
 
 // One head of one chunk. Past the block's last, the chunk has no tokens.
@@ -38,6 +38,7 @@ struct Room {
     TokenVector of_decay[2];  // a head's two slopes, or what channel_decay.cuh keeps
     Exponents exponents[2];   // of each stage
     Task tasks[kTasks];
+    u64 loads[2];  // on which the copy engine counts the bytes of even and odd turns
   };
 
   GroupPlace place{uniform(ptx::thread_index() / kGroupThreads)};
@@ -54,12 +55,13 @@ struct Room {
   LATHE_INLINE static Panel steps() { return q() + kKeyPanels; }
 
   LATHE_INLINE static ValueStage stage(u32 turn) {
-    const Panel first = Panel{B.panels_offset()} + B.plain_panels();
-    if (B.borrows_queries()) return {chunk().values(0), chunk().values(1), chunk().q(), first};
+    const PanelByWords first = PanelByWords{B.panels_offset()} + B.plain_panels();
+    if (B.borrows_queries())
+      return {chunk().values(0), chunk().values(1), {chunk().q().offset}, first};
     if (B.stages == 1 || turn % 2 == 0)
       return {chunk().values(0), chunk().values(1), first, first + kKeyPanels};
-    const Panel second = first + 2 * kKeyPanels;
-    return {second, second + 1, second + 2, second + (2 + kKeyPanels)};
+    const PanelByWords second = first + 2 * kKeyPanels;
+    return {{second.offset}, {(second + 1).offset}, second + 2, second + (2 + kKeyPanels)};
   }
 
   // With narrow keys, the second group repeats the first one's work, and its results are dropped.

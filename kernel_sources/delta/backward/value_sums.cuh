@@ -57,8 +57,8 @@ struct ValueSums {
   LATHE_INLINE bool add(const BackwardParams& p, const Room<B>& room, u32 turn, const Task& task,
                         u32 panel) {
     const ValueStage stage = room.stage(turn);
-    const Panel state = stage.state + room.own_panel();
-    const Panel gradient = stage.gradient + room.own_panel();
+    const PanelByWords state = stage.state + room.own_panel();
+    const PanelByWords gradient = stage.gradient + room.own_panel();
     Exponents exponents = room.vectors().exponents[turn % 2];
     exponents = {uniform(exponents.state), uniform(smaller(exponents.writes, exponents.state + 60)),
                  uniform(exponents.gradient),
@@ -111,7 +111,7 @@ struct ValueSums {
     return Room<B>::kByChannel ? RowPair{{1, 1}} : room.rows_of(vector);
   }
 
-  LATHE_INLINE static void start_with_keys(Sums& sums, Panel keys, Panel rows) {
+  LATHE_INLINE static void start_with_keys(Sums& sums, Panel keys, PanelByWords rows) {
     Multiplier::begin();
 #pragma unroll
     for (int i = 0; i < Room<B>::kKeyPanels; ++i)

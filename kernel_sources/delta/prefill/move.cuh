@@ -21,6 +21,12 @@ struct Columns {
            static_cast<int>(ptx::hidden(PanelWords::column())) + panel * kPanelSide < count;
   }
 
+  // Where the map has one of the chunk's panels.
+  LATHE_INLINE Corner corner(const Sequences& all, const Chunk& chunk, int panel = 0) const {
+    return {{static_cast<u32>(first + panel * kPanelSide), head, static_cast<u32>(chunk.first),
+             all.cu_seqlens.columns != 0 ? 0 : chunk.sequence()}};
+  }
+
   // Calls visit(i, address, whether the chunk has that row) for the thread's words of a panel.
   template <class Visit>
   LATHE_INLINE void for_each_word(const Chunk& chunk, const Visit& visit) const {
@@ -135,7 +141,8 @@ class BoxMover {
   LATHE_INLINE void load(Panel to, const Columns& columns, const Chunk& chunk) const {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
-      ptx::load_box((to + i).start(), columns.map, corner(columns, chunk, i), barrier());
+      ptx::load_box((to + i).start(), columns.map, columns.corner(p_.rule.sequences, chunk, i),
+                    barrier());
   }
 
   // Waits for the batch that was started last.
@@ -145,7 +152,9 @@ class BoxMover {
 
   // The panel must have been published.
   LATHE_INLINE void store(Panel from, const Columns& columns, const Chunk& chunk) const {
-    as_leader([&] { ptx::store_box(from.start(), columns.map, corner(columns, chunk, 0)); });
+    as_leader([&] {
+      ptx::store_box(from.start(), columns.map, columns.corner(p_.rule.sequences, chunk));
+    });
   }
 
   // Lets all threads write to panels that were stored.
@@ -171,12 +180,6 @@ class BoxMover {
   }
 
   LATHE_INLINE u64* barrier() const { return Barriers<C>::get().loads[group_] + batch_ % 2; }
-
-  LATHE_INLINE Corner corner(const Columns& columns, const Chunk& chunk, int panel) const {
-    return {{static_cast<u32>(columns.first + panel * kPanelSide), columns.head,
-             static_cast<u32>(chunk.first),
-             p_.rule.sequences.cu_seqlens.columns != 0 ? 0 : chunk.sequence()}};
-  }
 
   const PrefillParams& p_;
   u32 group_;

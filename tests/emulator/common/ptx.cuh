@@ -192,12 +192,12 @@ inline u32 operand_address(const char* shared) { return (shared - shared_memory(
 
 template <bool kTransposed, DType T = DType::f16>
 void start_product(float (&sums)[32], const u32 (&a)[4], u32 b, bool adds) {
-  machine->start_product(sums, a, 0, b, kTransposed, adds, T);
+  machine->start_product(sums, a, 0, b, kTransposed, false, adds, T);
 }
 
-template <bool kTransposed>
+template <bool kTransposed, bool kByWords = false>
 void start_product(float (&sums)[32], u32 a, u32 b, bool adds) {
-  machine->start_product(sums, nullptr, a, b, kTransposed, adds, DType::f16);
+  machine->start_product(sums, nullptr, a, b, kTransposed, kByWords, adds, DType::f16);
 }
 
 inline void pin(float (&/*sums*/)[32]) {}
@@ -247,6 +247,10 @@ inline bool is_elected() { return shuffle(thread_index(), 0) == thread_index(); 
 
 inline void load_box(char* shared, const TensorMap& map, Corner corner, u64* barrier) {
   machine->load_box(shared, map, corner, barrier);
+}
+
+inline void load_bytes(void* shared, const void* global, u32 bytes, u64* barrier) {
+  machine->load_bytes(static_cast<char*>(shared), static_cast<const Word*>(global), bytes, barrier);
 }
 
 inline void store_box(const char* shared, const TensorMap& map, Corner corner) {
