@@ -74,7 +74,7 @@ def check_batch(rig, requests, ops):
 
 def with_norm(ops):
     """vLLM hands its core the norm only in bf16, which the interpreter lacks."""
-    return [LAYER] * ops.count(CONV) if ON_GPU else [*ops, NORM]
+    return [LAYER] if ON_GPU else [*ops, NORM]
 
 
 @torch.no_grad()
@@ -158,7 +158,9 @@ def test_drafts_are_kept_from_the_kernel_that_would_pass_lathe_by(plugin, monkey
     assert_as_the_engine(run, rig.layer.kv_cache, [CONV, DECODE, NORM])
 
 
-@pytest.mark.parametrize("name", ["decode", "ragged", "padded", "checkpoints", "before prompts"])
+@pytest.mark.parametrize(
+    "name", ["decode", "padded", "checkpoints", "before prompts", "around a prompt"]
+)
 def test_with_its_norm_the_layer_is_one_call(plugin, name):
     rig = started(config if name in BATCHES else drafting, **QWEN3_5)
     (requests, ops), width = (BATCHES | DRAFT_BATCHES)[name], rig.layer.num_spec + 1
@@ -170,7 +172,7 @@ def test_with_its_norm_the_layer_is_one_call(plugin, name):
     run = functools.partial(
         core_and_norm, rig, metadata, normal(metadata.num_actual_tokens + 1, HIDDEN)
     )
-    assert_as_the_engine(run, [pool[1:] for pool in rig.layer.kv_cache], [LAYER] * ops.count(CONV))
+    assert_as_the_engine(run, [pool[1:] for pool in rig.layer.kv_cache], [LAYER])
     assert rig.layer.enable_fused_gdn_spec_decode and not plugin.said
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -38,13 +39,46 @@ class Rows(NamedTuple):
         return self if start == 0 and end >= self.x.shape[0] else self.at(slice(start, end))
 
 
+def _prompt_batch(m: Any) -> dict[str, Tensor]:
+    """Of the requests with no drafts."""
+    slots = m.non_spec_state_indices_tensor[: m.non_spec_query_start_loc.shape[0] - 1]
+    batch = {"indices": slots, "has_initial_state": m.has_initial_state}
+    if m.checkpoint is not None:
+        batch["checkpoint_offsets"] = m.checkpoint.checkpoint_offsets
+        batch["checkpoint_indices"] = m.checkpoint.state_indices
+    return batch
+
+
+def _mixed_batch(m: Any) -> dict[str, Tensor]:
+    """vLLM lists the requests with drafts apart. This has all in the order of their rows."""
+    is_prompt = ~m.spec_sequence_masks
+    places = is_prompt.argsort(stable=True).argsort()
+
+    def merged(drafts: Tensor, prompts: Tensor) -> Tensor:
+        return torch.cat([drafts, prompts])[places]
+
+    prompts, slots = _prompt_batch(m), m.spec_state_indices_tensor
+    first_slots = prompts.pop("indices")
+    batch = {
+        name: merged(values.new_full([len(slots)], name == "has_initial_state"), values)
+        for name, values in prompts.items()
+    }
+    lengths = merged(m.spec_query_start_loc.diff(), m.non_spec_query_start_loc.diff())
+    return batch | {
+        "is_prompt": is_prompt,
+        "cu_seqlens": torch.nn.functional.pad(lengths.cumsum(0), (1, 0)),
+        "indices": merged(slots, first_slots[:, None].expand(-1, slots.shape[1])),
+        "accepted": merged(m.num_accepted_tokens, torch.ones_like(first_slots)),
+    }
+
+
 class Step(NamedTuple):
     layer: Layer
     metadata: Any
     windows: Tensor  # [slots, channels, columns], with a column more for each draft
     states: Tensor
     rings: Rings | None
-    norm: GatedNorm | None  # with it, the drafts take one call, and all else another
+    norm: GatedNorm | None  # with it, any batch takes one call
 
     def run(self, rows: Rows) -> None:
         m = self.metadata
@@ -56,6 +90,11 @@ class Step(NamedTuple):
                 self._decode(rows.between(0, len(slots)), slots)
         elif m.num_prefills == 0:
             self._drafts(rows.between(0, m.num_actual_tokens))
+        elif self.norm:
+            if not hasattr(m, "_lathe_batch"):  # layers share a step's metadata
+                m._lathe_batch = _mixed_batch(m)
+            rows = rows.between(0, m.num_actual_tokens)
+            self._whole(self.norm, rows, self.windows, **m._lathe_batch)
         elif m.spec_sequence_masks_cpu[: m.num_spec_decodes].all():
             self._drafts(rows.between(0, m.num_spec_decode_tokens))
             self._prompts(rows.between(m.num_spec_decode_tokens, m.num_actual_tokens))
@@ -103,21 +142,13 @@ class Step(NamedTuple):
 
     def _prompts(self, rows: Rows) -> None:
         """Any requests that decode come first."""
-        m, starts, windows = (
-            self.metadata,
-            self.metadata.non_spec_query_start_loc,
-            self._short_windows(),
-        )
-        slots = m.non_spec_state_indices_tensor[: starts.shape[0] - 1]
-        batch = {"indices": slots, "has_initial_state": m.has_initial_state}
-        if m.checkpoint is not None:
-            batch["checkpoint_offsets"] = m.checkpoint.checkpoint_offsets
-            batch["checkpoint_indices"] = m.checkpoint.state_indices
+        m, windows = self.metadata, self._short_windows()
+        starts, batch = m.non_spec_query_start_loc, _prompt_batch(m)
         if self.norm:
             return self._whole(self.norm, rows, windows, cu_seqlens=starts, **batch)
         rows, decodes = self._convolved(rows, windows, cu_seqlens=starts, **batch), m.num_decodes
         if decodes > 0:
-            self._decode_rule(rows.between(0, decodes), slots[:decodes])
+            self._decode_rule(rows.between(0, decodes), batch["indices"][:decodes])
             rows = rows.between(decodes, rows.x.shape[0])
             batch = {name: values[decodes:] for name, values in batch.items()}
         self._rule(lathe.gated_delta_prefill, rows, cu_seqlens=m.prefill_query_start_loc, **batch)
