@@ -112,7 +112,8 @@ class Worker {
     if (C.keeps_pre()) {
       const Place<C> lane{ptx::hidden(place.thread)};
       ptx::copy_float_async(kept_pre(tile, lane.g) + lane.q, p_.pre.at(tile + lane.g) + 4 * lane.q,
-                            lane.warp == 0 && p_.pre.data != nullptr && tile + lane.g < end && lane.q < kShape.streams);
+                            lane.warp == 0 && p_.pre.data != nullptr && tile + lane.g < end &&
+                                lane.q < kShape.streams);
     }
     ptx::commit_copies();
   }

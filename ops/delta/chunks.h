@@ -24,6 +24,17 @@ inline constexpr auto kKnobFields = LATHE_FIELDS(ChunkKnobs,
     fields::knob(LATHE_MEMBER(prepared)).flag(),
     fields::knob(LATHE_MEMBER(split)),
     fields::derived(LATHE_MEMBER(recurrent)));
+
+inline constexpr auto kPipelineFields = LATHE_FIELDS(PrefillConfig,
+    fields::nested(LATHE_MEMBER(shape), kShapeFields),
+    fields::derived(LATHE_MEMBER(wgmma)).flag(),
+    fields::derived(LATHE_MEMBER(groups)),
+    fields::derived(LATHE_MEMBER(helpers)),
+    fields::derived(LATHE_MEMBER(stages)),
+    fields::derived(LATHE_MEMBER(ahead)),
+    fields::derived(LATHE_MEMBER(prepared)).flag(),
+    fields::derived(LATHE_MEMBER(summarises)).flag(),
+    fields::derived(LATHE_MEMBER(scans)).flag());
 // clang-format on
 
 // The batch is packed, since only the device looks at the lengths.
@@ -54,11 +65,17 @@ class ChunkPlan {
 
   ops::Plan launches() const;
 
+  // For a caller that has a kernel of its own for the last launch.
+  ops::Plan all_but_last() const;
+  const PrefillConfig& last_config() const { return main_; }
+  std::int64_t last_blocks() const;
+
   // The plan's part of the workspace begins at `offset`.
   void bind(ops::Call& call, PrefillParams& params, std::size_t offset = 0) const;
 
  private:
   jit::Kernel first_kernel() const;
+  std::int64_t blocks_for(const PrefillConfig& config, std::int64_t segments) const;
   std::size_t carries_offset() const;
   std::size_t records_offset() const;
   std::size_t keys_offset() const;

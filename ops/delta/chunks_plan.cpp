@@ -10,17 +10,6 @@ namespace {
 constexpr int kMostSplit = 4;
 
 // clang-format off
-constexpr auto kPipelineFields = LATHE_FIELDS(PrefillConfig,
-    fields::nested(LATHE_MEMBER(shape), kShapeFields),
-    fields::derived(LATHE_MEMBER(wgmma)).flag(),
-    fields::derived(LATHE_MEMBER(groups)),
-    fields::derived(LATHE_MEMBER(helpers)),
-    fields::derived(LATHE_MEMBER(stages)),
-    fields::derived(LATHE_MEMBER(ahead)),
-    fields::derived(LATHE_MEMBER(prepared)).flag(),
-    fields::derived(LATHE_MEMBER(summarises)).flag(),
-    fields::derived(LATHE_MEMBER(scans)).flag());
-
 constexpr auto kScheduleFields = LATHE_FIELDS(ScheduleConfig,
     fields::derived(LATHE_MEMBER(shortest_segment)));
 
@@ -275,18 +264,29 @@ jit::Kernel ChunkPlan::first_kernel() const {
            .resident_blocks = resident}};
 }
 
+std::int64_t ChunkPlan::blocks_for(const PrefillConfig& config, std::int64_t segments) const {
+  return smaller<std::int64_t>(segments * config.blocks_per_segment(), target_.sm_count);
+}
+
+std::int64_t ChunkPlan::last_blocks() const {
+  return blocks_for(main_, larger<std::int64_t>(problem_.batch.sequences + cutting_.limit, 1));
+}
+
 ops::Plan ChunkPlan::launches() const {
+  ops::Plan plan = all_but_last();
+  plan.add(pipeline_kernel(main_), last_blocks());
+  return plan;
+}
+
+ops::Plan ChunkPlan::all_but_last() const {
   const std::int64_t heads = problem_.shape.heads();
   const std::int64_t records = knobs_.prepared * problem_.chunk_count() * heads;
   ops::Plan plan;
   plan.workspace_bytes = keys_offset() + problem_.batch.tokens * key_row_bytes();
   plan.add(first_kernel(), 1 + records / main_.sharing_heads());
-  const auto add_pipeline = [&](const PrefillConfig& config, std::int64_t segments) {
-    plan.add(pipeline_kernel(config),
-             smaller<std::int64_t>(segments * config.blocks_per_segment(), target_.sm_count));
-  };
   if (cutting_.limit > 0) {
-    add_pipeline(pipeline_for(knobs_, true, problem_.scans, *target_.architecture), cutting_.limit);
+    const PrefillConfig summary = pipeline_for(knobs_, true, problem_.scans, *target_.architecture);
+    plan.add(pipeline_kernel(summary), blocks_for(summary, cutting_.limit));
     const ChainConfig chain{problem_.shape, problem_.scans};
     const int resident = main_.key_panels() <= 2 ? 2 : 1;
     const std::int64_t sequences =
@@ -299,7 +299,6 @@ ops::Plan ChunkPlan::launches() const {
                .resident_blocks = resident}},
              sequences * chain.blocks_per_sequence());
   }
-  add_pipeline(main_, larger<std::int64_t>(problem_.batch.sequences + cutting_.limit, 1));
   return plan;
 }
 

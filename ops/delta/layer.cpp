@@ -92,6 +92,10 @@ constexpr auto kNormFields = LATHE_FIELDS(HeadNormConfig,
     nested(LATHE_MEMBER(shape), kShapeFields),
     nested(LATHE_MEMBER(options), kOptionFields));
 
+constexpr auto kNormalisedPrefillFields = LATHE_FIELDS(NormalisedPrefillConfig,
+    nested(LATHE_MEMBER(rule), kPipelineFields),
+    nested(LATHE_MEMBER(options), kOptionFields));
+
 constexpr auto kConfigFields = LATHE_FIELDS(LayerConfig,
     nested(LATHE_MEMBER(rule), kDecodeFields),
     nested(LATHE_MEMBER(options), kOptionFields),
@@ -297,6 +301,16 @@ const jit::KernelTemplate Layer::kNormKernel{.op = "gated_delta_layer",
                                              .fields = kNormFields,
                                              .params_type = "delta::LayerParams",
                                              .params_bytes = sizeof(LayerParams)};
+
+const jit::KernelTemplate Layer::kNormalisedPrefillKernel{
+    .op = "gated_delta_layer",
+    .stage = "_prefill",
+    .header = "delta/layer/normalised_prefill.cuh",
+    .function = "delta::normalised_prefill",
+    .config_type = "delta::NormalisedPrefillConfig",
+    .fields = kNormalisedPrefillFields,
+    .params_type = "delta::LayerAndPromptParams",
+    .params_bytes = sizeof(LayerAndPromptParams)};
 
 LayerProblem Layer::check(ops::Call& call, const Args& args, Params& all) {
   LayerParams& params = all.layer;

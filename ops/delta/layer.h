@@ -41,12 +41,6 @@ struct LayerProblem {
   }
 };
 
-struct LayerAndPromptParams {
-  LayerParams layer;
-  conv::ConvParams convolution;
-  PrefillParams rule;
-};
-
 // The launches of the prompts, which come before the layer's own.
 ops::Plan plan_prompts(const LayerProblem& problem, const jit::Target& target);
 void bind_prompts(ops::Call& call, const LayerProblem& problem, const jit::Target& target,
@@ -61,6 +55,7 @@ struct Layer {
   static const ops::Tables kTables;
   static const jit::KernelTemplate kKernel;
   static const jit::KernelTemplate kNormKernel;
+  static const jit::KernelTemplate kNormalisedPrefillKernel;
 
   static Problem check(ops::Call& call, const Args& args, Params& params);
   static ops::Output shape_output(const ops::Tensors& call, const Args& args,

@@ -15,6 +15,12 @@ ChunkPlan chunks_of(const LayerProblem& problem, const jit::Target& target) {
   return {chunks, choose_chunks(chunks, *target.architecture), target};
 }
 
+// Its blocks must hold whole heads. Their two halves then go token by token together if one was too
+// noisy, which would give a sequence other bits than it has in a smaller batch.
+bool takes_the_norm(const PrefillConfig& prefill, const LayerProblem& problem) {
+  return prefill.groups == 2 && prefill.row_blocks() == 1 && problem.batch_invariant == 0;
+}
+
 // The workspace has the convolved rows, the rule's results, and then prefill's own part.
 struct Rows {
   std::int64_t row_bytes;
@@ -36,7 +42,10 @@ struct Rows {
 
 ops::Plan plan_prompts(const LayerProblem& problem, const jit::Target& target) {
   const conv::ConvProblem convolution = convolution_of(problem);
-  const ops::Plan chunks = chunks_of(problem, target).launches();
+  const ChunkPlan rule = chunks_of(problem, target);
+  const PrefillConfig& last = rule.last_config();
+  const bool normalises = takes_the_norm(last, problem);
+  const ops::Plan chunks = normalises ? rule.all_but_last() : rule.launches();
   const HeadNormConfig norm{problem.shape.rule(), problem.options};
   ops::Plan plan;
   plan.workspace_bytes = Rows(problem).end() + chunks.workspace_bytes;
@@ -45,7 +54,12 @@ ops::Plan plan_prompts(const LayerProblem& problem, const jit::Target& target) {
                offsetof(LayerAndPromptParams, convolution));
   plan.add_all(chunks, offsetof(LayerAndPromptParams, rule));
   const std::int64_t heads = problem.batch.tokens * problem.shape.value_heads;
-  if (heads > 0) {
+  if (normalises) {
+    plan.add({Layer::kNormalisedPrefillKernel,
+              NormalisedPrefillConfig{last, problem.options},
+              {.threads = last.threads(), .shared_bytes = last.shared_bytes()}},
+             rule.last_blocks());
+  } else if (heads > 0) {
     plan.add(
         {Layer::kNormKernel, norm, {.threads = HeadNormConfig::kThreads, .resident_blocks = 3}},
         problem.batch.rows * ceil_div<std::int64_t>(heads, norm.heads_per_block()));

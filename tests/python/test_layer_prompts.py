@@ -1,5 +1,7 @@
 """The layer on batches with prompts, against its separate ops."""
 
+from itertools import accumulate
+
 import pytest
 
 import lathe
@@ -32,6 +34,54 @@ def test_prompts_and_single_tokens_give_what_the_separate_ops_give(device, kimi)
         checkpoint_indices=[0, 0, 0, 0, 9],
         rounding="twice",
     )
+
+
+def crowd(lengths):
+    """Among so many sequences, a block holds a whole head, and prefill takes the norm too."""
+    starts = [0, *accumulate(lengths + [0] * 70)]
+    return {"cu_seqlens": starts, "indices": [4, -1, 2, 0, 6][: len(lengths)] + [-1] * 70}
+
+
+def kernels_of(layer, tokens, sequences):
+    names = ("key_heads", "value_heads", "key_dim", "value_dim")
+    sizes = dict(zip(names, (layer.key_heads, layer.heads, layer.key_dim, layer.value_dim)))
+    report = lathe.explain(
+        op="gated_delta_layer", dtype="bf16", sequences=sequences, length=tokens // sequences,
+        prompts=True, plan_only=True, **sizes,
+    )  # fmt: skip
+    return " ".join(kernel["name"] for kernel in report["kernels"])
+
+
+WIDE = (1, 1, 32, 72)
+
+
+@pytest.mark.parametrize(
+    "sizes", [WIDE, pytest.param((16, 32, 128, 128), marks=pytest.mark.gpu)], ids=str
+)
+def test_the_norm_inside_prefill_gives_what_the_separate_ops_give(device, sizes):
+    layer = Layer(device, sizes)
+    layer.rule = lathe.gated_delta_prefill
+    has_warp_groups = lathe.doctor()["gpus"][0]["target"] == "sm_90"
+    assert ("layer_prefill" in kernels_of(layer, 300, 75)) == has_warp_groups
+    out = layer.check(300, rounding="twice", **crowd([130, 70, 3, 1, 96]))
+    assert not out[130:200].any()
+
+
+@pytest.mark.parametrize("length", [200, 1100], ids=["checkpointed", "cut"])
+def test_a_nan_in_half_of_a_head_spoils_no_earlier_token(device, length):
+    layer = Layer(device, WIDE)
+    layer.rule = lathe.gated_delta_prefill
+    batch = tensors(device, **crowd([length]))
+    offsets = torch.zeros_like(batch["indices"]).index_fill(0, batch["indices"].argmax(), 64)
+    # The checkpoint takes the place of the state that the sequence began with.
+    batch |= {"checkpoint_offsets": offsets, "checkpoint_indices": batch["indices"]}
+    batch["write_indices"] = batch["indices"] * 2
+    rows, theirs = layer.rows(length), copy_of(layer.memory)
+    rows[0][length - 30, -1] = torch.nan
+    got, expected = layer.fused(layer.memory, rows, **batch), layer.apart(theirs, rows, **batch)
+    assert got[: length - 30].isfinite().all() and got[length - 30 :].isnan().all()
+    for ours, other in [(got, expected), (layer.memory["pool"], theirs["pool"])]:
+        torch.testing.assert_close(ours, other, rtol=0.03, atol=0.02, equal_nan=True)
 
 
 def test_rows_in_no_sequence_are_not_written_and_padding_gives_zeros(device):

@@ -83,9 +83,11 @@ std::vector<Sample> samples() {
        of("gated_delta_prefill", rule + R"("length": 20)"),
        of("gated_delta_prefill", rule + R"("sequences": 90, "length": 3)"),
        of("gated_delta_prefill", rule + R"("length": 1100, "channel_decay": true)"),
-       // Under a chunk: initcheck does not see the copy engine store whole ones, which the norm reads.
+       // Under a chunk: initcheck does not see the copy engine store whole ones, which the norm
+       // reads.
        of("gated_delta_layer", rule + R"("sequences": 2, "length": 60, "batch_invariant": true)"),
        of("gated_delta_prefill", rule + R"("sequences": 70, "length": 130)"),
+       of("gated_delta_layer", rule + R"("sequences": 40, "length": 130, "quant": "fp8_group")"),
        of("gated_delta_backward", rule + R"("length": 1100)", "split=1"),
        of("gated_delta_backward", rule + R"("length": 200, "channel_decay": true)"),
        of("gated_delta_backward", rule + R"("length": 200)", "wgmma=0,groups=1"),

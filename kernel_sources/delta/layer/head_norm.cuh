@@ -15,9 +15,10 @@ class HeadNorm {
  public:
   using Row = Packed<kShape.dtype, kQuantColumns>;
 
-  LATHE_INLINE HeadNorm(const LayerParams& p, u32 block_threads) : p_(p), quantiser_(p.quant) {
-    quantiser_.write_padding(block_threads);
-  }
+  LATHE_INLINE explicit HeadNorm(const LayerParams& p) : p_(p), quantiser_(p.quant) {}
+
+  // This many threads of every block call it, once.
+  LATHE_INLINE void write_padding(u32 threads) const { quantiser_.write_padding(threads); }
 
   LATHE_INLINE static u32 column() { return ptx::thread_index() % C.lanes() * kQuantColumns; }
   LATHE_INLINE static bool has_columns() { return column() < kShape.value_dim; }
@@ -28,22 +29,22 @@ class HeadNorm {
   }
 
   LATHE_INLINE Row normalised(const Row& results, const Row& gates) const {
-    float squares = 0;
+    return scaled(results, factor_of(results), gates);
+  }
+
+  // In place. The sums come first, so that their shuffles overlap.
+  template <int kCount>
+  LATHE_INLINE void normalise_prompts(Row (&results)[kCount], const Row (&gates)[kCount]) const {
+    float factors[kCount];
 #pragma unroll
-    for (int i = 0; i < kQuantColumns; ++i) squares = ptx::fma(results[i], results[i], squares);
-    const float rstd =
-        ptx::rsqrt(sum_over_lanes<C.lanes()>(squares) * (1.0F / kShape.value_dim) + p_.eps);
-    float values[kQuantColumns];
+    for (int i = 0; i < kCount; ++i) factors[i] = factor_of(results[i]);
 #pragma unroll
-    for (int i = 0; i < kQuantColumns; ++i) values[i] = results[i] * rstd;
-    round_if_twice(values);
-#pragma unroll
-    for (int i = 0; i < kQuantColumns; ++i) values[i] *= weights_[i];
-    round_if_twice(values);
-#pragma unroll
-    for (int i = 0; i < kQuantColumns; ++i)
-      values[i] *= (p_.sigmoid_gate != 0 ? 1 : gates[i]) * sigmoid(gates[i]);
-    return Row::round(values);
+    for (int i = 0; i < kCount; ++i) {
+      // Padding has results of zero, and gates that may hold anything.
+      u32 bits = 0;
+      for (const u32 pair : results[i].part) bits |= pair;
+      results[i] = scaled(results[i], factors[i], bits == 0 ? Row() : gates[i]);
+    }
   }
 
   // All lanes call it.
@@ -63,6 +64,27 @@ class HeadNorm {
   }
 
  private:
+  LATHE_INLINE float factor_of(const Row& results) const {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i) squares = ptx::fma(results[i], results[i], squares);
+    return ptx::rsqrt(sum_over_lanes<C.lanes()>(squares) * (1.0F / kShape.value_dim) + p_.eps);
+  }
+
+  LATHE_INLINE Row scaled(const Row& results, float factor, const Row& gates) const {
+    float values[kQuantColumns];
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i) values[i] = results[i] * factor;
+    round_if_twice(values);
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i) values[i] *= weights_[i];
+    round_if_twice(values);
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i)
+      values[i] *= (p_.sigmoid_gate != 0 ? 1 : gates[i]) * sigmoid(gates[i]);
+    return Row::round(values);
+  }
+
   LATHE_INLINE void round_if_twice(float (&values)[kQuantColumns]) const {
     if (p_.round_twice == 0) return;
     const Row rounded = Row::round(values);

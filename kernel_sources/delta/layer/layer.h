@@ -4,6 +4,7 @@
 #include "common/quant.h"
 #include "conv/conv.h"
 #include "delta/decode.h"
+#include "delta/prefill/prefill.h"
 
 namespace lathe::delta {
 
@@ -71,6 +72,11 @@ struct HeadNormConfig {
   constexpr int heads_per_block() const { return kThreads / lanes() * kTurns; }
 };
 
+struct NormalisedPrefillConfig {
+  PrefillConfig rule;
+  LayerOptions options;
+};
+
 struct LayerParams {
   DecodeParams decode;  // with no q, k or v
   conv::ConvParams convolution;
@@ -83,6 +89,12 @@ struct LayerParams {
   int has_drafts;     // or else the windows have the slots of the states
   Prompts prompts;    // other launches take those
   TokenView results;  // of their rule
+};
+
+struct LayerAndPromptParams {
+  LayerParams layer;
+  conv::ConvParams convolution;
+  PrefillParams rule;
 };
 
 }  // namespace lathe::delta

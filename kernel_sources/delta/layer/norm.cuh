@@ -26,7 +26,9 @@ class GatedNorm {
   }
 
   LATHE_INLINE GatedNorm(const LayerParams& p, const LayerPlace<C>& place)
-      : p_(p), place_(place), norm_(p, C.rule.threads) {}
+      : p_(p), place_(place), norm_(p) {
+    norm_.write_padding(C.rule.threads);
+  }
 
   // Once, before the first message.
   LATHE_INLINE static void wait_for_peers() {

@@ -15,7 +15,8 @@ LATHE_INLINE void normalise_prompts(const LayerParams& p) {
   ptx::release_next_grid();
   const Sequences& all = p.decode.rule.sequences;
   const bool is_packed = all.cu_seqlens.columns != 0;
-  HeadNorm<C> norm(p, C.kThreads);
+  HeadNorm<C> norm(p);
+  norm.write_padding(C.kThreads);
   norm.load_weights();
 
   // From the last tokens on, whose results are still in L2.
@@ -42,13 +43,10 @@ LATHE_INLINE void normalise_prompts(const LayerParams& p) {
 
   const int begin = is_packed ? start_of(all, 0) : 0;
   const int end = is_packed ? start_of(all, all.count) : all.tokens;
+  norm.normalise_prompts(results, gates);
 #pragma unroll
   for (int i = 0; i < C.kTurns; ++i) {
-    // Padding has results of zero, and gates that may hold anything.
-    u32 bits = 0;
-    for (const u32 pair : results[i].part) bits |= pair;
-    if (bits == 0) gates[i] = {};
-    norm.store(norm.normalised(results[i], gates[i]), row, token(i), unit(i) % kHeads,
+    norm.store(results[i], row, token(i), unit(i) % kHeads,
                norm.has_columns() && token(i) >= begin && token(i) < end);
   }
 }

@@ -48,4 +48,9 @@ LATHE_INLINE bool any_in_group(u32 group, bool vote) {
   return ptx::ballot(ptx::any_on(1 + group, kGroupThreads, vote)) != 0;
 }
 
+template <PrefillConfig C>
+LATHE_INLINE bool any_of_holders(bool vote) {
+  return ptx::ballot(ptx::any_on(kHoldersBarrier, C.holding_threads(), vote)) != 0;
+}
+
 }  // namespace lathe::delta

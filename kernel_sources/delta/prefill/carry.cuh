@@ -9,11 +9,19 @@
 
 namespace lathe::delta {
 
-template <PrefillConfig C>
+struct WithoutNorm {
+  static constexpr bool kIsOn = false;
+};
+
+// The layer gives a `Norm`, which takes the outputs of all groups. If one of them must then run
+// again, they all do.
+template <PrefillConfig C, class Norm = WithoutNorm>
 class Carrier {
+  static constexpr bool kHasNorm = Norm::kIsOn;
+
  public:
-  LATHE_INLINE Carrier(const PrefillParams& p, u32 group)
-      : p_(p), group_(group), values_(p, group) {}
+  LATHE_INLINE Carrier(const PrefillParams& p, u32 group, Norm norm = {})
+      : p_(p), group_(group), values_(p, group), norm_(norm) {}
 
   LATHE_INLINE void run() {
 #pragma unroll 1
@@ -23,12 +31,14 @@ class Carrier {
       restart() = work.segment.is_cut() ? kFromCarry : 0;
       bool goes_by_token = work.segment.carry != kPadding;
       if (work.is_chunked()) {
-        goes_by_token = must_run_again(run_in_chunks(work, next));
+        if (!must_run_again(run_in_chunks(work, next))) continue;
+        goes_by_token = true;
       } else {
         next = kUndrawn;
         if (!goes_by_token) clear_output(work);
       }
       if (goes_by_token) run_by_token();
+      if constexpr (kHasNorm) normalise_stored();
       if (next == kUndrawn) next = draw();
     }
     values_.boxes().finish_stores();
@@ -39,6 +49,14 @@ class Carrier {
   static constexpr u32 kUndrawn = ~0U;
 
   LATHE_INLINE u32 panel_of(const Work<C>& work) const { return work.first_panel + group_; }
+
+  // Over the groups that would run again together.
+  LATHE_INLINE bool any_of_peers(bool vote) const {
+    return kHasNorm ? any_of_holders<C>(vote) : any_in_group(group_, vote);
+  }
+  LATHE_INLINE bool is_noisy(const StatePanel<C>& state) const {
+    return kHasNorm ? any_of_peers(state.is_noisy(group_)) : state.is_noisy(group_);
+  }
 
   // Read again, so that what only rare paths need takes no registers meanwhile.
   LATHE_INLINE Work<C> work_again() const { return {p_, ptx::hidden(number_)}; }
@@ -87,18 +105,23 @@ class Carrier {
         } else if (C.stages > 1) {
           fetch_values(values_.spare(stage_), chunk.next());
         }
+        if constexpr (kHasNorm) norm_.prefetch_gates(chunk);
       });
       next = stage_.vectors().next_work;
       stage_.mark_free();
       stage_ = stage_.template after<1>();
-      values_.store(values_.spare(stage_), outputs_of<C>(p_, chunk.head(), panel), chunk);
+      if constexpr (kHasNorm) {
+        norm_.store_from(stage_.template after<1>(), chunk);
+      } else {
+        values_.store(values_.spare(stage_), outputs_of<C>(p_, chunk.head(), panel), chunk);
+      }
       if (checkpoints && chunk.left >= kChunk) [[unlikely]]
         store_checkpoint(chunk, state);
       chunk = chunk.next();
     } while (chunk.left > 0);
     next = uniform(next);
     const Work<C> ended = work_again();
-    const bool noisy = state.is_noisy(group_);
+    const bool noisy = is_noisy(state);
     if (!noisy && uniform(ended.segment.following) == 0)
       store_state(p_.rule.sequences.destination, uniform(ended.segment.destination), ended, state);
     return noisy;
@@ -112,7 +135,7 @@ class Carrier {
     const int slot = uniform(checkpoint_after(checkpoints, p_.rule.sequences, segment.sequence,
                                               segment.position + done));
     if (slot == kNoSlot) return;
-    if (state.is_noisy(group_)) return state.noise().reject();
+    if (is_noisy(state)) return state.noise().reject();
     if (slot == segment.source && checkpoints.indices.columns != 0 && !segment.is_cut())
       restart() = done;
     store_state(checkpoints.states, slot, work, state);
@@ -120,19 +143,19 @@ class Carrier {
 
   // A whole sequence runs again if any of its segments was noisy. That falls to the segment that
   // ends last.
-  LATHE_INLINE bool must_run_again(bool is_noisy) const {
-    if (uniform(restart()) != kFromCarry) return is_noisy;
+  LATHE_INLINE bool must_run_again(bool was_noisy) const {
+    if (uniform(restart()) != kFromCarry) return was_noisy;
     values_.boxes().land_stores();
     u32 tally = 0;
-    if (ptx::thread_index() % kGroupThreads == 0) {
+    if (ptx::thread_index() % (kHasNorm ? C.holding_threads() : kGroupThreads) == 0) {
       const Work<C> work = work_again();
-      const u32 change = (is_noisy ? kNoisySegment : 0) - 1;
+      const u32 change = (was_noisy ? kNoisySegment : 0) - 1;
       if (values_from<C>(panel_of(work)) > 0) {
         u32* place = work.carry(p_, work.segment.following).tally(panel_of(work));
         tally = ptx::add_in_order(place, change) + change;
       }
     }
-    return any_in_group(group_, tally != 0 && tally % kNoisySegment == 0);
+    return any_of_peers(tally != 0 && tally % kNoisySegment == 0);
   }
 
   LATHE_INLINE void run_by_token() const {
@@ -153,6 +176,15 @@ class Carrier {
              segment.destination, group_, values_.spare(stage_));
     if constexpr (C.moves_boxes()) ptx::fence_operands();  // a box may overwrite that panel
     sync_group(group_);
+  }
+
+  // What was not put out in chunks.
+  LATHE_INLINE void normalise_stored() const {
+    const Work<C> work = work_again();
+    const Segment& segment = work.segment;
+    const Span span = span_of(p_.rule.sequences, segment.sequence);
+    const Chunk all{segment.sequence * Chunk::kHeads + work.head, span.first, span.length};
+    norm_.store_from_workspace(all.moved_by(larger(restart(), 0)));
   }
 
   // A chunk ahead. Any earlier, and L2 would drop it again before it is read.
@@ -192,6 +224,7 @@ class Carrier {
   const PrefillParams& p_;
   u32 group_;
   ValueMover<C> values_;
+  Norm norm_;
   u32 number_ = ptx::block_index();
   Stage<C> stage_ = Stage<C>::free_all();
 };
