@@ -106,12 +106,6 @@ def plan(sizes):
     return lathe.explain("gated_delta_backward", plan_only=True, **problem)
 
 
-def widest_in_chunks(channels):
-    """On cards with 99 KB of shared memory, a decay for each channel leaves room for 64 of them."""
-    is_small = plan(WIDE)["target"].split()[0] in ("sm_86", "sm_89", "sm_120")
-    return (1, 1, 2, 64, 128) if channels and is_small else WIDE
-
-
 def configs(sizes):
     every = plan(sizes)["configs"]
     # The emulator is slow, and takes each value of each knob once.
@@ -121,10 +115,9 @@ def configs(sizes):
 
 @BY_CHANNEL
 def test_every_config(device, channels):
-    sizes = widest_in_chunks(channels)
-    given = draw(device, [130, 0, 1], sizes, channels, margin=2)
+    given = draw(device, [130, 0, 1], WIDE, channels, margin=2)
     exact = in_float64(given)
-    for config in configs(sizes):
+    for config in configs(WIDE):
         check(given, exact=exact, config=config)
 
 
@@ -186,10 +179,9 @@ TRAPS = {
 @pytest.mark.parametrize("trap", TRAPS)
 @BY_CHANNEL
 def test_traps_stay_on_the_tensor_cores(device, trap, channels):
-    sizes = widest_in_chunks(channels)
-    given = draw(device, [100 if emulation.active() else 300], sizes, channels)
+    given = draw(device, [100 if emulation.active() else 300], WIDE, channels)
     TRAPS[trap](given)
-    check(given, config=configs(sizes)[0])
+    check(given, config=configs(WIDE)[0])
 
 
 def test_a_decay_that_leaves_next_to_nothing(device):

@@ -60,14 +60,19 @@ struct BackwardConfig {
   }
 
   // After the chunk's own shared memory come a few vectors, and then more panels.
-  static constexpr int kVectorsBytes = 4 * 7 * kChunk + 9 * kWordBytes;
-  constexpr int panels_offset() const {
-    return round_up(chunk().barriers_offset() + kVectorsBytes, 1024);
+  static constexpr int kVectorsBytes = 4 * 5 * kChunk + 9 * kWordBytes;
+  constexpr int vectors_offset() const {
+    return chunk().channels_offset() + larger(chunk().channel_bytes(), 4 * 2 * kChunk);
   }
-  constexpr int plain_panels() const { return 3 * shape.channel_decay * chunk().key_panels(); }
-  constexpr int stage_panels() const { return 2 + 2 * chunk().key_panels(); }
-  // The only stage can keep S in the place of the decayed Q, which nothing needs.
+  constexpr int panels_offset() const { return round_up(vectors_offset() + kVectorsBytes, 1024); }
+  // To fit in 99 KB, the only stage keeps S in the place of the decayed Q, which nothing needs.
+  // Wide keys with no decay, and their steps, then wait until the stage is free.
   constexpr bool borrows_queries() const { return shape.channel_decay != 0 && stages == 1; }
+  constexpr bool takes_keys_late() const { return borrows_queries() && chunk().key_panels() == 2; }
+  constexpr int plain_panels() const {
+    return takes_keys_late() ? 0 : 3 * shape.channel_decay * chunk().key_panels();
+  }
+  constexpr int stage_panels() const { return 2 + 2 * chunk().key_panels(); }
   constexpr int totals_offset() const {
     const int borrowed = 2 + (borrows_queries() ? chunk().key_panels() : 0);
     return panels_offset() + (plain_panels() + stages * stage_panels() - borrowed) * kPanelBytes;

@@ -111,11 +111,14 @@ class ChannelDecay {
   }
   // G U^T, and Y U^T with B in its upper half; both mirrored.
   LATHE_INLINE Panel pairs(u32 which) const { return room_.chunk().inverse() + which; }
-  LATHE_INLINE float* units() const { return &room_.vectors().of_decay[1][0]; }
-  LATHE_INLINE TokenVector& own_products() const { return room_.vectors().of_decay[0]; }
+  // Of the chunk's own vectors, only beta is in use.
+  LATHE_INLINE float* units() const {
+    return reinterpret_cast<float*>(&room_.chunk().vectors().effects);
+  }
+  LATHE_INLINE TokenVector& own_products() const { return room_.chunk().vectors().log2_decay; }
   LATHE_INLINE TokenVector& across_chunk() const {
-    return reinterpret_cast<TokenVector*>(ptx::shared_memory() + kChunked.channels_offset() +
-                                          kChunked.channel_bytes())[room_.place.group];
+    ChunkVectors& vectors = room_.chunk().vectors();
+    return room_.place.group == 0 ? vectors.from_start : vectors.to_end;
   }
 
   LATHE_INLINE void load_keys(Tile (&k)[kTiles], Tile (&q)[kTiles]) const {
@@ -181,7 +184,7 @@ class ChannelDecay {
     const int diagonal = static_cast<int>(room_.row(0) - Sums::column(0));
     const auto offset = [](int i) { return i / 4 * 8 + i % 2 - 8 * Sums::half(i); };
     const RowPair weights = group == 0 ? RowPair{{kPairScale, kPairScale}} : beta * kPairScale;
-    const Panel weighted = group == 0 ? free_.values : free_.outputs;
+    const Panel weighted = scratch(0);
     room_.store_rounded(weighted, [&](int i) {
       return offset(i) < diagonal ? sums.pairs[i] * weights.for_sum(i) : 0;
     });

@@ -28,10 +28,11 @@ class ChunkGradients {
     inputs().fetch_prepared(task().chunk);
 #pragma unroll 1
     for (; uniform(task().chunk.left) > 0; ++tasks_done_) {
-      if (!inputs().convert_keys_and_gates(task().chunk, uniform(task().member))) mark();
+      if constexpr (!B.takes_keys_late()) take_keys();
       if (finds_tasks()) task(1) = inputs().after(task());
       ValueSums<B> sums;
       add_values(sums);
+      if constexpr (B.takes_keys_late()) take_keys();
       finish(sums);
     }
   }
@@ -50,6 +51,10 @@ class ChunkGradients {
 
   LATHE_INLINE void mark() const {
     ptx::store(mark_of<B.shape>(p_, task().chunk.sequence(), task().chunk.head()), 1U);
+  }
+
+  LATHE_INLINE void take_keys() const {
+    if (!inputs().convert_keys_and_gates(task().chunk, uniform(task().member))) mark();
   }
 
   LATHE_INLINE void add_values(ValueSums<B>& sums) const {
@@ -111,7 +116,7 @@ class ChunkGradients {
 
   LATHE_INLINE void put_projections(const Sums& gradient, u32 which) const {
     Tile keys[kTiles];
-    room_.load(keys, room_.k() + (which * kKeyPanels + room_.own_panel()));
+    room_.load(keys, room_.keys(which) + room_.own_panel());
     room_.put_row_sums(projections(which, room_.place.group),
                        row_products(keys, [&](int i) { return gradient.values[i]; }));
   }
@@ -124,7 +129,7 @@ class ChunkGradients {
     if (kKeyPanels > 1) along = along + room_.rows_of(projections(which, 1));
     if (rule.l2norm != 0) {
       Tile keys[kTiles];
-      room_.load(keys, room_.k() + (which * kKeyPanels + room_.own_panel()));
+      room_.load(keys, room_.keys(which) + room_.own_panel());
       const RowPair norms = room_.rows_of(room_.vectors().norms[which]);
 #pragma unroll
       for (int i = 0; i < 32; ++i)

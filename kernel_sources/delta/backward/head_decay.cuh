@@ -84,8 +84,8 @@ class HeadDecay {
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < 2 * kTiles; ++warp) sum += column_sums(warp)[token];
-      by_bias = sum * room_.vectors().of_decay[0][token];
-      by_rate = sum * room_.vectors().of_decay[1][token];
+      by_bias = sum * room_.decay_slopes()[0][token];
+      by_rate = sum * room_.decay_slopes()[1][token];
       if (p.dg.data != nullptr) {
         store_as(p.scans.rule.gates.views[Gates::kG].dtype,
                  p.dg.at(chunk.sequence(), chunk.first + token, chunk.head()), by_bias);

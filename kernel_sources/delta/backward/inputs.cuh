@@ -80,7 +80,7 @@ class TaskInputs {
   // Leaves Q and K in fp16, and what the gates' gradients need. Returns whether all is sound.
   LATHE_INLINE bool convert_keys_and_gates(const Chunk& chunk, u32 member) const {
     const u32 group = room_.place.group;
-    const Panel keys = room_.k() + group * kKeyPanels;
+    const Panel keys = room_.keys(group);
     // The last ones have been read. Not every member needs this, but racecheck loses count of a
     // barrier that is skipped.
     ptx::sync_block();
@@ -115,7 +115,7 @@ class TaskInputs {
                                   : lasting_keys_of<kChunked>(p_.scans, chunk.head());
   }
   LATHE_INLINE bool needs_keys(u32 member) const {
-    return member == 0 || (!kSharesQueries && room_.place.group == 1);
+    return member == 0 || B.takes_keys_late() || (!kSharesQueries && room_.place.group == 1);
   }
 
   // A thread has a token: its beta in the first group, and its decay in the second.
@@ -128,8 +128,8 @@ class TaskInputs {
       room_.vectors().beta_slopes[token] = beta_slope(gates, own.values(gates).given[Gates::kBeta]);
     } else if constexpr (!kByChannel) {
       const DecaySlopes slopes = own.decay_slopes(gates);
-      room_.vectors().of_decay[0][token] = slopes.by_gate;
-      room_.vectors().of_decay[1][token] = slopes.by_a_log;
+      room_.decay_slopes()[0][token] = slopes.by_gate;
+      room_.decay_slopes()[1][token] = slopes.by_a_log;
     }
   }
 

@@ -35,8 +35,7 @@ struct Room {
     TokenVector norms[2];  // the factors that normalised k and q
     TokenVector dbeta[2];  // each group's share
     TokenVector beta_slopes;
-    TokenVector of_decay[2];  // a head's two slopes, or what channel_decay.cuh keeps
-    Exponents exponents[2];   // of each stage
+    Exponents exponents[2];  // of each stage
     Task tasks[kTasks];
     u64 loads[2];  // on which the copy engine counts the bytes of even and odd turns
   };
@@ -46,13 +45,25 @@ struct Room {
   LATHE_INLINE static Stage<kChunked> chunk() { return {}; }
   LATHE_INLINE static Vectors& vectors() {
     static_assert(sizeof(Vectors) == B.kVectorsBytes);
-    return *reinterpret_cast<Vectors*>(ptx::shared_memory() + kChunked.barriers_offset());
+    return *reinterpret_cast<Vectors*>(ptx::shared_memory() + B.vectors_offset());
   }
+  // With one decay for a head, its two slopes take the place of the channels' decays.
+  LATHE_INLINE static TokenVector* decay_slopes() { return chunk().kept_by_channel(); }
 
   // K and Q with no decay, and then any steps of the channels.
-  LATHE_INLINE static Panel k() { return kByChannel ? Panel{B.panels_offset()} : chunk().k(); }
-  LATHE_INLINE static Panel q() { return k() + kKeyPanels; }
-  LATHE_INLINE static Panel steps() { return q() + kKeyPanels; }
+  LATHE_INLINE static Panel k() {
+    if (B.takes_keys_late()) return chunk().q();
+    return kByChannel ? Panel{B.panels_offset()} : chunk().k();
+  }
+  LATHE_INLINE static Panel q() {
+    return B.takes_keys_late() ? Panel{B.panels_offset()} : k() + kKeyPanels;
+  }
+  LATHE_INLINE static Panel keys(u32 which) {
+    return {k().offset + which * (q().offset - k().offset)};
+  }
+  LATHE_INLINE static Panel steps() {
+    return B.takes_keys_late() ? chunk().values(1) : q() + kKeyPanels;
+  }
 
   LATHE_INLINE static ValueStage stage(u32 turn) {
     const PanelByWords first = PanelByWords{B.panels_offset()} + B.plain_panels();
