@@ -60,6 +60,11 @@ test_with_transformers() {
   PYTHONPATH=.venv/others/transformers-$1 .venv/bin/pytest -q -p no:cacheprovider tests/python/test_patch_safety.py
 }
 
+test_gradients_on_a_small_card() {
+  LATHE_TEST_DEVICE=emulator LATHE_EMULATED_GPUS=120:16 .venv/bin/pytest -q -p no:cacheprovider \
+    tests/python/test_delta_gradients.py -k "every_config and channels"
+}
+
 # Each engine has a process of its own, since both patch what they share.
 test_in_engine() {
   PYTHONPATH=.venv/others/engines:.venv/others/engines-imports \
@@ -80,9 +85,14 @@ stage "tests of the library" test_library
 wait $!
 # Side by side, OpenMP's waiting threads would only take each other's time. nproc obeys this too.
 export OMP_NUM_THREADS=1
-stage "tests of the command and the package" .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/cli tests/python
 stage "vLLM" test_in_engine vllm &
-stage "SGLang" test_in_engine sglang
-stage "an old transformers" test_with_transformers old
-stage "the newest transformers" test_with_transformers newest
+vllm=$!
+{
+  stage "SGLang" test_in_engine sglang
+  stage "an old transformers" test_with_transformers old
+  stage "the newest transformers" test_with_transformers newest
+  stage "gradients on a card with 99 KB" test_gradients_on_a_small_card
+} &
+stage "tests of the command and the package" .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/cli tests/python
 wait $!
+wait $vllm
