@@ -163,7 +163,7 @@ def test_drafts_are_kept_from_the_kernel_that_would_pass_lathe_by(plugin, monkey
 )
 def test_with_its_norm_the_layer_is_one_call(plugin, name):
     rig = started(config if name in BATCHES else drafting, **QWEN3_5)
-    (requests, ops), width = (BATCHES | DRAFT_BATCHES)[name], rig.layer.num_spec + 1
+    requests, width = (BATCHES | DRAFT_BATCHES)[name][0], rig.layer.num_spec + 1
     slots = [
         [(9 - 3 * row - i) * (request.tokens > 0) for i in range(width)]
         for row, request in enumerate(requests)

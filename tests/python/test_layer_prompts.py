@@ -42,14 +42,10 @@ def crowd(lengths):
     return {"cu_seqlens": starts, "indices": [4, -1, 2, 0, 6][: len(lengths)] + [-1] * 70}
 
 
-def kernels_of(layer, tokens, sequences):
-    names = ("key_heads", "value_heads", "key_dim", "value_dim")
-    sizes = dict(zip(names, (layer.key_heads, layer.heads, layer.key_dim, layer.value_dim)))
-    report = lathe.explain(
-        op="gated_delta_layer", dtype="bf16", sequences=sequences, length=tokens // sequences,
-        prompts=True, plan_only=True, **sizes,
-    )  # fmt: skip
-    return " ".join(kernel["name"] for kernel in report["kernels"])
+def plan_of_a_crowd(sizes):
+    problem = dict(zip(("key_heads", "value_heads", "key_dim", "value_dim"), sizes, strict=True))
+    problem |= {"dtype": "bf16", "sequences": 75, "length": 5}
+    return lathe.explain("gated_delta_layer", plan_only=True, **problem)
 
 
 WIDE = (1, 1, 32, 72)
@@ -61,8 +57,9 @@ WIDE = (1, 1, 32, 72)
 def test_the_norm_inside_prefill_gives_what_the_separate_ops_give(device, sizes):
     layer = Layer(device, sizes)
     layer.rule = lathe.gated_delta_prefill
-    has_warp_groups = lathe.doctor()["gpus"][0]["target"] == "sm_90"
-    assert ("layer_prefill" in kernels_of(layer, 300, 75)) == has_warp_groups
+    plan = plan_of_a_crowd(sizes)
+    is_inside = any("layer_prefill" in kernel["name"] for kernel in plan["kernels"])
+    assert is_inside == (plan["target"] == "sm_90")
     out = layer.check(300, rounding="twice", **crowd([130, 70, 3, 1, 96]))
     assert not out[130:200].any()
 
