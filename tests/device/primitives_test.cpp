@@ -180,6 +180,24 @@ TEST_CASE("primitives: copy_async_past_l1, sync_warp, sync_on and arrive", "[pri
         table(128, [](u32 i) { return i / 4 % 2 == 1 ? (31 - i / 4) * 4 + i % 4 : 0; }));
 }
 
+TEST_CASE("primitives: meet_at", "[primitives]") {
+  // Three times over, each thread takes the number of the one 33 further on.
+  const RawKernel kernel(R"(
+    u64* barrier = reinterpret_cast<u64*>(shared + 128);
+    if (t == 0) init_barrier(barrier, 128);
+    sync_block();
+    u32 own = t;
+    for (int i = 0; i < 3; ++i) {
+      shared[t] = own;
+      meet_at(barrier);
+      own = shared[(t + 33) % 128];
+      meet_at(barrier);
+    }
+    store(data + t, own);)",
+                         {1, 128, 1, 520});
+  CHECK(kernel.run(counting(128)) == table(128, [](u32 i) { return (i + 99) % 128; }));
+}
+
 TEST_CASE("primitives: any_on, add and add_in_order", "[primitives]") {
   // In round r, thread 37 of block r alone votes yes.
   const RawKernel kernel(R"(

@@ -226,11 +226,13 @@ class Cluster final : public Machine {
     blocks_[rank()].barriers[shared_offset(barrier, sizeof(u64))] = {arrivals};
   }
 
-  void expect_bytes(u64* address, u32 bytes) override {
+  u32 expect_bytes(u64* address, u32 bytes) override {
     Barrier& barrier = barrier_at(rank(), address);
     if (++barrier.arrived > barrier.arrivals) scheduler_.fail("too many arrivals in one phase");
     barrier.missing_bytes += bytes;
+    const u32 phase = barrier.phase;
     barrier.settle();
+    return phase;
   }
 
   void wait_for_phase(u64* address, u32 parity, bool acquires_cluster) override {

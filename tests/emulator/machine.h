@@ -38,7 +38,8 @@ class Machine {
   virtual void cluster_arrive() = 0;
   virtual void cluster_wait() = 0;
   virtual void init_barrier(u64* barrier, u32 arrivals) = 0;
-  virtual void expect_bytes(u64* barrier, u32 bytes) = 0;
+  // Returns the phase that the thread arrives in.
+  virtual u32 expect_bytes(u64* barrier, u32 bytes) = 0;
   virtual void wait_for_phase(u64* barrier, u32 parity, bool acquires_cluster) = 0;
   virtual void send_to_block(u32 rank, void* slot, Word bits, u32 bytes, u64* barrier) = 0;
   virtual void load_box(char* shared, const TensorMap& map, Corner corner, u64* barrier) = 0;

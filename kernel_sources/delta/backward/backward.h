@@ -60,7 +60,7 @@ struct BackwardConfig {
   }
 
   // After the chunk's own shared memory come a few vectors, and then more panels.
-  static constexpr int kVectorsBytes = 4 * 5 * kChunk + 9 * kWordBytes;
+  static constexpr int kVectorsBytes = 4 * 5 * kChunk + 10 * kWordBytes;
   constexpr int vectors_offset() const {
     return chunk().channels_offset() + larger(chunk().channel_bytes(), 4 * 2 * kChunk);
   }

@@ -45,7 +45,7 @@ class ChannelDecay {
     sync_group(room_.place.group);
     room_.template store_rounded<DType::bf16>(
         scratch(0), [&](int i) { return ptx::fma(0.5F, dg_.values[i], across.for_sum(i)); });
-    ptx::sync_block();
+    Room<B>::sync_groups();
     return result;
   }
 
@@ -203,7 +203,7 @@ class ChannelDecay {
     room_.store_rounded(pairs(group), [&](int i) {
       return offset(i) < diagonal ? sums.pairs[i] * kPairScale : element(upper, i);
     });
-    ptx::sync_block();
+    Room<B>::sync_groups();
   }
 
   // The terms that reach the state before the chunk, and the one after.

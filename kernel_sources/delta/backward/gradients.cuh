@@ -23,6 +23,7 @@ class ChunkGradients {
   LATHE_INLINE void run() {
     if (finds_tasks()) task() = inputs().first_from(ptx::block_index());
     stages().begin();
+    if (ptx::thread_index() == 0) ptx::init_barrier(&room_.vectors().meeting, B.kThreads);
     ptx::sync_block();
     if (B.stages > 1) stages().fetch(task().chunk, 0, 0);
     inputs().fetch_prepared(task().chunk);
@@ -62,12 +63,12 @@ class ChunkGradients {
     for (u32 panel = 0; panel < kChunked.value_panels(); ++panel) {
       if constexpr (B.stages == 1) {
         Multiplier::publish();
-        ptx::sync_block();
+        Room<B>::sync_groups();
         stages().fetch(task().chunk, panel, turn(panel));
       }
       stages().wait(turn(panel));
       Multiplier::publish();
-      ptx::sync_block();
+      Room<B>::sync_groups();
       const bool is_last = panel + 1 == kChunked.value_panels();
       if constexpr (B.stages > 1)
         stages().fetch(task(is_last).chunk, is_last ? 0 : panel + 1, turn(panel + 1));
@@ -75,7 +76,7 @@ class ChunkGradients {
       if (!sums.add(p_, room_, turn(panel), task(), panel)) mark();
     }
     sums.end();
-    ptx::sync_block();
+    Room<B>::sync_groups();
   }
 
   // The last of the task's, which nothing reads any more.
@@ -99,7 +100,7 @@ class ChunkGradients {
     const bool has_dq = has_dk || !TaskInputs<B>::kSharesQueries;
     if (has_dk) put_projections(gradients.dk, 0);
     if (has_dq) put_projections(gradients.dq, 1);
-    ptx::sync_block();
+    Room<B>::sync_groups();
     inputs().fetch_prepared(task(1).chunk);
     if (room_.place.warp < 2 && group == 0) everything += store_beta();
     if (room_.place.warp < 2 && group == 1 && !kByChannel) everything += store_gates();

@@ -70,7 +70,7 @@ class HeadDecay {
                           ((to_end + across) * counts).over_row());
     if (!is_first && lane_index() % 4 == 0) result.dbeta = result.dbeta + whole * -unit;
     Multiplier::publish();
-    ptx::sync_block();
+    Room<B>::sync_groups();
     add_pairs(result);
     return result;
   }

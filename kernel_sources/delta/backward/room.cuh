@@ -37,6 +37,7 @@ struct Room {
     TokenVector beta_slopes;
     Exponents exponents[2];  // of each stage
     Task tasks[kTasks];
+    u64 meeting;
     u64 loads[2];  // on which the copy engine counts the bytes of even and odd turns
   };
 
@@ -99,6 +100,10 @@ struct Room {
     round_tiles<T>(tiles, value);
     store(to, tiles);
   }
+
+  // Both of them. racecheck reports false races where the block's own barrier is used among
+  // groups'.
+  LATHE_INLINE static void sync_groups() { ptx::meet_at(&vectors().meeting); }
 
   LATHE_INLINE void publish_to_group() const {
     Multiplier::publish();

@@ -87,7 +87,7 @@ struct ValueSums {
         exponents.writes + (room.place.group == 0 ? exponents.outputs : exponents.gradient),
         is_first);
     Multiplier::publish();
-    ptx::sync_block();
+    Room<B>::sync_groups();
 
     const Panel errors = room.chunk().scores();
     Multiplier::begin(g_s.sums, y_s.sums, u_d.sums, pairs.sums);

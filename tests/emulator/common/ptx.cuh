@@ -234,6 +234,9 @@ inline void expect_bytes(u64* barrier, u32 bytes) { machine->expect_bytes(barrie
 inline void wait_for_phase(u64* barrier, u32 parity) {
   machine->wait_for_phase(barrier, parity, false);
 }
+inline void meet_at(u64* barrier) {
+  wait_for_phase(barrier, machine->expect_bytes(barrier, 0) % 2);
+}
 inline void wait_for_messages(u64* barrier, u32 parity) {
   machine->wait_for_phase(barrier, parity, true);
 }
