@@ -156,7 +156,7 @@ ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& a
   if (may_cut && at_once >= (problem.scans ? 4 : few ? 3 : 2))
     knobs.split = few || problem.scans
                       ? 1
-                      : static_cast<int>(std::clamp<std::int64_t>(16 / at_once, 1, kMostSplit));
+                      : static_cast<int>(std::clamp<std::int64_t>(8 / at_once, 1, kMostSplit));
   return knobs;
 }
 

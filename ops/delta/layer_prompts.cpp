@@ -16,9 +16,12 @@ ChunkPlan chunks_of(const LayerProblem& problem, const jit::Target& target) {
 }
 
 // Its blocks must hold whole heads. Their two halves then go token by token together if one was too
-// noisy, which would give a sequence other bits than it has in a smaller batch.
+// noisy, which would give a sequence other bits than it has in a smaller batch. And a single token
+// costs there what a few chunks gain, so the sequences must be long on average.
 bool takes_the_norm(const PrefillConfig& prefill, const LayerProblem& problem) {
-  return prefill.groups == 2 && prefill.row_blocks() == 1 && problem.batch_invariant == 0;
+  constexpr std::int64_t kLeastMeanLength = 4 * kChunk;
+  return prefill.groups == 2 && prefill.row_blocks() == 1 && problem.batch_invariant == 0 &&
+         problem.batch.all_tokens() >= kLeastMeanLength * problem.batch.sequences;
 }
 
 // The workspace has the convolved rows, the rule's results, and then prefill's own part.

@@ -45,7 +45,7 @@ def started(layer_class, config):
 def test_batches_give_what_vllm_gives(plugin, layer_class):
     rig = started(layer_class, drafting)
     check_batch(rig, BATCHES["checkpoints"][0], [LAYER])
-    check_batch(rig, DRAFT_BATCHES["around a prompt"][0], [LAYER, LAYER])
+    check_batch(rig, DRAFT_BATCHES["around a prompt"][0], [LAYER])
     assert not plugin.said
 
 

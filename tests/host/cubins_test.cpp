@@ -103,7 +103,7 @@ TEST_CASE("the fused layer does not spill", "[cubins]") {
                        "key_dim": 128, "value_dim": 128, "dtype": "bf16"}])",
                   {"sm_80", "sm_90", "sm_120"});
   check_no_spills_in_call(R"({"op": "gated_delta_layer", "key_heads": 16, "value_heads": 32,
-    "key_dim": 128, "value_dim": 128, "dtype": "bf16", "sequences": 8, "length": 128})",
+    "key_dim": 128, "value_dim": 128, "dtype": "bf16", "sequences": 8, "length": 256})",
                           {"sm_90"});
 }
 

@@ -77,6 +77,22 @@ TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[plan
   }
 }
 
+TEST_CASE("the layer: warm-up covers any batch of prompts", "[planner]") {
+  const jit::Target target = jit::typical_target(jit::architecture_named("sm_90"));
+  Json problem{{"op", "gated_delta_layer"}, {"key_heads", 2},  {"key_dim", 128},
+               {"value_dim", 128},          {"dtype", "bf16"}, {"prompts", true}};
+  problem["value_heads"] = GENERATE(2, 8, 32);
+  problem["channel_decay"] = GENERATE(false, true);
+  const std::vector<jit::Kernel> kernels = warmed(tools::problem_of(problem), *target.architecture);
+  for (int sequences = 1; sequences < 1000; sequences += 1 + sequences / 2) {
+    for (int length = 5; length < 100000; length *= 3) {
+      problem.update({{"sequences", sequences}, {"length", length}});
+      CAPTURE(problem);
+      CHECK(holds_all(kernels, plan_for(tools::problem_of(problem), target)));
+    }
+  }
+}
+
 TEST_CASE("the convolution: warm-up covers any batch, packed or not", "[planner]") {
   const int channels = GENERATE(1, 100, 2560, 8192, 70000, 1 << 20);
   const int width = GENERATE(2, 4);

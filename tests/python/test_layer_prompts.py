@@ -36,47 +36,50 @@ def test_prompts_and_single_tokens_give_what_the_separate_ops_give(device, kimi)
     )
 
 
-def crowd(lengths):
-    """Among so many sequences, a block holds a whole head, and prefill takes the norm too."""
-    starts = [0, *accumulate(lengths + [0] * 70)]
-    return {"cu_seqlens": starts, "indices": [4, -1, 2, 0, 6][: len(lengths)] + [-1] * 70}
+WIDE = (1, 2, 32, 72)
+CROWD, MEAN_LENGTH = 34, 256  # for which a block holds a whole head, and prefill takes the norm
 
 
-def plan_of_a_crowd(sizes):
-    problem = dict(zip(("key_heads", "value_heads", "key_dim", "value_dim"), sizes, strict=True))
-    problem |= {"dtype": "bf16", "sequences": 75, "length": 5}
-    return lathe.explain("gated_delta_layer", plan_only=True, **problem)
-
-
-WIDE = (1, 1, 32, 72)
+def in_a_crowd(layer, lengths, slots):
+    """Rows and a batch. The other sequences are empty, and the other rows in none."""
+    layer.rule, others = lathe.gated_delta_prefill, CROWD - len(lengths)
+    starts = [0, *accumulate(lengths + [0] * others)]
+    batch = tensors(layer.device, cu_seqlens=starts, indices=slots + [-1] * others)
+    return layer.rows(CROWD * MEAN_LENGTH), batch
 
 
 @pytest.mark.parametrize(
     "sizes", [WIDE, pytest.param((16, 32, 128, 128), marks=pytest.mark.gpu)], ids=str
 )
 def test_the_norm_inside_prefill_gives_what_the_separate_ops_give(device, sizes):
-    layer = Layer(device, sizes)
-    layer.rule = lathe.gated_delta_prefill
-    plan = plan_of_a_crowd(sizes)
+    problem = dict(zip(("key_heads", "value_heads", "key_dim", "value_dim"), sizes, strict=True))
+    problem |= {"dtype": "bf16", "sequences": CROWD, "length": MEAN_LENGTH}
+    plan = lathe.explain("gated_delta_layer", plan_only=True, **problem)
     is_inside = any("layer_prefill" in kernel["name"] for kernel in plan["kernels"])
     assert is_inside == (plan["target"] == "sm_90")
-    out = layer.check(300, rounding="twice", **crowd([130, 70, 3, 1, 96]))
-    assert not out[130:200].any()
+
+    layer = Layer(device, sizes)
+    rows, batch = in_a_crowd(layer, [130, 70, 3, 1, 96], [4, -1, 2, 0, 6])
+    theirs, out = copy_of(layer.memory), torch.full_like(rows[1], GUARD)
+    layer.fused(layer.memory, rows, out=out, rounding="twice", **batch)
+    expected = layer.apart(theirs, [row[:300] for row in rows], rounding="twice", **batch)
+    torch.testing.assert_close(out[:300], expected, rtol=0.024, atol=1e-6)
+    assert (out[:300] != expected).float().mean() < 0.02 and (out[300:] == GUARD).all()
+    assert all(torch.equal(tensor, theirs[name]) for name, tensor in layer.memory.items())
 
 
 @pytest.mark.parametrize("length", [200, 1100], ids=["checkpointed", "cut"])
 def test_a_nan_in_half_of_a_head_spoils_no_earlier_token(device, length):
     layer = Layer(device, WIDE)
-    layer.rule = lathe.gated_delta_prefill
-    batch = tensors(device, **crowd([length]))
-    offsets = torch.zeros_like(batch["indices"]).index_fill(0, batch["indices"].argmax(), 64)
+    rows, batch = in_a_crowd(layer, [length], [4])
     # The checkpoint takes the place of the state that the sequence began with.
-    batch |= {"checkpoint_offsets": offsets, "checkpoint_indices": batch["indices"]}
-    batch["write_indices"] = batch["indices"] * 2
-    rows, theirs = layer.rows(length), copy_of(layer.memory)
+    batch["checkpoint_offsets"] = 64 * (batch["indices"] > 0)
+    batch |= {"checkpoint_indices": batch["indices"], "write_indices": batch["indices"] * 2}
     rows[0][length - 30, -1] = torch.nan
-    got, expected = layer.fused(layer.memory, rows, **batch), layer.apart(theirs, rows, **batch)
-    assert got[: length - 30].isfinite().all() and got[length - 30 :].isnan().all()
+    theirs = copy_of(layer.memory)
+    expected = layer.apart(theirs, [row[:length] for row in rows], **batch)
+    got = layer.fused(layer.memory, rows, **batch)[:length]
+    assert got[:-30].isfinite().all() and got[-30:, -1].isnan().all()
     for ours, other in [(got, expected), (layer.memory["pool"], theirs["pool"])]:
         torch.testing.assert_close(ours, other, rtol=0.03, atol=0.02, equal_nan=True)
 

@@ -19,6 +19,9 @@ TEST_CASE("every kernel template runs", "[every]") {
   ops::Context context = context_with();
   // The floor has its own test.
   std::set<std::string> headers{"bench/floor.cuh"};
+  // No other card's block holds a whole head.
+  if (!current_device().architecture->has_warp_groups())
+    headers.insert("delta/layer/normalised_prefill.cuh");
   for (const Sample& sample : samples()) {
     CAPTURE(sample.problem, sample.config);
     const SampleRun run(sample);

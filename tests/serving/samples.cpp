@@ -87,7 +87,7 @@ std::vector<Sample> samples() {
        // reads.
        of("gated_delta_layer", rule + R"("sequences": 2, "length": 60, "batch_invariant": true)"),
        of("gated_delta_prefill", rule + R"("sequences": 70, "length": 130)"),
-       of("gated_delta_layer", rule + R"("sequences": 40, "length": 130, "quant": "fp8_group")"),
+       of("gated_delta_layer", rule + R"("sequences": 34, "length": 260, "quant": "fp8_group")"),
        of("gated_delta_backward", rule + R"("length": 1100)", "split=1"),
        of("gated_delta_backward", rule + R"("length": 200, "channel_decay": true)"),
        of("gated_delta_backward", rule + R"("length": 200)", "wgmma=0,groups=1"),
