@@ -5,6 +5,7 @@ one sequence with `cu_seqlens`. With `A_log` and `dt_bias` the gates are raw and
 normalised; a g with channels is then bounded.
 """
 
+import os
 from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
@@ -19,6 +20,9 @@ from bench.case import Inputs
 BOUND = -5.0
 ROWS = ("q", "k", "v", "g", "beta")
 Rule = Callable[[Inputs], Any]
+
+# FLA would hand its calls to FlashQLA, which has a column of its own.
+os.environ.setdefault("FLA_FLASH_QLA", "0")
 
 
 @cache

@@ -116,7 +116,8 @@ def _mhc_case(op: str, shape: str, dtype: str) -> Case:
         shape,
         {"op": op, "tokens": tokens, "hidden": hidden, "dtype": dtype},
         draw,
-        exact=lambda given: mhc.boundary(**given),
+        # The terms of the gradient of scale cancel, so it shows whether the streams were rounded.
+        exact=lambda given: mhc.boundary(**given, stored_as=getattr(torch, dtype)),
         lathe=lambda given: lathe.mhc_fused(*given.values()),
         tilekernels=mhc.by_tilekernels,
     )
