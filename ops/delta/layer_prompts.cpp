@@ -17,10 +17,12 @@ ChunkPlan chunks_of(const LayerProblem& problem, const jit::Target& target) {
 
 // Its blocks must hold whole heads. Their two halves then go token by token together if one was too
 // noisy, which would give a sequence other bits than it has in a smaller batch. And a single token
-// costs there what a few chunks gain, so the sequences must be long on average.
+// costs there what a few chunks gain, so the sequences must be long on average. With a decay for
+// each channel, that kernel spills and is not known to gain.
 bool takes_the_norm(const PrefillConfig& prefill, const LayerProblem& problem) {
   constexpr std::int64_t kLeastMeanLength = 4 * kChunk;
   return prefill.groups == 2 && prefill.row_blocks() == 1 && problem.batch_invariant == 0 &&
+         prefill.shape.channel_decay == 0 &&
          problem.batch.all_tokens() >= kLeastMeanLength * problem.batch.sequences;
 }
 

@@ -33,7 +33,8 @@ TEST_CASE("every template compiles", "[.][every_template]") {
     {"op": "log_softmax_topk", "vocabulary": 50257, "k": 4, "dtype": "fp32"}])");
   Json calls = Json::parse(R"([
     {"op": "gated_delta_prefill", "length": 8192},
-    {"op": "gated_delta_layer", "length": 256, "sequences": 64, "channel_decay": true},
+    {"op": "gated_delta_prefill", "length": 100, "sequences": 64, "channel_decay": true},
+    {"op": "gated_delta_layer", "length": 256, "sequences": 64},
     {"op": "gated_delta_layer", "length": 100, "sequences": 64, "batch_invariant": true},
     {"op": "gated_delta_backward", "length": 100},
     {"op": "gated_delta_backward", "length": 100, "channel_decay": true}])");
