@@ -385,20 +385,6 @@ LATHE_INLINE void wait_for_phase(u64* barrier, u32 parity) {
   } while (done == 0);
 }
 
-// Arrives, and waits for the end of that phase.
-LATHE_INLINE void meet_at(u64* barrier) {
-#if LATHE_ARCH >= 900
-#define LATHE_TRY_STATE "mbarrier.try_wait.shared.b64 p, [%0], state;"
-#else
-#define LATHE_TRY_STATE "mbarrier.test_wait.shared.b64 p, [%0], state; @!p nanosleep.u32 32;"
-#endif
-  asm volatile(
-      "{ .reg .pred p; .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];\n"
-      "again: " LATHE_TRY_STATE " @!p bra again; }" ::"r"(shared_address(barrier))
-      : "memory");
-  __syncwarp();
-}
-
 // The same for a phase that counts other blocks' messages. They release at the cluster's scope, so
 // it must acquire at that too.
 LATHE_INLINE void wait_for_messages(u64* barrier, u32 parity) {
@@ -411,6 +397,20 @@ LATHE_INLINE void wait_for_messages(u64* barrier, u32 parity) {
         : "r"(shared_address(barrier)), "r"(parity)
         : "memory");
   } while (done == 0);
+}
+
+// Arrives, and waits for the end of that phase.
+LATHE_INLINE void meet_at(u64* barrier) {
+#if LATHE_ARCH >= 900
+#define LATHE_TRY_STATE "mbarrier.try_wait.shared.b64 p, [%0], state;"
+#else
+#define LATHE_TRY_STATE "mbarrier.test_wait.shared.b64 p, [%0], state; @!p nanosleep.u32 32;"
+#endif
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];\n"
+      "again: " LATHE_TRY_STATE " @!p bra again; }" ::"r"(shared_address(barrier))
+      : "memory");
+  __syncwarp();
 }
 
 LATHE_INLINE u32 address_in_block(const void* shared, u32 rank) {

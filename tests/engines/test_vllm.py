@@ -159,7 +159,7 @@ def test_drafts_are_kept_from_the_kernel_that_would_pass_lathe_by(plugin, monkey
 
 
 @pytest.mark.parametrize(
-    "name", ["decode", "padded", "checkpoints", "before prompts", "around a prompt"]
+    "name", ["decode", "ragged", "padded", "checkpoints", "before prompts", "around a prompt"]
 )
 def test_with_its_norm_the_layer_is_one_call(plugin, name):
     rig = started(config if name in BATCHES else drafting, **QWEN3_5)

@@ -100,14 +100,10 @@ def check(given, in_chunks=True, exact=None, **options):
     assert not in_chunks or worst["initial_state"] > 1e-5
 
 
-def plan(sizes):
+def configs(sizes):
     names = ("query_heads", "key_heads", "value_heads", "key_dim", "value_dim")
     problem = dict(zip(names, sizes, strict=True), dtype="bf16")
-    return lathe.explain("gated_delta_backward", plan_only=True, **problem)
-
-
-def configs(sizes):
-    every = plan(sizes)["configs"]
+    every = lathe.explain("gated_delta_backward", plan_only=True, **problem)["configs"]
     # The emulator is slow, and takes each value of each knob once.
     chosen = ("wgmma=1,groups=2,prepared=1", "wgmma=0,groups=1,prepared=1")
     return [c for c in every if c.startswith(chosen) or not emulation.active()]

@@ -101,8 +101,7 @@ struct Room {
     store(to, tiles);
   }
 
-  // Both of them. racecheck reports false races where the block's own barrier is used among
-  // groups'.
+  // Waits for the whole block. With sync_block in its place, racecheck reports races across it.
   LATHE_INLINE static void sync_groups() { ptx::meet_at(&vectors().meeting); }
 
   LATHE_INLINE void publish_to_group() const {
