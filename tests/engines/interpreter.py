@@ -1,6 +1,9 @@
 """Lets the engines' Triton kernels run on a CPU, and spares them their tuning on a GPU."""
 
+import dataclasses
+import functools
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -36,7 +39,18 @@ def _dot(self, a, b, *rest, own=interpreter.InterpreterBuilder.create_dot):
     return own(self, a, b, *rest)
 
 
+@functools.cache
+def _hurry():
+    """Half of its time went into checks of overflow, and into patching `tl` anew for each call."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda _: SimpleNamespace(restore=lambda: None)
+
+
 def adapt(*packages):
+    if triton.knobs.runtime.interpret:
+        _hurry()
     interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._convert_float = _convert_float
     for name, module in list(sys.modules.items()):
@@ -48,8 +62,8 @@ def adapt(*packages):
         if not triton.knobs.runtime.interpret:
             continue
         # It replaces tl's functions while it runs, which their aliases would miss.
-        for alias in {"exp", "exp2", "log", "log2"} & vars(module).keys():
-            setattr(module, alias, lambda x, alias=alias: getattr(tl, alias)(x))
+        for alias in {"exp", "exp2", "log", "log2", "gather"} & vars(module).keys():
+            setattr(module, alias, lambda *x, alias=alias, **k: getattr(tl, alias)(*x, **k))
         if name.endswith("kda"):
             module.libdevice = tl
         if name.endswith("chunk_delta_h"):

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
@@ -41,6 +42,8 @@ class Rows(NamedTuple):
 
 def _prompt_batch(m: Any) -> dict[str, Tensor]:
     """Of the requests with no drafts."""
+    if m.num_prefills == 0:
+        return {"indices": m.non_spec_state_indices_tensor}
     slots = m.non_spec_state_indices_tensor[: m.non_spec_query_start_loc.shape[0] - 1]
     batch = {"indices": slots, "has_initial_state": m.has_initial_state}
     if m.checkpoint is not None:
@@ -51,22 +54,23 @@ def _prompt_batch(m: Any) -> dict[str, Tensor]:
 
 def _mixed_batch(m: Any) -> dict[str, Tensor]:
     """vLLM lists the requests with drafts apart. This has all in the order of their rows."""
-    is_prompt = ~m.spec_sequence_masks
-    places = is_prompt.argsort(stable=True).argsort()
+    prompts, slots = _prompt_batch(m), m.spec_state_indices_tensor
+    others, total = m.non_spec_token_indx, len(m.spec_token_indx) + len(m.non_spec_token_indx)
+    if m.num_prefills > 0:  # padding has no tokens, and so begins at the end
+        others = pad(others, (0, 1), value=total)[m.non_spec_query_start_loc[:-1]]
+    starts, order = torch.cat([m.spec_token_indx[m.spec_query_start_loc[:-1]], others]).sort()
 
     def merged(drafts: Tensor, prompts: Tensor) -> Tensor:
-        return torch.cat([drafts, prompts])[places]
+        return torch.cat([drafts, prompts])[order]
 
-    prompts, slots = _prompt_batch(m), m.spec_state_indices_tensor
     first_slots = prompts.pop("indices")
     batch = {
         name: merged(values.new_full([len(slots)], name == "has_initial_state"), values)
         for name, values in prompts.items()
     }
-    lengths = merged(m.spec_query_start_loc.diff(), m.non_spec_query_start_loc.diff())
     return batch | {
-        "is_prompt": is_prompt,
-        "cu_seqlens": torch.nn.functional.pad(lengths.cumsum(0), (1, 0)),
+        "is_prompt": order >= len(slots),
+        "cu_seqlens": pad(starts, (0, 1), value=total),
         "indices": merged(slots, first_slots[:, None].expand(-1, slots.shape[1])),
         "accepted": merged(m.num_accepted_tokens, torch.ones_like(first_slots)),
     }
@@ -82,13 +86,13 @@ class Step(NamedTuple):
 
     def run(self, rows: Rows) -> None:
         m = self.metadata
-        if m.spec_sequence_masks is None:
+        if m.num_spec_decodes == 0:
             if m.num_prefills > 0:
                 self._prompts(rows.between(0, m.num_actual_tokens))
             elif m.num_decodes > 0:
                 slots = m.non_spec_state_indices_tensor[: m.num_actual_tokens]
                 self._decode(rows.between(0, len(slots)), slots)
-        elif m.num_prefills == 0:
+        elif m.num_prefills + m.num_decodes == 0:
             self._drafts(rows.between(0, m.num_actual_tokens))
         elif self.norm:
             if not hasattr(m, "_lathe_batch"):  # layers share a step's metadata

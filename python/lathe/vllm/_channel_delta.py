@@ -1,5 +1,6 @@
-"""The layers of Kimi Linear and GLM-5 in vLLM, which have a decay for each channel."""
+"""The layers of Kimi Linear, Kimi K3 and GLM-5 in vLLM, which have a decay for each channel."""
 
+import math
 from functools import cache, wraps
 from typing import Any
 
@@ -17,9 +18,11 @@ from lathe.vllm._batches import KNOWN_FIELDS, Rows, metadata_of, step_of
 from lathe.vllm._trial import compare
 
 _WHAT = "the KDA layer"
+_CHECKPOINT_ALIGNMENT = 64  # tokens; vLLM's own kernels may take 16
 # For each class, the parameters of its core, and the name of its gates' bound.
 _LAYERS = {
     "KimiGatedDeltaNetAttention": ("mixed_qkv g1 g2 beta core_attn_out", "gate_lower_bound"),
+    "KimiK3DeltaAttention": ("mixed_qkv g1 g2 beta core_attn_out", "gate_lower_bound"),
     "Glm5NextLinearAttention": ("qkv_proj_states g1 beta core_attn_out g2", "kda_lower_bound"),
 }
 
@@ -51,6 +54,8 @@ def _vet(layer: Any, own: Any, new_fields: NewFields) -> None:
     form = _form_of(layer)
     if len(layer.get_state_dtype()) != 2:
         raise Unfit("it has more pools than windows and states")
+    if getattr(layer, "use_recoverssm", False):
+        raise Unfit("it verifies drafts with RecoverSSM")
 
     def ours(twin: Any, x: Tensor, b: Tensor, a: Tensor, out: Tensor) -> None:
         _run(twin, Rows(x, a, b, out, gate_from(x, form.value_heads, form.value_dim)))
@@ -92,8 +97,15 @@ def install(plugin: Plugin) -> None:
             a, b, out = (given[name][0] for name in ("g1", "beta", "core_attn_out"))
             _run(self, Rows(given[names[0]], a, b, out, given["g2"]))
 
-        # With the second, GLM's layer leaves its norm to the core, as Kimi's does.
-        members = {"_forward": eager_break_during_capture(core), "_norm_in_forward": True}
+        def checkpoint_alignment(self: Any) -> int | None:
+            alignment: int | None = own.get_cache_checkpoint_alignment(self)
+            return alignment and math.lcm(alignment, _CHECKPOINT_ALIGNMENT)
+
+        members = {
+            "_forward": eager_break_during_capture(core),
+            "_norm_in_forward": True,  # GLM's layer then leaves its norm to the core, as Kimi's does
+            "get_cache_checkpoint_alignment": checkpoint_alignment,
+        }
         return type(own.__name__, (own,), {"__module__": __name__, **members})
 
     own_init = GatedDeltaNetAttention.__init__

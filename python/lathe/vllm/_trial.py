@@ -53,6 +53,7 @@ def describe(
     )
     drafts = [r.tokens - 1 if r.accepted > 0 else -1 for r in requests]
     accepted = slots.new_tensor([max(request.accepted, 1) for request in requests])
+    builder.mamba_aligned_state_indices = slots  # Kimi K3's builder is given them by the runner
     return builder.build(0, common, accepted, torch.tensor(drafts, device="cpu"))
 
 
