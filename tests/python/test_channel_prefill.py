@@ -104,6 +104,47 @@ def test_later_tokens_leave_earlier_bits_alone(device, first, gate):
     assert not torch.equal(before[:, first], after[:, first])
 
 
+@pytest.mark.parametrize("size", [0, 0.01, 100])
+def test_later_values_of_another_size_leave_earlier_bits_alone(device, size):
+    rows, state = draw(device, (1, 128), *WIDE)
+    before, _ = run(rows, state)
+    rows[2][:, 100:] *= size
+    assert torch.equal(before[:, :100], run(rows, state)[0][:, :100])
+
+
+def repeat_a_key(q, k, v, g, beta):
+    k[:], g[:], beta[:] = k[:, :1].clone(), -3e-5, 2
+
+
+def pad_with_zeros(q, k, v, g, beta):
+    v[:], g[:] = 0, -5
+
+
+def leap(q, k, v, g, beta):
+    v[:, 64:] *= 1e9
+
+
+def end_in_nan(q, k, v, g, beta):
+    g[:, 64:] = torch.nan
+
+
+@pytest.mark.parametrize("change", [repeat_a_key, pad_with_zeros, leap, end_in_nan])
+@pytest.mark.parametrize(("first", "gate"), [(1, -5), (70, -0.01), (99, -5)])
+def test_later_tokens_that_need_fp32_leave_earlier_bits_alone(device, change, first, gate):
+    rows, state = draw(device, (1, 260), *WIDE)
+    rows[3][:], state = gate, state * (first > 1)
+    before, _ = run(rows, state)
+    change(*(tensor[:, first:] for tensor in rows))
+    after, final = run(rows, state)
+    assert torch.equal(before[:, :first], after[:, :first])
+    exact = in_float64(rows, state)[0]
+    sound = slice(first + 64 if change is end_in_nan else None)
+    assert distance(after[:, sound], exact[:, sound]) < 0.005
+    # Only the path in fp32 is this close.
+    decoded = run(rows, state, lathe.gated_delta_decode)[1].nan_to_num().double()
+    assert (final.nan_to_num() - decoded).norm() <= 1e-4 * decoded.norm()
+
+
 def test_a_long_sequence_is_cut_unless_it_is_batch_invariant(device):
     rows, state = draw(device, (2, 1100), 1, 40, 24)
     rows[3] *= torch.rand(40, device=device) ** 8

@@ -81,7 +81,7 @@ class TaskInputs {
   LATHE_INLINE bool convert_keys_and_gates(const Chunk& chunk, u32 member) const {
     const u32 group = room_.place.group;
     const Panel keys = room_.keys(group);
-    Room<B>::sync_groups();  // the last ones have been read
+    if (member == 0 || !kSharesQueries) Room<B>::sync_groups();  // the last ones have been read
     if (needs_keys(member)) own_keys(chunk).template fetch<kKeyPanels>(keys, chunk);
     ptx::commit_copies();
     if (room_.place.warp < 2) note_slopes(chunk);

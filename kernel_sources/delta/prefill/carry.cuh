@@ -165,7 +165,7 @@ class Carrier {
     const u32 panel = panel_of(work);
     if (values_from<C>(panel) <= 0) return;
     values_.boxes().land_stores();
-    ExactRows<C> rows(p_.rule, segment.sequence, work.head, panel);
+    ExactRows<C> rows(p_.rule, segment.sequence, work.head, panel, !kHasNorm && work.is_chunked());
     if (segment.is_cut()) {
       rows.template load<DType::f32, C.carry_columns()>(
           work.carry(p_, -segment.preceding).row(panel * kChunk));

@@ -1,8 +1,9 @@
 // Takes a group's 64 rows of a state through a run of tokens one by one, in fp32 as decode does. It
-// is for brief sequences, and overwrites what chunks gave if they were too noisy.
+// is for brief sequences, and mends what chunks gave if they were too noisy.
 #pragma once
 
 #include "delta/decode_token.cuh"
+#include "delta/prefill/mend.cuh"
 #include "delta/prefill/pipeline.cuh"
 
 namespace lathe::delta {
@@ -21,8 +22,8 @@ class ExactRows {
   static constexpr int kRound = smaller<int>(kLayout.warps(), kPanelBytes / sizeof(Token));
 
  public:
-  LATHE_INLINE ExactRows(const RuleParams& p, u32 sequence, u32 head, u32 panel)
-      : p_(p), block_(sequence, head, panel * kChunk) {}
+  LATHE_INLINE ExactRows(const RuleParams& p, u32 sequence, u32 head, u32 panel, bool mends)
+      : p_(p), block_(sequence, head, panel * kChunk), mender_(mends) {}
 
   // Rows of kColumns, from the group's first on. Without this, the state starts from zero.
   template <DType T, int kColumns>
@@ -44,11 +45,15 @@ class ExactRows {
 #pragma unroll 1
     for (int first = done - kRound; first < span.length; first += kRound) {
       if (stages(first + kRound)) fetch.start(p_, block_, span, first + kRound + warp);
+      ExactOutputs outputs;
 #pragma unroll 1
       for (int t = larger(first, done); t < smaller(first + kRound, span.length); ++t) {
-        step(staged[t - first], span.first + t);
+        step(staged[t - first]);
+        const ExactOutputs own = read(staged[t - first], span.first + t);
+        if (static_cast<int>(thread_ % 4) == t - first) outputs = own;
         store(p_.checkpoints.states, staged[t - first].slot);
       }
+      mender_.store(outputs);
       sync_group(group);  // the round's tokens are read
       if (stages(first + kRound)) fetch.finish(p_, staged[warp]);
       sync_group(group);  // the next round's are written
@@ -96,7 +101,7 @@ class ExactRows {
     for (int r = 0; r < 2; ++r) results[r] = sum_over_lanes<4>(sums[r][0] + sums[r][1]);
   }
 
-  LATHE_INLINE void step(const Token& token, u32 number) {
+  LATHE_INLINE void step(const Token& token) {
     const float alpha = C.shape.channel_decay != 0 ? 1 : token.alpha;
     if constexpr (C.shape.channel_decay != 0) {
 #pragma unroll
@@ -119,18 +124,32 @@ class ExactRows {
         value = ptx::fma(u[e / 4], four.values[e % 4], alpha * value);
       }
     }
-    float out[2];
-    dot(token.q, out);
-    char* first = p_.out.at(block_.sequence, number, block_.head) + 2 * block_.first_row;
+  }
+
+  LATHE_INLINE ExactOutputs read(const Token& token, u32 number) const {
+    ExactOutputs outputs;
+    dot(token.q, outputs.values);
+    auto* first = reinterpret_cast<u16*>(p_.out.at(block_.sequence, number, block_.head));
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      Packed<C.shape.out, 1>::round(out + r).store(first + 2 * row(r),
-                                                   thread_ % 4 == 0 && block_.has_row(row(r)));
+    for (int r = 0; r < 2; ++r)
+      outputs.places[r] = block_.has_row(row(r)) ? first + block_.first_row + row(r) : nullptr;
+    if (!mender_.keeps()) return outputs;
+    float held = 0;
+    float asked = 0;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      for (const float value : token.q[piece(i)].values) asked = ptx::fma(value, value, asked);
+#pragma unroll
+      for (int e = 0; e < 8; ++e)
+        held = ptx::fma(state_[e / 4][i][e % 4], state_[e / 4][i][e % 4], held);
     }
+    outputs.usual_energy = sum_over_lanes<4>(held) * sum_over_lanes<4>(asked) / C.shape.key_dim;
+    return outputs;
   }
 
   const RuleParams& p_;
   DecodeBlock<kLayout> block_;
+  OutputMender<C.shape.out> mender_;
   // Hidden from the compiler, which would keep addresses made from it in registers for every chunk.
   u32 thread_ = ptx::hidden(ptx::thread_index()) % kGroupThreads;
   float state_[2][kPieces][4] = {};

@@ -1,0 +1,80 @@
+// Stores the outputs of the path in fp32. After chunks, it leaves theirs alone for as long as they
+// are accurate. So a late token that sends a head down that path changes no earlier output.
+#pragma once
+
+#include "common/packed.cuh"
+
+namespace lathe::delta {
+
+// A lane's part of a round of four tokens: two rows of one token. Lane l has token l % 4.
+struct ExactOutputs {
+  float values[2] = {};
+  float usual_energy = 0;  // what those rows would give for any q of this length
+  u16* places[2] = {};     // null where there is no such row or token
+};
+
+template <DType T>
+class OutputMender {
+ public:
+  LATHE_INLINE explicit OutputMender(bool follows_chunks) : keeps_(follows_chunks) {}
+
+  LATHE_INLINE bool keeps() const { return keeps_; }
+
+  LATHE_INLINE void store(const ExactOutputs& exact) {
+    const u32 kept = keeps_ ? accurate_tokens(exact) : 0;
+    keeps_ = (kept >> 3) != 0;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      Packed<T, 1>::round(exact.values + r)
+          .store(reinterpret_cast<char*>(exact.places[r]),
+                 exact.places[r] != nullptr && (kept >> own_token()) == 0);
+    }
+  }
+
+ private:
+  // Errors, as a share of the energy: over all tokens so far, and in one alone. The second keeps
+  // large tokens from hiding that small ones are lost.
+  static constexpr float kOverall = 0.004F * 0.004F;
+  static constexpr float kSingle = 0x1p-12F;
+  static constexpr float kLeastError = 0x1p-120F;  // for one whose square underflows
+
+  LATHE_INLINE static u32 own_token() { return ptx::thread_index() % 4; }
+
+  LATHE_INLINE static float over_rows(float value) {
+#pragma unroll
+    for (int mask = 4; mask < kWarpSize; mask *= 2) value += ptx::shuffle_xor(value, mask);
+    return value;
+  }
+
+  // A bit for each token of the round up to which the warp's stored rows are accurate.
+  LATHE_INLINE u32 accurate_tokens(const ExactOutputs& exact) {
+    float error = 0;
+    float energy = 0;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (exact.places[r] == nullptr) continue;
+      const u32 stored = ptx::load(exact.places[r]);
+      const float off = unpack<T>(&stored, 0) - exact.values[r];
+      error += ptx::fma(off, off, off != 0 ? kLeastError : 0);
+      energy = ptx::fma(exact.values[r], exact.values[r], energy);
+    }
+    error = over_rows(error);
+    energy = over_rows(energy);
+    const float yardstick = energy + over_rows(exact.usual_energy);
+    const u32 lost = ptx::ballot(!(error <= kSingle * yardstick && yardstick < 0x1p100F));
+
+    const float gain = ptx::fma(kOverall, energy, -error);
+    u32 accurate = 0;
+#pragma unroll
+    for (int token = 0; token < 4; ++token) {
+      margin_ += ptx::float_from_bits(ptx::shuffle(ptx::bits_of(gain), token));
+      accurate |= u32{margin_ >= 0} << token;
+    }
+    return accurate & (lost - 1) & ~lost;
+  }
+
+  bool keeps_;
+  float margin_ = 0;
+};
+
+}  // namespace lathe::delta
