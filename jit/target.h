@@ -31,6 +31,7 @@ struct Architecture {
 
   int number() const { return 10 * major + minor; }
   bool has_dependent_launch() const { return major >= 9; }
+  bool has_bulk_prefetch() const { return major >= 9; }
   bool has_warp_groups() const { return number() == 90; }
 };
 

@@ -96,10 +96,13 @@ std::int64_t few_sequences(const ChunkProblem& problem, const jit::Architecture&
 }
 
 // A decay for each channel makes preparing most of the work. So it pays to spread that over the
-// chip, until whole states fill it about one and a half times.
+// chip, until whole states fill it about one and a half times. Where no block holds a whole state,
+// it pays for as many sequences as the records have room for.
 std::int64_t most_prepared(const ChunkProblem& problem, const jit::Architecture& architecture) {
   if (problem.shape.channel_decay == 0) return few_sequences(problem, architecture);
-  return 3 * architecture.typical_sm_count / (2 * problem.shape.heads());
+  const std::int64_t filling = 3 * architecture.typical_sm_count / (2 * problem.shape.heads());
+  if (architecture.has_warp_groups() || problem.shape.value_dim <= kChunk) return filling;
+  return std::max(filling, problem.batch.tokens / (4 * kChunk));
 }
 
 // With the copies of q and k, they may take as many bytes as q, k, v and a g with channels.

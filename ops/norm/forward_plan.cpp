@@ -60,10 +60,13 @@ ForwardConfig Forward::choose(const Problem& problem, const ops::Card& card) {
   // This looks at the width alone, since with batch_invariant the address must not matter.
   const bool ragged = rows.is_ragged();
   const bool has_codes = problem.options.quant.is_on();
+  // With no prefetch, only loads keep the memory busy. So more of the registers go to the row.
+  const bool lives_on_loads = many && !card.architecture.has_bulk_prefetch();
   // Fewer threads pay where each has the ends to peel, where LayerNorm's two rounds would cross a
   // cluster, and where a row then stays in one warp.
   // So they do for codes with no residual, since so few bytes leave instructions the bound.
   const bool wants_fewer_threads =
+      (lives_on_loads && vectors > kUsualBlock) ||
       (has_codes && problem.options.residual == 0 && vectors > 2 * kWarpSize) ||
       (ragged && vectors > kUsualBlock) ||
       (problem.options.centred != 0 && vectors > 2 * kUsualBlock) ||
@@ -76,11 +79,11 @@ ForwardConfig Forward::choose(const Problem& problem, const ops::Card& card) {
     RowLayout layout = fit_layout(rows, items, cluster);
     if (layout.threads > kWidestBlock && items < kMaxItems) continue;
     if (layout.threads <= kWarpSize)
-      layout = fill_block(layout, !many       ? 2 * kWarpSize
-                                  : has_codes ? kUsualBlock / 2
-                                              : kUsualBlock);
+      layout = fill_block(layout, !many                         ? 2 * kWarpSize
+                                  : has_codes || lives_on_loads ? kUsualBlock / 2
+                                                                : kUsualBlock);
     // A wide block has enough loads in flight without the parameters'.
-    for (int early = layout.threads <= kUsualBlock; early >= 0; --early) {
+    for (int early = layout.threads <= kUsualBlock && !lives_on_loads; early >= 0; --early) {
       if (objection({rows.costliest(layout), problem.options, early}, card.architecture) == nullptr)
         return {layout, problem.options, early};
     }
