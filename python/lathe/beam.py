@@ -143,16 +143,15 @@ class BeamSearch:
             )
         if requests < count:
             outputs = BeamStep._make(output[:requests] for output in outputs)
+        tokens, parents, log_probs, cum_log_probs, done = outputs
+        # One literal takes a third of the time of merged dicts.
         arguments = {
-            **self._slots(self._options.slots(slots)),
-            **outputs._asdict(),
-            "logits": logits,
-            "bias": bias,
-            "bias_place": bias_place,
-            "stop": stop,
-            "indirection": self.indirection,
-            "config": config,
-        }
+            "state": self.state, "beams": self.beams, "max_length": self.max_length,
+            "tokens": tokens, "parents": parents, "log_probs": log_probs,
+            "cum_log_probs": cum_log_probs, "done": done, "indirection": self.indirection,
+            "logits": logits, "slots": self._options.slots(slots), "bias": bias,
+            "bias_place": bias_place, "stop": stop, "config": config,
+        }  # fmt: skip
         launch("beam_step", arguments)
         return outputs
 
@@ -166,7 +165,7 @@ class BeamSearch:
         return Hypotheses(*(arguments[name] for name in Hypotheses._fields))
 
     def _slots(self, slots: Tensor | None) -> dict[str, Any]:
-        """The arguments that all three ops have."""
+        """The arguments that name the searches."""
         return {
             "state": self.state,
             "slots": slots,
