@@ -52,7 +52,7 @@ lathe_embed(lathe::tools embedded_model_rules config models.json)
 file(GLOB tuning_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/config/tuning" config/tuning/*.json)
 lathe_embed(lathe::tools embedded_tuning_files config/tuning ${tuning_files})
 
-# Reading the JSON header is most of a file's time, so the files of a folder that use it compile as one.
+# Reading headers is most of a file's time, so the files of a folder compile as one.
 function(lathe_compile_together target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   foreach(folder IN LISTS ARGN)
@@ -66,7 +66,11 @@ endfunction()
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS base/*.cpp cache/*.cpp jit/*.cpp ops/*.cpp tools/*.cpp)
 add_library(lathe_core STATIC ${core_sources}
   embedded_headers.cpp embedded_model_rules.cpp embedded_tuning_files.cpp)
-lathe_compile_together(lathe_core ops/core tools tools/documents)
+file(GLOB op_folders LIST_DIRECTORIES true RELATIVE "${PROJECT_SOURCE_DIR}" ops/*)
+lathe_compile_together(lathe_core base cache jit ${op_folders} tools tools/bench tools/documents)
+# Each has names of its own for its buffers.
+file(GLOB workloads tools/bench/*_workload.cpp)
+set_source_files_properties(${workloads} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(lathe_core PUBLIC . include kernel_sources)
 target_link_libraries(lathe_core
   PUBLIC lathe_cuda_headers lathe_json Threads::Threads ${CMAKE_DL_LIBS} PRIVATE lathe_xxhash)

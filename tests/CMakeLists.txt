@@ -4,6 +4,7 @@ find_package(Boost REQUIRED CONFIG COMPONENTS context)
 # Stands in for both libcuda and libnvrtc.
 file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cpp)
 add_library(lathe_emulator MODULE ${emulator_sources})
+lathe_compile_together(lathe_emulator emulator)
 target_include_directories(lathe_emulator PRIVATE .. ../include ../kernel_sources)
 target_compile_definitions(lathe_emulator PRIVATE
   LATHE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LATHE_HOST_COMPILER="${CMAKE_CXX_COMPILER}")

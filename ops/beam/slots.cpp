@@ -39,11 +39,11 @@ constexpr auto kFinalizeArguments = LATHE_ARGUMENTS(lathe_beam_finalize_args,
     config(LATHE_MEMBER(config)),
     number(LATHE_MEMBER(results)).zero_for_default());
 
-constexpr auto kProblemFields = LATHE_FIELDS(SlotProblem,
+constexpr auto kSlotProblemFields = LATHE_FIELDS(SlotProblem,
     size(LATHE_MEMBER(requests), "request count").up_to(kMaxRequests).as_count(),
     derived(LATHE_MEMBER(results)));
 
-constexpr auto kConfigFields = LATHE_FIELDS(SlotConfig,
+constexpr auto kSlotConfigFields = LATHE_FIELDS(SlotConfig,
     derived(LATHE_MEMBER(threads)));
 // clang-format on
 
@@ -57,14 +57,14 @@ ops::Plan plan_blocks(const jit::KernelTemplate& kernel, const SlotProblem& prob
 
 }  // namespace
 
-const ops::Tables Reset::kTables{kResetArguments, kProblemFields, kConfigFields};
-const ops::Tables Finalize::kTables{kFinalizeArguments, kProblemFields, kConfigFields};
+const ops::Tables Reset::kTables{kResetArguments, kSlotProblemFields, kSlotConfigFields};
+const ops::Tables Finalize::kTables{kFinalizeArguments, kSlotProblemFields, kSlotConfigFields};
 
 const jit::KernelTemplate Reset::kKernel{.op = "beam_reset",
                                          .header = "beam/reset.cuh",
                                          .function = "beam::reset",
                                          .config_type = "beam::SlotConfig",
-                                         .fields = kConfigFields,
+                                         .fields = kSlotConfigFields,
                                          .params_type = "beam::ResetParams",
                                          .params_bytes = sizeof(ResetParams)};
 
@@ -72,7 +72,7 @@ const jit::KernelTemplate Finalize::kKernel{.op = "beam_finalize",
                                             .header = "beam/finalize.cuh",
                                             .function = "beam::finalize",
                                             .config_type = "beam::SlotConfig",
-                                            .fields = kConfigFields,
+                                            .fields = kSlotConfigFields,
                                             .params_type = "beam::FinalizeParams",
                                             .params_bytes = sizeof(FinalizeParams)};
 

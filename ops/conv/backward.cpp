@@ -8,7 +8,7 @@ using namespace ops::arguments;
 using ops::Tensor;
 
 // clang-format off
-constexpr auto kArguments = LATHE_ARGUMENTS(lathe_causal_conv1d_backward_args,
+constexpr auto kBackwardArguments = LATHE_ARGUMENTS(lathe_causal_conv1d_backward_args,
     input(LATHE_MEMBER(x), kFloats).required(),
     input(LATHE_MEMBER(dy), kFloats).required(),
     input(LATHE_MEMBER(weight), kFloats).required(),
@@ -25,12 +25,12 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_causal_conv1d_backward_args,
     workspace(LATHE_MEMBER(workspace)),
     workspace_bytes(LATHE_MEMBER(workspace_bytes)));
 
-constexpr auto kProblemFields = LATHE_FIELDS(BackwardProblem,
+constexpr auto kBackwardProblemFields = LATHE_FIELDS(BackwardProblem,
     nested(LATHE_MEMBER(batch), ops::kBatchFields<ops::Counted::tokens, ops::kMaxTokens>),
     nested(LATHE_MEMBER(shape), kShapeFields),
     key(LATHE_MEMBER(frozen), "the weight and the bias get no gradient").flag());
 
-constexpr auto kConfigFields = LATHE_FIELDS(BackwardConfig,
+constexpr auto kBackwardConfigFields = LATHE_FIELDS(BackwardConfig,
     nested(LATHE_MEMBER(shape), kShapeFields),
     derived(LATHE_MEMBER(aligned)).flag(),
     knob(LATHE_MEMBER(threads)),
@@ -62,13 +62,14 @@ void take_windows(ops::Batch& batch, const Tensor& dfinal, ConvShape& shape,
 
 }  // namespace
 
-const ops::Tables Backward::kTables{kArguments, kProblemFields, kConfigFields};
+const ops::Tables Backward::kTables{kBackwardArguments, kBackwardProblemFields,
+                                    kBackwardConfigFields};
 
 const jit::KernelTemplate Backward::kKernel{.op = "causal_conv1d_backward",
                                             .header = "conv/backward.cuh",
                                             .function = "conv::backward",
                                             .config_type = "conv::BackwardConfig",
-                                            .fields = kConfigFields,
+                                            .fields = kBackwardConfigFields,
                                             .params_type = "conv::BackwardParams",
                                             .params_bytes = sizeof(BackwardParams)};
 

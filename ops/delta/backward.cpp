@@ -10,7 +10,7 @@ using namespace ops::arguments;
 using ops::Tensor;
 
 // clang-format off
-constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_backward_args,
+constexpr auto kBackwardArguments = LATHE_ARGUMENTS(lathe_gated_delta_backward_args,
     input(LATHE_MEMBER(q), kFloats).required(),
     input(LATHE_MEMBER(k), kFloats).required(),
     input(LATHE_MEMBER(v), kFloats).required(),
@@ -41,7 +41,7 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_backward_args,
     workspace(LATHE_MEMBER(workspace)),
     workspace_bytes(LATHE_MEMBER(workspace_bytes)));
 
-constexpr auto kProblemFields = LATHE_FIELDS(BackwardProblem,
+constexpr auto kBackwardProblemFields = LATHE_FIELDS(BackwardProblem,
     nested(LATHE_MEMBER(batch), ops::kBatchFields<ops::Counted::tokens, ops::kMaxTokens>),
     nested(LATHE_MEMBER(shape), kShapeFields),
     key(LATHE_MEMBER(batch_invariant), kInvariantHelp).flag(),
@@ -93,7 +93,7 @@ void take_state_gradient(const ops::Call& call, const Backward::Args& args, Chec
 
 }  // namespace
 
-const ops::Tables Backward::kTables{kArguments, kProblemFields, kKnobFields};
+const ops::Tables Backward::kTables{kBackwardArguments, kBackwardProblemFields, kKnobFields};
 
 BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& all) {
   BackwardParams& params = all.chunks;

@@ -9,7 +9,7 @@ namespace {
 
 using namespace fields;
 using namespace ops::arguments;
-using Args = lathe_gated_delta_layer_args;
+using LayerArgs = lathe_gated_delta_layer_args;
 using ops::Tensor;
 
 constexpr int kMaxNormed = kWarpSize * kQuantColumns;
@@ -18,7 +18,7 @@ constexpr std::array kGates{"none", "silu", "sigmoid"};
 constexpr std::array kRoundings{"once", "twice"};
 
 // clang-format off
-constexpr auto kArguments = LATHE_ARGUMENTS(lathe_gated_delta_layer_args,
+constexpr auto kLayerArguments = LATHE_ARGUMENTS(lathe_gated_delta_layer_args,
     input(LATHE_MEMBER(x), kHalves).required(),
     input(LATHE_MEMBER(z), kHalves).required(),
     input(LATHE_MEMBER(g), kFloats).required(),
@@ -79,7 +79,7 @@ constexpr auto kOptionFields = LATHE_FIELDS(LayerOptions,
     dtype_of(LATHE_MEMBER(norm_weight), "dtype of the norm's weight"),
     nested(LATHE_MEMBER(quant), ops::kQuantFields));
 
-constexpr auto kProblemFields = LATHE_FIELDS(LayerProblem,
+constexpr auto kLayerProblemFields = LATHE_FIELDS(LayerProblem,
     nested(LATHE_MEMBER(batch), ops::kBatchFields<ops::Counted::sequences, 1>),
     nested(LATHE_MEMBER(shape), kLayerShapeFields),
     nested(LATHE_MEMBER(options), kOptionFields),
@@ -96,7 +96,7 @@ constexpr auto kNormalisedPrefillFields = LATHE_FIELDS(NormalisedPrefillConfig,
     nested(LATHE_MEMBER(rule), kPipelineFields),
     nested(LATHE_MEMBER(options), kOptionFields));
 
-constexpr auto kConfigFields = LATHE_FIELDS(LayerConfig,
+constexpr auto kLayerConfigFields = LATHE_FIELDS(LayerConfig,
     nested(LATHE_MEMBER(rule), kDecodeFields),
     nested(LATHE_MEMBER(options), kOptionFields),
     knob(LATHE_MEMBER(heads)),
@@ -105,7 +105,7 @@ constexpr auto kConfigFields = LATHE_FIELDS(LayerConfig,
 
 // With no indices, a pool is the dense states, in place. With replay, drafts have no states of
 // their own, so what places those is for the windows alone.
-ops::Batch batch_of(ops::Call& call, const Args& args, const lathe_tensor& pool,
+ops::Batch batch_of(ops::Call& call, const LayerArgs& args, const lathe_tensor& pool,
                     const lathe_tensor& drafts, bool of_prompts) {
   const auto given_if = [&](bool is_wanted, const lathe_tensor& view) {
     return is_wanted ? call[view] : ops::kAbsent;
@@ -132,7 +132,7 @@ ops::Batch batch_of(ops::Call& call, const Args& args, const lathe_tensor& pool,
            .stores_last = of_prompts}};
 }
 
-void check_drafts(const Args& args) {
+void check_drafts(const LayerArgs& args) {
   using ops::is_present;
   if (args.ring_drafts == 0) {
     if (is_present(args.draft_windows) != is_present(args.draft_pool))
@@ -142,7 +142,7 @@ void check_drafts(const Args& args) {
   }
 }
 
-void check_combination(const ops::Call& call, const Args& args) {
+void check_combination(const ops::Call& call, const LayerArgs& args) {
   check_drafts(args);
   ops::require_rank(call[args.x], 2, 3, kAxesOfX);
   for (const Tensor& tensor : {call[args.write_indices], call[args.accepted],
@@ -159,7 +159,7 @@ void check_combination(const ops::Call& call, const Args& args) {
 }
 
 // The key heads are what the value heads leave of the channels.
-LayerShape shape_of(const ops::Call& call, const Args& args) {
+LayerShape shape_of(const ops::Call& call, const LayerArgs& args) {
   const std::int64_t* sizes = args.pool.shape;
   const int heads = ops::bounded(sizes[1], kMaxHeads, "pool", "heads");
   const int value_dim = ops::bounded(sizes[2], kMaxNormed, "pool", "rows in a head");
@@ -188,7 +188,7 @@ void take_heads(ops::Batch& batch, TokenView& view, const Tensor& tensor, const 
   ops::require_aligned(tensor, 1, kWordBytes);
 }
 
-conv::ConvShape take_convolution(ops::Call& call, const Args& args, conv::ConvParams& params,
+conv::ConvShape take_convolution(ops::Call& call, const LayerArgs& args, conv::ConvParams& params,
                                  bool of_prompts) {
   const Tensor x = call[args.x];
   const Tensor weight = call[args.conv_weight];
@@ -215,7 +215,7 @@ conv::ConvShape take_convolution(ops::Call& call, const Args& args, conv::ConvPa
 }
 
 // All of the rule's Params but q, k, v and out.
-CheckedRule take_rule(ops::Call& call, const Args& args, const LayerShape& shape,
+CheckedRule take_rule(ops::Call& call, const LayerArgs& args, const LayerShape& shape,
                       RuleParams& params, bool of_prompts) {
   CheckedRule rule{batch_of(call, args, args.pool, args.draft_pool, of_prompts), shape.rule()};
   take_gates(call, {call[args.g], call[args.beta], call[args.A_log], call[args.dt_bias]}, rule,
@@ -230,7 +230,7 @@ CheckedRule take_rule(ops::Call& call, const Args& args, const LayerShape& shape
 }
 
 // Decides which sequences go to prefill.
-void take_prompts(ops::Call& call, const Args& args, CheckedRule& rule, LayerProblem& problem,
+void take_prompts(ops::Call& call, const LayerArgs& args, CheckedRule& rule, LayerProblem& problem,
                   LayerAndPromptParams& params) {
   const Tensor flags = call[args.is_prompt];
   const bool has_drafts = params.layer.decode.rule.sequences.per_token != 0;
@@ -275,7 +275,7 @@ void take_prompts(ops::Call& call, const Args& args, CheckedRule& rule, LayerPro
   problem.batch = batch.problem();
 }
 
-ops::Quantised quantised_of(const ops::Tensors& call, const Args& args) {
+ops::Quantised quantised_of(const ops::Tensors& call, const LayerArgs& args) {
   const Tensor z = call[args.z];
   ops::require_rank(z, 3, 4, "[tokens..., heads, V]");
   return {call, args, {z, z.rank() - 2, 2}};
@@ -283,13 +283,13 @@ ops::Quantised quantised_of(const ops::Tensors& call, const Args& args) {
 
 }  // namespace
 
-const ops::Tables Layer::kTables{kArguments, kProblemFields, kConfigFields};
+const ops::Tables Layer::kTables{kLayerArguments, kLayerProblemFields, kLayerConfigFields};
 
 const jit::KernelTemplate Layer::kKernel{.op = "gated_delta_layer",
                                          .header = "delta/layer/layer.cuh",
                                          .function = "delta::layer",
                                          .config_type = "delta::LayerConfig",
-                                         .fields = kConfigFields,
+                                         .fields = kLayerConfigFields,
                                          .params_type = "delta::LayerParams",
                                          .params_bytes = sizeof(LayerParams)};
 

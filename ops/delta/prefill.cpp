@@ -9,7 +9,7 @@ namespace {
 using namespace fields;
 
 // clang-format off
-constexpr auto kProblemFields = LATHE_FIELDS(PrefillProblem,
+constexpr auto kPrefillProblemFields = LATHE_FIELDS(PrefillProblem,
     nested(LATHE_MEMBER(batch), ops::kBatchFields<ops::Counted::tokens, ops::kMaxTokens>),
     nested(LATHE_MEMBER(shape), kShapeFields),
     key(LATHE_MEMBER(batch_invariant), kInvariantHelp).flag());
@@ -19,7 +19,8 @@ constexpr std::array kFormerKnobs{"helpers", "stages", "ahead", "persistent"};
 
 }  // namespace
 
-const ops::Tables Prefill::kTables{rule_arguments(), kProblemFields, kKnobFields, {}, kFormerKnobs};
+const ops::Tables Prefill::kTables{
+    rule_arguments(), kPrefillProblemFields, kKnobFields, {}, kFormerKnobs};
 
 // Decode's kernel takes just the first member of the params.
 PrefillProblem Prefill::check(ops::Call& call, const Args& args, Params& params) {

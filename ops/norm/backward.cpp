@@ -8,19 +8,19 @@ namespace {
 using namespace fields;
 using namespace ops::arguments;
 
-constexpr std::array kNames{"rms_norm_backward", "layer_norm_backward"};
-constexpr int kLikeX = 1;
+constexpr std::array kBackwardNames{"rms_norm_backward", "layer_norm_backward"};
+constexpr int kLikeDx = 1;
 
 // clang-format off
-constexpr auto kArguments = LATHE_ARGUMENTS(lathe_norm_backward_args,
-    input(LATHE_MEMBER(x), kReals).required().in_place(kLikeX),
-    input(LATHE_MEMBER(dy), kReals).required().in_place(kLikeX),
-    input(LATHE_MEMBER(dresidual), kReals).in_place(kLikeX),
+constexpr auto kBackwardArguments = LATHE_ARGUMENTS(lathe_norm_backward_args,
+    input(LATHE_MEMBER(x), kReals).required().in_place(kLikeDx),
+    input(LATHE_MEMBER(dy), kReals).required().in_place(kLikeDx),
+    input(LATHE_MEMBER(dresidual), kReals).in_place(kLikeDx),
     input(LATHE_MEMBER(weight), kReals),
     input(LATHE_MEMBER(rstd), kReals),
     input(LATHE_MEMBER(mean), kReals),
     input(LATHE_MEMBER(variance), kReals),
-    output(LATHE_MEMBER(dx), kReals).in_place(kLikeX),
+    output(LATHE_MEMBER(dx), kReals).in_place(kLikeDx),
     output(LATHE_MEMBER(dweight), kReals),
     output(LATHE_MEMBER(dbias), kReals),
     number(LATHE_MEMBER(eps)),
@@ -36,8 +36,8 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_norm_backward_args,
     output(LATHE_MEMBER(dgate), kReals),
     choice(LATHE_MEMBER(gate_mode), kGates));
 
-constexpr auto kOptionFields = LATHE_FIELDS(BackwardOptions,
-    variant(LATHE_MEMBER(centred), kNames),
+constexpr auto kBackwardOptionFields = LATHE_FIELDS(BackwardOptions,
+    variant(LATHE_MEMBER(centred), kBackwardNames),
     key(LATHE_MEMBER(weight), "dtype of the weight").of(kReals).or_none().same_as("dtype"),
     key(LATHE_MEMBER(weight_offset), "scale by 1 + weight").flag().same_speed(),
     key(LATHE_MEMBER(residual), "fused residual add").flag(),
@@ -58,18 +58,18 @@ constexpr Field bias_gradient(Member member) {
 }
 
 // clang-format off
-constexpr auto kProblemFields = LATHE_FIELDS(BackwardProblem,
+constexpr auto kBackwardProblemFields = LATHE_FIELDS(BackwardProblem,
     nested(LATHE_MEMBER(rows), kRowFields),
-    nested(LATHE_MEMBER(options), kOptionFields),
+    nested(LATHE_MEMBER(options), kBackwardOptionFields),
     key(LATHE_MEMBER(dweight), "dtype of the weight's gradient").of(kReals).or_none()
         .same_as("weight"),
     bias_gradient(LATHE_MEMBER(dbias)).by_default(DType::none).only(Kind::rms),
     bias_gradient(LATHE_MEMBER(dbias)).only(Kind::layer),
     derived(LATHE_MEMBER(weight_heads)));
 
-constexpr auto kConfigFields = LATHE_FIELDS(BackwardConfig,
+constexpr auto kBackwardConfigFields = LATHE_FIELDS(BackwardConfig,
     nested(LATHE_MEMBER(layout), kLayoutFields),
-    nested(LATHE_MEMBER(options), kOptionFields),
+    nested(LATHE_MEMBER(options), kBackwardOptionFields),
     knob(LATHE_MEMBER(stages)),
     knob(LATHE_MEMBER(resident)));
 // clang-format on
@@ -116,12 +116,13 @@ void take_parameter_gradients(ops::Call& call, const lathe_norm_backward_args& a
 
 }  // namespace
 
-const ops::Tables Backward::kTables{kArguments, kProblemFields, kConfigFields};
+const ops::Tables Backward::kTables{kBackwardArguments, kBackwardProblemFields,
+                                    kBackwardConfigFields};
 
 const jit::KernelTemplate Backward::kKernel{.header = "norm/backward.cuh",
                                             .function = "norm::backward",
                                             .config_type = "norm::BackwardConfig",
-                                            .fields = kConfigFields,
+                                            .fields = kBackwardConfigFields,
                                             .params_type = "norm::BackwardParams",
                                             .params_bytes = sizeof(BackwardParams)};
 

@@ -108,7 +108,11 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
 
   const lathe::test::Scratch folder;
   program->headers.erase("common/ptx.cuh");
-  for (const auto& [path, text] : program->headers) write_text(folder / path, text);
+  const std::string sources = std::string(LATHE_SOURCE_DIR) + "/kernel_sources";
+  for (const auto& [path, text] : program->headers) {
+    // Writing them all would take a tenth of a small kernel's time.
+    if (read_text(sources + "/" + path) != text || text.empty()) write_text(folder / path, text);
+  }
   write_text(folder / "kernel.cpp",
              "#include \"common/ptx.cuh\"\n" + program->source +
                  "\nextern \"C\" [[gnu::visibility(\"default\")]] const lathe::emulator::Entry " +
@@ -133,7 +137,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
                              "-I",
                              std::string(LATHE_SOURCE_DIR) + "/tests/emulator",
                              "-I",
-                             std::string(LATHE_SOURCE_DIR) + "/kernel_sources",
+                             sources,
                              folder / "kernel.cpp",
                              "-o",
                              folder / "kernel.so",

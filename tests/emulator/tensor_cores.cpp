@@ -27,11 +27,24 @@ float value_of(u32 bits, DType type) {
   return type == DType::f16 ? kHalves[bits] : std::bit_cast<float>(bits << 16);
 }
 
-// Of a row of 16, spread over the four lanes from `first` on and two of their registers.
-float element(const WarpOperands& operands, u32 first, int left, int right, int column,
-              DType type) {
-  const u32 pair = operands[first + column % 8 / 2][column < 8 ? left : right];
-  return value_of(pair >> (column % 2 * 16) & 0xffffU, type);
+// It is spread over the four lanes from `first` on and two of their registers.
+Rows::value_type row_of(const WarpOperands& operands, u32 first, int left, int right, DType type) {
+  Rows::value_type row;
+  for (int k = 0; k < kDepth; k += 2) {
+    const u32 pair = operands[first + k % 8 / 2][k < 8 ? left : right];
+    row[k] = value_of(pair & 0xffffU, type);
+    row[k + 1] = value_of(pair >> 16, type);
+  }
+  return row;
+}
+
+// Each row of a with each of b.
+void add_products(float* sums, const Rows& a, const Rows& b) {
+  std::array own{sums[0], sums[1], sums[2], sums[3]};
+  for (int k = 0; k < kDepth; ++k) {
+    for (int i = 0; i < 4; ++i) own[i] += a[i / 2][k] * b[i % 2][k];
+  }
+  std::ranges::copy(own, sums);
 }
 
 u64 place(const u64* rows, u32 quarter, u32 lane, u32 half, bool transposed) {
@@ -68,42 +81,47 @@ void store_quarters(const u32* tile, char* shared, const u64* rows, u32 lane, bo
 }
 
 Rows rows_of(const WarpOperands& operands, u32 lane, DType type) {
-  Rows rows;
-  for (int r = 0; r < 2; ++r) {
-    for (int k = 0; k < kDepth; ++k)
-      rows[r][k] = element(operands, lane / 4 * 4, r, r + 2, k, type);
-  }
-  return rows;
+  return {row_of(operands, lane / 4 * 4, 0, 2, type), row_of(operands, lane / 4 * 4, 1, 3, type)};
 }
 
 void multiply_add(float* sum, const WarpOperands& operands, u32 lane, DType type) {
   if (type == DType::f32) return multiply_add_tf32(sum, operands, lane);
-  const Rows a = rows_of(operands, lane, type);
-  for (u32 c = 0; c < 2; ++c) {
-    for (int k = 0; k < kDepth; ++k) {
-      const float b = element(operands, (lane % 4 * 2 + c) * 4, 4, 5, k, type);
-      sum[c] += a[0][k] * b;
-      sum[c + 2] += a[1][k] * b;
-    }
-  }
+  const u32 first = lane % 4 * 8;
+  add_products(sum, rows_of(operands, lane, type),
+               {row_of(operands, first, 4, 5, type), row_of(operands, first + 4, 4, 5, type)});
 }
 
-float Operand::at(u32 row, u32 column) const {
+template <int kCount>
+void Operand::read(u32 row, u32 column, float* values) const {
   const u32 plain = offset + row * kRowBytes + 2 * column;
   const u32 place = by_words ? offset + (column / 8 * 64 + row) * kWordBytes + column % 8 * 2
                              : plain ^ (plain / kRowBytes % 8 * kWordBytes);
-  u16 bits = 0xffff;
-  if (place < shared_bytes) std::memcpy(&bits, shared + place, sizeof(bits));
-  return value_of(bits, type);
+  std::array<u16, kCount> bits;
+  bits.fill(0xffff);
+  if (place + sizeof(bits) <= shared_bytes) std::memcpy(bits.data(), shared + place, sizeof(bits));
+  for (int i = 0; i < kCount; ++i) values[i] = value_of(bits[i], type);
+}
+
+Rows Operand::two_rows(u32 first, u32 second) const {
+  Rows rows;
+  for (u32 i = 0; i < 4; ++i) read<8>(i < 2 ? first : second, i % 2 * 8, &rows[i / 2][i % 2 * 8]);
+  return rows;
+}
+
+Rows Operand::two_columns(u32 first) const {
+  Rows columns;
+  for (u32 k = 0; k < kDepth; ++k) {
+    std::array<float, 2> pair{};
+    read<2>(k, first, pair.data());
+    columns[0][k] = pair[0];
+    columns[1][k] = pair[1];
+  }
+  return columns;
 }
 
 Rows Operand::rows_of(u32 thread) const {
-  Rows rows;
-  for (u32 r = 0; r < 2; ++r) {
-    const u32 row = thread / kWarpSize % 4 * 16 + thread % kWarpSize / 4 + 8 * r;
-    for (u32 k = 0; k < kDepth; ++k) rows[r][k] = at(row, k);
-  }
-  return rows;
+  const u32 row = thread / kWarpSize % 4 * 16 + thread % kWarpSize / 4;
+  return two_rows(row, row + 8);
 }
 
 void Products::start(float* sums, const Rows& a, Operand b, bool transposed, bool adds) {
@@ -117,13 +135,11 @@ void Products::wait(u32 pending, u32 lane) {
   auto done = started_.begin();
   for (; done != started_.end() && done->group + pending < committed_groups_; ++done) {
     Sums result = done->adds ? done->before : Sums{};
-    for (u32 i = 0; i < result.size(); i += 1 + i % 2 * 2) {
-      const u32 column = i / 4 * 8 + lane % 4 * 2 + i % 2;
-      for (u32 k = 0; k < kDepth; ++k) {
-        const float b = done->transposed ? done->b.at(k, column) : done->b.at(column, k);
-        result[i] += done->a[0][k] * b;
-        result[i + 2] += done->a[1][k] * b;
-      }
+    for (u32 i = 0; i < result.size(); i += 4) {
+      const u32 column = 2 * i + lane % 4 * 2;
+      add_products(
+          &result[i], done->a,
+          done->transposed ? done->b.two_columns(column) : done->b.two_rows(column, column + 1));
     }
     const auto next = std::find_if(done + 1, started_.end(),
                                    [&](const Product& other) { return other.sums == done->sums; });

@@ -31,7 +31,11 @@ struct Operand {
   DType type;
   bool by_words;
 
-  float at(u32 row, u32 column) const;
+  // Neighbours within one word.
+  template <int kCount>
+  void read(u32 row, u32 column, float* values) const;
+  Rows two_rows(u32 first, u32 second) const;
+  Rows two_columns(u32 first) const;
   Rows rows_of(u32 thread) const;
 };
 

@@ -57,7 +57,9 @@ inline u32 f16_bits(float value) {
   if (__builtin_isnan(size)) return 0x7fffU;
   if (size >= 65520.0F) return sign | 0x7c00U;
   const int exponent = larger(static_cast<int>(reinterpret<u32>(size) >> 23) - 127, -14);
-  const auto steps = static_cast<u32>(__builtin_rintf(__builtin_ldexpf(size, 10 - exponent)));
+  // Beside this number, fp32's last bit is fp16's, so the sum is rounded as fp16 would be.
+  const u32 large = (exponent + 127 + 13) << 23;
+  const u32 steps = reinterpret<u32>(size + reinterpret<float>(large)) - large;
   return sign | (((exponent + 14) << 10) + steps);
 }
 
@@ -180,6 +182,10 @@ void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 right) {
   machine->multiply_add(sum, a, left, right, T);
 }
 
+inline void multiply_add_left(float* sum, u32 upper, u32 lower, u32 b) {
+  multiply_add<DType::bf16>(sum, {upper, lower, 0, 0}, b, 0);
+}
+
 inline void multiply_add_tf32(float* sum, const u32 (&a)[4], u32 left, u32 right) {
   machine->multiply_add(sum, a, left, right, DType::f32);
 }
@@ -276,8 +282,8 @@ inline u64 bits_of(double value) { return reinterpret<u64>(value); }
 inline float float_from_f16(u16 bits) {
   const int exponent = bits >> 10 & 31;
   const int fraction = bits & 1023;
-  float size = __builtin_ldexpf(static_cast<float>(exponent == 0 ? fraction : fraction + 1024),
-                                larger(exponent, 1) - 25);
+  float size = static_cast<float>(exponent == 0 ? fraction : fraction + 1024) *
+               reinterpret<float>((larger(exponent, 1) - 25 + 127) << 23);
   if (exponent == 31) size = fraction == 0 ? __builtin_inff() : __builtin_nanf("");
   return (bits & 0x8000U) != 0 ? -size : size;
 }
@@ -342,6 +348,11 @@ u32 max_size_pairs(u32 a, u32 b) {
 inline u32 multiply_pairs(u32 a, u32 b) {
   return round_to_f16_pair(float_from_f16(a) * float_from_f16(b),
                            float_from_f16(a >> 16) * float_from_f16(b >> 16));
+}
+
+inline u32 multiply_bf16_pairs(u32 a, u32 b) {
+  return round_to_bf16_pair(float_from_bits(a << 16) * float_from_bits(b << 16),
+                            float_from_bits(a & 0xffff0000) * float_from_bits(b & 0xffff0000));
 }
 
 inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
