@@ -33,6 +33,8 @@ class ReadyLaunch {
     check(launch_(&config_, function_, &argument, nullptr), "launch a kernel");
   }
 
+  unsigned blocks() const { return config_.gridDimX; }
+
   // It then starts only once the kernel before it has ended, as other libraries' kernels do.
   void forbid_early_start();
 

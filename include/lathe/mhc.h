@@ -75,6 +75,10 @@ typedef struct lathe_mhc_args {
   int32_t pre_form;     /* a lathe_pre_form */
   int32_t comb_form;    /* a lathe_comb_form */
   int64_t eps_outside;  /* nonzero: rms_eps is added after the root */
+
+  /* Optional output for the backward pass, where there is an fn: fp32 [tokens..., rows + 1]. It has
+   * the streams' products with the rows of fn, and then the sum of their squares. */
+  lathe_tensor projection;
 } lathe_mhc_args;
 
 /* Each op has three functions, as in norm.h. The second and third need no data, and cover 1 to

@@ -1,9 +1,10 @@
 /* The gradients of mHC's four ops. Layouts, forms and options are those of mhc.h. An op takes the
- * inputs of its forward call, and for fused also that call's residual_out.
+ * inputs of its forward call, that call's projection if it has an fn, and for fused its
+ * residual_out.
  *
  * dNAME is the gradient of NAME, with its shape and dtype. One that comes in and is absent is zero.
  * Those that go out are overwritten, and all but dresidual and dx are optional and contiguous. Sums
- * have a fixed order, so a call repeats its bits on one kind of card. */
+ * have a fixed order, so a call repeats its bits on one card. */
 #ifndef LATHE_MHC_BACKWARD_H
 #define LATHE_MHC_BACKWARD_H
 
@@ -50,6 +51,8 @@ typedef struct lathe_mhc_backward_args {
   const char* config;
   void* workspace; /* device memory, 16-byte aligned */
   size_t workspace_bytes;
+
+  lathe_tensor projection;
 } lathe_mhc_backward_args;
 
 /* Each op has three functions, as in mhc.h. */

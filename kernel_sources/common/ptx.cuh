@@ -214,6 +214,15 @@ LATHE_INLINE void multiply_add(float* sum, const u32 (&a)[4], u32 left, u32 righ
   }
 }
 
+// The same in bf16, with only the left halves of a and b.
+LATHE_INLINE void multiply_add_left(float* sum, u32 upper, u32 lower, u32 b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(upper), "r"(lower), "r"(b));
+}
+
 // The same for 16x8 and 8x8 in tf32. In place of two neighbours, a lane has columns q and q + 4.
 LATHE_INLINE void multiply_add_tf32(float* sum, const u32 (&a)[4], u32 left, u32 right) {
   LATHE_MMA("m16n8k8", "tf32");
@@ -581,6 +590,12 @@ LATHE_INLINE u32 max_size_pairs(u32 a, u32 b) {
 // Each half of two pairs of fp16.
 LATHE_INLINE u32 multiply_pairs(u32 a, u32 b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+LATHE_INLINE u32 multiply_bf16_pairs(u32 a, u32 b) {
+  // sm_80 has only the fused form. Adding -0 keeps a zero's sign.
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));
   return a;
 }
 

@@ -177,7 +177,7 @@ LATHE_INLINE void finish(const Params& p) {
       if (collapses(i)) quantiser.store(results[i], largest, token, column(i));
     }
   }
-  if constexpr (kShape.has_gates()) {
+  if constexpr (kShape.projects()) {
     if (part == 0 && thread == C.kCollapsing) store_gates<kShape>({totals, 1, p}, affine, p, token);
   }
 }

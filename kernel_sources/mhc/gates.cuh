@@ -50,11 +50,16 @@ class Sums {
   LATHE_INLINE Sums(const Word* first, int stride, const Params& p) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) words_[i] = first[i * stride];
-    float squares = 0;
-#pragma unroll
-    for (int s = 0; s < S.streams; ++s) squares += product(s, s);
-    rho_ = rho_for<S>(squares, p);
+    rho_ = rho_for<S>(squares(), p);
   }
+
+  LATHE_INLINE float squares() const {
+    float sum = 0;
+#pragma unroll
+    for (int s = 0; s < S.streams; ++s) sum += product(s, s);
+    return sum;
+  }
+  LATHE_INLINE float projected(int row) const { return at(4 * S.gram_words() + row); }
 
   // The dot product of streams a and b, for a <= b.
   LATHE_INLINE float product(int a, int b) const {
@@ -63,7 +68,7 @@ class Sums {
 
   LATHE_INLINE float logit(int row, const Affine& affine) const {
     const float scale = affine.scale[smaller(row / S.streams, 2)];
-    return ptx::fma(rho_ * at(4 * S.gram_words() + row), scale, affine.base[row]);
+    return ptx::fma(rho_ * projected(row), scale, affine.base[row]);
   }
 
   LATHE_INLINE float pre(int stream, const Affine& affine, const Params& p) const {
@@ -244,10 +249,22 @@ LATHE_INLINE void store_gates(const Logit& logit, const Params& p, u32 token) {
   }
 }
 
+// For the backward pass.
+template <Shape S, class Totals>
+LATHE_INLINE void store_projection(const Totals& totals, const Params& p, u32 token) {
+  if (p.projection.data == nullptr) return;
+  auto* to = reinterpret_cast<float*>(p.projection.at(token));
+#pragma unroll
+  for (int row = 0; row < S.rows(); ++row) ptx::store(to + row, totals.projected(row));
+  ptx::store(to + S.rows(), totals.squares());
+}
+
 template <Shape S>
 LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& affine,
                               const Params& p, u32 token) {
-  store_gates<S>([&](int row) { return sums.logit(row, affine); }, p, token);
+  store_projection<S>(sums, p, token);
+  if constexpr (S.has_gates())
+    store_gates<S>([&](int row) { return sums.logit(row, affine); }, p, token);
 }
 
 }  // namespace lathe::mhc

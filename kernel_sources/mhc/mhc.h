@@ -179,6 +179,7 @@ struct Params {
   QuantParams quant;
   Tokens pre;  // may be null
   Tokens pre_out;
+  Tokens projection;  // may be null: the products with the rows of fn, and the streams' squares
 };
 
 }  // namespace lathe::mhc

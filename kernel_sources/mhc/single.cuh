@@ -51,7 +51,7 @@ LATHE_INLINE Word finish_round(const Worker<C>& worker, u32 round, const Streams
     collapser.use_own_squares(Recount<C>::sum(collapser.squares_of(u)));
     store();
   }
-  if constexpr (C.shape.has_gates()) store_owned_gates(worker, round, affine, p);
+  store_owned_gates(worker, round, affine, p);
   return result;
 }
 

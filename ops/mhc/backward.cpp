@@ -49,7 +49,8 @@ constexpr auto kBackwardArguments = LATHE_ARGUMENTS(lathe_mhc_backward_args,
     flag(LATHE_MEMBER(eps_outside)).only(kProjecting),
     config(LATHE_MEMBER(config)),
     workspace(LATHE_MEMBER(workspace)),
-    workspace_bytes(LATHE_MEMBER(workspace_bytes)));
+    workspace_bytes(LATHE_MEMBER(workspace_bytes)),
+    input(LATHE_MEMBER(projection), kSingles).only(kProjecting));
 
 constexpr auto kBackwardShapeFields = kShapeFieldsOf<kBackwardNames, kNoQuantFields>;
 
@@ -62,6 +63,7 @@ constexpr auto kBackwardConfigFields = LATHE_FIELDS(BackwardConfig,
     nested(LATHE_MEMBER(shape), kBackwardShapeFields),
     knob(LATHE_MEMBER(warps)),
     knob(LATHE_MEMBER(stages)),
+    knob(LATHE_MEMBER(single)).flag(),
     derived(LATHE_MEMBER(only_fn)).flag());
 // clang-format on
 
@@ -92,6 +94,8 @@ std::array<std::pair<const lathe_tensor*, const lathe_tensor*>, BackwardParams::
 const ops::Tables Backward::kTables{kBackwardArguments, kBackwardProblemFields,
                                     kBackwardConfigFields};
 
+const jit::KernelTemplate Backward::kProductsKernel =
+    backward_template("_products", "mhc/backward/products.cuh", "mhc::backward_products");
 const jit::KernelTemplate Backward::kGatesKernel =
     backward_template("_gates", "mhc/backward/gates.cuh", "mhc::backward_gates");
 const jit::KernelTemplate Backward::kStreamsKernel =
@@ -102,6 +106,7 @@ BackwardProblem Backward::check(ops::Call& call, const Args& args, Params& param
   mhc::Params& forward = params.forward;
   all.take_site(args, forward);
   const Shape& shape = all.shape;
+  if (shape.projects()) ops::require(call[args.projection]);
   if (shape.pre_form != PreForm::shifted &&
       (ops::is_present(args.dpre) || ops::is_present(args.dpre_out)))
     reject("dpre and dpre_out need the pre_form shifted");

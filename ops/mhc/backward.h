@@ -20,6 +20,7 @@ struct Backward {
   using Params = BackwardParams;
 
   static const ops::Tables kTables;
+  static const jit::KernelTemplate kProductsKernel;
   static const jit::KernelTemplate kGatesKernel;
   static const jit::KernelTemplate kStreamsKernel;
 
@@ -34,7 +35,7 @@ struct Backward {
   static ops::Plan plan(const Problem& problem, const Config& config, const jit::Target& target);
   static void bind(ops::Call& call, const Problem& problem, const Config& config,
                    const jit::Target& target, Params& params);
-  static constexpr auto launch = ops::launch_in_turn<Params>;
+  static void launch(Params& params, ops::Launches launches, CUstream stream);
 };
 
 }  // namespace lathe::mhc

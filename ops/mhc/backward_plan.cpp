@@ -1,7 +1,8 @@
 #include <algorithm>
+#include <bit>
+#include <optional>
 
 #include "ops/mhc/backward.h"
-#include "ops/mhc/mhc.h"
 
 namespace lathe::mhc {
 namespace {
@@ -17,7 +18,7 @@ constexpr jit::KernelTemplate kSumsKernel{.op = "mhc_backward",
                                           .params_type = "mhc::BackwardParams",
                                           .params_bytes = sizeof(BackwardParams)};
 
-// A call's grids, and its workspace, which begins with the projection's sums.
+// A call's grids, and its workspace, which begins with the products.
 struct BackwardLayout {
   std::int64_t gate_blocks;
   std::int64_t groups;  // of tokens, each with partial gradients of its own
@@ -49,11 +50,11 @@ struct BackwardLayout {
     const auto past = [&](std::int64_t bytes) {
       return end = round_up<std::size_t>(end + bytes, 128);
     };
-    records = past(config.collapses() ? tokens * config.staged().token_bytes() : 0);
+    records = past(config.has_first_pass() ? 4 * tokens * config.products() : 0);
     fn = past(tokens * config.record_bytes());
     weight = past(4 * groups * of_fn);
     affine = past(4 * groups * shape.hidden);
-    gates = past(4 * gate_blocks * (config.rows() + 3));
+    gates = past(4 * (gate_blocks + config.single * groups * config.warps) * (config.rows() + 3));
     past(4 * tokens * config.column_blocks() * config.gate_sums());
 
     const auto job = [&](int index, std::size_t offset, std::int64_t parts,
@@ -84,37 +85,50 @@ struct BackwardLayout {
   }
 };
 
-// Warps and stages, the largest first.
-constexpr std::array<std::pair<int, int>, 8> kBlocks{
-    {{8, 3}, {8, 2}, {4, 3}, {4, 2}, {2, 3}, {2, 2}, {1, 3}, {1, 2}}};
-
-bool is_filled(const BackwardConfig& config) {
-  return (config.warps - 1) * kWarpColumns < config.shape.hidden;
+// The best first: in clusters, and then the widest and deepest blocks that the columns fill.
+template <class Take>
+void for_each_config(const Shape& shape, const Take& take) {
+  for (const int single : {1, 0}) {
+    for (const int warps : {8, 4, 2, 1}) {
+      for (int stages = 3; stages >= 2 + single; --stages) {
+        if ((warps - 1) * kWarpColumns < shape.hidden) take({shape, warps, stages, single, 0});
+      }
+    }
+  }
 }
 
 }  // namespace
 
-// As wide and as deep as the shared memory allows.
 BackwardConfig Backward::choose(const Problem& problem, const ops::Card& card) {
-  for (const auto& [warps, stages] : kBlocks) {
-    const BackwardConfig config{problem.shape, warps, stages, 0};
-    if (is_filled(config) && objection(config, card.architecture) == nullptr) return config;
-  }
-  fail(LATHE_ERROR_INTERNAL, "no block of mHC's backward pass fits");
+  std::optional<Config> best;
+  for_each_config(problem.shape, [&](const Config& config) {
+    // Clusters of other sizes leave too many SMs over.
+    const int cluster = config.single != 0 ? config.column_blocks() : 1;
+    const bool suits = cluster <= card.max_cluster && std::has_single_bit<unsigned>(cluster);
+    if (!best && suits && objection(config, card.architecture) == nullptr) best = config;
+  });
+  if (!best) fail(LATHE_ERROR_INTERNAL, "no block of mHC's backward pass fits");
+  return *best;
 }
 
 std::vector<BackwardConfig> Backward::candidates(const Problem& problem) {
-  std::vector<BackwardConfig> configs;
-  for (const auto& [warps, stages] : kBlocks) {
-    const BackwardConfig config{problem.shape, warps, stages, 0};
-    if (is_filled(config)) configs.push_back(config);
-  }
+  std::vector<Config> configs;
+  for_each_config(problem.shape, [&](const Config& config) { configs.push_back(config); });
   return configs;
 }
 
 const char* Backward::objection(const Config& config, const jit::Architecture& architecture) {
   if (config.warps < 1 || config.warps > 8) return "warps must be from 1 to 8";
   if (config.stages < 2 || config.stages > 4) return "stages must be from 2 to 4";
+  if (config.single > 1) return "single must be 0 or 1";
+  if (config.single != 0) {
+    if (!config.collapses() || config.shape.dtype != DType::bf16 || config.shape.streams > 4)
+      return "single is for ops that sum up to four streams of bf16";
+    if (config.stages < 3 || kTile % config.warps != 0)
+      return "single needs three stages, and warps that divide 8";
+    if (config.column_blocks() < 2 || config.column_blocks() > architecture.max_cluster)
+      return "single needs a cluster for a token's blocks";
+  }
   if (config.shared_bytes() > architecture.max_shared_bytes)
     return "the stages would not fit in shared memory";
   return nullptr;
@@ -123,22 +137,27 @@ const char* Backward::objection(const Config& config, const jit::Architecture& a
 ops::Plan Backward::plan(const Problem& problem, const Config& config, const jit::Target& target) {
   const BackwardLayout layout(problem, config, target);
   const auto add_streams = [&](ops::Plan& plan, const Config& own, std::int64_t streams) {
-    plan.add({kStreamsKernel, own, {.threads = own.threads(), .shared_bytes = own.shared_bytes()}},
-             layout.groups * streams * own.column_blocks());
+    const int cluster = own.single != 0 ? own.column_blocks() : 1;
+    plan.add({kStreamsKernel, own, {own.threads(), cluster, own.shared_bytes()}},
+             layout.groups * streams * own.column_blocks())
+        .persistent = cluster > 1;
   };
   ops::Plan result;
   result.workspace_bytes = layout.end;
   if (problem.tokens > 0) {
-    if (config.collapses()) add_staged_projection(result, config.staged(), problem.tokens);
-    const Config gates{problem.shape, 0, 0, 0};
+    const Config gates{problem.shape, 0, 0, config.single, 0};
+    if (config.has_first_pass()) {
+      result.add({kProductsKernel, gates, {.threads = Config::kThreads}},
+                 ceil_div<std::int64_t>(problem.tokens, Config::kThreads / kWarpSize));
+    }
     result.add({kGatesKernel,
                 gates,
-                {.threads = StagedConfig::kThreads, .shared_bytes = gates.gates_shared_bytes()}},
+                {.threads = Config::kThreads, .shared_bytes = gates.gates_shared_bytes()}},
                layout.gate_blocks);
   }
   add_streams(result, config, 1);
   if (layout.jobs[Params::kFn].count > 0 && !config.sums_fn())
-    add_streams(result, {problem.shape, 8, 4, 1}, problem.shape.streams);
+    add_streams(result, {problem.shape, 8, 4, 0, 1}, problem.shape.streams);
   std::int64_t blocks = 0;
   for (const SumJob& job : layout.jobs) blocks += job.blocks();
   if (blocks > 0)
@@ -150,19 +169,32 @@ ops::Plan Backward::plan(const Problem& problem, const Config& config, const jit
 void Backward::bind(ops::Call& call, const Problem& problem, const Config& config,
                     const jit::Target& target, Params& params) {
   const BackwardLayout layout(problem, config, target);
-  params.forward.pass_tokens = params.forward.tokens;
-  call.point_into_workspace(params.forward.partials);
+  call.point_into_workspace(params.products);
   call.point_into_workspace(params.records, layout.records);
   if (layout.jobs[Params::kFn].count > 0) call.point_into_workspace(params.partial_fn, layout.fn);
   call.point_into_workspace(params.partial_weight, layout.weight);
   call.point_into_workspace(params.partial_affine, layout.affine);
   call.point_into_workspace(params.partial_gates, layout.gates);
+  params.gate_blocks = static_cast<u32>(layout.gate_blocks);
+  params.deferring_warps = config.defers_logits() * config.warps;
+  params.cluster = config.single * config.column_blocks();
   for (int i = 0; i < Params::kJobs; ++i) {
     char* sums = params.jobs[i].sums;
     params.jobs[i] = layout.jobs[i];
     params.jobs[i].sums = sums;
     call.point_into_workspace(params.jobs[i].terms, layout.terms[i]);
   }
+}
+
+// The card may have room for fewer clusters than were planned, and so give fewer partial sums.
+void Backward::launch(Params& params, ops::Launches launches, CUstream stream) {
+  if (params.cluster != 0) {
+    const u32 groups = launches[params.forward.tokens > 0 ? 1 : 0].blocks() / params.cluster;
+    params.jobs[Params::kFn].parts = params.jobs[Params::kWeight].parts = groups;
+    params.jobs[Params::kBase].parts = params.jobs[Params::kScale].parts =
+        params.gate_blocks + groups * params.deferring_warps;
+  }
+  ops::launch_in_turn(params, launches, stream);
 }
 
 }  // namespace lathe::mhc

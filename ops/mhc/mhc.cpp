@@ -40,7 +40,8 @@ constexpr auto kArguments = LATHE_ARGUMENTS(lathe_mhc_args,
     output(LATHE_MEMBER(pre_out), kSingles).only(kGating),
     choice(LATHE_MEMBER(pre_form), kPreForms).only(kProjecting),
     choice(LATHE_MEMBER(comb_form), kCombForms).only(kCombing),
-    flag(LATHE_MEMBER(eps_outside)).only(kProjecting));
+    flag(LATHE_MEMBER(eps_outside)).only(kProjecting),
+    output(LATHE_MEMBER(projection), kSingles).only(kProjecting));
 
 constexpr auto kProblemFields = LATHE_FIELDS(MhcProblem,
     size(LATHE_MEMBER(tokens), "token count").up_to(kMaxTokens).as_count(),
@@ -114,6 +115,10 @@ ops::Output Mhc::shape_output(const ops::Tensors& call, const Args& args,
   if (&output == &args.codes || &output == &args.scales)
     return quantised_of(call, args).shape_of(output);
   if (&output == &args.out) return ops::Output(residual, streams).then_axis(streams + 1);
+  if (&output == &args.projection) {
+    ops::require_rank(call[args.fn], 2, 2, "[rows, streams * hidden]");
+    return ops::Output(residual, streams).of(DType::f32).then_size(args.fn.shape[0] + 1);
+  }
   ops::Output gates = ops::Output(residual, streams + 1).of(DType::f32);
   if (&output == &args.comb_out) return gates.then_axis(streams);
   return has_column_axis(args.post, streams) ? gates.then_size(1) : gates;

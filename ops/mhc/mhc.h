@@ -45,8 +45,7 @@ struct Mhc {
   static void launch(Params& params, ops::Launches launches, CUstream stream);
 };
 
-// All of a staged op's launches after the mixing, and the first of them alone.
+// All of a staged op's launches after the mixing.
 void add_staged_launches(ops::Plan& plan, const Shape& shape, std::int64_t tokens);
-void add_staged_projection(ops::Plan& plan, const StagedConfig& config, std::int64_t tokens);
 
 }  // namespace lathe::mhc

@@ -13,7 +13,7 @@ int splits_for(const Shape& shape, int warps) {
 }
 
 std::int64_t token_bytes(const ProjectConfig& config) {
-  if (!config.shape.can_be_fused()) return StagedConfig{config.shape, 0}.token_bytes();
+  if (!config.shape.can_be_fused()) return StagedConfig{config.shape}.token_bytes();
   return std::int64_t{config.splits} * config.shape.sum_words() * kWordBytes;
 }
 

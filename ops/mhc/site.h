@@ -83,6 +83,8 @@ class Checker {
     take_comb(params.comb, args.comb);
     take_streams(params.residual_out, args.residual_out);
     take_post_gates(params.pre, args.pre);
+    if (!shape.projects()) require_just_if(args.projection, false, "a head that has no fn");
+    take_tokens(params.projection, args.projection, {shape.rows() + 1}, 1, sizeof(float));
     call_.point(params.fn, parameter(args.fn, {shape.rows(), columns}, kWordBytes));
     call_.point(params.base, parameter(args.base, {shape.rows()}, sizeof(float)));
     call_.point(params.scale, parameter(args.scale, {shape.scales()}, sizeof(float)));

@@ -7,8 +7,7 @@ namespace {
 
 // clang-format off
 constexpr auto kStagedFields = LATHE_FIELDS(StagedConfig,
-    fields::nested(LATHE_MEMBER(shape), kShapeFields),
-    fields::derived(LATHE_MEMBER(backward)).flag());
+    fields::nested(LATHE_MEMBER(shape), kShapeFields));
 // clang-format on
 
 constexpr jit::KernelTemplate staged_template(const char* stage, const char* header,
@@ -23,9 +22,7 @@ constexpr jit::KernelTemplate kGates =
 constexpr jit::KernelTemplate kCollapse =
     staged_template("_staged_collapse", "mhc/staged/collapse.cuh", "mhc::staged_collapse");
 
-}  // namespace
-
-void add_staged_projection(ops::Plan& plan, const StagedConfig& config, std::int64_t tokens) {
+void add_projection(ops::Plan& plan, const StagedConfig& config, std::int64_t tokens) {
   const bool is_light = config.shape.streams * size_of(config.shape.dtype) <= 8;
   plan.add({kProjection,
             config,
@@ -35,11 +32,13 @@ void add_staged_projection(ops::Plan& plan, const StagedConfig& config, std::int
            ceil_div<std::int64_t>(tokens, StagedConfig::kBlockTokens) * config.splits());
 }
 
+}  // namespace
+
 void add_staged_launches(ops::Plan& plan, const Shape& shape, std::int64_t tokens) {
   constexpr int kThreads = StagedConfig::kThreads;
-  const StagedConfig config{shape, 0};
+  const StagedConfig config{shape};
   if (shape.projects()) {
-    add_staged_projection(plan, config, tokens);
+    add_projection(plan, config, tokens);
     plan.add({kGates, config, {.threads = kThreads, .shared_bytes = 4 * kWarpSize * config.sums()}},
              ceil_div<std::int64_t>(tokens, kWarpSize));
     plan.workspace_bytes = tokens * config.token_bytes();

@@ -33,6 +33,7 @@ class HeadOptions(LaunchOptions, QuantOptions, total=False):
     pre: Any  # for "shifted": the pre_out of the site before, or None at the first
     eps_outside: bool  # rms_eps is added after the root
     out: Any
+    projection: Any  # filled if given, for a backward pass without autograd
     batch_invariant: bool
     workspace: Any  # an array of one axis; allocated by default
 

@@ -40,6 +40,7 @@ class HeadBackwardOptions(_StreamOptions, total=False):
     scale: Any
     weight: Any
     pre: Any
+    projection: Any  # as the forward call filled it; needed with an fn
     rms_eps: float
     pre_eps: float
     norm_eps: float
@@ -101,8 +102,9 @@ def mhc_head_backward(residual: Any, **options: Unpack[HeadBackwardOptions]) -> 
     return _of_all_inputs("mhc_head", {"residual": residual, **options})
 
 
-def _keeps(op: str, _: Arguments) -> list[str]:
-    return [name for name in names(f"{op}_backward", "input") if name in (*_INPUTS, "residual_out")]
+def _keeps(op: str, arguments: Arguments) -> list[str]:
+    kept = [*_INPUTS, "residual_out", *["projection"] * (arguments.get("fn") is not None)]
+    return [name for name in names(f"{op}_backward", "input") if name in kept]
 
 
 def _refuse_quantised(op: str, cotangents: Arguments) -> None:
@@ -137,7 +139,8 @@ def _plain_gradient(op: str, kept: Arguments, cotangents: Arguments, needed: set
 
 
 def _adapt(_: str, arguments: Arguments) -> Arguments:
-    return {"pre_out": arguments.pop("pre_out")} if arguments.get("pre_out") is not None else {}
+    buffers = [name for name in ("pre_out", "projection") if arguments.get(name) is not None]
+    return {name: arguments.pop(name) for name in buffers}
 
 
 for _op in ("mhc_pre", "mhc_post", "mhc_fused", "mhc_head"):

@@ -228,6 +228,22 @@ TEST_CASE("primitives: products of pairs keep subnormal numbers", "[primitives]"
       "store(data, multiply_pairs(a, b)); store(data + 1, multiply_add_pairs(a, b, a)); }",
       {});
   CHECK(kernel.run({0xc2000400U, 0x3e003800U, 0, 0}) == Words{0xc4800200U, 0xc7800600U, 0, 0});
+  const RawKernel wide("if (t == 0) store(data, multiply_bf16_pairs(load(data), load(data + 1)));",
+                       {});
+  CHECK(wide.run({0xc0400080U, 0x3fc03f00U})[0] == 0xc0900040U);
+}
+
+TEST_CASE("primitives: the product of two left halves", "[primitives]") {
+  // a has r + 1 in the first column of row r, and b has c + 1 in that of row c.
+  const RawKernel kernel(R"(
+    const auto pair = [&](u32 row) { return round_to_bf16_pair(t % 4 == 0 ? row + 1.0F : 0, 0); };
+    float sums[4] = {};
+    multiply_add_left(sums, pair(t / 4), pair(t / 4 + 8), pair(t / 4));
+    for (int i = 0; i < 4; ++i) store(data + 4 * t + i, static_cast<u32>(sums[i]));)",
+                         {.threads = 32});
+  const Words sums = kernel.run(Words(128));
+  for (u32 i = 0; i < 128; ++i)
+    CHECK(sums[i] == (i / 16 + i / 2 % 2 * 8 + 1) * (i / 4 % 4 * 2 + i % 2 + 1));
 }
 
 TEST_CASE("primitives: products of panels, by mma.sync and by wgmma", "[primitives]") {

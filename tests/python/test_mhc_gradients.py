@@ -73,7 +73,9 @@ def check(op, given, tolerance=0.01):
         ("mhc_fused", {"hidden": 552, "tokens": 150, "dtype": torch.float16}),
         ("mhc_fused", {"pre_form": "shifted", "comb_form": "transposed", "n": 2}),
         ("mhc_fused", {"comb_form": "none", "eps_outside": True, "rms_eps": 0.3}),
+        ("mhc_fused", {"hidden": 552, "tokens": 150, "n": 3, "norm": False}),
         ("mhc_head", {}),
+        ("mhc_head", {"pre_form": "mean", "hidden": 264}),
         ("mhc_head", {"pre_form": "shifted"}),
         ("mhc_head", {"pre_form": "mean", "n": 5}),
         ("mhc_fused", {"n": 3, "dtype": torch.float32, "hidden": 520, "pre_form": "shifted"}),
@@ -107,6 +109,7 @@ def test_large_sinkhorn_logits(device, size):
 
 def backward_arguments(device, tokens=43):
     given = draw(device, "mhc_fused", tokens=tokens)
+    given["projection"] = torch.full((tokens, 25), torch.nan, device=device)
     results = forward("mhc_fused", **given)
     given |= {f"d{name}": torch.randn_like(result) for name, result in results.items()}
     return given | {"residual_out": results["residual_out"]}
@@ -121,6 +124,16 @@ def test_the_size_of_the_gradients_changes_no_bit(device, size):
     second = lathe.mhc_fused_backward(**given, dresidual=room[..., :-8])
     assert all(torch.equal(second[name], x * size) for name, x in first.items())
     assert room[..., -8:].isnan().all()
+
+
+def test_clusters_read_the_streams_once_and_agree_with_two_passes(device):
+    if int(lathe.doctor()["gpus"][0]["target"][3:]) < 90:
+        pytest.skip("needs clusters")
+    given = backward_arguments(device)
+    twice = lathe.mhc_fused_backward(**given, config="single=0")
+    given["residual_out"].fill_(torch.nan)  # which only the first of two passes reads
+    once = lathe.mhc_fused_backward(**given)
+    assert all(distance(once[name], twice[name]) < 0.01 for name in twice)
 
 
 def test_no_tokens_give_zeros(device):
@@ -151,6 +164,8 @@ def test_bad_arguments_are_named(device):
     given = backward_arguments(device)
     for change, cause in [
         ({"residual_out": None}, "residual_out"),
+        ({"projection": None}, "projection"),
+        ({"projection": given["projection"][:, 1:]}, "projection must have the shape"),
         ({"dout": given["dout"][1:]}, "dout must have the shape"),
         ({"dfn": given["fn"].half()}, "dfn must have the dtype"),
         ({"dpre_out": given["post"]}, "need the pre_form shifted"),

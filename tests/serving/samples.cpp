@@ -64,6 +64,7 @@ std::vector<Sample> samples() {
       of("mhc_pre_backward", R"("hidden": 72, "tokens": 9, "streams": 5)"),
       of("mhc_post_backward", R"("hidden": 72, "tokens": 9, "comb_form": "none")"),
       of("mhc_fused_backward", R"("hidden": 264, "tokens": 41)"),
+      of("mhc_fused_backward", R"("hidden": 72, "tokens": 9)", "single=0"),
       of("mhc_head_backward", R"("hidden": 72, "tokens": 9, "pre_form": "mean")"),
       of("log_softmax_topk", R"("vocabulary": 3001, "k": 5, "rows": 3, "bias_place": "after")"),
       of("beam_step", R"("vocabulary": 3001, "beams": 4, "requests": 2, "logits": "flat")"),

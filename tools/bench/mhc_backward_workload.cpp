@@ -13,17 +13,32 @@ using namespace mhc_workload;
 // A gradient's buffer is this far past its input's.
 constexpr std::size_t kToGradient = kForwardBuffers;
 constexpr std::size_t kMixedStreams = 2 * kForwardBuffers;
+constexpr std::size_t kProjection = kMixedStreams + 1;
 
 double dot(const Values& a, const Values& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-// So that residual_out is what post gives, with no forward call, the streams pass through unmixed.
+// There is no forward call to give the projection. So all tokens have the same streams, and those
+// and fn are small multiples of a power of two, which every dtype holds exactly.
+void set_projection(const Shape& shape, std::int64_t tokens, std::vector<Buffer>& buffers) {
+  Values& streams = buffers[kResidual].pattern;
+  Values& fn = buffers[kFn].pattern;
+  for (std::int64_t i = 0; i < std::int64_t{shape.streams} * shape.hidden; ++i)
+    streams.push_back(static_cast<double>(i * i % 61 - 32) / 16);
+  for (std::int64_t i = 0; i < 4099; ++i) fn.push_back(static_cast<double>(i * i % 47 - 23) / 256);
+  Values sums(shape.rows());
+  for (std::size_t i = 0; i < sums.size() * streams.size(); ++i)
+    sums[i / streams.size()] += fn[i % fn.size()] * streams[i % streams.size()];
+  sums.push_back(dot(streams, streams));
+  buffers[kProjection] = {DType::f32, tokens * std::ssize(sums), false, 0, 0, 0, sums};
+}
+
+// Likewise for residual_out, the streams pass through unmixed.
 void pass_streams_through(const Shape& shape, std::vector<Buffer>& buffers) {
   buffers[kPost].pattern = {0};
   buffers[kComb].pattern.resize(std::size_t{1} * shape.streams * shape.streams);
   for (int s = 0; s < shape.streams; ++s) buffers[kComb].pattern[s * (shape.streams + 1)] = 1;
-  for (int i = 0; i < 4099; ++i) buffers[kResidual].pattern.push_back(i * i % 61 / 16.0 - 2);
   buffers[kMixedStreams] = buffers[kResidual];
 }
 
@@ -67,7 +82,7 @@ Workload workload_for<mhc::Backward>(const ops::Problem& whole,
   const Shape shape = problem.shape;
   Workload workload;
   std::vector<Buffer>& buffers = workload.buffers = buffers_of(shape, problem.tokens);
-  buffers.resize(kMixedStreams + 1);
+  buffers.resize(kProjection + 1);
   for (std::size_t i = 0; i < kForwardBuffers; ++i) {
     if (!buffers[i].is_output)
       buffers[kToGradient + i] = {buffers[i].dtype, buffers[i].count, true};
@@ -76,6 +91,7 @@ Workload workload_for<mhc::Backward>(const ops::Problem& whole,
   for (const std::size_t slot : std::initializer_list<std::size_t>{
            kResidual, kX, kResidualOut, kOut, kToGradient + kResidual, kToGradient + kX})
     workload.least_bytes += buffers[slot].count * size_of(buffers[slot].dtype);
+  if (shape.projects()) set_projection(shape, problem.tokens, buffers);
   if (shape.kind == Kind::fused) pass_streams_through(shape, buffers);
 
   workload.call = [=](const Views& views) {
@@ -83,6 +99,7 @@ Workload workload_for<mhc::Backward>(const ops::Problem& whole,
     const std::int64_t h = shape.hidden;
     auto args = site_args<lathe_mhc_backward_args>(shape, views);
     args.residual_out = views(kMixedStreams, {n, h});
+    args.projection = views(kProjection, {shape.rows() + 1});
     args.dresidual_out = views(kResidualOut, {n, h});
     args.dout = views(kOut, {h});
     args.dpost_out = views(kPostOut, {n});

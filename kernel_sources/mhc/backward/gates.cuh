@@ -1,8 +1,8 @@
-// Undoes the gates of a token in each lane of a block's first warp. The others only add up sums.
+// Undoes the gates of a token in each lane of a block's first warp. The others only fetch.
 #pragma once
 
-#include "mhc/backward/backward.h"
-#include "mhc/staged/totals.cuh"
+#include "mhc/backward/collapse.cuh"
+#include "mhc/backward/token.cuh"
 
 namespace lathe::mhc {
 
@@ -48,7 +48,7 @@ class SinkhornBackward {
   }
 
   LATHE_INLINE static float& kept(u32 step, int line) {
-    return Totals<C.staged()>::at(C.staged().sums() + step % C.kKeptSteps * kN + line);
+    return TokenInputs<C>::at(TokenInputs<C>::kKeptSums + step % C.kKeptSteps * kN + line);
   }
 
   template <bool kRows>
@@ -92,145 +92,161 @@ class SinkhornBackward {
 template <BackwardConfig C>
 class GatesBackward {
   static constexpr Shape kShape = C.shape;
-  static constexpr StagedConfig kStaged = C.staged();
   static constexpr int kN = kShape.streams;
+  using Inputs = TokenInputs<C>;
 
  public:
+  // The lane's share of the block's partial gradients of base and scale.
+  using AffineSums = float[ceil_div(C.rows() + 3, kWarpSize)];
+
+  // The whole block makes it.
   LATHE_INLINE GatesBackward(const BackwardParams& p, u32 first)
       : p_(p),
-        token_(smaller(first + ptx::thread_index() % kWarpSize, p.forward.tokens - 1)),
-        exists_(first + ptx::thread_index() < p.forward.tokens) {}
+        token_(smaller(first + lane_index(), p.forward.tokens - 1)),
+        exists_(first + lane_index() < p.forward.tokens),
+        inputs_(p, token_) {}
 
-  LATHE_INLINE void record_mixing() const {
+  LATHE_INLINE void run(AffineSums& sums) {
+    if constexpr (C.collapses()) {
+      float dpre[kN] = {};  // of the site's own pre, as far as no cluster is to work it out
 #pragma unroll
-    for (int i = 0; i < kN; ++i) record(C.post_at() + i, given(p_.forward.post, i));
+      for (int s = 0; s < kN; ++s) record_[s] = inputs_.pre(s);
+      if constexpr (C.single == 0) undo_collapse(dpre);
 #pragma unroll
-    for (int i = 0; i < kN * kN; ++i) record(C.comb_at() + i, given(p_.forward.comb, i));
+      for (int s = 0; s < kN && kShape.pre_form == PreForm::shifted; ++s)
+        dpre[s] = Inputs::at(Inputs::kDpreOut + s);
+      if constexpr (kShape.projects()) undo_projection(dpre, sums);
+    }
+    record_mixing();
+    Packed<DType::f32, C.record_floats()>::round(record_).store(own_record(), exists_);
   }
 
-  // With u the sum of the streams, du is `factor` dout weight - `along` u.
-  LATHE_INLINE void undo_collapse(const Totals<kStaged>& totals, float (&dpre)[kN]) const {
-    float pre[kN];
+ private:
+  // A cluster takes streams that do not mix as mixed by the identity.
+  LATHE_INLINE void record_mixing() {
 #pragma unroll
-    for (int s = 0; s < kN; ++s) record(s, pre[s] = totals.pre(s, token_));
+    for (int i = 0; i < kN; ++i) record_[C.post_at() + i] = Inputs::at(Inputs::kPost + i);
+#pragma unroll
+    for (int i = 0; i < kN * kN; ++i) {
+      const bool is_given = kShape.mixes() && kShape.has_comb();
+      record_[C.comb_at() + i] = is_given ? Inputs::at(Inputs::kComb + i) : i % (kN + 1) == 0;
+    }
+  }
+
+  LATHE_INLINE void undo_collapse(float (&dpre)[kN]) {
+    const float* pre = record_;
     float with_u[kN] = {};
-    float squares = 0;
-    float with_dout = 0;
+    float u_with_u = 0;
+    float u_with_g = 0;
 #pragma unroll
     for (int s = 0; s < kN; ++s) {
 #pragma unroll
-      for (int a = 0; a < kN; ++a)
-        with_u[s] =
-            ptx::fma(pre[a], totals.at(kStaged.product_of(smaller(a, s), larger(a, s))), with_u[s]);
-      squares = ptx::fma(pre[s], with_u[s], squares);
-      with_dout = ptx::fma(pre[s], totals.at(kStaged.product_of(s, kN)), with_dout);
+      for (int a = 0; a < kN; ++a) with_u[s] = ptx::fma(pre[a], Inputs::product(a, s), with_u[s]);
+      u_with_u = ptx::fma(pre[s], with_u[s], u_with_u);
+      u_with_g = ptx::fma(pre[s], Inputs::product(s, kN), u_with_g);
     }
-    const bool has_norm = p_.forward.weight != nullptr;
-    const float factor =
-        has_norm ? ptx::rsqrt(ptx::max(squares, 0) / kShape.hidden + p_.forward.norm_eps) : 1;
-    const float along = has_norm ? factor * with_dout * factor * factor / kShape.hidden : 0;
-    record(C.factors_at(), factor);
-    record(C.factors_at() + 1, along);
+    const NormSlope<kShape> norm(p_.forward, u_with_u, u_with_g);
+    record_[C.factors_at()] = norm.factor;
+    record_[C.factors_at() + 1] = norm.along;
 #pragma unroll
     for (int s = 0; s < kN; ++s) {
-      dpre[s] = ptx::fma(factor, totals.at(kStaged.product_of(s, kN)), -along * with_u[s]);
-      if (kShape.pre_form != PreForm::shifted) continue;
-      if (exists_ && p_.dpre.data != nullptr)
+      dpre[s] = norm.dpre(with_u[s], Inputs::product(s, kN));
+      if (kShape.pre_form == PreForm::shifted && exists_ && p_.dpre.data != nullptr)
         ptx::store(reinterpret_cast<float*>(p_.dpre.at(token_)) + s, dpre[s]);
-      dpre[s] = given(p_.forward.pre_out, s);
     }
   }
 
-  // `affine` has this block's partial gradients of base and scale.
-  LATHE_INLINE void undo_projection(const Totals<kStaged>& totals, const float (&dpre)[kN],
-                                    float* affine, bool is_first) const {
+  LATHE_INLINE void undo_projection(const float (&dpre)[kN], AffineSums& sums) {
     const Params& p = p_.forward;
     float logits[16 * C.depth()] = {};  // their gradients
 #pragma unroll
     for (int s = 0; s < kN; ++s) {
-      logits[s] = dpre[s] * sigmoid_slope(totals.logit(s));
-      if constexpr (kShape.has_gates())
-        logits[kN + s] = given(p.post_out, s) * p.post_mult * sigmoid_slope(totals.logit(kN + s));
+      logits[s] = dpre[s] * sigmoid_slope(inputs_.logit(s));
+      if constexpr (kShape.has_gates()) {
+        logits[kN + s] =
+            Inputs::at(Inputs::kDpostOut + s) * p.post_mult * sigmoid_slope(inputs_.logit(kN + s));
+      }
     }
     if constexpr (kShape.has_gates() && kShape.has_comb()) {
       float comb[kN * kN];
 #pragma unroll
-      for (int i = 0; i < kN * kN; ++i) comb[i] = given(p.comb_out, stored_place<kShape>(i));
+      for (int i = 0; i < kN * kN; ++i)
+        comb[i] = Inputs::at(Inputs::kDcombOut + stored_place<kShape>(i));
       SinkhornBackward<C>::run(
-          comb, [&](int row) { return totals.logit(row); }, p);
+          comb, [&](int row) { return inputs_.logit(row); }, p);
 #pragma unroll
       for (int i = 0; i < kN * kN; ++i) logits[2 * kN + i] = comb[i];
     }
 
-    const auto add = [&](int index, float value) {
+    const auto add = [&](u32 index, float value) {
       const float sum = sum_over_lanes<kWarpSize>(exists_ ? value : 0);
-      if (ptx::thread_index() == 0)
-        ptx::store(affine + index, is_first ? sum : sum + ptx::load(affine + index));
+      sums[index / kWarpSize] += lane_index() == index % kWarpSize ? sum : 0;
     };
     float scales[3] = {};
 #pragma unroll
     for (int row = 0; row < C.rows(); ++row) {
       add(row, logits[row]);
       scales[smaller(row / kN, 2)] =
-          ptx::fma(logits[row], totals.z(row), scales[smaller(row / kN, 2)]);
-      logits[row] *= totals.scale(row) * totals.rho();
+          ptx::fma(logits[row], inputs_.z(row), scales[smaller(row / kN, 2)]);
+      logits[row] *= Inputs::scale(row) * inputs_.rho();
     }
     float with_z = 0;
 #pragma unroll
     for (int i = 0; i < kShape.scales(); ++i) {
       add(C.rows() + i, scales[i]);
-      with_z = ptx::fma(scales[i], totals.scale(i * kN), with_z);
+      with_z = ptx::fma(scales[i], Inputs::scale(i * kN), with_z);
     }
-    constexpr float kShare = 1.0F / (kN * kShape.hidden);
-    const float root = totals.squares() > 0 ? ptx::rsqrt(totals.squares() * kShare) : 0;
-    record(C.factors_at() + 2,
-           with_z * kShare * totals.rho() * (kShape.eps_outside != 0 ? root : totals.rho()));
+    record_factors(with_z);
     Packed<DType::bf16, 16 * C.depth()>::round(logits).store(own_record() + 4 * C.record_floats(),
                                                              exists_);
   }
 
-  LATHE_INLINE void clear_record() const {
-    Packed<DType::f32, C.record_floats()>().store(own_record(), exists_);
+  // `with_z` is dz . z.
+  LATHE_INLINE void record_factors(float with_z) {
+    constexpr float kShare = 1.0F / (kN * kShape.hidden);
+    const float rho = inputs_.rho();
+    const float root = Inputs::squares() > 0 ? ptx::rsqrt(Inputs::squares() * kShare) : 0;
+    const float shrinking = kShare * rho * (kShape.eps_outside != 0 ? root : rho);
+    record_[C.factors_at() + 2] = with_z * shrinking;
+    if constexpr (C.defers_logits()) {
+      // Until then, the first two turn a logit's gradient into its share of dz and of the third.
+      record_[C.factors_at()] = Inputs::scale(0) * rho;
+      record_[C.factors_at() + 1] = Inputs::scale(0) * shrinking;
+#pragma unroll
+      for (int s = 0; s < kN; ++s) {
+        record_[C.slopes_at() + s] = sigmoid_slope(inputs_.logit(s));
+        record_[C.slopes_at() + kN + s] = inputs_.z(s);
+      }
+    }
   }
 
- private:
   LATHE_INLINE char* own_record() const { return p_.records + u64{token_} * C.record_bytes(); }
-  LATHE_INLINE void record(int index, float value) const {
-    if (exists_) ptx::store(reinterpret_cast<float*>(own_record()) + index, value);
-  }
-  LATHE_INLINE float given(const Tokens& gates, int index) const {
-    return gates.data == nullptr
-               ? 0
-               : ptx::load(reinterpret_cast<const float*>(gates.at(token_)) + index);
-  }
 
   const BackwardParams& p_;
   u32 token_;
   bool exists_;
+  Inputs inputs_;
+  float record_[C.record_floats()] = {};
 };
 
 template <BackwardConfig C>
 LATHE_INLINE void backward_gates(const BackwardParams& p) {
+  const bool works = ptx::thread_index() < kWarpSize;
+  typename GatesBackward<C>::AffineSums sums = {};
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
-  const u32 start = ptx::block_index() * kWarpSize;
 #pragma unroll 1
-  for (u32 first = start; first < p.forward.tokens; first += ptx::block_count() * kWarpSize) {
-    const GatesBackward<C> gates(p, first);
-    const bool works = ptx::thread_index() < kWarpSize;
-    if (works) gates.clear_record();
-    if (works && C.shape.mixes()) gates.record_mixing();
-    if constexpr (C.collapses()) {
-      const Totals<C.staged()> totals(p.forward, first, p.forward.tokens);
-      float dpre[C.shape.streams];
-      if (works) gates.undo_collapse(totals, dpre);
-      if constexpr (C.shape.projects()) {
-        if (works)
-          gates.undo_projection(
-              totals, dpre, p.partial_affine + ptx::block_index() * (C.rows() + 3), first == start);
-      }
-      ptx::sync_block();
-    }
+  for (u32 first = ptx::block_index() * kWarpSize; first < p.forward.tokens;
+       first += ptx::block_count() * kWarpSize) {
+    GatesBackward<C> gates(p, first);
+    if (works) gates.run(sums);
+    ptx::sync_block();  // the inputs are read
+  }
+#pragma unroll
+  for (u32 i = 0; i < C.rows() + 3; i += kWarpSize) {
+    if (works && i + lane_index() < C.rows() + 3)
+      ptx::store(p.partial_affine + ptx::block_index() * (C.rows() + 3) + i + lane_index(),
+                 sums[i / kWarpSize]);
   }
 }
 

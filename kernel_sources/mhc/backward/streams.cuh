@@ -8,8 +8,7 @@
 // product gives its sums, and how the second takes its operand.
 #pragma once
 
-#include "common/panel.cuh"
-#include "mhc/backward/tiles.cuh"
+#include "mhc/backward/collapse.cuh"
 
 namespace lathe::mhc {
 
@@ -24,7 +23,7 @@ class StreamsBackward {
   using Values = float[kOwnStreams][2][4];  // for each stream, token and column
 
  public:
-  LATHE_INLINE explicit StreamsBackward(const BackwardParams& p) : p_(p) {}
+  LATHE_INLINE explicit StreamsBackward(const BackwardParams& p) : p_(p), collapse_(p) {}
 
   LATHE_INLINE void run() {
     const u32 groups = ptx::block_count() / (C.column_blocks() * (kN / kOwnStreams));
@@ -39,15 +38,26 @@ class StreamsBackward {
     if constexpr (C.spreads_dz()) load_fn();
     weight_ = Four::load(p_.forward.weight + column() * size_of(kShape.dtype),
                          has_weight() && has_columns());
-#pragma unroll 1
-    for (u32 round = 0, tile = first; tile < end_ + kTile; ++round, tile += kTile) {
+    if constexpr (C.single != 0) {
+      collapse_.begin();
       ptx::wait_for_copies<C.stages - 2>();
       ptx::sync_block();
+      collapse_.send(0);
+      collapse_.receive(0, first, end_);
+    }
+    // A round has few branches, so that the compiler can overlap its chains of shuffles.
+#pragma unroll 1
+    for (u32 round = 0, tile = first;; ++round, tile += kTile) {
+      ptx::wait_for_copies<C.stages - 2 - C.single>();
+      ptx::sync_block();
+      if (C.gate_sums() > 0) store_gate_sums(tile - kTile, round - 1, round > 0);
+      if (tile >= end_) break;
+      if constexpr (C.single != 0) collapse_.send(round + 1);
       fetch(round + C.stages - 1);
-      if (C.gate_sums() > 0 && round > 0) store_gate_sums(tile - kTile, round - 1);
-      if (tile < end_) step(Tile(round), tile, round);
+      step(Tile(round), tile, round);
     }
     ptx::wait_for_copies<0>();
+    collapse_.store_sums(group_);
     store_parameter_sums();
   }
 
@@ -104,11 +114,10 @@ class StreamsBackward {
 #pragma unroll
       for (int t = 0; t < 2; ++t)
         undo_token(tile, t, first + Sums::column(t), seen, whole, gates[t]);
+      if constexpr (C.single != 0) collapse_.receive(round + 1, first + kTile, end_);
       if constexpr (C.gate_sums() > 0) share_gate_sums(gates, round);
     }
-    if constexpr (C.sums_fn()) {
-      if (p_.partial_fn != nullptr) add_to_fn(tile, seen);
-    }
+    if constexpr (C.sums_fn()) add_to_fn(tile, seen);
   }
 
   LATHE_INLINE static void spread_dz(const Tile& tile, Values& whole) {
@@ -179,12 +188,11 @@ class StreamsBackward {
         }
       }
     }
-    const bool exists = token < end_ && has_columns();
+    if (token >= end_ || !has_columns()) return;
     const u32 byte = column() * size_of(kShape.dtype);
 #pragma unroll
-    for (int s = 0; s < kN; ++s)
-      Four::round(dstreams[s]).store(p_.dresidual.at(token, s) + byte, exists);
-    if (kShape.mixes()) Four::round(dx).store(p_.dx.at(token) + byte, exists);
+    for (int s = 0; s < kN; ++s) Four::round(dstreams[s]).store(p_.dresidual.at(token, s) + byte);
+    if (kShape.mixes()) Four::round(dx).store(p_.dx.at(token) + byte);
   }
 
   LATHE_INLINE void add_to_fn(const Tile& tile, const Values& seen) {
@@ -200,10 +208,9 @@ class StreamsBackward {
         return ptx::round_to_bf16_pair(seen[i / 2][0][i % 2 * 2 + e],
                                        seen[i / 2][1][i % 2 * 2 + e]);
       };
-      const u32 columns[4] = {both_tokens(0), both_tokens(1), 0, 0};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
-        ptx::multiply_add<DType::bf16>(dfn_[i][group], columns, dz[group], 0);
+        ptx::multiply_add_left(dfn_[i][group], both_tokens(0), both_tokens(1), dz[group]);
     }
   }
 
@@ -225,11 +232,14 @@ class StreamsBackward {
     for (int i = 0; i < kCount / 4; ++i) own[i] = sums[i];
   }
 
-  LATHE_INLINE void store_gate_sums(u32 first, u32 round) const {
+  LATHE_INLINE void store_gate_sums(u32 first, u32 round, bool exists) const {
     const u64 start =
         (u64{first_column_ / C.columns()} * p_.forward.tokens + first) * C.gate_sums();
-    for (u32 i = ptx::thread_index(); i < smaller<u32>(end_ - first, kTile) * C.gate_sums();
-         i += C.threads()) {
+    const u32 count = exists ? smaller<u32>(end_ - first, kTile) * C.gate_sums() : 0;
+#pragma unroll
+    for (int done = 0; done < kTile * C.gate_sums(); done += C.threads()) {
+      const u32 i = done + ptx::thread_index();
+      if (i >= count) break;
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < C.warps; ++warp) sum += gate_sums(round, warp)[i];
@@ -260,6 +270,7 @@ class StreamsBackward {
   }
 
   const BackwardParams& p_;
+  ClusterCollapse<C> collapse_;
   u32 first_column_ = ptx::block_index() % C.column_blocks() * C.columns();
   u32 stream_ = ptx::block_index() / C.column_blocks() % (kN / kOwnStreams);
   u32 group_ = ptx::block_index() / C.column_blocks() / (kN / kOwnStreams);  // of tokens

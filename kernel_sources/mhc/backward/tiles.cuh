@@ -15,9 +15,9 @@ class BackwardTile {
 
  public:
   // The inputs of a stage.
-  static constexpr int kGradients = kN;
-  static constexpr int kX = 2 * kN;
-  static constexpr int kDout = C.inputs() - 1;
+  static constexpr int kX = kN;
+  static constexpr int kDout = kX + kShape.mixes();
+  static constexpr int kGradients = kDout + C.collapses();
 
   LATHE_INLINE explicit BackwardTile(u32 round)
       : start_(ptx::shared_memory() + round % C.stages * C.stage_bytes()) {}
@@ -28,14 +28,13 @@ class BackwardTile {
     const Params& forward = p.forward;
 #pragma unroll
     for (int word = 0; word < kTile * kRowWords; word += C.threads()) {
-      const u32 row = (word + ptx::thread_index()) / kRowWords;
+      const u32 token = (word + ptx::thread_index()) / kRowWords;
       const u32 byte = (word + ptx::thread_index()) % kRowWords * kWordBytes;
-      const bool exists = first + row < end && first_column + byte / kElement < kShape.hidden;
+      const bool exists = first + token < end && first_column + byte / kElement < kShape.hidden;
       const auto copy = [&](int input, const Tokens& from, int its_stream) {
-        ptx::copy_async_past_l1(
-            reinterpret_cast<Word*>(start_ + (input * kTile + row) * C.pitch() + byte),
-            from.at(first + row, its_stream) + first_column * kElement + byte,
-            exists && from.data != nullptr);
+        ptx::copy_async_past_l1(reinterpret_cast<Word*>(row(input, token) + byte),
+                                from.at(first + token, its_stream) + first_column * kElement + byte,
+                                exists && from.data != nullptr);
       };
       if constexpr (C.only_fn != 0) {
         copy(0, kShape.mixes() ? forward.residual_out : forward.residual, static_cast<int>(stream));
@@ -49,8 +48,10 @@ class BackwardTile {
         if (C.collapses()) copy(kDout, forward.out, 0);
       }
     }
-    for (u32 byte = ptx::thread_index() * kWordBytes; byte < kTile * C.record_bytes();
-         byte += C.threads() * kWordBytes) {
+#pragma unroll
+    for (int done = 0; done < kTile * C.record_bytes(); done += C.threads() * kWordBytes) {
+      const u32 byte = done + ptx::thread_index() * kWordBytes;
+      if (byte >= kTile * C.record_bytes()) break;
       ptx::copy_async_past_l1(reinterpret_cast<Word*>(start_ + C.records_at() + byte),
                               p.records + u64{first} * C.record_bytes() + byte,
                               first + byte / C.record_bytes() < end);
@@ -58,28 +59,28 @@ class BackwardTile {
     ptx::commit_copies();
   }
 
+  LATHE_INLINE char* row(u32 input, u32 token) const {
+    return start_ + input * C.input_bytes() + token * C.pitch();
+  }
+
   // Four columns, counted from the block's first.
   LATHE_INLINE Packed<kShape.dtype, 4> columns(int input, u32 token, u32 column) const {
     struct alignas(4 * kElement) Aligned {
       Packed<kShape.dtype, 4> value;
     };
-    return reinterpret_cast<const Aligned*>(start_ + (input * kTile + token) * C.pitch() +
-                                            column * kElement)
-        ->value;
+    return reinterpret_cast<const Aligned*>(row(input, token) + column * kElement)->value;
   }
 
   struct alignas(kWordBytes) Record {
     float values[C.record_floats()];
   };
 
-  LATHE_INLINE const Record& record(u32 token) const {
-    return *reinterpret_cast<const Record*>(start_ + C.records_at() + token * C.record_bytes());
+  LATHE_INLINE Record& record(u32 token) const {
+    return *reinterpret_cast<Record*>(start_ + C.records_at() + token * C.record_bytes());
   }
 
   // In bf16.
-  LATHE_INLINE const u16* dz(u32 token) const {
-    return reinterpret_cast<const u16*>(&record(token) + 1);
-  }
+  LATHE_INLINE u16* dz(u32 token) const { return reinterpret_cast<u16*>(&record(token) + 1); }
 
  private:
   char* start_;

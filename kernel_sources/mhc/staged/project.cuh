@@ -30,7 +30,7 @@ template <StagedConfig C>
 class StagedProjection {
   static constexpr Shape kShape = C.shape;
   static constexpr int kN = kShape.streams;
-  static constexpr int kGroups = ceil_div(C.projected(), kGroupRows);
+  static constexpr int kGroups = kShape.row_groups();
   using Columns = Packed<kShape.dtype, kWordColumns>;
 
  public:
@@ -41,10 +41,9 @@ class StagedProjection {
 #pragma unroll 1
     for (u32 start = split_ * C.kSplitColumns; start < end; start += kWarpColumns) {
       const u32 column = start + lane_index() % 4 * kWordColumns;
-      Columns streams[2][kN + C.backward];
+      Columns streams[2][kN];
 #pragma unroll
-      for (int i = 0; i < 2 * (kN + C.backward); ++i)
-        streams[i % 2][i / 2] = load(i % 2, i / 2, column);
+      for (int i = 0; i < 2 * kN; ++i) streams[i % 2][i / 2] = load(i % 2, i / 2, column);
       // All tokens run at once, so L2 has no room for more than one step ahead.
       prefetch(start + kWarpColumns, end);
       share_fn(column);
@@ -52,7 +51,7 @@ class StagedProjection {
 #pragma unroll
       for (int s = 0; s < kN; ++s) project(streams[0][s], streams[1][s], s);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) multiply(streams[half], column, products_[half]);
+      for (int half = 0; half < 2; ++half) add_squares(streams[half], squares_[half]);
     }
     store();
   }
@@ -60,27 +59,21 @@ class StagedProjection {
  private:
   LATHE_INLINE u32 token(int half) const { return first_ + Sums::row(2 * half); }
 
-  // The backward pass has dout in the place of out.
-  LATHE_INLINE const Tokens& source(int stream) const {
-    return stream == kN ? p_.out : kShape.mixes() ? p_.residual_out : p_.residual;
-  }
   LATHE_INLINE const char* address(u32 token, int stream, u32 column) const {
-    return source(stream).at(p_.first_token + token, stream % kN) + column * size_of(kShape.dtype);
+    const Tokens& streams = kShape.mixes() ? p_.residual_out : p_.residual;
+    return streams.at(p_.first_token + token, stream) + column * size_of(kShape.dtype);
   }
 
   LATHE_INLINE Columns load(int half, int stream, u32 column) const {
-    return Columns::load(address(token(half), stream, column), token(half) < tokens_ &&
-                                                                   column < kShape.hidden &&
-                                                                   source(stream).data != nullptr);
+    return Columns::load(address(token(half), stream, column),
+                         token(half) < tokens_ && column < kShape.hidden);
   }
 
   LATHE_INLINE void prefetch(u32 column, u32 end) const {
     const u32 own = first_ + lane_index() % kTileSide;
     if (own >= tokens_ || column >= end || lane_index() >= kTileSide) return;
 #pragma unroll
-    for (int s = 0; s < kN + C.backward; ++s) {
-      if (source(s).data != nullptr) ptx::prefetch_line(address(own, s, column));
-    }
+    for (int s = 0; s < kN; ++s) ptx::prefetch_line(address(own, s, column));
   }
 
   // A lane's high and then low columns of fn, for a stream and a group of rows.
@@ -93,19 +86,19 @@ class StagedProjection {
   LATHE_INLINE void share_fn(u32 column) const {
     constexpr int kWarps = C.kThreads / kWarpSize;
     constexpr int kRounds = ceil_div(C.fn_tiles(), kWarps);
-    if (kRounds > 0) ptx::sync_block();
+    ptx::sync_block();
 #pragma unroll 5
     for (int round = 0; round < kRounds; ++round) {
       const u32 tile = round * kWarps + ptx::thread_index() / kWarpSize;
       const u32 row = tile / kN * kGroupRows + lane_index() / 4;
       const SplitColumns weights(Packed<kShape.fn, kWordColumns>::load(
           p_.fn + ((u64{row} * kN + tile % kN) * kShape.hidden + column) * size_of(kShape.fn),
-          row < C.projected() && column < kShape.hidden));
+          row < kShape.rows() && column < kShape.hidden));
       if (tile >= C.fn_tiles()) continue;
       fn_word(tile, 0) = {{weights.high[0], weights.high[1], weights.high[2], weights.high[3]}};
       fn_word(tile, 1) = {{weights.low[0], weights.low[1], weights.low[2], weights.low[3]}};
     }
-    if (kRounds > 0) ptx::sync_block();
+    ptx::sync_block();
   }
 
   // Both operands take the lane's columns in the same order, whichever the product means them in.
@@ -127,24 +120,11 @@ class StagedProjection {
     }
   }
 
-  LATHE_INLINE void multiply(const Columns (&streams)[kN + C.backward], u32 column,
-                             float* products) const {
-    const bool has_weight = C.backward != 0 && p_.weight != nullptr;
-    const Columns weight = Columns::load(p_.weight + column * size_of(kShape.dtype),
-                                         has_weight && column < kShape.hidden);
+  LATHE_INLINE static void add_squares(const Columns (&streams)[kN], float& sum) {
 #pragma unroll
     for (int i = 0; i < kWordColumns; ++i) {
 #pragma unroll
-      for (int b = 0; b < kN + C.backward; ++b) {
-        const float value = b == kN && has_weight ? streams[b][i] * weight[i] : streams[b][i];
-        if (C.backward == 0) products[0] = ptx::fma(value, value, products[0]);
-#pragma unroll
-        for (int a = 0; a < kN * C.backward; ++a) {
-          if (a > b) continue;
-          float& sum = products[C.product_of(a, b) - C.projected()];
-          sum = ptx::fma(streams[a][i], value, sum);
-        }
-      }
+      for (const Columns& stream : streams) sum = ptx::fma(stream[i], stream[i], sum);
     }
   }
 
@@ -157,12 +137,12 @@ class StagedProjection {
     };
 #pragma unroll
     for (int i = 0; i < 4 * kGroups; ++i) {
-      if (Sums::column(i) < C.projected()) put(Sums::column(i), Sums::half(i), sums_[i / 4][i % 4]);
+      if (Sums::column(i) < kShape.rows()) put(Sums::column(i), Sums::half(i), sums_[i / 4][i % 4]);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * C.products(); ++i) {
-      const float sum = sum_over_lanes<4>(products_[i % 2][i / 2]);
-      if (lane_index() % 4 == 0) put(C.projected() + i / 2, i % 2, sum);
+    for (int half = 0; half < 2; ++half) {
+      const float sum = sum_over_lanes<4>(squares_[half]);
+      if (lane_index() % 4 == 0) put(kShape.rows(), half, sum);
     }
   }
 
@@ -171,8 +151,8 @@ class StagedProjection {
   u32 split_ = ptx::block_index() % C.splits();
   u32 first_ = ptx::block_index() / C.splits() * C.kBlockTokens +
                ptx::thread_index() / kWarpSize * kTileSide;
-  float sums_[larger(kGroups, 1)][4] = {};
-  float products_[2][C.products()] = {};
+  float sums_[kGroups][4] = {};
+  float squares_[2] = {};
 };
 
 template <StagedConfig C>

@@ -23,10 +23,7 @@ class Totals {
       at(i) = sum;
     }
     ptx::sync_block();
-#pragma unroll
-    for (int s = 0; s < (C.backward != 0 ? C.shape.streams : 1); ++s)
-      squares_ += at(C.product_of(s, s));
-    rho_ = rho_for<C.shape>(squares_, p);
+    rho_ = rho_for<C.shape>(squares(), p);
   }
 
   LATHE_INLINE static float& at(u32 sum) {
@@ -34,14 +31,11 @@ class Totals {
         ptx::shared_memory())[sum * kWarpSize + ptx::thread_index() % kWarpSize];
   }
 
-  LATHE_INLINE float squares() const { return squares_; }
-  LATHE_INLINE float rho() const { return rho_; }
-  LATHE_INLINE float z(int row) const { return rho_ * at(row); }
-  LATHE_INLINE float scale(int row) const {
-    return ptx::load(p_.scale + smaller(row / C.shape.streams, 2));
-  }
+  LATHE_INLINE static float projected(int row) { return at(row); }
+  LATHE_INLINE static float squares() { return at(C.shape.rows()); }
   LATHE_INLINE float logit(int row) const {
-    return ptx::fma(z(row), scale(row), ptx::load(p_.base + row));
+    const float scale = ptx::load(p_.scale + smaller(row / C.shape.streams, 2));
+    return ptx::fma(rho_ * at(row), scale, ptx::load(p_.base + row));
   }
 
   // Those that sum the streams.
@@ -52,7 +46,6 @@ class Totals {
 
  private:
   const Params& p_;
-  float squares_ = 0;
   float rho_;
 };
 
