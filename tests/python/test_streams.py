@@ -140,11 +140,19 @@ def calls_whose_blocks_cooperate():
         site = draw(tokens, hidden, torch.bfloat16, "cuda")
         return lambda: lathe.mhc_fused(**site)[3]
 
+    def mhc_backward(hidden):
+        site = draw(200, hidden, torch.bfloat16, "cuda")
+        site["projection"] = torch.empty(200, 25, device="cuda")
+        streams, _, _, out = lathe.mhc_fused(**site)
+        site |= {"residual_out": streams, "dout": torch.randn_like(out)}
+        return lambda: lathe.mhc_fused_backward(**site)["fn"]
+
     x, rstd = normal(3, 131072), torch.ones(3, device="cuda")
     return [
         *(prefill(*sizes) for sizes in ((1, 8192, 4), (1, 2048, 32), (3, 1500, 32))),
         *(layer(sequences) for sequences in (1, 16)),
         *(mhc(*sizes) for sizes in ((64, 4096), (2048, 7168))),
+        *map(mhc_backward, (2048, 4096)),
         lambda: lathe.rms_norm(x),
         lambda: lathe.rms_norm_backward(x, x, rstd, x[0])[0],
     ]
