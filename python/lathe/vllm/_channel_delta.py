@@ -103,7 +103,7 @@ def install(plugin: Plugin) -> None:
 
         members = {
             "_forward": eager_break_during_capture(core),
-            "_norm_in_forward": True,  # GLM's layer then leaves its norm to the core, as Kimi's does
+            "_norm_in_forward": True,  # GLM's layer then leaves its norm to the core
             "get_cache_checkpoint_alignment": checkpoint_alignment,
         }
         return type(own.__name__, (own,), {"__module__": __name__, **members})
