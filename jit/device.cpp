@@ -116,6 +116,7 @@ DeviceScope::DeviceScope(const Device& device) : device_(&device) {
   enter(primary_context(device), nullptr);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
 DeviceScope::~DeviceScope() {
   CUcontext context = nullptr;
   if (pushed_) driver().pop_context(&context);

@@ -15,6 +15,7 @@ class RelaxedCapture {
   RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
   RelaxedCapture(const RelaxedCapture&) = delete;
   RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
   ~RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
 
  private:

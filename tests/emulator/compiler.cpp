@@ -108,10 +108,10 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
 
   const lathe::test::Scratch folder;
   program->headers.erase("common/ptx.cuh");
-  const std::string sources = std::string(LATHE_SOURCE_DIR) + "/kernel_sources";
+  const auto sources = std::filesystem::path(LATHE_SOURCE_DIR) / "kernel_sources";
   for (const auto& [path, text] : program->headers) {
     // Writing them all would take a tenth of a small kernel's time.
-    if (read_text(sources + "/" + path) != text || text.empty()) write_text(folder / path, text);
+    if (read_text(sources / path) != text || text.empty()) write_text(folder / path, text);
   }
   write_text(folder / "kernel.cpp",
              "#include \"common/ptx.cuh\"\n" + program->source +
