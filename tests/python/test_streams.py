@@ -145,7 +145,7 @@ def calls_whose_blocks_cooperate():
         site["projection"] = torch.empty(200, 25, device="cuda")
         streams, _, _, out = lathe.mhc_fused(**site)
         site |= {"residual_out": streams, "dout": torch.randn_like(out)}
-        return lambda: lathe.mhc_fused_backward(**site)["fn"]
+        return lambda: lathe.mhc_fused_backward(**site)["weight"]
 
     x, rstd = normal(3, 131072), torch.ones(3, device="cuda")
     return [

@@ -61,6 +61,7 @@ std::vector<Sample> samples() {
       of("mhc_pre", streams + R"("tokens": 20, "streams": 2, "fn_dtype": "fp16")"),
       of("mhc_head", streams + R"("tokens": 11, "batch_invariant": true)"),
       of("mhc_fused", R"("hidden": 72, "tokens": 9, "streams": 3)"),
+      of("mhc_fused", R"("hidden": 264, "tokens": 9)", "single=1,splits=1"),
       of("mhc_pre_backward", R"("hidden": 72, "tokens": 9, "streams": 5)"),
       of("mhc_post_backward", R"("hidden": 72, "tokens": 9, "comb_form": "none")"),
       of("mhc_fused_backward", R"("hidden": 264, "tokens": 41)"),

@@ -64,6 +64,8 @@ BenchData::BenchData(const Workload& workload, std::size_t most_sets)
           std::clamp<std::size_t>(ceil_div(kRotatedBytes, set_bytes_), 2, most_sets))),
       memory_(sets_ * set_bytes_),
       patterns_(workload.buffers.size()) {
+  // A producer also copies the padding between buffers.
+  check(driver().fill(address_of(set_memory(0)), 0, sets_ * set_bytes_), "fill");
   for (std::size_t buffer = 0; buffer < patterns_.size(); ++buffer) fill(buffer);
   expected_ = workload.expect([this](std::size_t buffer, std::int64_t first, std::int64_t count) {
     return read_input(buffer, first, count);

@@ -40,7 +40,10 @@ class ClusterCollapse {
 
   LATHE_INLINE void begin() const {
     const u32 thread = ptx::thread_index();
-    if (thread < 2) ptx::init_barrier(barrier(thread));
+    if (thread == 0) {
+      ptx::init_barrier(barrier(0));
+      ptx::init_barrier(barrier(1));
+    }
     ptx::cluster_arrive();
     constexpr u16 kOne = 0x3f80;
     const u32 column = rank() * C.columns() + thread;
