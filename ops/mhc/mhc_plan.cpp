@@ -73,7 +73,7 @@ void add_finish(ops::Plan& result, const FinishConfig& finish, std::int64_t toke
 // The token counts are where the paths' times cross on an H100.
 Mhc::Config Mhc::choose(const Problem& problem, const ops::Card& card) {
   constexpr std::int64_t kFmaTokens = 2;
-  constexpr std::int64_t kSpreadTokens = 32;
+  constexpr std::int64_t kSpreadTokens = 64;
   constexpr std::int64_t kFewTokens = 128;
   constexpr std::int64_t kSomeTokens = 256;
   constexpr std::int64_t kManyTokens = 1024;

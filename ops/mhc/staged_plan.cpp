@@ -23,12 +23,11 @@ constexpr jit::KernelTemplate kCollapse =
     staged_template("_staged_collapse", "mhc/staged/collapse.cuh", "mhc::staged_collapse");
 
 void add_projection(ops::Plan& plan, const StagedConfig& config, std::int64_t tokens) {
-  const bool is_light = config.shape.streams * size_of(config.shape.dtype) <= 8;
   plan.add({kProjection,
             config,
             {.threads = StagedConfig::kThreads,
              .shared_bytes = config.fn_shared_bytes(),
-             .resident_blocks = is_light ? 2 : 1}},
+             .resident_blocks = 2}},
            ceil_div<std::int64_t>(tokens, StagedConfig::kBlockTokens) * config.splits());
 }
 

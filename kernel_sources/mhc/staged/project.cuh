@@ -31,6 +31,8 @@ class StagedProjection {
   static constexpr Shape kShape = C.shape;
   static constexpr int kN = kShape.streams;
   static constexpr int kGroups = kShape.row_groups();
+  // So few streams are held at once that two blocks fit an SM, and hide each other's loads.
+  static constexpr int kBatch = smaller(kN, 8 / size_of(kShape.dtype));
   using Columns = Packed<kShape.dtype, kWordColumns>;
 
  public:
@@ -41,17 +43,24 @@ class StagedProjection {
 #pragma unroll 1
     for (u32 start = split_ * C.kSplitColumns; start < end; start += kWarpColumns) {
       const u32 column = start + lane_index() % 4 * kWordColumns;
-      Columns streams[2][kN];
+      Columns streams[2][kBatch];
+      const auto load_from = [&](int first) {
 #pragma unroll
-      for (int i = 0; i < 2 * kN; ++i) streams[i % 2][i / 2] = load(i % 2, i / 2, column);
+        for (int i = 0; i < 2 * smaller(kBatch, kN - first); ++i)
+          streams[i % 2][i / 2] = load(i % 2, first + i / 2, column);
+      };
+      if (kBatch == kN) load_from(0);
       // All tokens run at once, so L2 has no room for more than one step ahead.
       prefetch(start + kWarpColumns, end);
       share_fn(column);
       if (first_ >= tokens_) continue;
 #pragma unroll
-      for (int s = 0; s < kN; ++s) project(streams[0][s], streams[1][s], s);
+      for (int s = 0; s < kN; ++s) {
+        if (kBatch < kN && s % kBatch == 0) load_from(s);
+        project(streams[0][s % kBatch], streams[1][s % kBatch], s);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) add_squares(streams[half], squares_[half]);
+        for (int half = 0; half < 2; ++half) add_squares(streams[half][s % kBatch], squares_[half]);
+      }
     }
     store();
   }
@@ -120,12 +129,9 @@ class StagedProjection {
     }
   }
 
-  LATHE_INLINE static void add_squares(const Columns (&streams)[kN], float& sum) {
+  LATHE_INLINE static void add_squares(const Columns& columns, float& sum) {
 #pragma unroll
-    for (int i = 0; i < kWordColumns; ++i) {
-#pragma unroll
-      for (const Columns& stream : streams) sum = ptx::fma(stream[i], stream[i], sum);
-    }
+    for (int i = 0; i < kWordColumns; ++i) sum = ptx::fma(columns[i], columns[i], sum);
   }
 
   LATHE_INLINE void store() const {
