@@ -60,8 +60,10 @@ ForwardConfig Forward::choose(const Problem& problem, const ops::Card& card) {
   // This looks at the width alone, since with batch_invariant the address must not matter.
   const bool ragged = rows.is_ragged();
   const bool has_codes = problem.options.quant.is_on();
-  // With no prefetch, only loads keep the memory busy. So more of the registers go to the row.
-  const bool lives_on_loads = many && !card.architecture.has_bulk_prefetch();
+  // With no prefetch, only loads keep the memory busy, which wide blocks and LayerNorm's two rounds
+  // leave too few of. So more of the registers go to the row.
+  const bool lives_on_loads = many && !card.architecture.has_bulk_prefetch() &&
+                              (problem.options.centred != 0 || vectors > 2 * kUsualBlock);
   // Fewer threads pay where each has the ends to peel, where LayerNorm's two rounds would cross a
   // cluster, and where a row then stays in one warp.
   // So they do for codes with no residual, since so few bytes leave instructions the bound.
