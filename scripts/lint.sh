@@ -19,10 +19,10 @@ stage mypy .venv/bin/mypy &
 mypy=$!
 
 tidy() { xargs -P "$(nproc)" -I {} .venv/bin/clang-tidy --quiet {} "$@" 2> >(grep -v 'generated\.$' >&2); }
-# The tests are checked as they are compiled, several files as one.
-compiled() { sed -nE 's/^ *"file": "(.*)",?$/\1/p' build/compile_commands.json | grep -v /embedded_; }
-compiled | stage "clang-tidy" tidy -p build
-sources 'python/*.cpp' | stage "clang-tidy on the extension" tidy -p build-wheel
+# Files are checked as they are compiled, several as one.
+compiled() { sed -nE 's/^ *"file": "(.*)",?$/\1/p' "$1/compile_commands.json" | grep -v /embedded_; }
+compiled build | stage "clang-tidy" tidy -p build
+compiled build-wheel | grep /_native | stage "clang-tidy on the extension" tidy -p build-wheel
 # Kernels are checked as the emulator compiles them, which leaves out the real ptx.cuh's assembly.
 sources '*.cuh' ':!kernel_sources/common/ptx.cuh' |
   stage "clang-tidy on the kernels" tidy -- -x c++ -std=c++20 -Wall -Wno-unused-const-variable \
