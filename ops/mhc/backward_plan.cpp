@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "ops/mhc/backward.h"
+#include "ops/mhc/site.h"
 
 namespace lathe::mhc {
 namespace {
@@ -20,6 +21,7 @@ constexpr jit::KernelTemplate kSumsKernel{.op = "mhc_backward",
 
 // A call's grids, and its workspace, which begins with the products.
 struct BackwardLayout {
+  std::int64_t tokens;  // of a pass
   std::int64_t gate_blocks;
   std::int64_t groups;  // of tokens, each with partial gradients of its own
   std::size_t records;
@@ -37,7 +39,12 @@ struct BackwardLayout {
     constexpr std::int64_t kLeastTokens = 4 * kTile;
     const Shape& shape = problem.shape;
     const std::int64_t n = shape.streams;
-    const std::int64_t tokens = problem.tokens;
+    const std::int64_t of_products = config.has_first_pass() ? 4 * config.products() : 0;
+    const std::int64_t of_gate_sums = std::int64_t{4} * config.column_blocks() * config.gate_sums();
+    tokens = tokens_in_workspace(shape, problem.tokens,
+                                 of_products + config.record_bytes() + of_gate_sums);
+    // With several passes, each parameter's parts follow its sum so far.
+    const int so_far = tokens < problem.tokens ? 1 : 0;
     const std::int64_t of_fn = config.rows() * n * shape.hidden;
     gate_blocks =
         std::min<std::int64_t>(ceil_div<std::int64_t>(tokens, kWarpSize), 4 * target.sm_count);
@@ -50,12 +57,12 @@ struct BackwardLayout {
     const auto past = [&](std::int64_t bytes) {
       return end = round_up<std::size_t>(end + bytes, 128);
     };
-    records = past(config.has_first_pass() ? 4 * tokens * config.products() : 0);
-    fn = past(tokens * config.record_bytes());
-    weight = past(4 * groups * of_fn);
-    affine = past(4 * groups * shape.hidden);
+    records = past(tokens * of_products);
+    fn = past(tokens * config.record_bytes() + 4 * of_fn * so_far);
+    weight = past(4 * (groups * of_fn + std::int64_t{shape.hidden} * so_far));
+    affine = past(4 * (groups * shape.hidden + (config.rows() + 3) * so_far));
     gates = past(4 * (gate_blocks + config.single * groups * config.warps) * (config.rows() + 3));
-    past(4 * tokens * config.column_blocks() * config.gate_sums());
+    past(tokens * of_gate_sums);
 
     const auto job = [&](int index, std::size_t offset, std::int64_t parts,
                          std::int64_t part_stride, std::int64_t runs, std::int64_t run,
@@ -84,6 +91,17 @@ struct BackwardLayout {
         shape.mixes() * shape.has_comb() * tokens, n * n, DType::f32);
   }
 };
+
+void add_sums(ops::Plan& plan, const BackwardLayout& layout, std::int64_t tokens) {
+  std::int64_t blocks = 0;
+  for (int index = 0; SumJob job : layout.jobs) {
+    if (index++ >= BackwardParams::kPost && job.count > 0) job.count = tokens * job.run;
+    blocks += job.blocks();
+  }
+  if (blocks > 0)
+    plan.add({kSumsKernel, SumsConfig{8}, {.threads = SumJob::kThreads, .resident_blocks = 8}},
+             blocks);
+}
 
 // The best first: in clusters, and then the widest and deepest blocks that the columns fill.
 template <class Take>
@@ -148,7 +166,7 @@ ops::Plan Backward::plan(const Problem& problem, const Config& config, const jit
     const Config gates{problem.shape, 0, 0, config.single, 0};
     if (config.has_first_pass()) {
       result.add({kProductsKernel, gates, {.threads = Config::kThreads}},
-                 ceil_div<std::int64_t>(problem.tokens, Config::kThreads / kWarpSize));
+                 ceil_div<std::int64_t>(layout.tokens, Config::kThreads / kWarpSize));
     }
     result.add({kGatesKernel,
                 gates,
@@ -158,11 +176,9 @@ ops::Plan Backward::plan(const Problem& problem, const Config& config, const jit
   add_streams(result, config, 1);
   if (layout.jobs[Params::kFn].count > 0 && !config.sums_fn())
     add_streams(result, {problem.shape, 8, 4, 0, 1}, problem.shape.streams);
-  std::int64_t blocks = 0;
-  for (const SumJob& job : layout.jobs) blocks += job.blocks();
-  if (blocks > 0)
-    result.add({kSumsKernel, SumsConfig{8}, {.threads = SumJob::kThreads, .resident_blocks = 8}},
-               blocks);
+  add_sums(result, layout, layout.tokens);
+  if (layout.tokens < problem.tokens)
+    add_sums(result, layout, (problem.tokens - 1) % layout.tokens + 1);
   return result;
 }
 
@@ -175,6 +191,7 @@ void Backward::bind(ops::Call& call, const Problem& problem, const Config& confi
   call.point_into_workspace(params.partial_weight, layout.weight);
   call.point_into_workspace(params.partial_affine, layout.affine);
   call.point_into_workspace(params.partial_gates, layout.gates);
+  params.forward.pass_tokens = static_cast<u32>(layout.tokens);
   params.gate_blocks = static_cast<u32>(layout.gate_blocks);
   params.deferring_warps = config.defers_logits() * config.warps;
   params.cluster = config.single * config.column_blocks();
@@ -184,17 +201,6 @@ void Backward::bind(ops::Call& call, const Problem& problem, const Config& confi
     params.jobs[i].sums = sums;
     call.point_into_workspace(params.jobs[i].terms, layout.terms[i]);
   }
-}
-
-// The card may have room for fewer clusters than were planned, and so give fewer partial sums.
-void Backward::launch(Params& params, ops::Launches launches, CUstream stream) {
-  if (params.cluster != 0) {
-    const u32 groups = launches[params.forward.tokens > 0 ? 1 : 0].blocks() / params.cluster;
-    params.jobs[Params::kFn].parts = params.jobs[Params::kWeight].parts = groups;
-    params.jobs[Params::kBase].parts = params.jobs[Params::kScale].parts =
-        params.gate_blocks + groups * params.deferring_warps;
-  }
-  ops::launch_in_turn(params, launches, stream);
 }
 
 }  // namespace lathe::mhc

@@ -17,17 +17,12 @@ std::int64_t token_bytes(const ProjectConfig& config) {
   return std::int64_t{config.splits} * config.shape.sum_words() * kWordBytes;
 }
 
-// Two launches go over the tokens in passes, where their workspace would otherwise be more than 5%
-// of the residual and 4 MB.
+// Two launches go over the tokens in passes, where their workspace would otherwise be too large.
 std::int64_t pass_tokens(const MhcProblem& problem, const ProjectConfig& config) {
-  constexpr std::int64_t kAlwaysAllowedBytes = 4000000;
   const Shape& shape = problem.shape;
-  const std::int64_t residual_bytes =
-      problem.tokens * shape.streams * shape.hidden * size_of(shape.dtype);
-  const std::int64_t most = residual_bytes / 20 + kAlwaysAllowedBytes;
   return (config.single != 0 && shape.can_be_fused()) || !shape.projects()
              ? problem.tokens
-             : smaller(problem.tokens, most / token_bytes(config));
+             : tokens_in_workspace(shape, problem.tokens, token_bytes(config));
 }
 
 // With many tokens or one scale for each, the second launch gives each as few blocks as it can.

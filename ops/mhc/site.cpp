@@ -36,6 +36,13 @@ void settle_shape(Shape& shape) {
   }
 }
 
+std::int64_t tokens_in_workspace(const Shape& shape, std::int64_t tokens,
+                                 std::int64_t token_bytes) {
+  constexpr std::int64_t kAlwaysAllowedBytes = 4000000;
+  const std::int64_t residual_bytes = tokens * shape.streams * shape.hidden * size_of(shape.dtype);
+  return smaller(tokens, (residual_bytes / 20 + kAlwaysAllowedBytes) / token_bytes);
+}
+
 int count_token_axes(const Tensor& residual) {
   ops::require_rank(residual, 2, LATHE_MAX_RANK, "[tokens..., streams, hidden]");
   return residual.rank() - 2;

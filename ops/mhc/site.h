@@ -55,6 +55,9 @@ constexpr jit::KernelTemplate forward_template(const char* stage, const char* he
 // One manifest entry may name all four ops, so each drops the keys that do not change its kernel.
 void settle_shape(Shape& shape);
 
+// How many tokens a workspace is to hold at once: up to 5% of the residual's bytes and 4 MB.
+std::int64_t tokens_in_workspace(const Shape& shape, std::int64_t tokens, std::int64_t token_bytes);
+
 int count_token_axes(const ops::Tensor& residual);
 bool has_column_axis(const lathe_tensor& post, std::int64_t token_axes);
 

@@ -100,6 +100,27 @@ def test_results_and_gradients(device, op, options):
     check(op, draw(device, op, **options))
 
 
+@pytest.mark.parametrize(
+    ("n", "hidden", "tokens", "forms"), [(8, 8, 9001, {"pre_form": "shifted"}), (4, 40, 23500, {})]
+)
+def test_more_tokens_than_the_workspace_holds_at_once(device, n, hidden, tokens, forms):
+    sizes = {"streams": n, "hidden": hidden, "tokens": tokens, "dtype": "bf16"}
+    plan = lathe.explain("mhc_fused_backward", plan_only=True, **sizes, **forms)
+    assert sum("_sums" in kernel["name"] for kernel in plan["kernels"]) == 2
+    given = draw(device, "mhc_fused", n, hidden, tokens, sinkhorn_iters=2, **forms)
+    given["fn"] = given["fn"].bfloat16()
+    check("mhc_fused", given)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_120"])
+@pytest.mark.parametrize("n", [2, 4, 5, 8])
+def test_the_workspace_is_bounded(target, n):
+    sizes = {"streams": n, "hidden": 4096, "tokens": 100000, "dtype": "bf16"}
+    plan = lathe.explain("mhc_fused_backward", target=target, plan_only=True, **sizes)
+    streams, fn = 2 * 100000 * n * 4096, 4 * n * (n + 2) * n * 4096
+    assert plan["workspace_bytes"] <= streams / 20 + 4e6 + 2**25 + fn
+
+
 @pytest.mark.parametrize("size", [4, 8])
 def test_large_sinkhorn_logits(device, size):
     given = draw(device, "mhc_pre")
