@@ -68,7 +68,7 @@ void add_finish(ops::Plan& result, const FinishConfig& finish, std::int64_t toke
 // The token counts are where the paths' times cross on an H100.
 Mhc::Config Mhc::choose(const Problem& problem, const ops::Card& card) {
   constexpr std::int64_t kFmaTokens = 2;
-  constexpr std::int64_t kSpreadTokens = 64;
+  constexpr std::int64_t kSpreadTokens = 32;
   constexpr std::int64_t kFewTokens = 128;
   constexpr std::int64_t kSomeTokens = 256;
   constexpr std::int64_t kManyTokens = 1024;
@@ -107,8 +107,10 @@ Mhc::Config Mhc::choose(const Problem& problem, const ops::Card& card) {
   if (tokens <= kSomeTokens && splits_for(shape, 4) > 1) {
     for (const int warps : {4, 8}) {
       // Narrow blocks are sooner only while all of them run at once.
-      const bool suits =
-          warps == 4 ? tokens * clustered(4).project.splits <= kManyTokens : tokens > kSpreadTokens;
+      // The largest clusters leave SMs over, and so take more tokens to pay.
+      const int splits = clustered(warps).project.splits;
+      const bool suits = warps == 4 ? tokens * splits <= kManyTokens
+                                    : tokens > (splits == kLargestCluster ? 2 : 1) * kSpreadTokens;
       if (suits && serves(clustered(warps))) return clustered(warps);
     }
     const bool is_wide = tokens > kFewTokens && splits_for(shape, 4) > 32;

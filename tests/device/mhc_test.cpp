@@ -22,7 +22,7 @@ std::vector<std::string> main_paths() {
 
 void check_each_regime(int hidden) {
   for (const Kind kind : {Kind::fused, Kind::pre, Kind::head, Kind::post}) {
-    for (const int tokens : {1, 2, 3, 4, 5, 17, 32, 33, 128, 129, 256, 257, 1024, 1025}) {
+    for (const int tokens : {1, 2, 3, 4, 5, 17, 32, 33, 64, 65, 128, 129, 256, 257, 1024, 1025}) {
       if ((emulated() && tokens > 257) ||
           (kind != Kind::fused && (tokens % 128 != 1 || tokens > 257)))
         continue;
