@@ -115,6 +115,18 @@ LATHE_INLINE float sum_over_lanes(float value) {
   return value;
 }
 
+// Over the warp's lanes that are a multiple of kStep apart.
+template <int kStep>
+LATHE_INLINE float sum_over_every(float value) {
+#pragma unroll
+  for (int mask = kStep; mask < kWarpSize; mask *= 2) value += ptx::shuffle_xor(value, mask);
+  return value;
+}
+
+LATHE_INLINE float from_lane(float value, u32 lane) {
+  return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), static_cast<int>(lane)));
+}
+
 template <class T>
 LATHE_INLINE T sigmoid(T value) {
   return ptx::reciprocal(T{1} + ptx::exp(-value));

@@ -103,10 +103,6 @@ class ChunkGates {
       values[i] = ptx::float_from_bits(ptx::bits_of(values[i]) & (own_token(i) - left_) >> 31);
   }
 
-  LATHE_INLINE static float from_lane(float value, int lane) {
-    return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), lane));
-  }
-
   LATHE_INLINE void finish_decays(ChunkVectors& vectors) const {
     GateValues given{};
 #pragma unroll

@@ -40,12 +40,6 @@ class OutputMender {
 
   LATHE_INLINE static u32 own_token() { return ptx::thread_index() % 4; }
 
-  LATHE_INLINE static float over_rows(float value) {
-#pragma unroll
-    for (int mask = 4; mask < kWarpSize; mask *= 2) value += ptx::shuffle_xor(value, mask);
-    return value;
-  }
-
   // A bit for each token of the round up to which the warp's stored rows are accurate.
   LATHE_INLINE u32 accurate_tokens(const ExactOutputs& exact) {
     float error = 0;
@@ -58,16 +52,16 @@ class OutputMender {
       error += ptx::fma(off, off, off != 0 ? kLeastError : 0);
       energy = ptx::fma(exact.values[r], exact.values[r], energy);
     }
-    error = over_rows(error);
-    energy = over_rows(energy);
-    const float yardstick = energy + over_rows(exact.usual_energy);
+    error = sum_over_every<4>(error);
+    energy = sum_over_every<4>(energy);
+    const float yardstick = energy + sum_over_every<4>(exact.usual_energy);
     const u32 lost = ptx::ballot(!(error <= kSingle * yardstick && yardstick < 0x1p100F));
 
     const float gain = ptx::fma(kOverall, energy, -error);
     u32 accurate = 0;
 #pragma unroll
     for (int token = 0; token < 4; ++token) {
-      margin_ += ptx::float_from_bits(ptx::shuffle(ptx::bits_of(gain), token));
+      margin_ += from_lane(gain, token);
       accurate |= u32{margin_ >= 0} << token;
     }
     return accurate & (lost - 1) & ~lost;

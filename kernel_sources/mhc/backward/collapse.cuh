@@ -80,7 +80,8 @@ class ClusterCollapse {
 #pragma unroll
       for (int i = 0; i < 8 * C.column_blocks(); i += kWarpSize)
         sum += i + lane < 8 * C.column_blocks() ? shares[i + lane] : 0;
-      complete(Tile(round), token, first + token, first + token < end, lane, over_eights(sum));
+      complete(Tile(round), token, first + token, first + token < end, lane,
+               sum_over_every<8>(sum));
     }
   }
 
@@ -109,15 +110,6 @@ class ClusterCollapse {
   LATHE_INLINE static Word* inbox(u32 round, u32 token) {
     return reinterpret_cast<Word*>(ptx::shared_memory() + C.inbox_at()) +
            (round % 2 * kTile + token) * 2 * C.column_blocks();
-  }
-
-  LATHE_INLINE static float from_lane(float value, u32 lane) {
-    return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), static_cast<int>(lane)));
-  }
-  // Over the lanes that are a multiple of eight apart.
-  LATHE_INLINE static float over_eights(float value) {
-    value += ptx::shuffle_xor(value, 8);
-    return value + ptx::shuffle_xor(value, 16);
   }
 
   // Returns the row that it has put g in.
@@ -178,8 +170,8 @@ class ClusterCollapse {
     with_u = own * sum_over_lanes<4>(with_u);
     const float with_g = own * from_lane(products[(kN + 1) % 2], lane / 4 * 4 + (kN + 1) / 2);
     const bool keeps_g = lane / 4 % 2 != 0;
-    const float total =
-        over_eights((keeps_g ? with_g : with_u) + ptx::shuffle_xor(keeps_g ? with_u : with_g, 4));
+    const float total = sum_over_every<8>((keeps_g ? with_g : with_u) +
+                                          ptx::shuffle_xor(keeps_g ? with_u : with_g, 4));
     Word share;
 #pragma unroll
     for (int s = 0; s < 4; ++s) share.part[s] = ptx::bits_of(from_lane(total, lane % 2 * 4 + s));

@@ -19,7 +19,7 @@ struct StagedConfig {
   constexpr int sums() const { return shape.rows() + 1; }
 
   // Eight rows of fn for one stream and a warp's columns, split in two.
-  constexpr int fn_tiles() const { return shape.streams * ceil_div(shape.rows(), kGroupRows); }
+  constexpr int fn_tiles() const { return shape.streams * shape.row_groups(); }
   constexpr int fn_shared_bytes() const { return fn_tiles() * 2 * kWarpSize * kWordBytes; }
 
   // The workspace has [splits, sums, tokens], and then forwards the tokens' pre.
