@@ -291,7 +291,7 @@ ops::Plan ChunkPlan::all_but_last() const {
     const PrefillConfig summary = pipeline_for(knobs_, true, problem_.scans, *target_.architecture);
     plan.add(pipeline_kernel(summary), blocks_for(summary, cutting_.limit));
     const ChainConfig chain{problem_.shape, problem_.scans};
-    const int resident = main_.key_panels() <= 2 ? 2 : 1;
+    const int resident = chain.resident_blocks();
     const std::int64_t sequences =
         std::clamp<std::int64_t>(resident * target_.sm_count / chain.blocks_per_sequence(), 1,
                                  larger<std::int64_t>(problem_.batch.sequences, 1));

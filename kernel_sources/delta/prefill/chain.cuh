@@ -27,16 +27,23 @@ class Chain {
       ptx::store<u32>(carry(last).tally(first_row_ / kChunk), first.following + 1);
     const int step = backwards_ ? -1 : 1;
     int number = backwards_ ? last : first.carry;
-    constexpr bool kHoldsTwo = kColumnTiles <= 8;  // links in its registers
-    Link coming = link_of(carry(number));
+    int left = first.following;
+    Link links[C.links()];  // a shorter chain fills the spare ones with its first
+#pragma unroll
+    for (int i = 0; i < C.links(); ++i)
+      links[i] = link_of(carry(number + (i < left ? i : 0) * step));
     load_start(first);
 #pragma unroll 1
-    for (int left = first.following; left > 0; --left, number += step) {
-      const Link link = coming;
-      if (kHoldsTwo && left > 1) coming = link_of(carry(number + step));
-      store_start(carry(number));
-      advance(link, left % 2);
-      if (!kHoldsTwo && left > 1) coming = link_of(carry(number + step));
+    while (left > 0) {
+#pragma unroll
+      for (Link& link : links) {
+        if (left == 0) break;
+        store_start(carry(number));
+        advance(link, left % 2);
+        if (left > C.links()) link = link_of(carry(number + C.links() * step));
+        --left;
+        number += step;
+      }
     }
     store_start(carry(number));
   }

@@ -150,6 +150,12 @@ struct ChainConfig {
     return layout().directions() * shape.heads() * blocks_per_head();
   }
   constexpr int shared_bytes() const { return 2 * 4 * kRows * row_pitch(); }
+
+  // Few heads have long chains, and an SM for each block, whose registers hold loads far ahead.
+  constexpr bool is_long() const { return blocks_per_sequence() <= 128; }
+  constexpr bool is_wide() const { return layout().key_panels() > 2; }
+  constexpr int links() const { return is_long() && !is_wide() ? 3 : 1; }
+  constexpr int resident_blocks() const { return is_long() || is_wide() ? 1 : 2; }
 };
 
 constexpr int kUncut = -1;
