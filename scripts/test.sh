@@ -20,6 +20,8 @@ install_python_tools() {
   install_apart transformers-newest transformers
   install_apart engines --no-deps -r tests/engines/requirements-alone.txt
   install_apart engines-imports -r tests/engines/requirements.txt
+  # Once, or the processes that start together would each compile these to bytecode.
+  .venv/bin/python -c 'import torch._dynamo, torch._inductor.compile_fx, transformers.modeling_utils'
 }
 
 build() {
@@ -43,6 +45,7 @@ build_wheel() {
 
 warm_up_in_fresh_environment() (
   cd "$scratch"
+  export LATHE_CACHE_DIR=$scratch/cache
   python3 -m venv fresh
   fresh/bin/pip install -q "${wheel}[cu13]"
   fresh/bin/lathe warmup "$root/config/example.json" --target sm_90
@@ -76,13 +79,14 @@ stage "set-up" scripts/setup.sh --dev
 stage "Python's packages" install_python_tools &
 stage "build" build
 wait $!
-export LATHE_CACHE_DIR=$scratch/cache
 {
   stage "wheel" build_wheel
   stage "wheel in a fresh environment" warm_up_in_fresh_environment
 } &
 stage "tests of the library" test_library
 wait $!
+# It has the kernels of the library's tests, which emptied it first.
+export LATHE_CACHE_DIR=$root/build/tests/cache
 # Side by side, OpenMP's waiting threads would only take each other's time. nproc obeys this too.
 export OMP_NUM_THREADS=1
 stage "vLLM" test_in_engine vllm &

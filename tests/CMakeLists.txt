@@ -33,12 +33,7 @@ foreach(suite host device serving)
   file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.cpp)
   add_executable(${suite}_tests ${sources})
   target_link_libraries(${suite}_tests PRIVATE lathe_test_support)
-  # Most of a file's time goes into the headers of Catch2 and JSON, so a family compiles as one.
-  set_target_properties(${suite}_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  foreach(source IN LISTS sources)
-    string(REGEX MATCH "/(beam|delta|mhc|norm|quant)_[^/]*$" unused ${source})
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP group_${CMAKE_MATCH_1})
-  endforeach()
+  lathe_compile_together(${suite}_tests ${suite})
 endforeach()
 target_sources(serving_tests PRIVATE device/main.cpp)
 

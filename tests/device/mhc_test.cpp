@@ -9,7 +9,6 @@
 
 using namespace lathe;
 using namespace lathe::test;
-using mhc::Kind;
 
 namespace {
 
@@ -21,10 +20,11 @@ std::vector<std::string> main_paths() {
 }
 
 void check_each_regime(int hidden) {
-  for (const Kind kind : {Kind::fused, Kind::pre, Kind::head, Kind::post}) {
+  for (const mhc::Kind kind :
+       {mhc::Kind::fused, mhc::Kind::pre, mhc::Kind::head, mhc::Kind::post}) {
     for (const int tokens : {1, 2, 3, 4, 5, 17, 32, 33, 64, 65, 128, 129, 256, 257, 1024, 1025}) {
       if ((emulated() && tokens > 257) ||
-          (kind != Kind::fused && (tokens % 128 != 1 || tokens > 257)))
+          (kind != mhc::Kind::fused && (tokens % 128 != 1 || tokens > 257)))
         continue;
       MhcRun({.shape = {kind, hidden, 4, DType::bf16}, .tokens = tokens}).run_and_check();
     }
@@ -34,9 +34,10 @@ void check_each_regime(int hidden) {
 }  // namespace
 
 TEST_CASE("mhc: each op, stream count and dtype, on each path", "[mhc]") {
-  const Kind kind = GENERATE(Kind::pre, Kind::post, Kind::fused, Kind::head);
+  const mhc::Kind kind =
+      GENERATE(mhc::Kind::pre, mhc::Kind::post, mhc::Kind::fused, mhc::Kind::head);
   for (const int streams : {2, 4}) {
-    const bool half = (streams == 2) == (kind != Kind::head);
+    const bool half = (streams == 2) == (kind != mhc::Kind::head);
     for (const bool norm : {false, true}) {
       MhcRun run({.shape = {kind, 72, streams, half ? DType::f16 : DType::bf16},
                   .norm = norm,
@@ -52,9 +53,9 @@ TEST_CASE("mhc: each op, stream count and dtype, on each path", "[mhc]") {
 TEST_CASE("mhc: every legal config, with the same R' as post", "[mhc]") {
   // Its last warp is part empty, and the configs hold one, two and three groups of fn in registers.
   constexpr int kHidden = 648;
-  MhcRun alone({.shape = {Kind::post, kHidden, 4, DType::bf16}});
+  MhcRun alone({.shape = {mhc::Kind::post, kHidden, 4, DType::bf16}});
   alone.run_and_check();
-  MhcRun run({.shape = {Kind::fused, kHidden, 4, DType::bf16}});
+  MhcRun run({.shape = {mhc::Kind::fused, kHidden, 4, DType::bf16}});
   std::vector<std::string> configs = run.configs();
   REQUIRE(configs.size() > 4);
   for (const std::string& config : configs) {
@@ -87,7 +88,7 @@ TEST_CASE("mhc: one cache serves cards with and without room for clusters of 16"
                   {"batch_invariant", hidden > 2048}}};
   CHECK(Context(cache.path()).warm_up(ops, {card.architecture->name})["failed"] == 0);
   const Context serving(cache.path(), LATHE_JIT_OFF);
-  MhcRun run({.shape = {Kind::fused, hidden, 4, DType::bf16},
+  MhcRun run({.shape = {mhc::Kind::fused, hidden, 4, DType::bf16},
               .tokens = hidden > 2048 ? 3 : 33,
               .batch_invariant = hidden > 2048});
   run.context = serving;
@@ -112,7 +113,7 @@ TEST_CASE("mhc: one cache serves any card with a larger card's tuning file", "[m
   options.struct_size = sizeof(options);
   options.tuning = path.c_str();
   options.record = used.c_str();
-  MhcRun run({.shape = {Kind::fused, 2048, 4, DType::bf16}, .tokens = 3});
+  MhcRun run({.shape = {mhc::Kind::fused, 2048, 4, DType::bf16}, .tokens = 3});
   require_ok(lathe_context_create(&options, &run.context));
   run.run_and_check();
   lathe_context_destroy(run.context);
@@ -121,7 +122,8 @@ TEST_CASE("mhc: one cache serves any card with a larger card's tuning file", "[m
 }
 
 TEST_CASE("mhc: enough tiles that Sinkhorn runs more than once in a block", "[mhc]") {
-  MhcRun run({.shape = {Kind::fused, 72, 4, DType::bf16}, .tokens = GENERATE(64, 65, 157, 1024)});
+  MhcRun run(
+      {.shape = {mhc::Kind::fused, 72, 4, DType::bf16}, .tokens = GENERATE(64, 65, 157, 1024)});
   for (const std::string& config : main_paths()) {
     run.config = config + ",tile=1024";
     run.run_and_check();
@@ -129,7 +131,7 @@ TEST_CASE("mhc: enough tiles that Sinkhorn runs more than once in a block", "[mh
 }
 
 TEST_CASE("mhc: more tokens than the workspace holds at once", "[mhc]") {
-  MhcRun run({.shape = {Kind::fused, 4096, 4, DType::bf16}, .tokens = 241});
+  MhcRun run({.shape = {mhc::Kind::fused, 4096, 4, DType::bf16}, .tokens = 241});
   run.config = "single=0,fma=0,splits=128,words=3";
   CHECK(run.args().workspace_bytes == std::size_t{238} * 128 * 144);
   run.run_and_check();
@@ -156,7 +158,7 @@ TEST_CASE("mhc: every option counts", "[mhc]") {
 
 TEST_CASE("mhc: weights far outside the range of fp16", "[mhc]") {
   const double size = GENERATE(1e-12, 1e12);
-  MhcRun run({.shape = {Kind::fused, 72, 4, DType::f16}});
+  MhcRun run({.shape = {mhc::Kind::fused, 72, 4, DType::f16}});
   for (int row = 0; row < 24; ++row) {
     Values weights = run.fn.given(row);
     for (double& weight : weights) weight *= size;
@@ -168,7 +170,8 @@ TEST_CASE("mhc: weights far outside the range of fp16", "[mhc]") {
 }
 
 TEST_CASE("mhc: streams that cancel in one channel are normalised as their sum is", "[mhc]") {
-  MhcRun run({.shape = {GENERATE(Kind::pre, Kind::head), 72, 4, DType::bf16}, .tokens = 29});
+  MhcRun run(
+      {.shape = {GENERATE(mhc::Kind::pre, mhc::Kind::head), 72, 4, DType::bf16}, .tokens = 29});
   // The first two streams get the same weight, which does not depend on the token.
   Values base = run.base.given(0);
   base[1] = base[0];
@@ -211,7 +214,7 @@ TEST_CASE("mhc: streams that cancel in one channel are normalised as their sum i
 }
 
 TEST_CASE("mhc: logits far apart, and a token of zeros", "[mhc]") {
-  MhcRun run({.shape = {Kind::pre, 72, 4, DType::bf16}});
+  MhcRun run({.shape = {mhc::Kind::pre, 72, 4, DType::bf16}});
   Values base = run.base.given(0);
   for (double& value : base) value *= 60;
   run.base.set_row(0, base);
@@ -259,7 +262,7 @@ TEST_CASE("mhc: a stream stride of 0, token axes, and work in place", "[mhc]") {
 }
 
 TEST_CASE("mhc: with batch_invariant, a token's bits depend on no other", "[mhc]") {
-  MhcCase given{.shape = {Kind::fused, emulated() ? 72 : 4096, 4, DType::bf16},
+  MhcCase given{.shape = {mhc::Kind::fused, emulated() ? 72 : 4096, 4, DType::bf16},
                 .tokens = 70,
                 .batch_invariant = true};
   MhcRun many(given);
@@ -356,7 +359,7 @@ TEST_CASE("mhc: bad arguments are named, and nothing is written", "[mhc]") {
 
 TEST_CASE("mhc: after prepare, no token count loads a kernel", "[mhc]") {
   const Context context;
-  const mhc::Shape shape{Kind::fused, 264, 4, DType::bf16};
+  const mhc::Shape shape{mhc::Kind::fused, 264, 4, DType::bf16};
   MhcRun model({.shape = shape});
   const lathe_mhc_args described = model.args();
   require_ok(lathe_mhc_fused_prepare(context, &described, 300, nullptr));

@@ -16,12 +16,12 @@ using Role = Array::Role;
 DType only_if(bool given, DType dtype) { return given ? dtype : DType::none; }
 
 // In place, an input is also written, and gets an output's guards.
-Array input(const NormCase& c, bool given, DType dtype = DType::none) {
+Array input_of(const NormCase& c, bool given, DType dtype = DType::none) {
   return {only_if(given, dtype == DType::none ? c.dtype : dtype), c.shape,
           c.in_place ? Role::output : Role::input, c.in};
 }
 
-Array output(const NormCase& c, bool given, DType dtype) {
+Array output_of(const NormCase& c, bool given, DType dtype) {
   return {only_if(given && !c.in_place, dtype), c.shape, Role::output, c.out};
 }
 
@@ -90,13 +90,13 @@ std::string NormCase::text() const {
 
 ForwardRun::ForwardRun(const NormCase& given)
     : c(given),
-      x(input(c, true)),
-      y(test::output(c, true, c.out_dtype)),
+      x(input_of(c, true)),
+      y(test::output_of(c, true, c.out_dtype)),
       weight(parameter(c, c.weight, Role::input)),
       bias(parameter(c, c.bias, Role::input)),
-      residual(input(c, c.residual, c.sum)),
-      sum(test::output(c, c.residual, c.sum)),
-      gate(input(c, c.gate != LATHE_GATE_NONE)),
+      residual(input_of(c, c.residual, c.sum)),
+      sum(test::output_of(c, c.residual, c.sum)),
+      gate(input_of(c, c.gate != LATHE_GATE_NONE)),
       rstd(statistic(c, c.statistics, Role::output)),
       mean(statistic(c, c.statistics && c.kind == Kind::layer, Role::output)),
       variance(statistic(c, c.statistics && c.kind == Kind::layer, Role::output)) {
@@ -164,13 +164,13 @@ void ForwardRun::verify() {
 
 BackwardRun::BackwardRun(const NormCase& given)
     : c(given),
-      x(input(c, true)),
-      dy(input(c, true)),
-      dresidual(input(c, c.residual)),
+      x(input_of(c, true)),
+      dy(input_of(c, true)),
+      dresidual(input_of(c, c.residual)),
       weight(parameter(c, c.weight, Role::input)),
       mean(statistic(c, c.kind == Kind::layer, Role::input)),
       spread(statistic(c, true, Role::input)),
-      dx(test::output(c, c.dx, c.dtype)),
+      dx(test::output_of(c, c.dx, c.dtype)),
       dweight(parameter(c, c.dweight, Role::output)),
       dbias(parameter(c, c.bias, Role::output)),
       workspace(DType::none, {}, Role::output) {

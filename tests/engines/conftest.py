@@ -1,5 +1,6 @@
 """The plug-ins, inside the engines' own Python code. On a CPU, Triton interprets their kernels."""
 
+import functools
 import gc
 import logging
 import os
@@ -21,13 +22,18 @@ def pytest_configure(config):
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
-@pytest.fixture
-def plugin(request, device):
-    """That of the test's ENGINE, which has forgotten its verdicts. `said` has its messages."""
+@functools.cache
+def _plugin_of(engine):
     from lathe._engines.plugin import Plugin
 
     plugins = (found for found in gc.get_objects() if type(found) is Plugin)
-    found = next(each for each in plugins if each.engine == request.module.ENGINE)
+    return next(each for each in plugins if each.engine == engine)
+
+
+@pytest.fixture
+def plugin(request, device):
+    """That of the test's ENGINE, which has forgotten its verdicts. `said` has its messages."""
+    found = _plugin_of(request.module.ENGINE)
     found._warnings.clear()
     found.said = []
     handler = logging.Handler(logging.WARNING)

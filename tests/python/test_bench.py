@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-import subprocess
+import runpy
 import sys
 
 import pytest
@@ -72,11 +72,12 @@ def test_the_published_table_is_that_of_the_published_results(pytestconfig):
     ("words", "message"),
     [(["--shape", "64"], "ROWSxCOLUMNS"), (["--op", "norm"], "the ops are rms_norm")],
 )
-def test_a_wrong_call_is_refused(pytestconfig, words, message):
+def test_a_wrong_call_is_refused(monkeypatch, capsys, words, message):
     pytest.importorskip("torch")
-    command = [sys.executable, "-m", "bench", *words]
-    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert result.returncode == 2 and message in result.stderr
+    monkeypatch.setattr(sys, "argv", ["bench", *words])
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_module("bench", run_name="__main__")
+    assert ended.value.code == 2 and message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
