@@ -91,11 +91,11 @@ std::string NormCase::text() const {
 ForwardRun::ForwardRun(const NormCase& given)
     : c(given),
       x(input_of(c, true)),
-      y(test::output_of(c, true, c.out_dtype)),
+      y(output_of(c, true, c.out_dtype)),
       weight(parameter(c, c.weight, Role::input)),
       bias(parameter(c, c.bias, Role::input)),
       residual(input_of(c, c.residual, c.sum)),
-      sum(test::output_of(c, c.residual, c.sum)),
+      sum(output_of(c, c.residual, c.sum)),
       gate(input_of(c, c.gate != LATHE_GATE_NONE)),
       rstd(statistic(c, c.statistics, Role::output)),
       mean(statistic(c, c.statistics && c.kind == Kind::layer, Role::output)),
@@ -170,7 +170,7 @@ BackwardRun::BackwardRun(const NormCase& given)
       weight(parameter(c, c.weight, Role::input)),
       mean(statistic(c, c.kind == Kind::layer, Role::input)),
       spread(statistic(c, true, Role::input)),
-      dx(test::output_of(c, c.dx, c.dtype)),
+      dx(output_of(c, c.dx, c.dtype)),
       dweight(parameter(c, c.dweight, Role::output)),
       dbias(parameter(c, c.bias, Role::output)),
       workspace(DType::none, {}, Role::output) {

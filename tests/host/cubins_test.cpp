@@ -13,19 +13,14 @@ namespace {
 // sm_89 differs from sm_86 only where it quantises.
 const std::vector<const char*> kDesktopTargets{"sm_80", "sm_86", "sm_90", "sm_100", "sm_120"};
 
-// Ops have kernels in common, which need not be compiled twice.
-const Scratch& shared_cache() {
-  static const Scratch folder;
-  return folder;
-}
-
 void check_no_spills(const char* ops, const std::vector<const char*>& targets) {
-  const Scratch& folder = shared_cache();
+  const Scratch folder;
   const Json report = Context(folder.path()).warm_up(Json::parse(ops), targets);
+  CHECK(report["compiled"] == report["kernels"]);
   CHECK(report["kernels"] >= targets.size());
   for (const Json& entry : report["entries"]) {
     INFO(entry.dump());
-    REQUIRE((entry["status"] == "compiled" || entry["status"] == "cached"));
+    REQUIRE(entry["status"] == "compiled");
     CHECK(entry["registers"] > 0);
     CHECK(entry["spill_bytes"] == 0);
     CHECK(entry["stack_bytes"] == 0);
@@ -39,8 +34,7 @@ void check_no_spills(const char* ops, const std::vector<const char*>& targets) {
 // All kernels of a prefill take half a minute to compile, and those of one call a few seconds.
 void check_no_spills_in_call(const char* problem, const std::vector<const char*>& targets) {
   for (const char* target : targets) {
-    const Json report =
-        Context(shared_cache().path()).explain(Json::parse(problem), target, nullptr, false);
+    const Json report = Context("").explain(Json::parse(problem), target, nullptr, false);
     CHECK(!report["kernels"].empty());
     for (const Json& kernel : report["kernels"]) {
       INFO(target << ": " << kernel.dump());
