@@ -123,6 +123,11 @@ LATHE_INLINE float sum_over_every(float value) {
   return value;
 }
 
+// For numbers that are not negative. A NaN is the largest.
+LATHE_INLINE float largest_in_warp(float size) {
+  return ptx::float_from_bits(ptx::largest_in_warp(ptx::bits_of(size)));
+}
+
 LATHE_INLINE float from_lane(float value, u32 lane) {
   return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), static_cast<int>(lane)));
 }

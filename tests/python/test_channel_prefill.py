@@ -1,5 +1,7 @@
 """Prefill in chunks with a decay for each key channel, against float64."""
 
+import itertools
+
 import pytest
 
 import lathe
@@ -14,10 +16,10 @@ WIDE = (1, 128, 128)
 NARROW = (2, 40, 24)
 
 
-def run(rows, state, op=lathe.gated_delta_prefill, **options):
+def run(rows, state, op=lathe.gated_delta_prefill, l2norm=True, **options):
     room = torch.full((*rows[2].shape[:-1], rows[2].shape[-1] + 8), torch.nan).to(rows[2])
     final = torch.full_like(state, torch.nan)
-    op(*rows, l2norm=True, initial_state=state, final_state=final, out=room[..., :-8], **options)
+    op(*rows, l2norm=l2norm, initial_state=state, final_state=final, out=room[..., :-8], **options)
     assert room[..., -8:].isnan().all()
     return room[..., :-8], final
 
@@ -104,12 +106,55 @@ def test_later_tokens_leave_earlier_bits_alone(device, first, gate):
     assert not torch.equal(before[:, first], after[:, first])
 
 
-@pytest.mark.parametrize("size", [0, 0.01, 100])
-def test_later_values_of_another_size_leave_earlier_bits_alone(device, size):
-    rows, state = draw(device, (1, 128), *WIDE)
-    before, _ = run(rows, state)
-    rows[2][:, 100:] *= size
-    assert torch.equal(before[:, :100], run(rows, state)[0][:, :100])
+FACTORS = [0, 1e-9, 1e-3, -1, 5, 300, 1e4, 1e6, 1e30, torch.inf, torch.nan]
+
+
+@pytest.mark.parametrize("l2norm", [False, True])
+@pytest.mark.parametrize("config", [None, "prepared=1", "wgmma=0,groups=1"])
+def test_no_later_input_changes_earlier_bits(device, config, l2norm):
+    """Each sequence has one input changed by one factor, from a token of its own on."""
+    changes = list(itertools.product(range(5), FACTORS))
+    sizes, repeats = (NARROW, 1) if emulation.active() else (WIDE, 20)
+    rows, state = draw(device, (len(changes) * repeats, 80), 1, *sizes[1:])
+    rows[:2] = (torch.nn.functional.normalize(x, dim=-1) for x in rows[:2])
+    state[torch.rand(len(state)) < 0.5] = 0
+    before, _ = run(rows, state, l2norm=l2norm, config=config)
+    firsts = torch.randint(2, 80, (len(state),)).tolist()
+    for n, (first, (which, factor)) in enumerate(zip(firsts, itertools.cycle(changes))):
+        rows[which][n, first:] *= factor
+    after, _ = run(rows, state, l2norm=l2norm, config=config)
+    for n, (first, change) in enumerate(zip(firsts, itertools.cycle(changes))):
+        assert torch.equal(before[n, :first], after[n, :first]), (change, first)
+
+    # Nothing that was kept from the earlier tokens is hidden from the later ones.
+    decoded = run(rows, state, lathe.gated_delta_decode, l2norm=l2norm)[0].flatten(1).double()
+    after = after.flatten(1).double()
+    assert torch.equal(after.isfinite(), decoded.isfinite())
+    sound = decoded.isfinite().all(1)
+    assert ((after - decoded).norm(dim=1) <= 0.007 * decoded.norm(dim=1))[sound].all()
+
+
+@pytest.mark.parametrize("later", [1, 0])
+def test_a_first_output_that_cancels_is_mended_only_where_it_matters(device, later):
+    """Its q is all but across its k, and the second token sends the head down the path in fp32."""
+    rows, state = draw(device, (1, 70), *WIDE)
+    q, k = (x[0, 0, 0].float() for x in rows[:2])
+    rows[0][0, 0, 0] = q - (q @ k / (k @ k) - 2e-4) * k
+    before, _ = run(rows, 0 * state)
+    rows[0][:, 1:] *= later
+    rows[3][:, 1:] = 0.01
+    after, _ = run(rows, 0 * state)
+    exact, _ = in_float64(rows, 0 * state)
+    assert distance(before[:, 0], exact[:, 0]) > 0.01 and distance(after, exact) < 0.005
+    assert torch.equal(before[:, 0], after[:, 0]) == bool(later)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_leading_zeros_leave_values_of_any_size_in_chunks(device, size):
+    rows, state = draw(device, (1, 150), *WIDE)
+    rows[2] *= size
+    rows[2][:, :70] = 0
+    check(rows, 0 * state)
 
 
 def repeat_a_key(q, k, v, g, beta):

@@ -98,6 +98,7 @@ class Carrier {
     do {
       if (C.stages == 1) fetch_values(stage_.values(group_), chunk);
       values_.wait(chunk);
+      state.choose_scale(stage_.values(group_));
       wait_for_chunk(stage_, group_, chunk.left);
       state.step(stage_, stage_.values(group_), p_.rule.scale, [&] {
         if (chunk.left <= kChunk) {

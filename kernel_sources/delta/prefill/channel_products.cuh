@@ -254,7 +254,7 @@ class ChannelProducts {
         closest = ptx::max_size(closest, is_own ? 0 : products.keys[e]);
       }
     });
-    longest = ptx::float_from_bits(ptx::largest_in_warp(ptx::bits_of(longest)));
+    longest = largest_in_warp(longest);
     if (!any_in_group(0, closest > 0.99F * longest) || ptx::thread_index() != 0) return;
     stage_.vectors().effects.surviving = 1;
     stage_.vectors().effects.overshoot += kMoreNoise;
@@ -302,7 +302,7 @@ class ChannelProducts {
       stage_.kept_by_channel()[channel / kPanelSide][channel % kPanelSide] = kept;
       most = ptx::max(most, counts * kept);
     }
-    most = ptx::float_from_bits(ptx::largest_in_warp(ptx::bits_of(most)));
+    most = largest_in_warp(most);
     memory = sum_over_lanes<kWarpSize>(memory) * (static_cast<float>(kTileSide) / C.shape.key_dim);
     if (lane_index() != 0) return;
     stage_.vectors().from_start[kChunk - 1] = most;

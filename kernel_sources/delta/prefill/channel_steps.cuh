@@ -107,13 +107,18 @@ class ChannelSteps {
 
   // Tokens and channels that are missing do not decay.
   template <int kCount = PanelWords::kCount>
-  LATHE_INLINE void store(Panel to) {
+  LATHE_INLINE FiniteCheck store(Panel to) {
+    FiniteCheck check;
     for_each_word<kCount>([&](int first, float(&values)[8 * kCount]) {
       make_steps(values);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        *PanelWords::in(to, first + i) = has(first + i) ? pack<DType::f16>(values + 8 * i) : Word{};
+      for (int i = 0; i < kCount; ++i) {
+        const Word steps = has(first + i) ? pack<DType::f16>(values + 8 * i) : Word{};
+        *PanelWords::in(to, first + i) = steps;
+        check.add(steps.part);
+      }
     });
+    return check;
   }
 
  private:
@@ -147,6 +152,15 @@ class ChannelSteps {
   GateValue a_log_;
 };
 
+// The masks that add up steps would spread a NaN to earlier tokens. In its token's key, it stays.
+LATHE_INLINE void move_nan_to_keys(Panel steps, Panel keys) {
+  ptx::sync_warp();  // other lanes have converted these keys
+#pragma unroll 1
+  for (int i = 0; i < PanelWords::kCount; ++i) {
+    if (FiniteCheck::clear(PanelWords::in(steps, i)->part)) PanelWords::in(keys, i)->part[0] = ~0U;
+  }
+}
+
 // Converts Q and K while g is on its way.
 template <PrefillConfig C>
 LATHE_INLINE void convert_keys_and_steps(const RuleParams& p, Stage<C> stage, const Chunk& chunk) {
@@ -155,7 +169,8 @@ LATHE_INLINE void convert_keys_and_steps(const RuleParams& p, Stage<C> stage, co
   for (int i = 0; i < 2; ++i) {
     ChannelSteps<C> steps(p.gates, chunk, i);
     if (i == 0 || !C.sums_values()) convert<C>(stage.k() + i * C.key_panels(), p.l2norm != 0);
-    if (i < C.key_panels()) steps.store(stage.lasting_k() + i);
+    if (i < C.key_panels() && steps.store(stage.lasting_k() + i).fails()) [[unlikely]]
+      move_nan_to_keys(stage.lasting_k() + i, stage.k() + i);
   }
 }
 

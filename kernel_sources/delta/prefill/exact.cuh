@@ -58,6 +58,7 @@ class ExactRows {
       if (stages(first + kRound)) fetch.finish(p_, staged[warp]);
       sync_group(group);  // the next round's are written
     }
+    mender_.finish();
     store(p_.sequences.destination, destination);
   }
 

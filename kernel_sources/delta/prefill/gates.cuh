@@ -61,8 +61,9 @@ class ChunkGates {
     if constexpr (C.scans != 0) {
       vectors.beta.pairs[lane_index()] = given;
     } else {
-      vectors.beta.pairs[lane_index()] = {
-          {rounded<DType::f16>(given.values[0]), rounded<DType::f16>(given.values[1])}};
+      // A NaN goes into the effects alone, since the inverse would spread it to earlier tokens.
+      const auto stored = [&](int i) { return rounded<DType::f16>(ptx::max(given.values[i], 0)); };
+      vectors.beta.pairs[lane_index()] = {{stored(0), stored(1)}};
       note_effects(given, vectors.effects);
     }
   }
@@ -79,8 +80,8 @@ class ChunkGates {
     const float threshold = (static_cast<float>(lane_index()) + 0.5F) * (2.0F / kWarpSize);
     const float erased = 2 * lanes_with(first * (2 - first) + second * (2 - second) > threshold);
     const float overshooting = lanes_with(larger(first, second) > kOvershooting);
-    const float own = ptx::max_size(first, second);
-    float largest = ptx::float_from_bits(ptx::largest_in_warp(ptx::bits_of(own)));
+    const float own = first + second >= 0 ? ptx::max_size(first, second) : not_a_number();
+    float largest = largest_in_warp(own);
     // fp16 puts a tiny beta up to 2^-25 off, and so the products of two in the inverse. Unlike
     // noise, that piles up in one direction over the tokens that write.
     if (largest < 0x1p-11F) [[unlikely]] {

@@ -38,23 +38,45 @@ struct BlockPair {
   }
 };
 
-// Whether the lane has a key that is too long for fp16, or that makes its write overshoot by more
+// The lane's first row whose key is NaN, too long for fp16, or makes its write overshoot by more
 // than its beta shows. The arguments are those of invert_tile, and the diagonal holds -|k|^2.
-LATHE_INLINE bool has_long_key(const Tile& tile, const Pair (&b)[2]) {
+LATHE_INLINE u32 first_long_key(const Tile& tile, const Pair (&b)[2]) {
   constexpr float kMostGain = 1.5F;  // beta |k|^2
   constexpr float kLongest = 4;      // |k|^2, at any beta
   constexpr float kUnit = 1.03F;     // |k|^2 that passes at any beta
   const u32 row = lane_index() / 4;
-  float gain = 0;
+  u32 first = kTileSide;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int half = 1; half >= 0; --half) {
     const u32 diagonal = tile.quarters[3 * half] >> row % 2 * 16;
     const float beta = row % 2 == 0 ? b[half].values[0] : b[half].values[1];
-    gain =
-        ptx::max_size(gain, unpack<DType::f16>(&diagonal, 0) *
-                                smaller(ptx::max(beta, kMostGain / kLongest), kMostGain / kUnit));
+    const float gain = -unpack<DType::f16>(&diagonal, 0) *
+                       smaller(ptx::max(beta, kMostGain / kLongest), kMostGain / kUnit);
+    first = gain <= kMostGain ? first : row + 8 * half;
   }
-  return row / 2 == lane_index() % 4 && gain > kMostGain;
+  return row / 2 == lane_index() % 4 ? first : kTileSide;
+}
+
+// Sets the bits of a tile's rows from `first` on.
+LATHE_INLINE Tile with_rows_from(Tile tile, u32 first, u32 bits) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) tile.quarters[i] = Sums::row(2 * i) < first ? tile.quarters[i] : bits;
+  return tile;
+}
+
+// Leaves the rows from a long key on out of the warp's inverse, whose products would spread their
+// overflow to the earlier ones. Returns the first of them.
+template <bool kSm90>
+LATHE_INLINE u32 drop_long_keys(Panel lower, int warp, const Pair (&b)[2]) {
+  const u32 own = first_long_key(lower.load<Turn::plain>(warp, warp), b);
+  if (ptx::ballot(own < kTileSide) == 0) [[likely]]
+    return kTileSide;
+  const u32 first = kTileSide - ptx::largest_in_warp(kTileSide - own);
+#pragma unroll 1
+  for (int j = 0; j <= warp; ++j)
+    lower.store<Turn::plain, kSm90>(warp, j, with_rows_from(lower.load<Turn::plain>(warp, j), first, 0));
+  ptx::sync_warp();
+  return first;
 }
 
 // -L is the part of `tile` below its diagonal. `b` has the lane's columns of B, in each half.
@@ -103,9 +125,15 @@ LATHE_INLINE Tile invert_diagonal(Panel lower, GroupPlace place, const TokenVect
   ptx::sync_warp();
   const Pair* own = b.pairs + warp * kTileSide / 2 + lane_index() % 4;
   const Pair beta[2] = {C.scans != 0 ? Pair{{1, 1}} : own[0], C.scans != 0 ? Pair{{1, 1}} : own[4]};
+  constexpr bool kSparesEarlier = C.scans == 0 && C.shape.channel_decay != 0;
+  const u32 dropped = kSparesEarlier ? drop_long_keys<C.wgmma != 0>(lower, warp, beta) : kTileSide;
   const Tile given = lower.load<Turn::plain>(warp, warp);
   Tile diagonal = invert_tile(given, lower.load<Turn::transposed>(warp, warp), beta);
-  if (C.scans == 0 && has_long_key(given, beta)) diagonal.quarters[0] = ~0U;
+  if constexpr (kSparesEarlier) {
+    diagonal = with_rows_from(diagonal, dropped, ~0U);
+  } else if (C.scans == 0 && first_long_key(given, beta) < kTileSide) {
+    diagonal.quarters[0] = ~0U;
+  }
   lower.store<Turn::plain, C.wgmma != 0>(warp, warp, diagonal);
   sync_group(place.group);
   return diagonal;

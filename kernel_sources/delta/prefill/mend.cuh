@@ -1,5 +1,8 @@
 // Stores the outputs of the path in fp32. After chunks, it leaves theirs alone for as long as they
 // are accurate. So a late token that sends a head down that path changes no earlier output.
+//
+// The very first outputs sum so few terms that they may cancel by chance. So the first round is
+// judged only at the end, against all outputs.
 #pragma once
 
 #include "common/packed.cuh"
@@ -11,6 +14,8 @@ struct ExactOutputs {
   float values[2] = {};
   float usual_energy = 0;  // what those rows would give for any q of this length
   u16* places[2] = {};     // null where there is no such row or token
+
+  LATHE_INLINE float energy() const { return ptx::fma(values[0], values[0], values[1] * values[1]); }
 };
 
 template <DType T>
@@ -21,14 +26,18 @@ class OutputMender {
   LATHE_INLINE bool keeps() const { return keeps_; }
 
   LATHE_INLINE void store(const ExactOutputs& exact) {
-    const u32 kept = keeps_ ? accurate_tokens(exact) : 0;
+    const bool is_first = first_.places[0] == nullptr;
+    if (is_first) first_ = exact;
+    const float error = keeps_ ? error_of(exact) : 0;
+    const u32 kept = keeps_ ? accurate_tokens(exact, error, is_first) : 0;
     keeps_ = (kept >> 3) != 0;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      Packed<T, 1>::round(exact.values + r)
-          .store(reinterpret_cast<char*>(exact.places[r]),
-                 exact.places[r] != nullptr && (kept >> own_token()) == 0);
-    }
+    const bool is_kept = (kept >> own_token()) != 0;
+    balance_ += ptx::fma(kOverall, exact.energy(), is_kept ? -error : 0);
+    if (!is_kept) put(exact);
+  }
+
+  LATHE_INLINE void finish() const {
+    if (sum_over_lanes<kWarpSize>(balance_) < 0) put(first_);
   }
 
  private:
@@ -40,24 +49,35 @@ class OutputMender {
 
   LATHE_INLINE static u32 own_token() { return ptx::thread_index() % 4; }
 
-  // A bit for each token of the round up to which the warp's stored rows are accurate.
-  LATHE_INLINE u32 accurate_tokens(const ExactOutputs& exact) {
+  LATHE_INLINE static void put(const ExactOutputs& exact) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      Packed<T, 1>::round(exact.values + r)
+          .store(reinterpret_cast<char*>(exact.places[r]), exact.places[r] != nullptr);
+    }
+  }
+
+  // The energy by which the stored outputs are off.
+  LATHE_INLINE static float error_of(const ExactOutputs& exact) {
     float error = 0;
-    float energy = 0;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (exact.places[r] == nullptr) continue;
       const u32 stored = ptx::load(exact.places[r]);
       const float off = unpack<T>(&stored, 0) - exact.values[r];
       error += ptx::fma(off, off, off != 0 ? kLeastError : 0);
-      energy = ptx::fma(exact.values[r], exact.values[r], energy);
     }
-    error = sum_over_every<4>(error);
-    energy = sum_over_every<4>(energy);
+    return error;
+  }
+
+  // A bit for each token of the round up to which the warp's stored rows are accurate.
+  LATHE_INLINE u32 accurate_tokens(const ExactOutputs& exact, float own_error, bool is_first) {
+    const float error = sum_over_every<4>(own_error);
+    const float energy = sum_over_every<4>(exact.energy());
     const float yardstick = energy + sum_over_every<4>(exact.usual_energy);
     const u32 lost = ptx::ballot(!(error <= kSingle * yardstick && yardstick < 0x1p100F));
 
-    const float gain = ptx::fma(kOverall, energy, -error);
+    const float gain = ptx::fma(kOverall, energy, is_first ? 0 : -error);
     u32 accurate = 0;
 #pragma unroll
     for (int token = 0; token < 4; ++token) {
@@ -68,7 +88,9 @@ class OutputMender {
   }
 
   bool keeps_;
-  float margin_ = 0;
+  float margin_ = 0;   // the error that the warp may still keep, apart from the first round's
+  float balance_ = 0;  // the lane's share of the same, with that round and with all later outputs
+  ExactOutputs first_;
 };
 
 }  // namespace lathe::delta

@@ -61,17 +61,6 @@ class alignas(8) RoundingNoise {
     terms_ = ptx::fma(terms_ * kept, kept * gates.surviving, added);
   }
 
-  // A chunk has one scale. Where that leaps, the chunk on one side or the other holds both sizes,
-  // and has lost its small tokens. The sums would not show it, since its large tokens rule them.
-  LATHE_INLINE void note_new_scale(float unit_before, float unit, float largest_value) {
-    const auto leaps = [](float a, float b) { return larger(a, b) > kWidestLeap * smaller(a, b); };
-    const bool counts = terms_ > 0 && largest_value > 0;
-    if (ptx::ballot(counts && leaps(unit_before, unit)) == 0) return;
-    if (leaps(sum_over_lanes<kWarpSize>(counts ? unit_before : 0),
-              sum_over_lanes<kWarpSize>(counts ? unit : 0)))
-      reject();
-  }
-
   // Whether the noise is small in the outputs so far, and in a state of at least this energy. The
   // verdict is over kLanes lanes together.
   template <int kLanes>
@@ -87,7 +76,6 @@ class alignas(8) RoundingNoise {
  private:
   // Terms with this many times the energy of their sum leave it about 0.3% off.
   static constexpr float kMostCancellation = 48;
-  static constexpr float kWidestLeap = 0x1p16F;
   // The energies that fp32 can tell apart. Only data that has been zero throughout may have less.
   static constexpr float kLeast = 0x1p-120F;
   static constexpr float kMost = 0x1p126F;

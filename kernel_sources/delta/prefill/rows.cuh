@@ -98,6 +98,34 @@ LATHE_INLINE void round_tiles(Tile (&tiles)[kTiles], const Value& value) {
     pack_pair<T>(tiles[i / 8].quarters, i % 8, value(i), value(i + 1));
 }
 
+// A triangular product takes later tokens times zero, so it would spread their inf or NaN to the
+// earlier ones. This tells whether the warp has any.
+class FiniteCheck {
+ public:
+  LATHE_INLINE void add(const u32 (&pairs)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) zeros_[i % 2] = ptx::multiply_add_pairs(pairs[i], 0, zeros_[i % 2]);
+  }
+
+  LATHE_INLINE bool fails() const { return ptx::ballot((zeros_[0] | zeros_[1]) != 0) != 0; }
+
+  // Puts zeros in their place, and returns whether there were any.
+  LATHE_INLINE static bool clear(u32 (&pairs)[4]) {
+    u32 found = 0;
+#pragma unroll
+    for (u32& pair : pairs) {
+      // Only an exponent of all ones carries into the sign's place.
+      const u32 signs = ((pair & 0x7c007c00U) + 0x04000400U) & 0x80008000U;
+      pair &= ~((signs >> 15) * 0xffffU);
+      found |= signs;
+    }
+    return found != 0;
+  }
+
+ private:
+  u32 zeros_[2] = {};
+};
+
 // The factors may be one for each row or one for each column.
 template <class Factors>
 LATHE_INLINE void scale_sums(Sums& sums, const Factors& factors) {
@@ -202,7 +230,7 @@ struct ScaledRows {
 
   // As this panel of rows of a carry's transposed M.
   LATHE_INLINE void store_as_factors(const Carry<C>& carry, u32 panel) {
-    adapt(largest());
+    adapt();
     const u32 row = panel * kTiles + warp_in_group();
 #pragma unroll
     for (int i = 0; i < kPanels * kTiles; ++i) {
@@ -225,15 +253,23 @@ struct ScaledRows {
     return ptx::ballot(off != 0) != 0;
   }
 
-  // Rescales the rows to suit their own largest() and other true sizes. Returns the factors.
-  LATHE_INLINE RowPair adapt(const RowPair& own, const RowPair& others = {}) {
+  // Rescales each row to suit its largest element. Returns the factors.
+  LATHE_INLINE RowPair adapt() {
+    RowPair sizes = largest();
+#pragma unroll
+    for (float& size : sizes.rows) {
+      size = ptx::max(size, ptx::shuffle_xor(size, 1));
+      size = ptx::max(size, ptx::shuffle_xor(size, 2));
+    }
+    return suit(sizes);
+  }
+
+  // The same for these true sizes, on which the lanes of a row must agree.
+  LATHE_INLINE RowPair suit(const RowPair& sizes) {
     RowPair change;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      float size = ptx::max_size(own.rows[h], others.rows[h]);
-      size = ptx::max_size(size, ptx::shuffle_xor(size, 1));
-      size = ptx::max_size(size, ptx::shuffle_xor(size, 2));
-      const int wanted = exponent_for(size);
+      const int wanted = exponent_for(sizes.rows[h]);
       change.rows[h] = power_of_two(wanted - exponents[h]);
       exponents[h] = wanted;
     }

@@ -25,9 +25,23 @@ class StatePanel {
   template <DType T, int kColumns>
   LATHE_INLINE void load(const char* first_row, int rows, Panel scratch) {
     StateTransfer<T, kColumns>(scratch).load(first_row, rows, state_.panels);
-    const RowPair largest = state_.largest();
-    state_.adapt(largest);
-    noise().start(largest.most());
+  }
+
+  // Before each step. Near the edge of fp16's range a scale decides bits, so it must not follow a
+  // chunk's later tokens. It follows the state, the last chunk's V, and this one's first token.
+  // Data that then outgrows the range gives NaN, and so is run again.
+  LATHE_INLINE void choose_scale(Panel values) {
+    const float scaled = last_values_ * state_.up().most();
+    if (ptx::ballot(scaled >= 32 || scaled < 0.25F) == 0) [[likely]]
+      return;
+    const float own = state_.largest().most();
+    if (last_values_ == kNoChunkYet) noise().start(own);
+    const float held = largest_in_warp(own);
+    const float past = ptx::max(held, kHeadroom * last_values_);
+    // The noise would not show that these tokens were lost, since the large ones before rule it.
+    if (last_values_ > 0 && past * state_.up().most() < 0x1p-12F) noise().reject();
+    const float size = ptx::max(past, kHeadroom * leading_size(values, held > 0));
+    state_.suit({{size, size}});
   }
 
   // Whether the group's outputs so far, or its state, are less accurate than they must be. On
@@ -50,8 +64,7 @@ class StatePanel {
   //
   //   U = (V - gamma S K^T) (T B)^T,   O = gamma S Q^T + U scores^T,   S = gamma_C S + (U to_end) K
   //
-  // `values` holds the chunk's V, and gets its O. `meanwhile` runs during the first product. The
-  // scales follow V. A state that outgrows V past fp16's range gives NaN, and so is run again.
+  // `values` holds the chunk's V, and gets its O. `meanwhile` runs during the first product.
   template <class Meanwhile>
   LATHE_INLINE void step(Stage<C> stage, Panel values, float scale, const Meanwhile& meanwhile) {
     const ChunkVectors& decays = stage.vectors();
@@ -68,28 +81,18 @@ class StatePanel {
       Rows::multiply(work, rounded, stage.k(), first);
       Rows::multiply(out, rounded, stage.q(), first);
     });
-    bool adapts = kLoadsEarly && state_.doubts(v.sizes * state_.up());
     const float held_before = kRoomy ? state_.rough_energy() : 0;
     meanwhile();
 
     Multiplier::template wait<kRoomy ? 1 : 0>(work);
     if constexpr (!kRoomy) Multiplier::finish(out);
-    if constexpr (!kLoadsEarly) {
-      v = Values::load(values);
-      adapts = state_.doubts(v.sizes * state_.up());
-    }
-    // Each warp decides alone, so this must not wait for S Q^T: a group's warps wait together.
-    RowPair change{{1, 1}};
-    if (adapts) [[unlikely]] {
-      change = adapt(v.sizes);
-      scale_sums(work, change);
-      if constexpr (!kRoomy) scale_sums(out, change);
-    }
+    if constexpr (!kLoadsEarly) v = Values::load(values);
     if constexpr (!kRoomy) gamma = token_factors<C>(decays.from_start);
     Tile residual[kTiles];
     round_tiles(residual, [&](int i) {
       return ptx::fma(-gamma.values[i], work.values[i], v[i] * state_.up().for_sum(i));
     });
+    keep_finite(residual);
     const float largest_value = v.sizes.most();
     Sums to_end;
     if constexpr (kRoomy) to_end = decays.to_end.for_sums();
@@ -99,15 +102,13 @@ class StatePanel {
     Multiplier::commit();
     if constexpr (!kRoomy) kept = decays.kept();
     state_.decay(stage, kept);
-    if constexpr (kRoomy) {
-      Multiplier::template wait<1>(out);
-      scale_sums(out, change);  // a second branch would cost more
-    }
+    if constexpr (kRoomy) Multiplier::template wait<1>(out);
     scale_sums(out, gamma);
 
     Multiplier::template wait<0>(work);
     Tile u[kTiles];
     round_tiles(u, [&](int i) { return work.values[i]; });
+    keep_finite(u);
     Multiplier::begin(u, out);
     Multiplier::template start<Turn::plain>(out, u, stage.scores(), true);
     Multiplier::commit();
@@ -127,6 +128,7 @@ class StatePanel {
     const float read = state_.template energy_of<2>([&](int i) { return out.values[i]; });
     so_far.add_chunk({largest_value, state_.down().most(), held, written, read, query}, effects,
                      kept);
+    last_values_ = largest_in_warp(largest_value);
     Multiplier::template wait<0>(state_.panels);
     // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
     if constexpr (C.moves_boxes()) Multiplier::publish();
@@ -136,12 +138,42 @@ class StatePanel {
   LATHE_INLINE static RoundingNoise& noise() { return RoundingNoise::own<C>(); }
 
  private:
-  // Moves the state to scales that suit these sizes of V, and returns the factors.
-  LATHE_INLINE RowPair adapt(const RowPair& sizes) {
-    const float unit = state_.down().most();
-    const RowPair change = state_.adapt(state_.largest(), sizes);
-    noise().note_new_scale(unit, state_.down().most(), sizes.most());
-    return change;
+  static constexpr float kHeadroom = 4;  // V is kept this far below the state's usual size
+  static constexpr float kNoChunkYet = -1;
+
+  // Of the warp's columns in the first token whose output depends on the scale.
+  LATHE_INLINE static float leading_size(Panel values, bool has_state) {
+    u32 leader = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 token = half * kWarpSize + ptx::hidden(lane_index());
+      Largest<C.shape.dtype> largest;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const auto [a, b, c, d] =
+            reinterpret_cast<const Word*>(values.at(token, (2 * warp_in_group() + i) * kWordBytes))
+                ->part;
+        largest.add({{a, b, c, d}});
+      }
+      const u32 size = ptx::bits_of(largest.sizes().most());
+      if (has_state || size != 0) leader = larger(leader, (kChunk - token) << 24 | size >> 8);
+    }
+    ptx::sync_warp();  // other lanes will store outputs there
+    return ptx::float_from_bits(ptx::largest_in_warp(leader) << 8);
+  }
+
+  // With a decay for each channel, no token may reach an earlier one. See FiniteCheck.
+  LATHE_INLINE static void keep_finite(Tile (&tiles)[kTiles]) {
+    if constexpr (kByChannel) {
+      FiniteCheck check;
+#pragma unroll
+      for (const Tile& tile : tiles) check.add(tile.quarters);
+      if (!check.fails()) [[likely]]
+        return;
+#pragma unroll
+      for (Tile& tile : tiles) FiniteCheck::clear(tile.quarters);
+      noise().reject();
+    }
   }
 
   // The lanes spread over the first token's q, two elements to each.
@@ -164,6 +196,7 @@ class StatePanel {
   }
 
   Rows state_;
+  float last_values_ = kNoChunkYet;  // the largest size in the warp's last chunk of V
 };
 
 }  // namespace lathe::delta

@@ -38,7 +38,7 @@ class Summary {
     });
     const bool adapts = x_.doubts(largest.sizes());
     Multiplier::template wait<0>(work);
-    if (adapts) scale_sums(work, x_.adapt(x_.largest()));
+    if (adapts) scale_sums(work, x_.adapt());
 
     Tile tiles[kTiles];
     const Sums to_end = token_factors<C>(decays.to_end);
