@@ -164,7 +164,7 @@ class StateRows {
   LATHE_INLINE static float value_of_row(const RowValues<C>& values, int r) {
     if constexpr (kJoint == 1) return values.own[r];
     const u32 holder = ptx::thread_index() % kWarpSize / kJoint * kJoint + r % kJoint;
-    return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(values.own[r / kJoint]), holder));
+    return from_lane(values.own[r / kJoint], holder);
   }
 
   // The rows' products with a vector. In each of the first exchanges, a lane hands half of its rows

@@ -13,7 +13,6 @@ namespace lathe::delta {
 
 template <BackwardConfig B>
 class ChannelDecay {
-  using Multiplier = typename Room<B>::Multiplier;
   static constexpr PrefillConfig kChunked = B.chunk();
 
  public:
@@ -27,7 +26,7 @@ class ChannelDecay {
     HeadGradients result;
     add_edges(sums, beta, result);
 #pragma unroll 1
-    for (u32 half = kChunk / 2; half > 0; half /= 2) add_level(half, beta, result);
+    for (int half = kChunk / 2; half > 0; half /= 2) add_level(half, beta, result);
 
     // The products of each token with itself have no decay.
     Tile k[kTiles];
@@ -103,6 +102,17 @@ class ChannelDecay {
     int last;
   };
 
+  struct Operands {
+    Tile k;
+    Tile mixed;  // q for the tokens of later halves, and else k
+  };
+
+  // The tiles of tokens that a warp's own ones meet.
+  struct Reach {
+    int first;
+    int count;
+  };
+
   // Two panels for each group, whose first holders are done with.
   LATHE_INLINE Panel scratch(int index) const {
     if (room_.has_columns())
@@ -126,33 +136,62 @@ class ChannelDecay {
     room_.load(q, room_.q() + room_.own_panel());
   }
 
+  // The aligned run of `tokens` that has the warp's own, or the run beside that.
+  LATHE_INLINE Reach reach_of(int tokens, bool beside = false) const {
+    const int count = larger(tokens / kTileSide, 1);
+    return {(room_.place.warp ^ (beside ? tokens / kTileSide : 0)) & -count, count};
+  }
+
+  // Tokens that meet only within their tile wait for no other warp.
+  LATHE_INLINE void sync_over(int tokens) const {
+    if (tokens < kTileSide) return ptx::sync_warp();
+    sync_group(room_.place.group);
+  }
+
+  // Calls visit(tile). The first call is outside the loop, where it overlaps other work.
+  template <class Visit>
+  LATHE_INLINE static void for_each_in(Reach reach, const Visit& visit) {
+    visit(reach.first);
+#pragma unroll 1
+    for (int i = 1; i < reach.count; ++i) visit(reach.first + i);
+  }
+
+  // sums += a times one tile of b's rows. wgmma would have to take all four.
+  template <DType T = DType::f16>
+  LATHE_INLINE static void add_product(Sums& sums, const Tile& a, Panel b, int tile) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i)
+      multiply_add<T>(sums.values + 8 * i, a, b.load_right<Turn::transposed>(tile, i));
+  }
+
   // Twos, in fp16 and in bf16 alike, in the columns that run_of(row) gives. Each half of a register
   // compares its column with the run's ends, by whether a subtraction borrows from that bit.
   template <class RunOf>
-  LATHE_INLINE void make_mask(Tile (&mask)[kTiles], const RunOf& run_of) const {
+  LATHE_INLINE Tile mask_for(int tile, const RunOf& run_of) const {
     constexpr u32 kBoth = 0x10001;
     constexpr u32 kTwos = 0x4000 * kBoth;
-    const u32 columns = ptx::hidden(Sums::column(0)) * kBoth + 0x10000;
+    const u32 columns = (tile * kTileSide + ptx::hidden(Sums::column(0))) * kBoth + 0x10000;
+    Tile mask;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Run run = run_of(static_cast<int>(room_.row(2 * half)));
       const u32 past_first = kTwos + columns - run.first * kBoth;
       const u32 before_last = kTwos + run.last * kBoth - columns;
 #pragma unroll
-      for (u32 i = 0; i < 8; ++i)
-        mask[i / 2].quarters[i % 2 * 2 + half] =
+      for (u32 i = 0; i < 2; ++i)
+        mask.quarters[2 * i + half] =
             (past_first + 8 * i * kBoth) & (before_last - 8 * i * kBoth) & kTwos;
     }
+    return mask;
   }
 
-  // The decay over each row's run of tokens.
+  // The decay over each row's run, which lies within its aligned run of `tokens`.
   template <class RunOf>
-  LATHE_INLINE Sums decays_over(const RunOf& run_of) const {
-    Tile mask[kTiles];
-    make_mask(mask, run_of);
-    Sums decays;
-    room_.multiply(decays, mask, room_.steps() + room_.own_panel(), false);
-    Multiplier::template wait<0>(decays);
+  LATHE_INLINE Sums decays_over(int tokens, const RunOf& run_of) const {
+    Sums decays{};
+    for_each_in(reach_of(tokens), [&](int tile) {
+      add_product(decays, mask_for(tile, run_of), room_.steps() + room_.own_panel(), tile);
+    });
 #pragma unroll
     for (int i = 0; i < 32; ++i)
       decays.values[i] = ptx::exp2(decays.values[i] * (0.5F / kStepScale));
@@ -162,21 +201,19 @@ class ChannelDecay {
   // Adds to each token's dg the terms of the rows in its run. A third of bf16's bits would be lost
   // where terms cancel, so what rounding leaves goes as a second product.
   template <class RunOf>
-  LATHE_INLINE void add_to_dg(const Sums& terms, const RunOf& run_of) {
+  LATHE_INLINE void add_to_dg(const Sums& terms, int tokens, const RunOf& run_of) {
     Tile tiles[kTiles];
     round_tiles<DType::bf16>(tiles, [&](int i) { return terms.values[i]; });
-    sync_group(room_.place.group);
+    sync_over(tokens);
     room_.store(scratch(0), tiles);
     room_.template store_rounded<DType::bf16>(
         scratch(1), [&](int i) { return terms.values[i] - element<DType::bf16>(tiles, i); });
-    make_mask(tiles, run_of);
-    room_.publish_to_group();
-    Multiplier::begin(tiles, dg_);
+    sync_over(tokens);
+    for_each_in(reach_of(tokens), [&](int tile) {
+      const Tile mask = mask_for(tile, run_of);
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      Multiplier::template start<Turn::transposed, DType::bf16>(dg_, tiles, scratch(i), true);
-    Multiplier::commit();
-    Multiplier::template wait<0>(dg_);
+      for (int i = 0; i < 2; ++i) add_product<DType::bf16>(dg_, mask, scratch(i), tile);
+    });
   }
 
   LATHE_INLINE void share_pairs(const ValueSums<B>& sums, const RowPair& beta) const {
@@ -207,20 +244,10 @@ class ChannelDecay {
   }
 
   // The terms that reach the state before the chunk, and the one after.
-  LATHE_INLINE void add_edges(ValueSums<B>& sums, const RowPair& beta, HeadGradients& result) {
+  LATHE_INLINE void add_edges(const ValueSums<B>& sums, const RowPair& beta, HeadGradients& result) {
     Tile k[kTiles];
     Tile q[kTiles];
-    Sums& terms = sums.u_d.sums;
-    scale_sums(terms, decays_over([](int row) { return Run{row + 1, kChunk - 1}; }));
-    room_.load(k, room_.k() + room_.own_panel());
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      result.dk.values[i] = terms.values[i] * sums.u_d.scale.unit();
-      terms.values[i] = result.dk.values[i] * element(k, i);
-    }
-    add_to_dg(terms, [](int token) { return Run{0, token - 1}; });
-
-    terms = decays_over([](int row) { return Run{0, row}; });
+    Sums terms = decays_over(kChunk, [](int row) { return Run{0, row}; });
     load_keys(k, q);
     result.dbeta = {};
 #pragma unroll
@@ -228,56 +255,68 @@ class ChannelDecay {
       const float erased = terms.values[i] * sums.y_s[i] * -sums.y_s.scale.unit();
       const float by_beta = erased * element(k, i);
       result.dq.values[i] = terms.values[i] * sums.g_s[i] * sums.g_s.scale.unit();
-      result.dk.values[i] = ptx::fma(beta.for_sum(i), erased, result.dk.values[i]);
+      result.dk.values[i] = beta.for_sum(i) * erased;
       result.dbeta.rows[Sums::half(i)] += by_beta;
       terms.values[i] = ptx::fma(result.dq.values[i], element(q, i), beta.for_sum(i) * by_beta);
     }
-    add_to_dg(terms, [](int token) { return Run{token, kChunk - 1}; });
+    add_to_dg(terms, kChunk, [](int token) { return Run{token, kChunk - 1}; });
+
+    terms = decays_over(kChunk, [](int row) { return Run{row + 1, kChunk - 1}; });
+    room_.load(k, room_.k() + room_.own_panel());
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const float written = terms.values[i] * sums.u_d[i] * sums.u_d.scale.unit();
+      result.dk.values[i] += written;
+      terms.values[i] = written * element(k, i);
+    }
+    add_to_dg(terms, kChunk, [](int token) { return Run{0, token - 1}; });
   }
 
   // Later halves hold queries and earlier ones keys, so one product serves both dq and dk.
-  LATHE_INLINE void add_level(u32 half, const RowPair& beta, HeadGradients& result) {
+  LATHE_INLINE void add_level(int half, const RowPair& beta, HeadGradients& result) {
     const auto is_later = [&](int token) { return (token & half) != 0; };
     const auto half_of = [&](int token) {
-      const int first = token & -static_cast<int>(half);
-      return Run{first, first + static_cast<int>(half) - 1};
+      const int first = token & -half;
+      return Run{first, first + half - 1};
     };
     const bool later[2] = {is_later(room_.row(0)), is_later(room_.row(2))};
-    Sums decays = decays_over([&](int row) {
+    Sums decays = decays_over(half, [&](int row) {
       return is_later(row) ? Run{half_of(row).first, row} : Run{row + 1, half_of(row).last};
     });
-    const auto load_operands = [&](Tile(&k)[kTiles], Tile(&mixed)[kTiles]) {
-      load_keys(k, mixed);
+    const auto operands = [&](int column) {
+      const auto tile_of = [&](Panel keys) {
+        return (keys + room_.own_panel()).template load<Turn::plain>(room_.place.warp, column);
+      };
+      Operands own{tile_of(room_.k()), tile_of(room_.q())};
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        if (!later[i % 2]) mixed[i / 4].quarters[i % 4] = k[i / 4].quarters[i % 4];
+      for (int i = 0; i < 4; ++i) {
+        if (!later[i % 2]) own.mixed.quarters[i] = own.k.quarters[i];
       }
+      return own;
     };
     Tile k[kTiles];
     Tile mixed[kTiles];
-    load_operands(k, mixed);
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      k[i] = k[i] * decays.tile(i);
-      mixed[i] = mixed[i] * decays.tile(i);
+      const Operands own = operands(i);
+      k[i] = own.k * decays.tile(i);
+      mixed[i] = own.mixed * decays.tile(i);
     }
-    sync_group(room_.place.group);
+    sync_over(half);
     room_.store(scratch(0), mixed);
     room_.store(scratch(1), k);
 
-    Tile mask[kTiles];
-    make_mask(mask, [&](int row) { return half_of(row ^ static_cast<int>(half)); });
-    Tile met[2][kTiles];
+    sync_over(half);
+    const Reach others = reach_of(half, true);
+    Tile met[kTiles / 2][2];
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i)
-      met[i / kTiles][i % kTiles] =
-          pairs(i / kTiles).template load<Turn::plain>(room_.place.warp, i % kTiles) *
-          mask[i % kTiles];
-    room_.publish_to_group();
-    Sums products[2];
+    for (int t = 0; t < kTiles / 2; ++t) {
+      if (t >= others.count) break;
+      const Tile mask = mask_for(others.first + t, [&](int row) { return half_of(row ^ half); });
 #pragma unroll
-    for (int i = 0; i < 2; ++i) room_.multiply(products[i], met[i], scratch(i), false);
-    Multiplier::template wait<0>(products);
+      for (int i = 0; i < 2; ++i)
+        met[t][i] = pairs(i).template load<Turn::plain>(room_.place.warp, others.first + t) * mask;
+    }
 
     const auto if_later = [&](const RowPair& yes, float no) {
       return RowPair{{later[0] ? yes.rows[0] : no, later[1] ? yes.rows[1] : no}};
@@ -287,20 +326,35 @@ class ChannelDecay {
     const RowPair weights = if_later(beta, 1) * -units()[1];
     const float score_unit = units()[0];
     RowPair by_beta{};
-    load_operands(k, mixed);
+    // A tile of columns at a time, for want of registers.
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const float scored = decays.values[i] * score_unit * products[0].values[i];
-      const float erased = decays.values[i] * products[1].values[i];
-      const float with_key = erased * element(k, i);
-      result.dq.values[i] = ptx::fma(to_queries.for_sum(i), scored, result.dq.values[i]);
-      result.dk.values[i] = ptx::fma(to_keys.for_sum(i), scored,
-                                     ptx::fma(weights.for_sum(i), erased, result.dk.values[i]));
-      by_beta.rows[Sums::half(i)] += with_key;
-      decays.values[i] = ptx::fma(scored, element(mixed, i), weights.for_sum(i) * with_key);
+    for (int column = 0; column < kTiles; ++column) {
+      float products[2][8] = {};
+#pragma unroll
+      for (int t = 0; t < kTiles / 2; ++t) {
+        if (t >= others.count) break;
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          multiply_add(products[i], met[t][i],
+                       scratch(i).template load_right<Turn::transposed>(others.first + t, column));
+      }
+      const auto [own_k, own_mixed] = operands(column);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const int i = 8 * column + e;
+        const float scored = decays.values[i] * score_unit * products[0][e];
+        const float erased = decays.values[i] * products[1][e];
+        const float with_key = erased * unpack<DType::f16>(own_k.quarters, e);
+        result.dq.values[i] = ptx::fma(to_queries.for_sum(i), scored, result.dq.values[i]);
+        result.dk.values[i] = ptx::fma(to_keys.for_sum(i), scored,
+                                       ptx::fma(weights.for_sum(i), erased, result.dk.values[i]));
+        by_beta.rows[Sums::half(i)] += with_key;
+        decays.values[i] = ptx::fma(scored, unpack<DType::f16>(own_mixed.quarters, e),
+                                    weights.for_sum(i) * with_key);
+      }
     }
     result.dbeta = result.dbeta + by_beta * to_queries * -units()[1];
-    add_to_dg(decays, [&](int token) {
+    add_to_dg(decays, half, [&](int token) {
       return is_later(token) ? Run{token, half_of(token).last}
                              : Run{half_of(token).first, token - 1};
     });

@@ -184,8 +184,8 @@ class Carrier {
     const Work<C> work = work_again();
     const Segment& segment = work.segment;
     const Span span = span_of(p_.rule.sequences, segment.sequence);
-    const Chunk all{segment.sequence * Chunk::kHeads + work.head, span.first, span.length};
-    norm_.store_from_workspace(all.moved_by(larger(restart(), 0)));
+    const Chunk all{segment.sequence * Chunk::kHeads + work.head, span.first, uniform(span.length)};
+    norm_.store_from_workspace(all.moved_by(larger(uniform(restart()), 0)));
   }
 
   // A chunk ahead. Any earlier, and L2 would drop it again before it is read.

@@ -33,11 +33,11 @@ class OutputMender {
     keeps_ = (kept >> 3) != 0;
     const bool is_kept = (kept >> own_token()) != 0;
     balance_ += ptx::fma(kOverall, exact.energy(), is_kept ? -error : 0);
-    if (!is_kept) put(exact);
+    put(exact, !is_kept);
   }
 
   LATHE_INLINE void finish() const {
-    if (sum_over_lanes<kWarpSize>(balance_) < 0) put(first_);
+    put(first_, sum_over_lanes<kWarpSize>(balance_) < 0);
   }
 
  private:
@@ -49,11 +49,11 @@ class OutputMender {
 
   LATHE_INLINE static u32 own_token() { return ptx::thread_index() % 4; }
 
-  LATHE_INLINE static void put(const ExactOutputs& exact) {
+  LATHE_INLINE static void put(const ExactOutputs& exact, bool wanted) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       Packed<T, 1>::round(exact.values + r)
-          .store(reinterpret_cast<char*>(exact.places[r]), exact.places[r] != nullptr);
+          .store(reinterpret_cast<char*>(exact.places[r]), wanted && exact.places[r] != nullptr);
     }
   }
 

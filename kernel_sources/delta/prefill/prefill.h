@@ -134,7 +134,8 @@ struct ChainConfig {
   RuleShape shape;
   int scans = 0;
 
-  static constexpr int kRows = 16;  // of the state, for one block
+  static constexpr int kRows = 16;        // of the state, for one block
+  static constexpr int kFewBlocks = 128;  // a large card has an SM for each
 
   // For the layout of carries, which follows from the shape alone.
   constexpr PrefillConfig layout() const {
@@ -151,8 +152,8 @@ struct ChainConfig {
   }
   constexpr int shared_bytes() const { return 2 * 4 * kRows * row_pitch(); }
 
-  // Few heads have long chains, and an SM for each block, whose registers hold loads far ahead.
-  constexpr bool is_long() const { return blocks_per_sequence() <= 128; }
+  // Few heads have long chains, and registers to hold loads far ahead.
+  constexpr bool is_long() const { return blocks_per_sequence() <= kFewBlocks; }
   constexpr bool is_wide() const { return layout().key_panels() > 2; }
   constexpr int links() const { return is_long() && !is_wide() ? 3 : 1; }
   constexpr int resident_blocks() const { return is_long() || is_wide() ? 1 : 2; }

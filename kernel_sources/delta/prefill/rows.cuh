@@ -104,10 +104,10 @@ class FiniteCheck {
  public:
   LATHE_INLINE void add(const u32 (&pairs)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) zeros_[i % 2] = ptx::multiply_add_pairs(pairs[i], 0, zeros_[i % 2]);
+    for (int i = 0; i < 4; ++i) zeros_ = ptx::multiply_add_pairs(pairs[i], 0, zeros_);
   }
 
-  LATHE_INLINE bool fails() const { return ptx::ballot((zeros_[0] | zeros_[1]) != 0) != 0; }
+  LATHE_INLINE bool fails() const { return ptx::ballot(zeros_ != 0) != 0; }
 
   // Puts zeros in their place, and returns whether there were any.
   LATHE_INLINE static bool clear(u32 (&pairs)[4]) {
@@ -123,7 +123,7 @@ class FiniteCheck {
   }
 
  private:
-  u32 zeros_[2] = {};
+  u32 zeros_ = 0;
 };
 
 // The factors may be one for each row or one for each column.
@@ -148,7 +148,8 @@ LATHE_INLINE float power_of_two(int exponent) {
   return ptx::float_from_bits((127 + exponent) << 23);
 }
 
-template <PrefillConfig C>
+// With kScales of 1, a lane's two rows share theirs.
+template <PrefillConfig C, int kScales = 2>
 struct ScaledRows {
   static constexpr int kPanels = C.key_panels();
   // Wide rows are rounded a panel at a time, for want of registers.
@@ -158,13 +159,14 @@ struct ScaledRows {
   using Multiplier = Products<C.wgmma != 0>;
 
   Sums panels[kPanels];
-  int exponents[2] = {};
+  int exponents[kScales] = {};
 
+  LATHE_INLINE int exponent(int row) const { return exponents[row % kScales]; }
   LATHE_INLINE RowPair up() const {
-    return {{power_of_two(exponents[0]), power_of_two(exponents[1])}};
+    return {{power_of_two(exponent(0)), power_of_two(exponent(1))}};
   }
   LATHE_INLINE RowPair down() const {
-    return {{power_of_two(-exponents[0]), power_of_two(-exponents[1])}};
+    return {{power_of_two(-exponent(0)), power_of_two(-exponent(1))}};
   }
 
   LATHE_INLINE static int exponent_for(float size) {
@@ -175,7 +177,7 @@ struct ScaledRows {
   template <int kStep, int kCount = 32, class Value>
   LATHE_INLINE float energy_of(const Value& value) const {
     const RowPair squares = squares_of<kStep, kCount>(value);
-    const auto weight = [&](int row) { return power_of_two(kStep - 1 - 2 * exponents[row]); };
+    const auto weight = [&](int row) { return power_of_two(kStep - 1 - 2 * exponent(row)); };
     return ptx::fma(squares.rows[0], weight(0), squares.rows[1] * weight(1));
   }
 
@@ -249,12 +251,13 @@ struct ScaledRows {
     u32 off = 0;
 #pragma unroll
     for (int h = 0; h < 2; ++h)
-      off |= u32{sizes.rows[h] >= 128} | (u32{sizes.rows[h] < 0.25F} & u32{exponents[h] < kWidest});
+      off |= u32{sizes.rows[h] >= 128} | (u32{sizes.rows[h] < 0.25F} & u32{exponent(h) < kWidest});
     return ptx::ballot(off != 0) != 0;
   }
 
   // Rescales each row to suit its largest element. Returns the factors.
   LATHE_INLINE RowPair adapt() {
+    static_assert(kScales == 2);
     RowPair sizes = largest();
 #pragma unroll
     for (float& size : sizes.rows) {
@@ -266,13 +269,10 @@ struct ScaledRows {
 
   // The same for these true sizes, on which the lanes of a row must agree.
   LATHE_INLINE RowPair suit(const RowPair& sizes) {
-    RowPair change;
+    const RowPair before = down();
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int wanted = exponent_for(sizes.rows[h]);
-      change.rows[h] = power_of_two(wanted - exponents[h]);
-      exponents[h] = wanted;
-    }
+    for (int h = 0; h < kScales; ++h) exponents[h] = exponent_for(sizes.rows[h]);
+    const RowPair change = before * up();
     scale(change);
     return change;
   }

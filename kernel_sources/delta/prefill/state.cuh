@@ -8,7 +8,7 @@ namespace lathe::delta {
 
 template <PrefillConfig C>
 class StatePanel {
-  using Rows = ScaledRows<C>;
+  using Rows = ScaledRows<C, 1>;
   using Multiplier = typename Rows::Multiplier;
 
   static constexpr bool kByChannel = C.shape.channel_decay != 0;
@@ -87,13 +87,14 @@ class StatePanel {
     Multiplier::template wait<kRoomy ? 1 : 0>(work);
     if constexpr (!kRoomy) Multiplier::finish(out);
     if constexpr (!kLoadsEarly) v = Values::load(values);
+    const float largest_value = v.sizes.most();
+    last_values_ = largest_in_warp(largest_value);
     if constexpr (!kRoomy) gamma = token_factors<C>(decays.from_start);
     Tile residual[kTiles];
     round_tiles(residual, [&](int i) {
       return ptx::fma(-gamma.values[i], work.values[i], v[i] * state_.up().for_sum(i));
     });
     keep_finite(residual);
-    const float largest_value = v.sizes.most();
     Sums to_end;
     if constexpr (kRoomy) to_end = decays.to_end.for_sums();
     float kept = kRoomy ? decays.kept() : 0;
@@ -128,7 +129,6 @@ class StatePanel {
     const float read = state_.template energy_of<2>([&](int i) { return out.values[i]; });
     so_far.add_chunk({largest_value, state_.down().most(), held, written, read, query}, effects,
                      kept);
-    last_values_ = largest_in_warp(largest_value);
     Multiplier::template wait<0>(state_.panels);
     // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
     if constexpr (C.moves_boxes()) Multiplier::publish();

@@ -105,8 +105,8 @@ class RecordFetch {
     float from_here = alpha;
 #pragma unroll
     for (int step = 1; step < kStagedRecords; step *= 2)
-      from_here *= of_lane(from_here, smaller(lane() + step, kWarpSize - 1));
-    const float after_own = of_lane(from_here, team() + 1);
+      from_here *= from_lane(from_here, smaller(lane() + step, kWarpSize - 1));
+    const float after_own = from_lane(from_here, team() + 1);
     const bool is_exact = kByChannel || p.exact != 0;
     if (ptx::thread_index() < kStagedRecords) staged.decay[lane()] = is_exact ? alpha : from_here;
     if (!is_wanted_) return;
@@ -132,9 +132,6 @@ class RecordFetch {
   LATHE_INLINE static int team() { return static_cast<int>(ptx::thread_index() / kTeam); }
   LATHE_INLINE static int quad(int i) {
     return i * kTeam + static_cast<int>(ptx::thread_index() % kTeam);
-  }
-  LATHE_INLINE static float of_lane(float value, int source) {
-    return ptx::float_from_bits(ptx::shuffle(ptx::bits_of(value), source));
   }
 
   Parts k_[C.record_key_quads()];
