@@ -40,7 +40,7 @@ void BatchProblem::settle() {
 
 void BatchProblem::settle_packed() {
   settle();
-  *this = packed(sequences, larger<std::int64_t>(all_tokens(), 1));
+  *this = in_one_row();
   settle();
 }
 
@@ -64,7 +64,8 @@ Batch::Batch(Call& call, const Tensor& first, int own_axes, const char* axes,
               .length = 0,
               .rows = shape[0],
               .tokens = token_axes_ == 2 ? shape[1] : 1,
-              .aligned = 1};
+              .aligned = 1,
+              .is_even = !states.cu_seqlens.present()};
 
   const Tensor& starts = states.cu_seqlens;
   if (starts.present()) {

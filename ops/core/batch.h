@@ -20,6 +20,7 @@ struct BatchProblem {
   std::int64_t rows;    // of the token axes: 1 with cu_seqlens, else the sequences
   std::int64_t tokens;  // in each row
   int aligned;          // pointers and strides of what moves in vectors are multiples of 16 bytes
+  int is_even = 0;      // the call has no cu_seqlens, so the host knows the lengths
 
   void settle();
   // For plans that follow the count of all tokens. It is at least 1, since empty sequences have
@@ -27,7 +28,12 @@ struct BatchProblem {
   void settle_packed();
   std::int64_t all_tokens() const { return rows * tokens; }
 
-  // This batch with its sequences packed, as a call with cu_seqlens has them.
+  // All its tokens in one row, as if it had cu_seqlens.
+  BatchProblem in_one_row() const {
+    return {sequences, 0, 1, larger<std::int64_t>(all_tokens(), 1), aligned, is_even};
+  }
+
+  // Another batch, with its sequences packed.
   BatchProblem packed(std::int64_t sequence_count, std::int64_t token_count) const {
     return {sequence_count, 0, 1, token_count, aligned};
   }
@@ -44,7 +50,8 @@ inline constexpr auto kBatchFields = LATHE_FIELDS(BatchProblem,
         .tuned_up_to(kMostTunedLength),
     fields::derived(LATHE_MEMBER(rows)),
     fields::derived(LATHE_MEMBER(tokens)).up_to(kMaxTokens).as_count(kCounted == Counted::tokens),
-    fields::key(LATHE_MEMBER(aligned), kAlignedHelp).flag().by_default(true));
+    fields::key(LATHE_MEMBER(aligned), kAlignedHelp).flag().by_default(true),
+    fields::derived(LATHE_MEMBER(is_even)).flag());
 // clang-format on
 
 // The members of an op's struct that place its sequences and states.

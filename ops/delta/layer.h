@@ -36,8 +36,7 @@ struct LayerProblem {
   std::int64_t most_tokens = 0;  // that warm-up and the workspace's size cover
 
   ChunkProblem chunks() const {
-    const std::int64_t tokens = larger<std::int64_t>(batch.all_tokens(), 1);
-    return {batch.packed(batch.sequences, tokens), shape.rule(), batch_invariant == 0, false};
+    return {batch.in_one_row(), shape.rule(), batch_invariant == 0, false};
   }
 };
 
