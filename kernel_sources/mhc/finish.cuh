@@ -178,7 +178,7 @@ LATHE_INLINE void finish(const Params& p) {
     }
   }
   if constexpr (kShape.projects()) {
-    if (part == 0 && thread == C.kCollapsing) store_gates<kShape>({totals, 1, p}, affine, p, token);
+    if (part == 0 && thread == C.kCollapsing) store_gates<kShape>(totals, 1, affine, p, token);
   }
 }
 

@@ -260,11 +260,16 @@ LATHE_INLINE void store_projection(const Totals& totals, const Params& p, u32 to
 }
 
 template <Shape S>
-LATHE_INLINE void store_gates(const Sums<S, S.sum_words()>& sums, const Affine& affine,
-                              const Params& p, u32 token) {
-  store_projection<S>(sums, p, token);
-  if constexpr (S.has_gates())
+LATHE_INLINE void store_gates(const Word* totals, int stride, const Affine& affine, const Params& p,
+                              u32 token) {
+  using All = Sums<S, S.sum_words()>;
+  if constexpr (S.has_gates()) {
+    const All sums(totals, stride, p);
     store_gates<S>([&](int row) { return sums.logit(row, affine); }, p, token);
+  }
+  // Read again and last: before Sinkhorn, it would slow calls with no projection by 1%.
+  if (p.projection.data != nullptr) [[unlikely]]
+    store_projection<S>(All(totals + ptx::hidden(0), stride, p), p, token);
 }
 
 }  // namespace lathe::mhc

@@ -21,8 +21,7 @@ LATHE_INLINE void store_owned_gates(const Worker<C>& worker, u32 round, const Af
   const u32 owned = round / kPeriod * kPeriod + lane / kTile * C.splits + place.split;
   const u32 token = worker.first + owned * kTile + lane % kTile;
   if (token >= worker.end) return;
-  store_gates<C.shape>({Exchange<C>::owned_totals(owned) + lane % kTile, kTile, p}, affine, p,
-                       token);
+  store_gates<C.shape>(Exchange<C>::owned_totals(owned) + lane % kTile, kTile, affine, p, token);
 }
 
 // Returns the thread's word of the result. The block must have passed a barrier since the round's

@@ -244,7 +244,8 @@ class ChannelDecay {
   }
 
   // The terms that reach the state before the chunk, and the one after.
-  LATHE_INLINE void add_edges(const ValueSums<B>& sums, const RowPair& beta, HeadGradients& result) {
+  LATHE_INLINE void add_edges(const ValueSums<B>& sums, const RowPair& beta,
+                              HeadGradients& result) {
     Tile k[kTiles];
     Tile q[kTiles];
     Sums terms = decays_over(kChunk, [](int row) { return Run{0, row}; });

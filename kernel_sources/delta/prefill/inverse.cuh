@@ -74,7 +74,8 @@ LATHE_INLINE u32 drop_long_keys(Panel lower, int warp, const Pair (&b)[2]) {
   const u32 first = kTileSide - ptx::largest_in_warp(kTileSide - own);
 #pragma unroll 1
   for (int j = 0; j <= warp; ++j)
-    lower.store<Turn::plain, kSm90>(warp, j, with_rows_from(lower.load<Turn::plain>(warp, j), first, 0));
+    lower.store<Turn::plain, kSm90>(warp, j,
+                                    with_rows_from(lower.load<Turn::plain>(warp, j), first, 0));
   ptx::sync_warp();
   return first;
 }

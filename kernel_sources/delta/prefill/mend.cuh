@@ -15,7 +15,9 @@ struct ExactOutputs {
   float usual_energy = 0;  // what those rows would give for any q of this length
   u16* places[2] = {};     // null where there is no such row or token
 
-  LATHE_INLINE float energy() const { return ptx::fma(values[0], values[0], values[1] * values[1]); }
+  LATHE_INLINE float energy() const {
+    return ptx::fma(values[0], values[0], values[1] * values[1]);
+  }
 };
 
 template <DType T>
@@ -36,9 +38,7 @@ class OutputMender {
     put(exact, !is_kept);
   }
 
-  LATHE_INLINE void finish() const {
-    put(first_, sum_over_lanes<kWarpSize>(balance_) < 0);
-  }
+  LATHE_INLINE void finish() const { put(first_, sum_over_lanes<kWarpSize>(balance_) < 0); }
 
  private:
   // Errors, as a share of the energy: over all tokens so far, and in one alone. The second keeps
