@@ -57,7 +57,11 @@ LATHE_INLINE void load_and_invert_chunks(const PrefillParams& p) {
   for (int early = C.lead();; early = larger(early - 1, 0), stage = stage.template after<1>()) {
     const Stage<C> loading = stage.template after<C.lead()>();
     if (C.lead() > 0 && early == 0 && !loader.fetched(C.lead() - 1)) break;
-    if (early == 0) stage.wait_until_free();
+    if (early == 0) {
+      stage.wait_until_free();
+    } else if (C.sums_values()) {
+      sync_group(kGroup);  // for Loader::has_forgotten
+    }
     if (C.helpers == 2 && early == 1) ptx::arrive(&Barriers<C>::get().first);
     const Chunk chunk = C.lead() == 0 ? loader.newest() : fetched;
     fetched = loader.newest();

@@ -57,29 +57,6 @@ LATHE_INLINE u32 first_long_key(const Tile& tile, const Pair (&b)[2]) {
   return row / 2 == lane_index() % 4 ? first : kTileSide;
 }
 
-// Sets the bits of a tile's rows from `first` on.
-LATHE_INLINE Tile with_rows_from(Tile tile, u32 first, u32 bits) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) tile.quarters[i] = Sums::row(2 * i) < first ? tile.quarters[i] : bits;
-  return tile;
-}
-
-// Leaves the rows from a long key on out of the warp's inverse, whose products would spread their
-// overflow to the earlier ones. Returns the first of them.
-template <bool kSm90>
-LATHE_INLINE u32 drop_long_keys(Panel lower, int warp, const Pair (&b)[2]) {
-  const u32 own = first_long_key(lower.load<Turn::plain>(warp, warp), b);
-  if (ptx::ballot(own < kTileSide) == 0) [[likely]]
-    return kTileSide;
-  const u32 first = kTileSide - ptx::largest_in_warp(kTileSide - own);
-#pragma unroll 1
-  for (int j = 0; j <= warp; ++j)
-    lower.store<Turn::plain, kSm90>(warp, j,
-                                    with_rows_from(lower.load<Turn::plain>(warp, j), first, 0));
-  ptx::sync_warp();
-  return first;
-}
-
 // -L is the part of `tile` below its diagonal. `b` has the lane's columns of B, in each half.
 LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pair (&b)[2]) {
   const u32 lane = lane_index();
@@ -115,6 +92,23 @@ LATHE_INLINE Tile invert_tile(const Tile& tile, const Tile& transposed, const Pa
   return {{diagonal.blocks[0], corner.blocks[0], 0, diagonal.blocks[1]}};
 }
 
+// The warp's diagonal tile, with NaN from a long key's row on. Those rows of L are cleared, since
+// the products would spread their overflow to the earlier ones.
+template <bool kSm90>
+LATHE_INLINE Tile invert_rows_before(u32 first, Panel lower, int warp, const Pair (&b)[2]) {
+  const auto ending_in = [&](Tile tile, u32 bits) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) tile.quarters[i] = Sums::row(2 * i) < first ? tile.quarters[i] : bits;
+    return tile;
+  };
+#pragma unroll 1
+  for (int j = 0; j <= warp; ++j)
+    lower.store<Turn::plain, kSm90>(warp, j, ending_in(lower.load<Turn::plain>(warp, j), 0));
+  ptx::sync_warp();
+  const Tile cleared = lower.load<Turn::plain>(warp, warp);
+  return ending_in(invert_tile(cleared, lower.load<Turn::transposed>(warp, warp), b), ~0U);
+}
+
 // The first of two steps, both in place. `lower` holds -L, then -|k|^2, and whatever above its
 // diagonal. B must be exact in fp16. Returns the warp's diagonal tile, with NaN for a long key.
 //
@@ -126,14 +120,14 @@ LATHE_INLINE Tile invert_diagonal(Panel lower, GroupPlace place, const TokenVect
   ptx::sync_warp();
   const Pair* own = b.pairs + warp * kTileSide / 2 + lane_index() % 4;
   const Pair beta[2] = {C.scans != 0 ? Pair{{1, 1}} : own[0], C.scans != 0 ? Pair{{1, 1}} : own[4]};
-  constexpr bool kSparesEarlier = C.scans == 0 && C.shape.channel_decay != 0;
-  const u32 dropped = kSparesEarlier ? drop_long_keys<C.wgmma != 0>(lower, warp, beta) : kTileSide;
   const Tile given = lower.load<Turn::plain>(warp, warp);
   Tile diagonal = invert_tile(given, lower.load<Turn::transposed>(warp, warp), beta);
-  if constexpr (kSparesEarlier) {
-    diagonal = with_rows_from(diagonal, dropped, ~0U);
-  } else if (C.scans == 0 && first_long_key(given, beta) < kTileSide) {
-    diagonal.quarters[0] = ~0U;
+  const u32 long_key = C.scans == 0 ? first_long_key(given, beta) : kTileSide;
+  if constexpr (C.shape.channel_decay == 0) {
+    if (long_key < kTileSide) diagonal.quarters[0] = ~0U;
+  } else if (ptx::ballot(long_key < kTileSide) != 0) [[unlikely]] {
+    const u32 first = kTileSide - ptx::largest_in_warp(kTileSide - long_key);
+    diagonal = invert_rows_before<C.wgmma != 0>(first, lower, warp, beta);
   }
   lower.store<Turn::plain, C.wgmma != 0>(warp, warp, diagonal);
   sync_group(place.group);

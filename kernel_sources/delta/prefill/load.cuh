@@ -104,12 +104,13 @@ class Loader {
   // their share in the result has shrunk by the alphas since. A result is only accepted if all
   // states are below 2^63, and it is itself above 2^-60 (noise.cuh). So with a decay of 2^-156,
   // what is left out lies below the result's last bit in fp32.
+  //
+  // The group must have met at a barrier since the last chunk's decays arrived.
   LATHE_INLINE bool has_forgotten(Stage<C> stage) {
     if (remembered_ < 0) {
       remembered_ = 0x1p30F;
       return false;
     }
-    sync_group(kGroup);
     remembered_ = ptx::float_from_bits(
         uniform(ptx::bits_of(remembered_ * stage.template after<-1>().vectors().kept())));
     return remembered_ < 0x1p-126F;
