@@ -119,9 +119,11 @@ cache::Entry compile_here(const Nvrtc& api, const Source& source) {
   if (lacks_kernel(binary, source.name)) {
     fail(LATHE_ERROR_COMPILE, "the source has no extern \"C\" __global__ function ", source.name);
   }
+  // ptxas's notes before this may speak of registers too.
+  const std::string usage = log.substr(std::min(log.find("Used "), log.size()));
   return {.key = source.key(),
           .compiler = api.version,
-          .resources = {reported(log, " registers"), reported(log, " bytes spill stores"),
+          .resources = {reported(usage, " registers"), reported(log, " bytes spill stores"),
                         reported(log, " bytes stack frame")},
           .target = source.architecture->name,
           .op = source.op,

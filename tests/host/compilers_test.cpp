@@ -60,7 +60,8 @@ TEST_CASE("every template compiles", "[.][every_template]") {
     INFO(call.dump());
     for (const char* target : targets) {
       const Json kernels = Context(folder.path()).explain(call, target, nullptr, false)["kernels"];
-      CHECK(kernels.back()["registers"] > 0);
+      CHECK(!kernels.empty());
+      for (const Json& kernel : kernels) CHECK(kernel["registers"] > 0);
     }
     compiled.insert(call["op"].get<std::string>());
   }
