@@ -144,7 +144,7 @@ ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& a
   const bool prepares = problem.batch.sequences <= most_prepared(problem, architecture);
   // Many sequences of one length need no cut, and are spared the two launches that would idle.
   const bool may_cut =
-      problem.may_cut && chunks > kChunksToCut && (few || problem.batch.is_even == 0);
+      problem.may_cut && chunks > kChunksToCut && (prepares || problem.batch.is_even == 0);
   const bool cuts_whole_states =
       may_cut && 2 * problem.batch.sequences <= most_few && chunks > 2 * most_few * kLongShare;
   ChunkKnobs knobs{.shape = shape,

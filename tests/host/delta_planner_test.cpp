@@ -44,7 +44,7 @@ TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[plan
 
     for (int trial = 0; trial < 150; ++trial) {
       const jit::Target card{&architecture, std::array{14, 78, 114, 132, 188}[trial % 5]};
-      const ops::BatchProblem call{up_to_bits(14), 0, 1, up_to_bits(22), 1};
+      const ops::BatchProblem call{up_to_bits(14), 0, 1, up_to_bits(22), 1, trial % 2};
       CAPTURE(architecture.name, card.sm_count, shape.value_heads, shape.key_dim, call.sequences,
               call.tokens);
       const PrefillProblem prefill{call, shape, 0};
@@ -75,6 +75,21 @@ TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[plan
       CHECK(planned.workspace_bytes <= inputs + 64000000);
     }
   }
+}
+
+TEST_CASE("prefill: many sequences of one length launch nothing for cuts", "[planner]") {
+  const auto launches = [](std::int64_t sequences, int is_even) {
+    const PrefillProblem prefill{{sequences, 0, 1, 4096 * sequences, 1, is_even},
+                                 {16, 16, 32, 128, 128, DType::bf16, DType::f32},
+                                 0};
+    return plan_for(problem_for("gated_delta_prefill", prefill),
+                    jit::typical_target(jit::architecture_named("sm_90")))
+        .launches()
+        .size();
+  };
+  CHECK(launches(8, 1) == 2);
+  CHECK(launches(8, 0) == 4);
+  CHECK(launches(1, 1) == 4);
 }
 
 TEST_CASE("the layer: warm-up covers any batch of prompts", "[planner]") {

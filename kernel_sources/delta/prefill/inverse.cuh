@@ -98,7 +98,8 @@ template <bool kSm90>
 LATHE_INLINE Tile invert_rows_before(u32 first, Panel lower, int warp, const Pair (&b)[2]) {
   const auto ending_in = [&](Tile tile, u32 bits) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) tile.quarters[i] = Sums::row(2 * i) < first ? tile.quarters[i] : bits;
+    for (int i = 0; i < 4; ++i)
+      tile.quarters[i] = Sums::row(2 * i) < first ? tile.quarters[i] : bits;
     return tile;
   };
 #pragma unroll 1
