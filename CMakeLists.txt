@@ -67,10 +67,17 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS base/*.cpp cache/*.cpp jit/*.cp
 add_library(lathe_core STATIC ${core_sources}
   embedded_headers.cpp embedded_model_rules.cpp embedded_tuning_files.cpp)
 file(GLOB op_folders LIST_DIRECTORIES true RELATIVE "${PROJECT_SOURCE_DIR}" ops/*)
-lathe_compile_together(lathe_core base cache jit ${op_folders} tools tools/bench tools/documents)
-# Each has names of its own for its buffers.
-file(GLOB workloads tools/bench/*_workload.cpp)
-set_source_files_properties(${workloads} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+lathe_compile_together(lathe_core base cache jit ${op_folders} tools/bench)
+# These share the JSON library's templates, which take longer than their own code.
+file(GLOB json_users tools/*.cpp tools/documents/*.cpp tools/bench/bench.cpp jit/user_template.cpp
+  ops/core/problem.cpp)
+set_source_files_properties(${json_users} PROPERTIES UNITY_GROUP tools)
+# Each family's workloads have names of their own for their buffers.
+file(GLOB workloads RELATIVE "${PROJECT_SOURCE_DIR}/tools/bench" tools/bench/*_workload.cpp)
+foreach(workload IN LISTS workloads)
+  string(REGEX MATCH "^[a-z]+" family ${workload})
+  set_source_files_properties(tools/bench/${workload} PROPERTIES UNITY_GROUP ${family}_workloads)
+endforeach()
 target_include_directories(lathe_core PUBLIC . include kernel_sources)
 target_link_libraries(lathe_core
   PUBLIC lathe_cuda_headers lathe_json Threads::Threads ${CMAKE_DL_LIBS} PRIVATE lathe_xxhash)

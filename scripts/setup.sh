@@ -8,7 +8,7 @@ source scripts/wheels.sh
 packages=(g++ make cmake nlohmann-json3-dev libxxhash-dev)
 wheels=()
 if [ "${1:-}" = --dev ]; then
-  packages+=(catch2 ccache libboost-context-dev libdlpack-dev git pkg-config python3-dev python3-venv)
+  packages+=(catch2 ccache libboost-context-dev libdlpack-dev git ninja-build pkg-config python3-dev python3-venv)
 fi
 if [ ! -e "${CUDA_HOME:-/usr/local/cuda}/include/nvrtc.h" ]; then
   # NVRTC must not be newer than the driver's CUDA.

@@ -25,7 +25,8 @@ install_python_tools() {
 }
 
 build() {
-  cmake -S . -B build -DLATHE_TESTS=ON -DLATHE_WERROR=ON
+  # Where make would wait for the library before it compiles the tests, Ninja keeps the cores busy.
+  CMAKE_GENERATOR=Ninja cmake -S . -B build -DLATHE_TESTS=ON -DLATHE_WERROR=ON
   cmake --build build --parallel "$(nproc)"
 }
 

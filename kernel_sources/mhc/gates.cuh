@@ -106,18 +106,18 @@ class Collapser {
       for (int b = a + 1; b < S.streams; ++b) row = ptx::fma(2 * pre_[b], sums.product(a, b), row);
       squares = ptx::fma(pre_[a], row, squares);
     }
-    cancels_ = p.weight != nullptr && !(ptx::fma(kMostCancellation, squares, -apart) >= 0);
+    margin_ = ptx::fma(kMostCancellation, squares, -apart);
     factor_ = factor_for(squares);
   }
 
   // With no projection there is no G, so a norm always needs `use_own_squares`.
   LATHE_INLINE Collapser(const Params& p, const float (&given)[S.streams])
-      : p_(p), factor_(0), cancels_(p.weight != nullptr) {
+      : p_(p), factor_(0), margin_(-1) {
 #pragma unroll
     for (int s = 0; s < S.streams; ++s) pre_[s] = given[s];
   }
 
-  LATHE_INLINE bool cancels() const { return cancels_; }
+  LATHE_INLINE bool cancels() const { return p_.weight != nullptr && !(margin_ >= 0); }
 
   LATHE_INLINE Word collapse(const Streams<S>& streams) const { return streams.collapse(pre_); }
 
@@ -134,7 +134,7 @@ class Collapser {
   // Takes the sum of u's squares over the whole token. A token that does not cancel ignores it, so
   // its bits do not depend on its neighbours.
   LATHE_INLINE void use_own_squares(float squares) {
-    if (cancels_) factor_ = factor_for(squares);
+    if (cancels()) factor_ = factor_for(squares);
   }
 
   LATHE_INLINE Word normalise(const Word& u, const Word& weight) const {
@@ -155,7 +155,7 @@ class Collapser {
   const Params& p_;
   float pre_[S.streams];
   float factor_;
-  bool cancels_;
+  float margin_;  // negative where the streams cancel
 };
 
 // Beside a quantised result, the 16-bit one is optional.

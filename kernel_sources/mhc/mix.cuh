@@ -27,9 +27,9 @@ struct Streams {
   }
 
   LATHE_INLINE void store(const Tokens& to, u32 token, u32 column) const {
+    char* place = to.at(token) + size_of(S.dtype) * column;
 #pragma unroll
-    for (int s = 0; s < S.streams; ++s)
-      ptx::store_word(to.at(token, s) + size_of(S.dtype) * column, words[s]);
+    for (int s = 0; s < S.streams; ++s, place += to.stream_stride) ptx::store_word(place, words[s]);
   }
 
   LATHE_INLINE Word collapse(const float (&pre)[S.streams]) const {

@@ -73,7 +73,7 @@ LATHE_INLINE void single(const Params& p) {
   const u32 rounds = ceil_div<u32>(worker.end - worker.first, kTile);
   Streams<C.shape> before{};
   for (u32 round = 0; round <= rounds; ++round) {
-    Streams<C.shape> streams{};
+    Streams<C.shape> streams = before;
     if (round < rounds) streams = worker.step(worker.first + round * kTile, round);
     if (round > 0) Exchange<C>::receive(place, round - 1);
     ptx::sync_block();  // this round's sums and the last one's totals are written
