@@ -115,12 +115,14 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
   }
   write_text(folder / "kernel.cpp",
              "#include \"common/ptx.cuh\"\n" + program->source +
-                 "\nextern \"C\" [[gnu::visibility(\"default\")]] const lathe::emulator::Entry " +
+                 "\nextern \"C\" [[gnu::used, gnu::visibility(\"default\")]] const "
+                 "lathe::emulator::Entry " +
                  lathe::emulator::kEntryName + " = lathe::emulator::entry_of<" + name + ">(\"" +
                  name + "\");\n");
   const bool compiled = run({LATHE_HOST_COMPILER,
                              "-std=c++20",
                              "-Og",
+                             "-fwhole-program",
                              "-pipe",
                              "-w",
                              "-shared",

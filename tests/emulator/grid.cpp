@@ -51,6 +51,7 @@ struct Warp {
   Meeting meeting;
   std::array<std::array<u64, kWarpSize>, 2> offers{};
   std::array<WarpOperands, 2> operands{};
+  std::array<TileProduct, 2> products{};
 };
 
 struct Message {
@@ -178,7 +179,13 @@ class Cluster final : public Machine {
   }
 
   void multiply_add(float* sum, const u32* a, u32 left, u32 right, DType type) override {
-    emulator::multiply_add(sum, gather({a[0], a[1], a[2], a[3], left, right}), lane(), type);
+    Warp& warp = warps_[scheduler_.running() / kWarpSize];
+    TileProduct& product = warp.products[warp.meeting.round % 2];
+    const bool is_last = warp.meeting.arrived == kWarpSize - 1;  // and so goes on first
+    const WarpOperands& operands = gather({a[0], a[1], a[2], a[3], left, right});
+    if (type == DType::f32) return multiply_add_tf32(sum, operands, lane());
+    if (is_last) product.take(operands, type);
+    product.add_to(sum, lane());
   }
 
   void start_product(float* sums, const u32* a, u32 a_address, u32 b_address, bool transposed,

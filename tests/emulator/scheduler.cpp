@@ -62,12 +62,14 @@ class GuardPageHandler {
 Scheduler::Fault Scheduler::run(u32 threads, bool reverse, const std::function<void()>& body) {
   const GuardPageHandler handler(*this);
   fault_ = {};
+  reverse_ = reverse;
   threads_ = std::vector<Thread>(threads);
   for (u32 i = 0; i < threads; ++i) {
     threads_[i].fiber =
-        context::fiber(std::allocator_arg, FixedStack{i}, [&](context::fiber&& home) {
-          home_ = std::move(home);
+        context::fiber(std::allocator_arg, FixedStack{i}, [&, i](context::fiber&& left) {
+          *leaving_ = std::move(left);
           body();
+          leaving_ = &threads_[i].fiber;
           return std::move(home_);
         });
   }
@@ -75,7 +77,7 @@ Scheduler::Fault Scheduler::run(u32 threads, bool reverse, const std::function<v
   const u32 warps = ceil_div<u32>(threads, kWarpSize);
   for (bool progress = true; progress;) {
     progress = false;
-    for (u32 i = 0; i < warps; ++i) progress |= run_warp(reverse ? warps - 1 - i : i, reverse);
+    for (u32 i = 0; i < warps; ++i) progress |= run_warp(reverse ? warps - 1 - i : i);
   }
   for (u32 i = 0; i < threads; ++i) {
     if (!threads_[i].fiber) continue;
@@ -86,23 +88,30 @@ Scheduler::Fault Scheduler::run(u32 threads, bool reverse, const std::function<v
   return fault_;
 }
 
-bool Scheduler::run_warp(u32 warp, bool reverse) {
-  for (bool any = false;; any = true) {
-    bool progress = false;
-    for (u32 lane = 0; lane < kWarpSize && fault_.reason.empty(); ++lane) {
-      running_ = warp * kWarpSize + (reverse ? kWarpSize - 1 - lane : lane);
-      if (running_ >= threads_.size() || !threads_[running_].can_run()) continue;
-      Thread& thread = threads_[running_];
-      thread.fiber = std::move(thread.fiber).resume();
-      progress = true;
-    }
-    if (!progress) return any;
-  }
+bool Scheduler::run_warp(u32 warp) {
+  bool any = false;
+  running_ = warp * kWarpSize + (reverse_ ? 0 : kWarpSize - 1);
+  for (; fault_.reason.empty() && pass_to_next_lane(); any = true)
+    switch_from(home_, threads_[running_].fiber);
+  return any;
 }
 
-void Scheduler::yield() {
-  context::fiber home = std::move(home_).resume();
-  home_ = std::move(home);
+bool Scheduler::pass_to_next_lane() {
+  for (u32 step = 1; step <= kWarpSize; ++step) {
+    const u32 lane = (reverse_ ? running_ - step : running_ + step) % kWarpSize;
+    const u32 next = running_ / kWarpSize * kWarpSize + lane;
+    if (next < threads_.size() && threads_[next].can_run()) {
+      running_ = next;
+      return true;
+    }
+  }
+  return false;
+}
+
+void Scheduler::switch_from(context::fiber& own, context::fiber& to) {
+  leaving_ = &own;
+  context::fiber left = std::move(to).resume();
+  *leaving_ = std::move(left);
 }
 
 void Scheduler::wait_while(const u32& counter, u32 value, const char* what) {
@@ -111,12 +120,13 @@ void Scheduler::wait_while(const u32& counter, u32 value, const char* what) {
   thread.counter = &counter;
   thread.value = value;
   thread.waits_for = what;
-  yield();
+  // Straight to the next lane, which takes half the switches.
+  switch_from(thread.fiber, pass_to_next_lane() ? threads_[running_].fiber : home_);
 }
 
 void Scheduler::fail(std::string reason) {
   fault_ = {running_, std::move(reason)};
-  yield();
+  switch_from(threads_[running_].fiber, home_);
   std::abort();  // a failed thread is never resumed
 }
 

@@ -36,12 +36,16 @@ class Scheduler {
     bool can_run() const { return fiber && (counter == nullptr || *counter != value); }
   };
 
-  bool run_warp(u32 warp, bool reverse);
-  void yield();
+  // These two return whether any lane of the warp could run.
+  bool run_warp(u32 warp);
+  bool pass_to_next_lane();
+  void switch_from(boost::context::fiber& own, boost::context::fiber& to);
 
   std::vector<Thread> threads_;
   boost::context::fiber home_;
+  boost::context::fiber* leaving_ = nullptr;  // where the fiber that switched last is kept
   u32 running_ = 0;
+  bool reverse_ = false;
   Fault fault_{};
 };
 

@@ -53,17 +53,6 @@ u64 place(const u64* rows, u32 quarter, u32 lane, u32 half, bool transposed) {
   return rows[8 * quarter + (transposed ? column : row)] + u64{2} * (transposed ? row : column);
 }
 
-void multiply_add_tf32(float* sum, const WarpOperands& operands, u32 lane) {
-  const auto value = [&](u32 row, u32 k, u32 part) {
-    return std::bit_cast<float>(operands[4 * row + k % 4][part] & ~0x1fffU);
-  };
-  for (u32 i = 0; i < 4; ++i) {
-    for (u32 k = 0; k < 8; ++k) {
-      sum[i] += value(lane / 4, k, i / 2 + k / 4 * 2) * value(lane % 4 * 2 + i % 2, k, 4 + k / 4);
-    }
-  }
-}
-
 }  // namespace
 
 void load_quarters(u32* tile, const char* shared, const u64* rows, u32 lane, bool transposed) {
@@ -84,11 +73,26 @@ Rows rows_of(const WarpOperands& operands, u32 lane, DType type) {
   return {row_of(operands, lane / 4 * 4, 0, 2, type), row_of(operands, lane / 4 * 4, 1, 3, type)};
 }
 
-void multiply_add(float* sum, const WarpOperands& operands, u32 lane, DType type) {
-  if (type == DType::f32) return multiply_add_tf32(sum, operands, lane);
-  const u32 first = lane % 4 * 8;
-  add_products(sum, rows_of(operands, lane, type),
-               {row_of(operands, first, 4, 5, type), row_of(operands, first + 4, 4, 5, type)});
+void multiply_add_tf32(float* sum, const WarpOperands& operands, u32 lane) {
+  const auto value = [&](u32 row, u32 k, u32 part) {
+    return std::bit_cast<float>(operands[4 * row + k % 4][part] & ~0x1fffU);
+  };
+  for (u32 i = 0; i < 4; ++i) {
+    for (u32 k = 0; k < 8; ++k) {
+      sum[i] += value(lane / 4, k, i / 2 + k / 4 * 2) * value(lane % 4 * 2 + i % 2, k, 4 + k / 4);
+    }
+  }
+}
+
+void TileProduct::take(const WarpOperands& operands, DType type) {
+  for (u32 i = 0; i < 8; ++i) {
+    rows_[i] = rows_of(operands, 4 * i, type);
+    columns_[i / 2][i % 2] = row_of(operands, 4 * i, 4, 5, type);
+  }
+}
+
+void TileProduct::add_to(float* sum, u32 lane) const {
+  add_products(sum, rows_[lane / 4], columns_[lane % 4]);
 }
 
 template <int kCount>

@@ -21,7 +21,18 @@ void load_quarters(u32* tile, const char* shared, const u64* rows, u32 lane, boo
 void store_quarters(const u32* tile, char* shared, const u64* rows, u32 lane, bool transposed);
 
 Rows rows_of(const WarpOperands& operands, u32 lane, DType type);
-void multiply_add(float* sum, const WarpOperands& operands, u32 lane, DType type);
+void multiply_add_tf32(float* sum, const WarpOperands& operands, u32 lane);
+
+// A warp's 16-bit operands, which one lane decodes for all.
+class TileProduct {
+ public:
+  void take(const WarpOperands& operands, DType type);
+  void add_to(float* sum, u32 lane) const;
+
+ private:
+  std::array<Rows, 8> rows_;
+  std::array<Rows, 4> columns_;
+};
 
 // Part of a swizzled panel. What lies outside shared memory reads as NaN.
 struct Operand {

@@ -39,9 +39,27 @@ def _dot(self, a, b, *rest, own=interpreter.InterpreterBuilder.create_dot):
     return own(self, a, b, *rest)
 
 
+def _remember_members(kind, key_of):
+    """Objects of this kind whose arguments have one key share all members but their handle."""
+    known, own = {}, kind.__init__
+
+    def init(self, *arguments, **keywords):
+        key, handle = key_of(*arguments, **keywords)
+        if key not in known:
+            own(self, *arguments, **keywords)
+            known[key] = dict(vars(self))
+        vars(self).update(known[key], **handle)
+
+    kind.__init__ = init
+
+
 @functools.cache
 def _hurry():
-    """Half of its time went into checks of overflow, and into patching `tl` anew for each call."""
+    """Most of its time went into checks of overflow, building types, and patching `tl` anew."""
+    _remember_members(tl.block_type, lambda element, shape: ((element.name, *map(int, shape)), {}))
+    _remember_members(tl.tensor, lambda handle, type: (type.name, {"handle": handle}))
+    own, known = interpreter._get_np_dtype, {}
+    interpreter._get_np_dtype = lambda t: known.get(t.name) or known.setdefault(t.name, own(t))
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
