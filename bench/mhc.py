@@ -35,16 +35,9 @@ def boundary(
     base: Tensor,
     scale: Tensor,
     weight: Tensor,
-    *,
-    stored_as: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """In the dtype of `fn`, with the streams and the output rounded to that of `x`.
-
-    The streams are first rounded to any `stored_as`, in a way that leaves their gradient exact.
-    """
+    """In the dtype of `fn`, with the streams and the output rounded to that of `x`."""
     mixed = post[..., None] * x[:, None] + (comb[..., None] * residual[:, :, None]).sum(1)
-    if stored_as is not None:
-        mixed = mixed + (mixed.to(stored_as) - mixed).detach()
     stored = mixed.to(x.dtype)
     streams = stored.to(fn.dtype)
     sums = (_unit(streams.flatten(1)) @ fn.T).view(-1, STREAMS + 2, STREAMS)
@@ -109,7 +102,7 @@ def exact_boundary(inputs: Inputs) -> list[Tensor]:
     """In float64, a few tokens at a time."""
     wide = {name: x.double() if x.dtype == torch.float32 else x for name, x in inputs.items()}
     parts = [torch.split(wide.pop(name), 1024) for name in ("residual", "x", "post", "comb")]
-    results = [boundary(*part, **wide, stored_as=None) for part in zip(*parts, strict=True)]
+    results = [boundary(*part, **wide) for part in zip(*parts, strict=True)]
     return [torch.cat(outputs).double() for outputs in zip(*results, strict=True)]
 
 
@@ -124,7 +117,7 @@ def _make_case(op: str, shape: str, dtype: str) -> Case:
         exact_boundary,
         {
             "lathe": lambda inputs: partial(lathe.mhc_fused, *inputs.values()),
-            "eager": lambda inputs: partial(boundary, **inputs, stored_as=None),
+            "eager": lambda inputs: partial(boundary, **inputs),
             "compile": lambda inputs: partial(fused(), **inputs),
             "sglang": lambda inputs: partial(by_sglang, inputs),
         },

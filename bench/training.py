@@ -103,21 +103,23 @@ def _norm_case(op: str, shape: str, dtype: str) -> Case:
     )
 
 
+def draw_mhc(tokens: int, hidden: int, dtype: torch.dtype, device: str = "cuda") -> Inputs:
+    """With the outputs' gradients. That of post follows post: were all of them random, the three
+    sums in the gradient of scale could cancel by chance, and any 16-bit result would then fail."""
+    given = mhc.draw(tokens, hidden, dtype, device)
+    outputs = mhc.boundary(**given)
+    incoming = {f"d{i}": torch.randn_like(output) for i, output in enumerate(outputs)}
+    return given | incoming | {"d1": outputs[1] - outputs[1].mean(0)}
+
+
 def _mhc_case(op: str, shape: str, dtype: str) -> Case:
     tokens, hidden = sizes_of(op, shape, "TOKENSxHIDDEN")
-
-    def draw() -> Inputs:
-        given = mhc.draw(tokens, hidden, getattr(torch, dtype))
-        models = (given[name] for name in ("residual", "post", "comb", "x"))
-        return given | {f"d{i}": torch.randn_like(model) for i, model in enumerate(models)}
-
     return _case(
         op,
         shape,
         {"op": op, "tokens": tokens, "hidden": hidden, "dtype": dtype},
-        draw,
-        # The terms of the gradient of scale cancel, so it shows whether the streams were rounded.
-        exact=lambda given: mhc.boundary(**given, stored_as=getattr(torch, dtype)),
+        partial(draw_mhc, tokens, hidden, getattr(torch, dtype)),
+        exact=lambda given: mhc.boundary(**given),
         lathe=lambda given: lathe.mhc_fused(*given.values()),
         tilekernels=mhc.by_tilekernels,
     )

@@ -28,7 +28,7 @@ def is_norm(module):
 
 
 @torch.no_grad()
-def test_patched_models_give_their_own_logits(device):
+def test_patched_models_give_their_own_logits(device, without_fla):
     types = small_models.TYPES
     if os.environ.get("LATHE_TEST_MODELS") != "all":
         types = random.Random(0).sample(types, 30)
