@@ -106,6 +106,14 @@ def test_later_tokens_leave_earlier_bits_alone(device, first, gate):
     assert not torch.equal(before[:, first], after[:, first])
 
 
+@pytest.mark.parametrize("size", [0, 0.01, 100])
+def test_later_values_of_another_size_leave_earlier_bits_alone(device, size):
+    rows, state = draw(device, (1, 128), *WIDE)
+    before, _ = run(rows, state)
+    rows[2][:, 100:] *= size
+    assert torch.equal(before[:, :100], run(rows, state)[0][:, :100])
+
+
 FACTORS = [0, 1e-9, 1e-3, -1, 5, 300, 1e4, 1e6, 1e30, torch.inf, torch.nan]
 
 
