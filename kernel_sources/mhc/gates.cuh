@@ -252,7 +252,6 @@ LATHE_INLINE void store_gates(const Logit& logit, const Params& p, u32 token) {
 // For the backward pass.
 template <Shape S, class Totals>
 LATHE_INLINE void store_projection(const Totals& totals, const Params& p, u32 token) {
-  if (p.projection.data == nullptr) return;
   auto* to = reinterpret_cast<float*>(p.projection.at(token));
 #pragma unroll
   for (int row = 0; row < S.rows(); ++row) ptx::store(to + row, totals.projected(row));

@@ -29,21 +29,33 @@ class HeadNorm {
   }
 
   LATHE_INLINE Row normalised(const Row& results, const Row& gates) const {
-    return scaled(results, factor_of(results), gates);
+    const Activations activations = activations_of(gates);
+    const float factor = factor_of(results);
+    return p_.round_twice != 0 ? scaled<true>(results, factor, activations)
+                               : scaled<false>(results, factor, activations);
   }
 
-  // In place. The sums come first, so that their shuffles overlap.
+  // In place. All rows' shuffles and exponentials come before any branch, so that they overlap.
   template <int kCount>
   LATHE_INLINE void normalise_prompts(Row (&results)[kCount], const Row (&gates)[kCount]) const {
     float factors[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) factors[i] = factor_of(results[i]);
+    Activations activations[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
+      factors[i] = factor_of(results[i]);
       // Padding has results of zero, and gates that may hold anything.
       u32 bits = 0;
       for (const u32 pair : results[i].part) bits |= pair;
-      results[i] = scaled(results[i], factors[i], bits == 0 ? Row() : gates[i]);
+      activations[i] = activations_of(bits == 0 ? Row() : gates[i]);
+    }
+    if (p_.round_twice != 0) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        results[i] = scaled<true>(results[i], factors[i], activations[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        results[i] = scaled<false>(results[i], factors[i], activations[i]);
     }
   }
 
@@ -64,6 +76,18 @@ class HeadNorm {
   }
 
  private:
+  struct Activations {
+    float values[kQuantColumns];
+  };
+
+  LATHE_INLINE Activations activations_of(const Row& gates) const {
+    Activations activations;
+#pragma unroll
+    for (int i = 0; i < kQuantColumns; ++i)
+      activations.values[i] = (p_.sigmoid_gate != 0 ? 1 : gates[i]) * sigmoid(gates[i]);
+    return activations;
+  }
+
   LATHE_INLINE float factor_of(const Row& results) const {
     float squares = 0;
 #pragma unroll
@@ -71,22 +95,21 @@ class HeadNorm {
     return ptx::rsqrt(sum_over_lanes<C.lanes()>(squares) * (1.0F / kShape.value_dim) + p_.eps);
   }
 
-  LATHE_INLINE Row scaled(const Row& results, float factor, const Row& gates) const {
+  template <bool kRoundsTwice>
+  LATHE_INLINE Row scaled(const Row& results, float factor, const Activations& activations) const {
     float values[kQuantColumns];
 #pragma unroll
     for (int i = 0; i < kQuantColumns; ++i) values[i] = results[i] * factor;
-    round_if_twice(values);
+    if constexpr (kRoundsTwice) round_in_place(values);
 #pragma unroll
     for (int i = 0; i < kQuantColumns; ++i) values[i] *= weights_[i];
-    round_if_twice(values);
+    if constexpr (kRoundsTwice) round_in_place(values);
 #pragma unroll
-    for (int i = 0; i < kQuantColumns; ++i)
-      values[i] *= (p_.sigmoid_gate != 0 ? 1 : gates[i]) * sigmoid(gates[i]);
+    for (int i = 0; i < kQuantColumns; ++i) values[i] *= activations.values[i];
     return Row::round(values);
   }
 
-  LATHE_INLINE void round_if_twice(float (&values)[kQuantColumns]) const {
-    if (p_.round_twice == 0) return;
+  LATHE_INLINE static void round_in_place(float (&values)[kQuantColumns]) {
     const Row rounded = Row::round(values);
 #pragma unroll
     for (int i = 0; i < kQuantColumns; ++i) values[i] = rounded[i];

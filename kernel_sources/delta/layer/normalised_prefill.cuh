@@ -43,8 +43,8 @@ class ChunkNorm {
           results[i] = {{word.part[0], word.part[1], word.part[2], word.part[3]}};
       }
       if constexpr (C.rule.moves_boxes()) ptx::fence_operands();  // a box may overwrite them
-      sync_holders<C.rule>();
     });
+    sync_holders<C.rule>();
   }
 
   // The groups have just stored the results of this chunk and of all later ones.

@@ -100,7 +100,7 @@ class Carrier {
       values_.wait(chunk);
       state.choose_scale(stage_.values(group_));
       wait_for_chunk(stage_, group_, chunk.left);
-      state.step(stage_, stage_.values(group_), p_.rule.scale, [&] {
+      state.template step<!kHasNorm>(stage_, stage_.values(group_), p_.rule.scale, [&] {
         if (chunk.left <= kChunk) {
           prefetch_state(stage_.vectors().next_work);
         } else if (C.stages > 1) {

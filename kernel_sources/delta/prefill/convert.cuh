@@ -16,22 +16,25 @@ LATHE_INLINE u32 converted_row() {
 // banks.
 class RowWords {
  public:
-  LATHE_INLINE explicit RowWords(Panel keys)
-      : first_(keys.offset + converted_row() * kPanelRowBytes +
-               (lane_index() % 2 * 4 + lane_index() / 2 % 4) * kWordBytes) {}
+  LATHE_INLINE RowWords in(Panel keys) const {
+    RowWords moved = *this;
+    moved.first_ += keys.offset;
+    return moved;
+  }
 
   LATHE_INLINE Word& operator()(int i) const {
     return *reinterpret_cast<Word*>((Panel{first_ ^ i % 4 * kWordBytes} + i / 4).start());
   }
 
  private:
-  u32 first_;
+  u32 first_ = ptx::hidden(converted_row() * kPanelRowBytes +
+                           (lane_index() % 2 * 4 + lane_index() / 2 % 4) * kWordBytes);
 };
 
 // The largest size in the lane's half, before it is converted.
 template <PrefillConfig C>
 LATHE_INLINE float largest_in_row(Panel keys) {
-  const RowWords place(keys);
+  const RowWords place = RowWords().in(keys);
   Largest<C.shape.keys> largest;
 #pragma unroll
   for (int i = 0; i < 4 * C.key_panels(); ++i) {
@@ -43,10 +46,13 @@ LATHE_INLINE float largest_in_row(Panel keys) {
 
 // Returns the factor that it has scaled the lane's row by.
 template <PrefillConfig C>
-LATHE_INLINE float convert(Panel keys, bool normalises) {
+LATHE_INLINE float convert(Panel keys, bool normalises, RowWords row = {}) {
+  // The sums of squares that fp16 holds precisely enough.
+  constexpr float kLeastSquares = 0x1p-9F;
+  constexpr float kMostSquares = 0x1p20F;
   constexpr int kWords = 4 * C.key_panels();
   if (!normalises && C.shape.keys == DType::f16) return 1;
-  const RowWords place(keys);
+  const RowWords place = row.in(keys);
   const auto values_of = [](const Word& word, float factor, float(&values)[8]) {
 #pragma unroll
     for (int e = 0; e < 8; ++e) values[e] = factor * unpack<C.shape.keys>(word.part, e);
@@ -77,7 +83,7 @@ LATHE_INLINE float convert(Panel keys, bool normalises) {
 #pragma unroll
     for (int i = 0; i < 4 * kWords; ++i)
       words[i / 4].part[i % 4] = ptx::multiply_pairs(words[i / 4].part[i % 4], factors);
-    const bool is_ordinary = squares > 0x1p-9F && squares < 0x1p20F;
+    const bool is_ordinary = squares > kLeastSquares && squares < kMostSquares;
     if (ptx::ballot(!is_ordinary) != 0) [[unlikely]] {
       float values[8];
       squares = 0;
@@ -104,11 +110,11 @@ LATHE_INLINE float convert(Panel keys, bool normalises) {
 }
 
 template <PrefillConfig C>
-LATHE_INLINE void convert_keys(Stage<C> stage, bool normalises) {
+LATHE_INLINE void convert_keys(Stage<C> stage, bool normalises, RowWords row = {}) {
   ptx::sync_warp();
 #pragma unroll 1
   for (int i = 0; i < (C.sums_values() ? 1 : 2); ++i)
-    convert<C>(stage.k() + i * C.key_panels(), normalises);
+    convert<C>(stage.k() + i * C.key_panels(), normalises, row);
   Products<C.wgmma != 0>::publish();
 }
 

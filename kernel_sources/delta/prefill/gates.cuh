@@ -32,14 +32,16 @@ class ChunkGates {
 
   LATHE_INLINE void fetch(const Chunk& chunk) {
     left_ = chunk.left;
-    values_[0] = values_[1] = parameters_[0] = parameters_[1] = {};
+    values_[0] = values_[1] = {};
     if ((role_ != Gates::kBeta && !has_decays()) || left_ == 0) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u32 token = chunk.first + smaller(own_token(i), left_ - 1);
       values_[i] = GateValue::at(gates_.views[role_], chunk.sequence(), token, chunk.head());
     }
-    if (!has_decays() || !gates_.are_raw()) return;
+    // Once for each head, since the warp waits for these.
+    if (!has_decays() || !gates_.are_raw() || chunk.head() == head_) return;
+    head_ = chunk.head();
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       parameters_[i] = GateValue::at(gates_.views[Gates::kALog + i], 0, 0, chunk.head());
@@ -147,6 +149,7 @@ class ChunkGates {
   const Gates& gates_;
   int left_ = 0;  // tokens
   u32 role_;
+  u32 head_ = Chunk::kHeads;  // whose parameters these are
   GateValue values_[2];
   GateValue parameters_[2];  // A_log and dt_bias
 };

@@ -18,17 +18,33 @@
 
 namespace lathe::delta {
 
+// The first helper is the slowest stage. So it releases a chunk to the groups of state only after
+// it has started the next chunk's products, which would otherwise queue behind theirs. The fence of
+// that chunk's conversion has published the scores by then.
 template <PrefillConfig C>
-LATHE_INLINE void multiply_chunks(const RuleParams& p) {
+LATHE_INLINE void multiply_chunks(const PrefillParams& p) {
   const GroupPlace place{static_cast<u32>(C.groups)};
+  const u32 count = uniform(Work<C>::chunked_count(p));
+  if (ptx::block_index() >= count) return;
   ptx::wait_for_phase(&Barriers<C>::get().first, 0);
+  const RowWords row;
+  Stage<C> stage;
+  bool is_first = true;
+  const auto release_previous = [&] {
+    if (!is_first) stage.template after<-1>().mark_ready();
+  };
 #pragma unroll 1
-  for (Stage<C> stage; stage.exists(); stage = stage.template after<1>()) {
-    convert_keys(stage, p.l2norm != 0);
-    multiply_keys(stage, static_cast<int>(ptx::hidden(place.warp)));
+  for (u32 work = kSameWork; work == kSameWork || work < count;) {
+    convert_keys(stage, p.rule.l2norm != 0, row);
+    const u32 next_work = stage.vectors().next_work;
+    multiply_keys(stage, static_cast<int>(ptx::hidden(place.warp)), release_previous);
+    work = uniform(next_work);
     stage.wait_until_free();
-    stage.mark_ready();
+    stage = stage.template after<1>();
+    is_first = false;
   }
+  Products<C.wgmma != 0>::publish();
+  release_previous();
 }
 
 // What the only helper does to a chunk before it inverts.
@@ -41,7 +57,7 @@ LATHE_INLINE void multiply_alone(const RuleParams& p, Stage<C> stage, const Chun
     convert_keys_and_steps(p, stage, chunk);
   } else {
     convert_keys(stage, p.l2norm != 0);
-    multiply_keys(stage, place.warp);
+    multiply_keys(stage, place.warp, [] {});
   }
 }
 
@@ -122,7 +138,7 @@ LATHE_INLINE void run_pipeline(const PrefillParams& p, const Hold& hold) {
     hold(group);
   } else if (C.helpers == 2 && group == C.groups) {
     if constexpr (kRebalances && C.helpers == 2) ptx::give_up_registers<kBudget.multiplying>();
-    multiply_chunks<C>(p.rule);
+    multiply_chunks<C>(p);
   } else {
     if constexpr (kRebalances) ptx::give_up_registers<kBudget.loading>();
     load_and_invert_chunks<C>(p);

@@ -52,7 +52,6 @@ class Loader {
     }
     ptx::commit_copies();
     existing_ = 2 * existing_ + (chunks_ > 0 ? 1 : 0);
-    if (C.helpers == 2 && leads()) stage.vectors().exists = chunks_ > 0;
   }
 
   // Whether a fetch found a chunk: 0 is the latest fetch, 1 the one before, and so on.

@@ -120,7 +120,10 @@ template <PrefillConfig C>
 class BoxMover {
  public:
   LATHE_INLINE BoxMover(const PrefillParams& p, GroupPlace place)
-      : p_(p), group_(place.group), leads_(place.warp == 1), least_(p.mapped != 0 ? kChunk : ~0U) {}
+      : p_(p),
+        group_(place.group),
+        leads_(place.warp == (place.group < C.groups ? 1 : kFirstWithoutGates)),
+        least_(p.mapped != 0 ? kChunk : ~0U) {}
 
   LATHE_INLINE bool takes(const Chunk& chunk) const {
     return C.moves_boxes() && static_cast<u32>(chunk.left) >= least_;
@@ -172,6 +175,8 @@ class BoxMover {
   }
 
  private:
+  static constexpr int kFirstWithoutGates = 2;  // of a helper's warps
+
   template <class Do>
   LATHE_INLINE void as_leader(const Do& act) const {
     if constexpr (C.moves_boxes()) {

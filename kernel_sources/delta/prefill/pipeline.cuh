@@ -47,7 +47,6 @@ struct alignas(kWordBytes) ChunkVectors {
   TokenVector from_start;  // gamma
   TokenVector to_end;      // exp(c_C - c_i)
   GateEffects effects;
-  u32 exists;     // zero after the block's last chunk
   u32 next_work;  // that of the chunk after this one
 
   // Of the state before. With a decay for each channel, it is the most that any keeps.
@@ -83,7 +82,6 @@ struct Stage {
     return reinterpret_cast<TokenVector*>(ptx::shared_memory() + C.channels_offset() +
                                           loaded * C.channel_bytes());
   }
-  LATHE_INLINE bool exists() const { return uniform(vectors().exists) != 0; }
 
   template <int kCount>
   LATHE_INLINE Stage after() const {

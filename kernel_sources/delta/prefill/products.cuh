@@ -74,21 +74,24 @@ LATHE_INLINE void store_scores(Stage<C> stage, const Sums& queries, const Sums& 
   }
 }
 
-// It begins with the barrier that publishes Q, K and the gates.
-template <PrefillConfig C>
-LATHE_INLINE void multiply_keys(Stage<C> stage, int warp) {
+// It has the barrier that publishes Q and K, and the gates too if this group made them. The caller
+// publishes the scores. `meanwhile` runs once the last product has started.
+template <PrefillConfig C, class Meanwhile>
+LATHE_INLINE void multiply_keys(Stage<C> stage, int warp, const Meanwhile& meanwhile) {
   using Multiplier = Products<C.wgmma != 0>;
   Sums sums;
-  sync_group(C.groups);
-  multiply_by_keys(sums, stage, stage.k());
+  if constexpr (C.helpers == 1) sync_group(C.groups);
   const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
+  if constexpr (C.helpers == 2) sync_group(C.groups);
+  multiply_by_keys(sums, stage, stage.k());
+  if constexpr (C.sums_values()) meanwhile();
   Multiplier::template wait<0>(sums);
   store_lower(stage, sums, gamma, warp);
   if constexpr (!C.sums_values()) {
     multiply_by_keys(sums, stage, stage.q());
+    meanwhile();
     Multiplier::template wait<0>(sums);
     store_scores(stage, sums, gamma, warp);
-    Multiplier::publish();
   }
 }
 

@@ -32,14 +32,14 @@ class StatePanel {
   // Data that then outgrows the range gives NaN, and so is run again.
   LATHE_INLINE void choose_scale(Panel values) {
     const float scaled = last_values_ * state_.up().most();
-    if (ptx::ballot(scaled >= 32 || scaled < 0.25F) == 0) [[likely]]
+    if (ptx::ballot(scaled >= kMostScaled || scaled < kLeastScaled) == 0) [[likely]]
       return;
     const float own = state_.largest().most();
     if (last_values_ == kNoChunkYet) noise().start(own);
     const float held = largest_in_warp(own);
     const float past = ptx::max(held, kHeadroom * last_values_);
     // The noise would not show that these tokens were lost, since the large ones before rule it.
-    if (last_values_ > 0 && past * state_.up().most() < 0x1p-12F) noise().reject();
+    if (last_values_ > 0 && past * state_.up().most() < kLostBelow) noise().reject();
     const float size = ptx::max(past, kHeadroom * leading_size(values, held > 0));
     state_.suit({{size, size}});
   }
@@ -64,8 +64,9 @@ class StatePanel {
   //
   //   U = (V - gamma S K^T) (T B)^T,   O = gamma S Q^T + U scores^T,   S = gamma_C S + (U to_end) K
   //
-  // `values` holds the chunk's V, and gets its O. `meanwhile` runs during the first product.
-  template <class Meanwhile>
+  // `values` holds the chunk's V, and gets its O, which kPublishes makes ready for the copy engine.
+  // `meanwhile` runs during the first product.
+  template <bool kPublishes, class Meanwhile>
   LATHE_INLINE void step(Stage<C> stage, Panel values, float scale, const Meanwhile& meanwhile) {
     const ChunkVectors& decays = stage.vectors();
     // Loads that follow a product wait for it.
@@ -131,7 +132,7 @@ class StatePanel {
                      kept);
     Multiplier::template wait<0>(state_.panels);
     // Not before the wait: NVRTC 12.8 and 12.9 crash on this fence while a product is under way.
-    if constexpr (C.moves_boxes()) Multiplier::publish();
+    if constexpr (C.moves_boxes() && kPublishes) Multiplier::publish();
     noise() = so_far;
   }
 
@@ -139,6 +140,10 @@ class StatePanel {
 
  private:
   static constexpr float kHeadroom = 4;  // V is kept this far below the state's usual size
+  // A scale stays while it keeps V's largest size between these.
+  static constexpr float kLeastScaled = 0.25F;
+  static constexpr float kMostScaled = 32;
+  static constexpr float kLostBelow = 0x1p-12F;  // most of such a chunk is subnormal in fp16
   static constexpr float kNoChunkYet = -1;
 
   // Of the warp's columns in the first token whose output depends on the scale.

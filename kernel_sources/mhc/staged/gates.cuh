@@ -16,7 +16,7 @@ LATHE_INLINE void staged_gates(const Params& p) {
 #pragma unroll
   for (int s = 0; s < C.shape.streams; ++s)
     ptx::store(staged_pre<C>(p, token, tokens) + s, totals.pre(s, p.first_token + token));
-  store_projection<C.shape>(totals, p, p.first_token + token);
+  if (p.projection.data != nullptr) store_projection<C.shape>(totals, p, p.first_token + token);
   if constexpr (C.shape.has_gates())
     store_gates<C.shape>([&](int row) { return totals.logit(row); }, p, p.first_token + token);
 }
