@@ -1,6 +1,7 @@
 """The tests run on a GPU where there is one. Elsewhere they run under the emulator, with CPU arrays
 that claim to be on a GPU."""
 
+import gc
 import importlib.util
 import inspect
 import itertools
@@ -19,6 +20,8 @@ def _has_gpu():
 
 
 def pytest_configure(config):
+    # Each collection walks the millions of objects that PyTorch and transformers import.
+    gc.set_threshold(100_000)
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     if os.environ.get("LATHE_TEST_DEVICE") == "emulator" or not _has_gpu():
         emulation.start()
