@@ -81,6 +81,16 @@ TEST_CASE("prefill: gate forms", "[prefill]") {
   }
 }
 
+TEST_CASE("prefill: raw gates, in blocks that go from head to head", "[prefill]") {
+  // Far more heads than SMs, and of many lengths, so that no block keeps to one.
+  Sequencing layout{{}, Axes::packed};
+  for (int n = 0; n < (emulated() ? 16 : 200); ++n) layout.lengths.push_back(5 + n * 37 % 100);
+  RuleCase given = prefill({1, 1, 2, 40, 72, DType::bf16, DType::f32}, layout);
+  given.form = LATHE_GATES_RAW;
+  given.config = concat("groups=1,split=0,prepared=", GENERATE(0, 1));
+  RuleRun(given).run_and_check();
+}
+
 TEST_CASE("prefill: decay that would overflow above the diagonal, and alpha of zero", "[prefill]") {
   for (const lathe_gate_form form : {LATHE_GATES_LOG, LATHE_GATES_LINEAR}) {
     RuleCase given = prefill(kSmall, {{150}});
