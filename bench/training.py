@@ -103,10 +103,10 @@ def _norm_case(op: str, shape: str, dtype: str) -> Case:
     )
 
 
-def draw_mhc(tokens: int, hidden: int, dtype: torch.dtype, device: str = "cuda") -> Inputs:
+def _draw_mhc(tokens: int, hidden: int, dtype: torch.dtype) -> Inputs:
     """With the outputs' gradients. That of post follows post: were all of them random, the three
     sums in the gradient of scale could cancel by chance, and any 16-bit result would then fail."""
-    given = mhc.draw(tokens, hidden, dtype, device)
+    given = mhc.draw(tokens, hidden, dtype)
     outputs = mhc.boundary(**given)
     incoming = {f"d{i}": torch.randn_like(output) for i, output in enumerate(outputs)}
     return given | incoming | {"d1": outputs[1] - outputs[1].mean(0)}
@@ -118,7 +118,7 @@ def _mhc_case(op: str, shape: str, dtype: str) -> Case:
         op,
         shape,
         {"op": op, "tokens": tokens, "hidden": hidden, "dtype": dtype},
-        partial(draw_mhc, tokens, hidden, getattr(torch, dtype)),
+        partial(_draw_mhc, tokens, hidden, getattr(torch, dtype)),
         exact=lambda given: mhc.boundary(**given),
         lathe=lambda given: lathe.mhc_fused(*given.values()),
         tilekernels=mhc.by_tilekernels,

@@ -20,7 +20,7 @@ def _has_gpu():
 
 
 def pytest_configure(config):
-    # Each collection walks the millions of objects that PyTorch and transformers import.
+    # Each collection walks the 300,000 objects that PyTorch and transformers import.
     gc.set_threshold(100_000)
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     if os.environ.get("LATHE_TEST_DEVICE") == "emulator" or not _has_gpu():
