@@ -29,10 +29,11 @@ class HeadNorm {
   }
 
   LATHE_INLINE Row normalised(const Row& results, const Row& gates) const {
-    const Activations activations = activations_of(gates);
-    const float factor = factor_of(results);
-    return p_.round_twice != 0 ? scaled<true>(results, factor, activations)
-                               : scaled<false>(results, factor, activations);
+    const Activations activations[] = {activations_of(gates)};
+    const float factors[] = {factor_of(results)};
+    Row rows[] = {results};
+    scale_all(rows, factors, activations);
+    return rows[0];
   }
 
   // In place. All rows' shuffles and exponentials come before any branch, so that they overlap.
@@ -48,15 +49,7 @@ class HeadNorm {
       for (const u32 pair : results[i].part) bits |= pair;
       activations[i] = activations_of(bits == 0 ? Row() : gates[i]);
     }
-    if (p_.round_twice != 0) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        results[i] = scaled<true>(results[i], factors[i], activations[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        results[i] = scaled<false>(results[i], factors[i], activations[i]);
-    }
+    scale_all(results, factors, activations);
   }
 
   // All lanes call it.
@@ -93,6 +86,18 @@ class HeadNorm {
 #pragma unroll
     for (int i = 0; i < kQuantColumns; ++i) squares = ptx::fma(results[i], results[i], squares);
     return ptx::rsqrt(sum_over_lanes<C.lanes()>(squares) * (1.0F / kShape.value_dim) + p_.eps);
+  }
+
+  template <int kCount>
+  LATHE_INLINE void scale_all(Row (&rows)[kCount], const float (&factors)[kCount],
+                              const Activations (&activations)[kCount]) const {
+    if (p_.round_twice != 0) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) rows[i] = scaled<true>(rows[i], factors[i], activations[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) rows[i] = scaled<false>(rows[i], factors[i], activations[i]);
+    }
   }
 
   template <bool kRoundsTwice>
