@@ -32,9 +32,11 @@ Arguments::Arguments(const Op& called, PyObject* dict) : op(called) {
   PyObject* key = nullptr;
   PyObject* given = nullptr;
   for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &given) != 0;) {
-    PyObject* place = PyDict_GetItem(op.places.get(), key);
-    if (place != nullptr) {
-      values_[PyLong_AsSize_t(place)] = given;
+    if (PyObject* number = PyDict_GetItem(op.places.get(), key)) {
+      const std::size_t place = PyLong_AsSize_t(number);
+      values_[place] = given;
+      named_.add(place);
+      if (given != Py_None) given_.add(place);
     } else if (PyObject_RichCompareBool(key, stream_key, Py_EQ) == 1) {
       stream_ = given;
     } else {
@@ -83,14 +85,12 @@ void Arguments::set_option(const Argument& argument, PyObject* value) {
 }
 
 void Arguments::set_options() {
-  for (std::size_t place = 0; place < op.arguments.size(); ++place) {
+  named_.among(op.options).for_each([&](std::size_t place) {
     const Argument& argument = op.arguments[place];
-    PyObject* given = values_[place];
-    if (given == nullptr || argument.is_tensor() || argument.role == Role::workspace) continue;
     const bool may_be_none = argument.zero_means_default || argument.role == Role::choice ||
                              argument.role == Role::config;
-    if (given != Py_None || !may_be_none) set_option(argument, given);
-  }
+    if (given_.has(place) || !may_be_none) set_option(argument, values_[place]);
+  });
 }
 
 lathe_output Arguments::shape_of(std::size_t place) const {

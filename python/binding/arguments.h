@@ -19,9 +19,8 @@ class Arguments {
   void set_options();
 
   // Null for what is missing or None.
-  PyObject* value(std::size_t place) const {
-    return values_[place] == Py_None ? nullptr : values_[place];
-  }
+  PyObject* value(std::size_t place) const { return given_.has(place) ? values_[place] : nullptr; }
+  Places given() const { return given_; }
   PyObject* stream() const { return stream_; }
 
   template <class T>
@@ -44,7 +43,9 @@ class Arguments {
   [[noreturn]] void refuse(const Argument& argument, const std::string& reason) const;
 
   PyObject* stream_ = Py_None;
-  std::array<PyObject*, Op::kMaxArguments> values_{};
+  Places named_;
+  Places given_;  // named, and not None
+  std::array<PyObject*, Op::kMaxArguments> values_;  // of those named
   alignas(std::max_align_t) std::array<std::byte, Op::kMaxStructBytes> struct_;
 };
 

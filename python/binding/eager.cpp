@@ -80,20 +80,32 @@ Reference Eager::empty_like(PyObject* x, const lathe_tensor& view, int code,
                            own(Py_BuildValue("{sO}", "dtype", dtypes_.at(code).get())).get()));
 }
 
+// They are kept: a model asks for the same few in every layer, and making them would add a third
+// to an allocation's time.
+Reference Eager::allocator_arguments(int code, std::span<const std::int64_t> shape) const {
+  std::size_t hash = code;
+  for (const std::int64_t size : shape) hash = 31 * hash + size;
+  Request& kept = requests_[hash % kKeptRequests];
+  if (!kept.arguments || kept.code != code || !std::ranges::equal(kept.shape, shape)) {
+    const lathe_tensor dense =
+        lathe_contiguous(nullptr, LATHE_FP32, static_cast<int>(shape.size()), shape.data());
+    kept = {code,
+            {shape.begin(), shape.end()},
+            own(PyTuple_Pack(3, tuple_of(shape).get(), tuple_of({dense.strides, shape.size()}).get(),
+                             dtypes_.at(code).get()))};
+  }
+  return Reference(Py_NewRef(kept.arguments.get()));
+}
+
 Reference Eager::empty(PyObject* x, int code, std::span<const std::int64_t> shape,
                        bool on_current_device) const {
-  const lathe_tensor view =
-      lathe_contiguous(nullptr, LATHE_FP32, static_cast<int>(shape.size()), shape.data());
-  PyObject* dtype = dtypes_.at(code).get();
   // The allocator that torch.compile's code calls takes 0.9 us less, but knows only one device.
   if (!empty_strided_ || !on_current_device) {
     return own(PyObject_Call(own(PyObject_GetAttrString(x, "new_empty")).get(),
                              own(PyTuple_Pack(1, tuple_of(shape).get())).get(),
-                             own(Py_BuildValue("{sO}", "dtype", dtype)).get()));
+                             own(Py_BuildValue("{sO}", "dtype", dtypes_.at(code).get())).get()));
   }
-  return own(PyObject_CallFunctionObjArgs(empty_strided_.get(), tuple_of(shape).get(),
-                                          tuple_of({view.strides, shape.size()}).get(), dtype,
-                                          nullptr));
+  return own(PyObject_CallObject(empty_strided_.get(), allocator_arguments(code, shape).get()));
 }
 
 void Eager::mark_written(std::span<PyObject* const> outputs) const {

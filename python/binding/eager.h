@@ -2,6 +2,7 @@
 // longer than the launch. Everything is looked up by name, so this is tied to no PyTorch version.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -30,9 +31,18 @@ class Eager {
   void mark_written(std::span<PyObject* const> outputs) const;
 
  private:
+  struct Request {
+    int code = 0;
+    std::vector<std::int64_t> shape;
+    Reference arguments;  // the allocator's: sizes, strides and dtype
+  };
+  // A prime, since sizes tend to be multiples of a power of two.
+  static constexpr std::size_t kKeptRequests = 61;
+
   explicit Eager(PyObject* torch);
 
   bool may_have_tangents() const;
+  Reference allocator_arguments(int code, std::span<const std::int64_t> shape) const;
 
   Reference tensor_type_;
   Reference empty_like_;
@@ -47,6 +57,7 @@ class Eager {
   Reference dual_level_name_;
   std::vector<Reference> dtypes_;  // by lathe_dtype
   bool complete_;
+  mutable std::array<Request, kKeptRequests> requests_;  // by a hash
 };
 
 }  // namespace lathe::python

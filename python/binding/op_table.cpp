@@ -35,10 +35,19 @@ void read_op(const nlohmann::json& listed, Op& op) {
                             role->second, number, argument["offset"], argument["bytes"],
                             argument["zero_means_default"], argument["words"]});
   }
-  const auto workspace = std::ranges::find(op.arguments, Role::workspace, &Argument::role);
-  if (workspace != op.arguments.end()) op.workspace = &*workspace;
   if (op.arguments.size() > Op::kMaxArguments || op.struct_size > Op::kMaxStructBytes)
     raise(LATHE_ERROR_INTERNAL, op.name + " has more arguments than the extension has room for");
+  for (std::size_t place = 0; place < op.arguments.size(); ++place) {
+    const Role role = op.arguments[place].role;
+    if (role == Role::output || role == Role::updated) op.written.add(place);
+    if (role == Role::input || op.written.has(place)) {
+      op.tensors.add(place);
+    } else if (role == Role::workspace) {
+      op.workspace = &op.arguments[place];
+    } else {
+      op.options.add(place);
+    }
+  }
 }
 
 OpTable read_table() {

@@ -1,6 +1,8 @@
 // The ops' structs, as the library describes them. The extension knows no op of its own.
 #pragma once
 
+#include <bit>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -19,14 +21,33 @@ struct Argument {
   std::size_t bytes;
   bool zero_means_default;
   std::vector<std::string> words;
+};
 
-  bool is_written() const { return role == Role::output || role == Role::updated; }
-  bool is_tensor() const { return role == Role::input || is_written(); }
+// Some of an op's arguments, by their indices. A call gives few, and visits only those.
+class Places {
+ public:
+  void add(std::size_t place) { bits_ |= std::uint64_t{1} << place; }
+  bool has(std::size_t place) const { return (bits_ >> place & 1) != 0; }
+
+  Places among(Places others) const {
+    others.bits_ &= bits_;
+    return others;
+  }
+
+  // In rising order.
+  template <class Visit>
+  void for_each(const Visit& visit) const {
+    for (std::uint64_t left = bits_; left != 0; left &= left - 1)
+      visit(static_cast<std::size_t>(std::countr_zero(left)));
+  }
+
+ private:
+  std::uint64_t bits_ = 0;
 };
 
 struct Op {
   // A call's values and struct lie on the stack. The module refuses to load if an op needs more.
-  static constexpr std::size_t kMaxArguments = 64;
+  static constexpr std::size_t kMaxArguments = 64;  // the bits of Places
   static constexpr std::size_t kMaxStructBytes = 8192;
 
   std::string name;
@@ -34,6 +55,9 @@ struct Op {
   std::size_t struct_size;
   std::vector<Argument> arguments;
   Reference places;  // a dict from each argument's name to its index here
+  Places tensors;
+  Places written;  // of the tensors
+  Places options;
   const Argument* workspace = nullptr;
   std::size_t workspace_bytes_offset = 0;
 

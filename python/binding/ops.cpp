@@ -1,6 +1,5 @@
 // The one way to launch an op, and to ask for the shape of an output.
 #include <algorithm>
-#include <functional>
 #include <optional>
 
 #include "python/binding/arguments.h"
@@ -20,11 +19,9 @@ class Launch {
         allocate_(allocate),
         eager_(eager),
         arrays_(op_.name.c_str(), call.stream()) {
-    for (std::size_t place = 0; place < op_.arguments.size(); ++place) {
-      const Argument& argument = op_.arguments[place];
-      if (argument.is_tensor() && call.value(place) != nullptr)
-        view(place, call.value(place), argument.is_written() ? Use::write : Use::read);
-    }
+    call.given().among(op_.tensors).for_each([&](std::size_t place) {
+      view(place, call.value(place), op_.written.has(place) ? Use::write : Use::read);
+    });
     call.set_options();
   }
 
@@ -35,16 +32,16 @@ class Launch {
     if (call_.value(place) != nullptr) return;
     const lathe_output shape = call_.shape_of(place);
     made_[place] = allocate_output(name, op_.place_of(shape.like), shape);
+    made_places_.add(place);
     view(place, made_[place].get(), Use::fill_new);
   }
 
   // Only after the launch, so that a refused call can be tried again as it was.
   void hand_over_outputs() const {
-    for (std::size_t place = 0; place < op_.arguments.size(); ++place) {
-      if (made_[place] &&
-          PyDict_SetItem(dict_, op_.arguments[place].key.get(), made_[place].get()) != 0)
+    made_places_.for_each([&](std::size_t place) {
+      if (PyDict_SetItem(dict_, op_.arguments[place].key.get(), made_[place].get()) != 0)
         throw Raised{};
-    }
+    });
   }
 
   void run() {
@@ -121,6 +118,7 @@ class Launch {
   PyObject* allocate_;
   const Eager* eager_;
   std::array<Reference, Op::kMaxArguments> made_;
+  Places made_places_;
   Arrays arrays_;
   std::optional<bool> is_on_current_device_;
 };
@@ -128,12 +126,9 @@ class Launch {
 // The tensors that a call was given.
 class GivenTensors {
  public:
-  template <class Wanted>
-  GivenTensors(const Arguments& call, const Wanted& wanted) {
-    for (std::size_t place = 0; place < call.op.arguments.size(); ++place) {
-      if (call.value(place) != nullptr && std::invoke(wanted, call.op.arguments[place]))
-        tensors_[count_++] = call.value(place);
-    }
+  GivenTensors(const Arguments& call, Places wanted) {
+    call.given().among(wanted).for_each(
+        [&](std::size_t place) { tensors_[count_++] = call.value(place); });
   }
 
   std::span<PyObject* const> all() const { return {tensors_.data(), count_}; }
@@ -146,7 +141,7 @@ class GivenTensors {
 // Null if the call needs more than PyTorch's allocator.
 const Eager* eager_for(const Arguments& call) {
   if (call.value(0) == nullptr) return nullptr;
-  return Eager::for_call(call.value(0), GivenTensors(call, &Argument::is_tensor).all());
+  return Eager::for_call(call.value(0), GivenTensors(call, call.op.tensors).all());
 }
 
 PyObject* require_dict(PyObject* object) {
@@ -169,7 +164,7 @@ PyObject* launch(PyObject* const* values, Py_ssize_t count) {
   for (Py_ssize_t i = 0; i < outputs; ++i) launching.add_output(PyTuple_GetItem(values[2], i));
   launching.run();
   launching.hand_over_outputs();
-  if (eager != nullptr) eager->mark_written(GivenTensors(call, &Argument::is_written).all());
+  if (eager != nullptr) eager->mark_written(GivenTensors(call, call.op.written).all());
   Py_RETURN_TRUE;
 }
 
@@ -202,10 +197,9 @@ PyObject* describe_output(PyObject* const* values, Py_ssize_t count) {
   require_count(count, 3);
   const Op& op = op_table()[values[0]];
   Arguments call(op, require_dict(values[1]));
-  for (std::size_t place = 0; place < op.arguments.size(); ++place) {
-    if (op.arguments[place].is_tensor() && call.value(place) != nullptr)
-      call.tensor(place) = tensor_without_data(op, op.arguments[place], call.value(place));
-  }
+  call.given().among(op.tensors).for_each([&](std::size_t place) {
+    call.tensor(place) = tensor_without_data(op, op.arguments[place], call.value(place));
+  });
   call.set_options();
   const lathe_output shape = call.shape_of(op.place_of(values[2]));
   const auto each_axis = [&](const auto& values) {

@@ -60,7 +60,12 @@ def _name_of(dtype: Any) -> str | None:
     return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
 
-def _forward(op: str, arguments: Arguments) -> Any:
+def _forward(op: str, arguments: Arguments, options: Arguments) -> Any:
+    # The commonest call is spared the rest.
+    if not options:
+        launch(op, arguments, ("out",))
+        return arguments["out"]
+    arguments.update(options)
     if arguments.get("gate_mode") is None:
         if arguments.get("gate") is not None:
             arguments["gate_mode"] = "silu"
@@ -70,11 +75,7 @@ def _forward(op: str, arguments: Arguments) -> Any:
         arguments["out_dtype"] = _name_of(arguments["out_dtype"])
     if arguments.get("residual") is not None:
         return launch_for_result(op, arguments, ("residual_out",)), arguments["residual_out"]
-    if "quant" in arguments:
-        return launch_for_result(op, arguments)
-    # The commonest call is spared a function.
-    launch(op, arguments, ("out",))
-    return arguments["out"]
+    return launch_for_result(op, arguments)
 
 
 @overload
@@ -125,7 +126,7 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, **options: Any) -> A
     With `residual`, it normalises x + residual, and returns the result and that sum. With `quant`,
     the result is a `Quantised`.
     """
-    return _forward("rms_norm", {"x": x, "weight": weight, "eps": eps, **options})
+    return _forward("rms_norm", {"x": x, "weight": weight, "eps": eps}, options)
 
 
 @overload
@@ -174,7 +175,7 @@ def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, **options: Any
 ) -> Any:
     """(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias. Otherwise as `rms_norm`."""
-    return _forward("layer_norm", {"x": x, "weight": weight, "bias": bias, "eps": eps, **options})
+    return _forward("layer_norm", {"x": x, "weight": weight, "bias": bias, "eps": eps}, options)
 
 
 def _backward(op: str, arguments: Arguments) -> tuple[Any, Any, Any]:
