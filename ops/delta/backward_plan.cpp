@@ -142,7 +142,7 @@ void Backward::bind(ops::Call& call, const Problem& problem, const Config& confi
                     const jit::Target& target, Params& all) {
   const Layout layout(problem, config, target);
   BackwardParams& params = all.chunks;
-  count_records(params.scans, true);
+  count_records(params.scans, ChainConfig{problem.shape, 1}.layout());
   if (config.recurrent == 0) {
     ChunkPlan(problem.chunks(), config, target).bind(call, params.scans, layout.scratch);
     call.point_into_workspace(params.marks, layout.marks);

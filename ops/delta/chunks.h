@@ -11,7 +11,7 @@ struct ChunkKnobs {
   RuleShape shape;
   int wgmma;
   int groups;     // in a block, each with 64 rows of a state
-  int prepared;   // a launch of its own inverts the chunks
+  int prepared;   // the first launch inverts all chunks, and not just those of summaries
   int split;      // see Cutting::pieces; zero leaves long sequences whole
   int recurrent;  // the chunks cannot serve the problem, which goes token by token
 };
@@ -48,8 +48,8 @@ struct ChunkProblem {
   std::int64_t chunk_count() const { return batch.tokens / kChunk + batch.sequences; }
 };
 
-// Fills in what Chunk::number and chunk_with need.
-void count_records(PrefillParams& params, bool scans);
+// Fills in what Chunk::record and chunk_with need, for the records of a kernel with this config.
+void count_records(PrefillParams& params, const PrefillConfig& layout);
 
 bool can_be_chunked(const ChunkProblem& problem);
 ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& architecture);
@@ -74,7 +74,9 @@ class ChunkPlan {
   void bind(ops::Call& call, PrefillParams& params, std::size_t offset = 0) const;
 
  private:
-  jit::Kernel first_kernel() const;
+  bool prepares() const { return knobs_.prepared != 0 || cutting_.limit > 0; }
+  std::int64_t record_count() const;
+  void add_first_launch(ops::Plan& plan) const;
   std::int64_t blocks_for(const PrefillConfig& config, std::int64_t segments) const;
   std::size_t carries_offset() const;
   std::size_t records_offset() const;
@@ -85,6 +87,7 @@ class ChunkPlan {
   ChunkKnobs knobs_;
   jit::Target target_;
   PrefillConfig main_;
+  PrefillConfig preparing_;
   Cutting cutting_{};
 };
 

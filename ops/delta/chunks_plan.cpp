@@ -61,23 +61,34 @@ bool has_registers_to_share(const ChunkKnobs& knobs) {
 // As deep as the shared memory allows.
 PrefillConfig pipeline_for(const ChunkKnobs& knobs, bool summarises, bool scans,
                            const jit::Architecture& architecture) {
+  const bool prepared = knobs.prepared != 0 || summarises;
   const bool has_second_helper =
-      has_registers_to_share(knobs) && knobs.prepared == 0 && knobs.shape.channel_decay == 0;
+      has_registers_to_share(knobs) && !prepared && knobs.shape.channel_decay == 0;
   PrefillConfig config{.shape = knobs.shape,
                        .wgmma = knobs.wgmma,
                        .groups = knobs.groups,
                        .helpers = has_second_helper ? 2 : 1,
                        .stages = 2,
                        .ahead = 1,
-                       .prepared = knobs.prepared,
+                       .prepared = prepared,
                        .summarises = summarises,
                        .scans = scans};
-  // Two groups of summaries leave a helper only the registers to fetch.
-  if (config.sums_values())
-    config.groups = knobs.prepared != 0 ? smaller(knobs.groups, config.key_panels()) : 1;
+  if (config.sums_values()) config.groups = smaller(knobs.groups, config.key_panels());
   if (config.shared_bytes() > architecture.max_shared_bytes) config.ahead = 0;
   if (config.shared_bytes() > architecture.max_shared_bytes) config.stages = 1;
   return config;
+}
+
+PrefillConfig preparing_for(const RuleShape& shape, int wgmma, bool all_chunks, bool scans) {
+  return {.shape = shape,
+          .wgmma = wgmma,
+          .groups = 0,
+          .helpers = 1,
+          .stages = 1,
+          .ahead = 0,
+          .prepared = 0,
+          .summarises = !all_chunks,
+          .scans = scans};
 }
 
 jit::Kernel pipeline_kernel(const PrefillConfig& config) {
@@ -106,8 +117,8 @@ std::int64_t most_prepared(const ChunkProblem& problem, const jit::Architecture&
 }
 
 // With the copies of q and k, they may take as many bytes as q, k, v and a g with channels.
-bool has_room_for_records(const RuleShape& shape) {
-  const PrefillConfig layout = ChainConfig{shape}.layout();
+bool has_room_for_records(const RuleShape& shape, bool all_chunks) {
+  const PrefillConfig layout = preparing_for(shape, 0, all_chunks, false);
   const int copies = layout.ready_query_heads() + layout.ready_key_heads();
   const int inputs = shape.query_heads + shape.key_heads + shape.channel_decay * shape.heads();
   return shape.heads() * layout.record_bytes() <=
@@ -116,10 +127,18 @@ bool has_room_for_records(const RuleShape& shape) {
 
 }  // namespace
 
-void count_records(PrefillParams& params, bool scans) {
+// Whole chunks differ in their first token over 64. Each sequence needs one more number for a
+// ragged chunk, which no summary takes.
+void count_records(PrefillParams& params, const PrefillConfig& layout) {
   const Sequences& all = params.rule.sequences;
-  params.sequence_records = all.cu_seqlens.columns != 0 ? 1 : ceil_div(all.tokens, kChunk);
-  params.scans = scans;
+  const bool is_packed = all.cu_seqlens.columns != 0;
+  if (layout.sums_values()) {
+    params.sequence_records = is_packed ? 0 : all.tokens / kChunk;
+  } else {
+    params.sequence_records = is_packed ? 1 : ceil_div(all.tokens, kChunk);
+  }
+  params.record_bytes = layout.record_bytes();
+  params.scans = layout.scans;
 }
 
 bool can_be_chunked(const ChunkProblem& problem) {
@@ -143,19 +162,26 @@ ChunkKnobs choose_chunks(const ChunkProblem& problem, const jit::Architecture& a
   const bool few = problem.batch.sequences <= most_few;
   const bool prepares = problem.batch.sequences <= most_prepared(problem, architecture);
   // Many sequences of one length need no cut, and are spared the two launches that would idle.
-  const bool may_cut =
-      problem.may_cut && chunks > kChunksToCut && (prepares || problem.batch.is_even == 0);
+  const bool may_cut = problem.may_cut && chunks > kChunksToCut &&
+                       (prepares || problem.batch.is_even == 0) &&
+                       (problem.scans || has_room_for_records(shape, false));
   const bool cuts_whole_states =
       may_cut && 2 * problem.batch.sequences <= most_few && chunks > 2 * most_few * kLongShare;
   ChunkKnobs knobs{.shape = shape,
                    .wgmma = architecture.has_warp_groups(),
                    .groups = 1,
                    .prepared = problem.scans || (prepares && chunks > kChunksToPrepare &&
-                                                 has_room_for_records(shape)),
+                                                 has_room_for_records(shape, true)),
                    .split = 0,
                    .recurrent = !can_be_chunked(problem)};
   if ((!few || cuts_whole_states) && shape.value_dim > kChunk && has_registers_to_share(knobs))
     knobs.groups = 2;
+  // A whole state runs about as fast beside two helpers as from prepared chunks. So preparing them
+  // pays only where many heads share q and k.
+  if (knobs.groups == 2 && !problem.scans && shape.channel_decay == 0 &&
+      shape.heads() <= 2 * shape.key_heads) {
+    knobs.prepared = 0;
+  }
   // Where few segments run at once, small ones balance the load. Otherwise they lengthen the chain.
   const std::int64_t at_once = most_few * knobs.groups;
   if (may_cut && at_once >= (problem.scans ? 4 : few ? 3 : 2))
@@ -206,7 +232,8 @@ ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs,
     : problem_(problem),
       knobs_(knobs),
       target_(target),
-      main_(pipeline_for(knobs, false, problem.scans, *target.architecture)) {
+      main_(pipeline_for(knobs, false, problem.scans, *target.architecture)),
+      preparing_(preparing_for(problem.shape, knobs.wgmma, knobs.prepared != 0, problem.scans)) {
   constexpr int kMostCarryBytes = 52 << 20;
   constexpr int kMostCarries = 256;
   const int at_once = target.sm_count / main_.blocks_per_segment();
@@ -216,10 +243,9 @@ ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs,
   if (knobs.split == 0 || !problem.may_cut || room < 2) return;
   cutting_ = {.at_once = larger(at_once, 1),
               .pieces = knobs.split,
-              .cost = problem.scans                      ? 8
-                      : knobs.prepared != 0              ? 3
-                      : problem.shape.channel_decay != 0 ? 10
-                                                         : 7,
+              .cost = problem.scans         ? 8
+                      : knobs.prepared != 0 ? 3
+                                            : 4,
               .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)})};
 }
 
@@ -233,40 +259,43 @@ std::size_t ChunkPlan::records_offset() const {
                                 problem_.shape.heads() * main_.carry_bytes();
 }
 
+std::int64_t ChunkPlan::record_count() const {
+  if (!prepares()) return 0;
+  return problem_.shape.heads() *
+         (knobs_.prepared != 0 ? problem_.chunk_count() : problem_.batch.tokens / kChunk);
+}
+
 std::size_t ChunkPlan::keys_offset() const {
-  const std::int64_t records = knobs_.prepared * problem_.chunk_count() * problem_.shape.heads();
-  return round_up<std::size_t>(records_offset() + records * main_.record_bytes(), 128);
+  return round_up<std::size_t>(records_offset() + record_count() * preparing_.record_bytes(), 128);
 }
 
 std::int64_t ChunkPlan::key_row_bytes() const {
-  const int heads = main_.ready_query_heads() + main_.ready_key_heads();
-  return std::int64_t{2} * knobs_.prepared * heads * problem_.shape.key_dim;
+  const int heads = preparing_.ready_query_heads() + preparing_.ready_key_heads();
+  return prepares() ? std::int64_t{2} * heads * problem_.shape.key_dim : 0;
 }
 
-jit::Kernel ChunkPlan::first_kernel() const {
-  if (knobs_.prepared == 0) {
-    return {kScheduleKernel,
-            kSchedule,
-            {.threads = ScheduleConfig::kThreads, .shared_bytes = ScheduleConfig::kSharedBytes}};
+void ChunkPlan::add_first_launch(ops::Plan& plan) const {
+  if (!prepares()) {
+    plan.add({kScheduleKernel,
+              kSchedule,
+              {.threads = ScheduleConfig::kThreads, .shared_bytes = ScheduleConfig::kSharedBytes}},
+             1);
+    return;
   }
-  const PrefillConfig config{.shape = problem_.shape,
-                             .wgmma = knobs_.wgmma,
-                             .groups = 0,
-                             .helpers = 1,
-                             .stages = 1,
-                             .ahead = 0,
-                             .prepared = 0,
-                             .summarises = 0,
-                             .scans = problem_.scans};
   // Wider keys need all of a thread's registers.
-  const int resident = config.key_panels() > 2                                ? 1
-                       : config.wgmma != 0 && config.shape.channel_decay == 0 ? 4
-                                                                              : 3;
-  return {kPrepareKernel,
-          config,
-          {.threads = config.threads(),
-           .shared_bytes = config.shared_bytes(),
-           .resident_blocks = resident}};
+  const int resident = preparing_.key_panels() > 2                                    ? 1
+                       : preparing_.wgmma != 0 && preparing_.shape.channel_decay == 0 ? 4
+                                                                                      : 3;
+  std::int64_t blocks = record_count() / preparing_.sharing_heads();
+  // Blocks that look for the summaries' chunks take several each, and so should all fit at once.
+  if (knobs_.prepared == 0)
+    blocks = std::min<std::int64_t>(blocks, larger(resident * target_.sm_count - 1, 1));
+  plan.add({kPrepareKernel,
+            preparing_,
+            {.threads = preparing_.threads(),
+             .shared_bytes = preparing_.shared_bytes(),
+             .resident_blocks = resident}},
+           1 + blocks);
 }
 
 std::int64_t ChunkPlan::blocks_for(const PrefillConfig& config, std::int64_t segments) const {
@@ -284,11 +313,9 @@ ops::Plan ChunkPlan::launches() const {
 }
 
 ops::Plan ChunkPlan::all_but_last() const {
-  const std::int64_t heads = problem_.shape.heads();
-  const std::int64_t records = knobs_.prepared * problem_.chunk_count() * heads;
   ops::Plan plan;
   plan.workspace_bytes = keys_offset() + problem_.batch.tokens * key_row_bytes();
-  plan.add(first_kernel(), 1 + records / main_.sharing_heads());
+  add_first_launch(plan);
   if (cutting_.limit > 0) {
     const PrefillConfig summary = pipeline_for(knobs_, true, problem_.scans, *target_.architecture);
     plan.add(pipeline_kernel(summary), blocks_for(summary, cutting_.limit));
@@ -312,18 +339,17 @@ void ChunkPlan::bind(ops::Call& call, PrefillParams& params, std::size_t offset)
   call.point_into_workspace(params.schedule, offset);
   call.point_into_workspace(params.carries, offset + carries_offset());
   call.point_into_workspace(params.records, offset + records_offset());
-  count_records(params, problem_.scans);
+  count_records(params, preparing_);
   params.cutting = cutting_;
-  if (knobs_.prepared != 0) {
-    const std::int64_t head_bytes = std::int64_t{2} * problem_.shape.key_dim;
-    const std::int64_t length = all.cu_seqlens.columns != 0 ? 0 : all.tokens;
-    params.ready_q =
-        params.ready_k = {nullptr, length * key_row_bytes(), key_row_bytes(), head_bytes};
-    call.point_into_workspace(params.ready_q.data, offset + keys_offset());
-    call.point_into_workspace(params.ready_k.data,
-                              offset + keys_offset() + main_.ready_query_heads() * head_bytes);
-  }
-  if (main_.moves_boxes()) map_panels(params, main_);
+  const std::int64_t head_bytes = std::int64_t{2} * problem_.shape.key_dim;
+  const std::int64_t length = all.cu_seqlens.columns != 0 ? 0 : all.tokens;
+  const auto place = [&](TokenView& ready, int first_head) {
+    ready = {nullptr, length * key_row_bytes(), key_row_bytes(), head_bytes};
+    call.point_into_workspace(ready.data, offset + keys_offset() + first_head * head_bytes);
+  };
+  if (knobs_.prepared != 0) place(params.ready_q, 0);
+  if (prepares()) place(params.ready_k, preparing_.ready_query_heads());
+  if (main_.moves_boxes()) map_panels(params, problem_.shape);
 }
 
 }  // namespace lathe::delta

@@ -8,13 +8,7 @@
 namespace lathe::delta {
 namespace {
 
-const TokenView& queries_in(const PrefillParams& params) {
-  return params.ready_q.token_stride != 0 ? params.ready_q : params.rule.q;
-}
-
-const TokenView& keys_in(const PrefillParams& params) {
-  return params.ready_k.token_stride != 0 ? params.ready_k : params.rule.k;
-}
+bool exists(const TokenView& ready) { return ready.token_stride != 0; }
 
 }  // namespace
 
@@ -43,18 +37,23 @@ bool map_view(TensorMap& map, const TokenView& view, const Sequences& all, int h
   return result == CUDA_SUCCESS;
 }
 
-void map_panels(PrefillParams& params, const PrefillConfig& config) {
-  const RuleShape& shape = config.shape;
-  const bool ready = config.prepared != 0;
+// With prepared queries, no pipeline reads the caller's q and k.
+void map_panels(PrefillParams& params, const RuleShape& shape) {
   const RuleParams& rule = params.rule;
-  const Sequences& all = rule.sequences;
-  params.mapped = all.tokens >= kChunk &&
-                  map_view(params.q_map, queries_in(params), all,
-                           ready ? config.ready_query_heads() : shape.query_heads, shape.key_dim) &&
-                  map_view(params.k_map, keys_in(params), all,
-                           ready ? config.ready_key_heads() : shape.key_heads, shape.key_dim) &&
-                  map_view(params.v_map, rule.v, all, shape.value_heads, shape.value_dim) &&
-                  map_view(params.out_map, rule.out, all, shape.heads(), shape.value_dim);
+  const PrefillConfig layout = ChainConfig{shape}.layout();
+  const auto map = [&](TensorMap& to, const TokenView& view, int heads, int width) {
+    return map_view(to, view, rule.sequences, heads, width);
+  };
+  params.mapped =
+      rule.sequences.tokens >= kChunk &&
+      (exists(params.ready_q)
+           ? map(params.q_map, params.ready_q, layout.ready_query_heads(), shape.key_dim)
+           : map(params.q_map, rule.q, shape.query_heads, shape.key_dim) &&
+                 map(params.k_map, rule.k, shape.key_heads, shape.key_dim)) &&
+      (!exists(params.ready_k) ||
+       map(params.ready_k_map, params.ready_k, layout.ready_key_heads(), shape.key_dim)) &&
+      map(params.v_map, rule.v, shape.value_heads, shape.value_dim) &&
+      map(params.out_map, rule.out, shape.heads(), shape.value_dim);
 }
 
 void move_panel_maps(PrefillParams& params) {
@@ -62,8 +61,13 @@ void move_panel_maps(PrefillParams& params) {
     jit::check(driver.move_tensor_map(reinterpret_cast<CUtensorMap*>(&map), view.data),
                "describe a tensor to the copy engine");
   };
-  move(params.q_map, queries_in(params));
-  move(params.k_map, keys_in(params));
+  if (exists(params.ready_q)) {
+    move(params.q_map, params.ready_q);
+  } else {
+    move(params.q_map, params.rule.q);
+    move(params.k_map, params.rule.k);
+  }
+  if (exists(params.ready_k)) move(params.ready_k_map, params.ready_k);
   move(params.v_map, params.rule.v);
   move(params.out_map, params.rule.out);
 }

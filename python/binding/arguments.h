@@ -44,7 +44,7 @@ class Arguments {
 
   PyObject* stream_ = Py_None;
   Places named_;
-  Places given_;  // named, and not None
+  Places given_;                                     // named, and not None
   std::array<PyObject*, Op::kMaxArguments> values_;  // of those named
   alignas(std::max_align_t) std::array<std::byte, Op::kMaxStructBytes> struct_;
 };

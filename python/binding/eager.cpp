@@ -89,10 +89,11 @@ Reference Eager::allocator_arguments(int code, std::span<const std::int64_t> sha
   if (!kept.arguments || kept.code != code || !std::ranges::equal(kept.shape, shape)) {
     const lathe_tensor dense =
         lathe_contiguous(nullptr, LATHE_FP32, static_cast<int>(shape.size()), shape.data());
-    kept = {code,
-            {shape.begin(), shape.end()},
-            own(PyTuple_Pack(3, tuple_of(shape).get(), tuple_of({dense.strides, shape.size()}).get(),
-                             dtypes_.at(code).get()))};
+    kept = {
+        code,
+        {shape.begin(), shape.end()},
+        own(PyTuple_Pack(3, tuple_of(shape).get(), tuple_of({dense.strides, shape.size()}).get(),
+                         dtypes_.at(code).get()))};
   }
   return Reference(Py_NewRef(kept.arguments.get()));
 }

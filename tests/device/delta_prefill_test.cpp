@@ -17,6 +17,13 @@ void set_lengths(RuleRun& run, const Values& starts) {
   run.sequences.cu_seqlens.array.upload();
 }
 
+std::vector<Values> final_states(RuleRun& run) {
+  run.sequences.destination.download();
+  std::vector<Values> states(run.sequences.count());
+  for (int n = 0; n < run.sequences.count(); ++n) states[n] = run.sequences.destination.result(n);
+  return states;
+}
+
 }  // namespace
 
 TEST_CASE("prefill: every way to give states", "[prefill]") {
@@ -188,6 +195,43 @@ TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") 
   run.out.download();
   const bool took_another_path = cut != run.out.result_bytes();
   CHECK(took_another_path);
+}
+
+TEST_CASE("prefill: only the chunks of summaries are prepared, wherever they lie", "[prefill]") {
+  const bool is_packed = GENERATE(false, true);
+  // Rows that end in a ragged chunk, or more sequences than a block has threads.
+  RuleCase given = prefill({2, 2, 4, 40, 24, DType::bf16, DType::f32}, {{1150, 1150}, Axes::batch});
+  if (is_packed) {
+    given = prefill({1, 1, 1, 40, 24, DType::bf16, DType::f32}, {std::vector(133, 0)});
+    given.sequencing.lengths[0] = 33;
+    given.sequencing.lengths[1] = given.sequencing.lengths[131] = 2100;
+  }
+  given.cyclic = given.l2norm = !is_packed;
+  given.decay = 1e-4;
+  given.config = "groups=1,split=2,prepared=0";
+  RuleRun run(given);
+  // Weak writes, so that every summary counts at the end.
+  for (int t = 0; t < run.sequences.total(); ++t)
+    run.beta.set_row(t, Values(given.shape.heads(), 0.01 * (1 + t % 5)));
+  run.run_and_check();
+  CHECK(run.listed_segments() >= std::ssize(given.sequencing.lengths) + 2);
+
+  // A chunk that was not prepared would send its head down the path in fp32, which hides the fault.
+  const std::vector<Values> chunked = final_states(run);
+  run.config.clear();
+  const lathe_gated_delta_args args = run.args();
+  require_ok(lathe_gated_delta_decode(shared_context(), &args, nullptr));
+  const std::vector<Values> decoded = final_states(run);
+  for (std::size_t n = 0; n < chunked.size(); ++n) {
+    if (given.sequencing.lengths[n] == 0) continue;
+    Values largest(given.shape.heads());
+    for (std::size_t i = 0; i < chunked[n].size(); ++i) {
+      double& own = largest[i * largest.size() / chunked[n].size()];
+      own = std::max(own, std::abs(chunked[n][i] - decoded[n][i]));
+    }
+    CAPTURE(n, largest);
+    CHECK(std::ranges::min(largest) > 5e-6);
+  }
 }
 
 TEST_CASE("prefill: batches of random lengths, with padding among them", "[prefill]") {

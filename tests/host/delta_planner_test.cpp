@@ -19,6 +19,7 @@ TEST_CASE("delta: warm-up and the workspace cover any batch on any card", "[plan
                              RuleShape{16, 16, 48, 128, 128, DType::bf16, DType::f32},
                              RuleShape{30, 30, 30, 96, 192, DType::bf16, DType::f32},
                              RuleShape{1, 1, 1, 256, 64, DType::bf16, DType::f32},
+                             RuleShape{1, 1, 4, 64, 64, DType::bf16, DType::f32},
                              RuleShape{1, 1, 4, 16, 16, DType::bf16, DType::f32});
   shape.channel_decay = GENERATE(0, 1);
   std::mt19937 random(1);

@@ -208,6 +208,16 @@ def test_a_long_sequence_is_cut_unless_it_is_batch_invariant(device):
     assert not torch.equal(run(rows, state)[0][:1], alone)
 
 
+def test_chunks_that_are_prepared_for_summaries_alone(device):
+    rows, state = draw(device, (1, 1100), *NARROW)
+    rows[3] *= torch.rand(40, device=device) ** 8
+    rows[3][:, :, 1] = -1  # this head's summaries stop early
+    rows[4] /= 16
+    check(rows, state, config="prepared=0,split=1")
+    cut, whole = (run(rows, state, config=f"prepared=0,split={split}")[0] for split in (1, 0))
+    assert not torch.equal(cut, whole)
+
+
 def test_a_pool_with_brief_sequences_padding_and_a_checkpoint(device):
     rows, _ = draw(device, (1, 109), *NARROW)
     pool = torch.randn(5, 2, 24, 40, device=device)

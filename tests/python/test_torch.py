@@ -157,6 +157,15 @@ def test_eager_outputs_are_laid_out_as_empty_like_would(device):
         torch.testing.assert_close(y, reference("rms_norm", total).float())
 
 
+def test_eager_outputs_of_many_shapes_in_turn(device):
+    # More shapes than the extension keeps the allocator's arguments for.
+    x = torch.randn(130, 8, device=device)
+    for rows in [*range(1, 131), *range(130, 0, -1)]:
+        for given in (x[:rows], x[:rows].view(rows, 1, 8), x[:rows].half()):
+            y = lathe.rms_norm(given)
+            assert (y.shape, y.stride(), y.dtype) == (given.shape, given.stride(), given.dtype)
+
+
 def test_autograd_notices_an_output_that_it_had_saved(device):
     (scale,) = leaves(device, torch.float32, 128)
     x = torch.randn(2, 128, device=device)

@@ -72,6 +72,8 @@ std::vector<Sample> samples() {
       {R"({"op": "beam_reset", "requests": 3})"},
       {R"({"op": "beam_finalize", "requests": 3})"}};
   if (emulated()) return all;
+  const std::string many_heads =
+      R"("key_heads": 32, "value_heads": 32, "key_dim": 128, "value_dim": 64, )";
   all.insert(
       all.end(),
       {of("rms_norm", R"("hidden": 131072, "rows": 2)"),
@@ -80,7 +82,10 @@ std::vector<Sample> samples() {
        of("rms_norm_backward", R"("hidden": 300000, "rows": 2)"),
        of("gated_delta_prefill", rule + R"("length": 330)"),
        of("gated_delta_prefill", rule + R"("length": 1100)", "split=1"),
-       of("gated_delta_prefill", rule + R"("length": 1100)", "split=1,prepared=0"),
+       // With so many heads, a block prepares one chunk after another.
+       of("gated_delta_prefill", many_heads + R"("length": 1600)", "split=1,prepared=0"),
+       of("gated_delta_prefill", many_heads + R"("length": 1150, "channel_decay": true)",
+          "split=1,prepared=0"),
        of("gated_delta_prefill", rule + R"("length": 330)", "wgmma=0,groups=1"),
        of("gated_delta_prefill", rule + R"("length": 20)"),
        of("gated_delta_prefill", rule + R"("sequences": 90, "length": 3)"),

@@ -27,7 +27,7 @@ struct Chunk {
   LATHE_INLINE Chunk moved_by(int tokens) const { return {stream, first + tokens, left - tokens}; }
   LATHE_INLINE Chunk next() const { return moved_by(kChunk); }
 
-  // Each sequence's records begin at least one further on, so no two chunks share one.
+  // No two prepared chunks have the same: see count_records.
   template <PrefillConfig C>
   LATHE_INLINE u64 number(const PrefillParams& p) const {
     const u64 own = u64{sequence()} * p.sequence_records + static_cast<u32>(first) / kChunk;
@@ -36,7 +36,9 @@ struct Chunk {
 
   template <PrefillConfig C>
   LATHE_INLINE Word* record(const PrefillParams& p) const {
-    return reinterpret_cast<Word*>(p.records + number<C>(p) * C.record_bytes());
+    // Summaries take records with scores, or without.
+    const u32 bytes = C.sums_values() ? p.record_bytes : C.record_bytes();
+    return reinterpret_cast<Word*>(p.records + number<C>(p) * bytes);
   }
 };
 
@@ -58,24 +60,27 @@ LATHE_INLINE Chunk chunk_with(const PrefillParams& p, u32 record, u32 head) {
 // thread's words. The tiles above the diagonal are zero, and are left out.
 template <PrefillConfig C, class Visit>
 LATHE_INLINE void for_each_recorded(Word* record, Stage<C> stage, const Visit& visit) {
-  constexpr int kTriangleWords = C.kTriangleBytes / kWordBytes;
-  const u32 thread = ptx::thread_index() % kGroupThreads;
+  constexpr int kScoreWord = C.scores_offset() / kWordBytes;
+  // A block that prepares many chunks would keep these addresses meanwhile, and spill.
+  const u32 thread =
+      (C.groups == 0 ? ptx::hidden(ptx::thread_index()) : ptx::thread_index()) % kGroupThreads;
 #pragma unroll
   for (int i = 0; i < PanelWords::kCount; ++i) {
     const u32 words = 2 * (i + 1);  // in each row
     Word* own = record + (kTileSide / 2 * i + thread / 8) * words + thread % 8;
 #pragma unroll
     for (int panel = 0; panel < (C.sums_values() ? 1 : 2); ++panel) {
-      visit(own + panel * kTriangleWords, PanelWords::in(stage.inverse(), i, panel),
+      visit(own + panel * kScoreWord, PanelWords::in(stage.inverse(), i, panel),
             thread % 8 < words);
     }
   }
   if (thread < C.recorded_vectors() * sizeof(TokenVector) / kWordBytes + 1) {
     TokenVector& first = C.scans != 0 ? stage.vectors().log2_decay : stage.vectors().beta;
-    visit(record + 2 * kTriangleWords + thread, reinterpret_cast<Word*>(&first) + thread, true);
+    visit(record + C.kTriangleBytes / kWordBytes + thread, reinterpret_cast<Word*>(&first) + thread,
+          true);
   }
   if (static_cast<int>(thread) < C.channel_bytes() / kWordBytes) {
-    visit(record + (C.record_bytes() - C.channel_bytes()) / kWordBytes + thread,
+    visit(record + (kScoreWord - C.channel_bytes() / kWordBytes) + thread,
           reinterpret_cast<Word*>(stage.kept_by_channel()) + thread, true);
   }
 }

@@ -61,7 +61,7 @@ class Loader {
   LATHE_INLINE void finish_chunk(Stage<C> stage) {
     if (chunks_ == 0) return;
     if (C.prepared == 0) gates_.finish(stage.vectors());
-    const bool ends = --chunks_ == 0 || (kMayStopEarly && has_forgotten(stage));
+    const bool ends = --chunks_ == 0 || (C.sums_values() && has_forgotten(stage));
     u32& next_work = stage.vectors().next_work;
     if (leads()) next_work = ends ? Work<C>::draw(p_) : kSameWork;
     if (ends) {
@@ -79,9 +79,6 @@ class Loader {
 
  private:
   static constexpr u32 kGroup = C.groups + C.helpers - 1;
-  // The helper must know the chunks' decays.
-  static constexpr bool kMayStopEarly =
-      C.sums_values() && (C.shape.channel_decay == 0 || C.prepared != 0);
 
   LATHE_INLINE static bool leads() {
     return ptx::thread_index() % kGroupThreads == kGroupThreads - 1;

@@ -84,14 +84,14 @@ LATHE_INLINE Columns queries_of(const PrefillParams& p, u32 head, bool ready = C
 template <PrefillConfig C>
 LATHE_INLINE Columns keys_of(const PrefillParams& p, u32 head, bool ready = C.prepared != 0) {
   const u32 count = ready && C.shape.channel_decay != 0 ? C.shape.heads() : C.shape.key_heads;
-  return {ready ? p.ready_k : p.rule.k, p.k_map, p.rule.head_in(count, head, C.shape.heads()), 0,
-          C.shape.key_dim};
+  return {ready ? p.ready_k : p.rule.k, ready ? p.ready_k_map : p.k_map,
+          p.rule.head_in(count, head, C.shape.heads()), 0, C.shape.key_dim};
 }
 
 // They follow the others, as further heads.
 template <PrefillConfig C>
 LATHE_INLINE Columns lasting_keys_of(const PrefillParams& p, u32 head) {
-  return {p.ready_k, p.k_map, C.shape.heads() + head, 0, C.shape.key_dim};
+  return {p.ready_k, p.ready_k_map, C.shape.heads() + head, 0, C.shape.key_dim};
 }
 
 // How many of V's columns, or of a state's rows, there are from a block's panel on. It may be

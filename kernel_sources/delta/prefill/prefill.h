@@ -1,7 +1,8 @@
 // What the host and the chunked kernels agree on. A prefill is up to four launches:
 //
 //   schedule   cuts long sequences, and queues all segments, the longest first
-//              With few sequences, the same launch prepares every chunk, all over the chip.
+//              The same launch prepares the chunks that summaries take, all over the chip.
+//              With few sequences it prepares every chunk, for the output too.
 //   summarise  works out what each cut segment does to a state: S -> S M + N
 //   chain      applies those in turn, which gives each cut segment its true start
 //   output     runs every segment from its start, and again token by token if that was too noisy
@@ -31,14 +32,19 @@ struct PrefillConfig {
   static constexpr int kVectorBytes = 4 * 4 * kChunk + 2 * kWordBytes;  // see ChunkVectors
   static constexpr int kNoiseBytes = 8;  // for each thread that holds state
   static constexpr int kBarrierBytes = 8 * 14;
-  // A prepared chunk of one head: the lower 10 of two panels' 16 tiles, a few floats a token, a
-  // word for the chunk, padded to a whole sector, and any decays of the channels.
+  // A prepared chunk of one head: the lower 10 of the inverse's 16 tiles, a few floats a token, a
+  // word for the chunk, padded to a whole sector, and any decays of the channels. Then come the
+  // scores' lower tiles, which a summary does without.
   static constexpr int kTriangleBytes = kPanelBytes / 16 * 10;
   constexpr int recorded_vectors() const { return 3 + scans; }
+  constexpr int scores_offset() const {
+    return kTriangleBytes + recorded_vectors() * 4 * kChunk + 32 + channel_bytes();
+  }
   constexpr int record_bytes() const {
-    return 2 * kTriangleBytes + recorded_vectors() * 4 * kChunk + 32 + channel_bytes();
+    return scores_offset() + (sums_values() ? 0 : kTriangleBytes);
   }
   constexpr int ready_query_heads() const {
+    if (sums_values()) return 0;
     return shape.channel_decay != 0 ? shape.heads() : shape.query_heads;
   }
   constexpr int ready_key_heads() const {
@@ -91,7 +97,8 @@ struct PrefillConfig {
   constexpr int loaded_stages() const { return stages + lead(); }
   constexpr int solved_stages() const { return stages + (prepared != 0 ? ahead : helpers - 1); }
   constexpr int fetched_panels() const {
-    return key_panels() + (sums_values() ? summed_panels() : key_panels());
+    if (!sums_values()) return 2 * key_panels();
+    return key_panels() + (groups > 0 ? summed_panels() : 0);
   }
   // With a decay for each channel, K is there twice, decayed in two ways.
   constexpr int loaded_panels() const {
@@ -178,7 +185,7 @@ struct alignas(kWordBytes) Segment {
 
 // The workspace holds this and three lists of segments: the first of each cut sequence, those to
 // summarise, and all. Then come a carry for each cut segment and head, and for prepared chunks
-// a record for each head, Q and K.
+// a record for each head, and their Q and K.
 struct alignas(kWordBytes) Schedule {
   u32 listed[2];  // to run, and to summarise
   u32 chunked;    // of those to run. The rest, which come last, are brief or padding.
@@ -200,6 +207,7 @@ struct PrefillParams {
   Schedule* schedule;
   char* carries;
   char* records;
+  u32 record_bytes;
   u32 sequence_records;  // how far apart the records of two sequences' first tokens are
   Prompts prompts;       // the others count as padding
   Cutting cutting;
@@ -207,8 +215,9 @@ struct PrefillParams {
   int mapped;         // the maps are filled in
   TokenView ready_q;  // for prepared chunks: in fp16 and normalised
   TokenView ready_k;
-  TensorMap q_map;  // columns, heads, tokens and sequences
+  TensorMap q_map;  // columns, heads, tokens and sequences. Of ready_q, if there is one.
   TensorMap k_map;
+  TensorMap ready_k_map;
   TensorMap v_map;
   TensorMap out_map;
 };

@@ -84,15 +84,12 @@ LATHE_INLINE void multiply_keys(Stage<C> stage, int warp, const Meanwhile& meanw
   const Sums gamma = decay_between(stage.vectors().log2_decay, warp);
   if constexpr (C.helpers == 2) sync_group(C.groups);
   multiply_by_keys(sums, stage, stage.k());
-  if constexpr (C.sums_values()) meanwhile();
   Multiplier::template wait<0>(sums);
   store_lower(stage, sums, gamma, warp);
-  if constexpr (!C.sums_values()) {
-    multiply_by_keys(sums, stage, stage.q());
-    meanwhile();
-    Multiplier::template wait<0>(sums);
-    store_scores(stage, sums, gamma, warp);
-  }
+  multiply_by_keys(sums, stage, stage.q());
+  meanwhile();
+  Multiplier::template wait<0>(sums);
+  store_scores(stage, sums, gamma, warp);
 }
 
 }  // namespace lathe::delta

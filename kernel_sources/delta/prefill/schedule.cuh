@@ -30,7 +30,22 @@ class Scheduler {
     if (thread() == 0) ptx::store(p_.schedule, shared().schedule);
   }
 
+  // Calls visit(sequence, chunks) with the part of each sequence that run() has summarised. Any
+  // block may call it, and each gets the same order. `visit` may use all shared memory.
+  template <class Visit>
+  LATHE_INLINE void for_each_front(const Visit& visit) {
+    choose_cuts();
+    if (last_ == kLongest) return;
+#pragma unroll 1
+    for (int n = p_.rule.sequences.count; (n = last_cut_before(n)) >= 0;) {
+      const Segment whole = sequence(n);
+      ptx::sync_block();  // the survey is read
+      visit(whole, front_of(chunks_of(whole)));
+    }
+  }
+
  private:
+  static constexpr u32 kLongest = 1U << 31;
   static constexpr int kWarps = C.kThreads / kWarpSize;
   static constexpr u32 kBriefRank = C.kThreads - 1;
 
@@ -83,7 +98,7 @@ class Scheduler {
   LATHE_INLINE Survey survey(const Measure& measure) const {
     Survey own{};
     for_each_sequence([&](const Segment& whole) {
-      const Survey one = measure(chunks_of(whole));
+      const Survey one = measure(whole.sequence, chunks_of(whole));
       own = {own.sum + one.sum, larger(own.largest, one.largest)};
     });
     own = {ptx::sum_in_warp(own.sum), ptx::largest_in_warp(own.largest)};
@@ -108,12 +123,20 @@ class Scheduler {
     return front_of(chunks) == 0 ? 0 : ceil_div(front_of(chunks), piece_);
   }
 
+  // -1 if there is none.
+  LATHE_INLINE int last_cut_before(int end) const {
+    const auto past_cut = [&](int n, u32 chunks) {
+      return Survey{0, n < end && front_of(chunks) > 0 ? n + 1U : 0};
+    };
+    return static_cast<int>(survey(past_cut).largest) - 1;
+  }
+
   // Times are in chunks. Moving a state in and out takes about one.
   LATHE_INLINE void choose_cuts() {
     constexpr u32 kMostShares = 32;  // of one sequence: the chain takes its segments one by one
     constexpr u32 kChainTime = 3;
     const Cutting& cutting = p_.cutting;
-    const auto [work, longest] = survey([](u32 chunks) {
+    const auto [work, longest] = survey([](int /*n*/, u32 chunks) {
       return Survey{larger(chunks, 1U) + 1, chunks};
     });
     if (u64{longest} * cutting.at_once <= work) return;
@@ -121,12 +144,14 @@ class Scheduler {
     last_ = larger<u32>(share, C.shortest_segment);
     if (front_of(longest) == 0) return;
     piece_ = larger<u32>(ceil_div<u32>(last_, cutting.pieces), C.shortest_segment);
-    const u32 fronts = survey([&](u32 chunks) { return Survey{front_of(chunks), 0}; }).sum;
+    const u32 fronts = survey([&](int /*n*/, u32 chunks) {
+                         return Survey{front_of(chunks), 0};
+                       }).sum;
     if (u64{front_of(longest) - kChainTime} * cutting.at_once <= u64{fronts} * cutting.cost / 4) {
-      last_ = longest;
+      last_ = kLongest;
       return;
     }
-    const auto carries = [&](u32 chunks) {
+    const auto carries = [&](int /*n*/, u32 chunks) {
       return Survey{front_of(chunks) == 0 ? 0 : pieces_of(chunks) + 1, 0};
     };
     while (survey(carries).sum > static_cast<u32>(cutting.limit)) {
@@ -198,7 +223,7 @@ class Scheduler {
 
   const PrefillParams& p_;
   Segment own_ = sequence(static_cast<int>(thread()));
-  u32 last_ = 1U << 31;  // chunks in a cut sequence's last segment
+  u32 last_ = kLongest;  // chunks in a cut sequence's last segment
   u32 piece_ = 1;        // the most in its others
 };
 
