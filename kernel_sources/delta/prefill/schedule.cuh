@@ -143,7 +143,6 @@ class Scheduler {
     const u32 share = larger(ceil_div<u32>(work, cutting.at_once), ceil_div(longest, kMostShares));
     last_ = larger<u32>(share, C.shortest_segment);
     if (front_of(longest) == 0) return;
-    piece_ = larger<u32>(ceil_div<u32>(last_, cutting.pieces), C.shortest_segment);
     const u32 fronts = survey([&](int /*n*/, u32 chunks) {
                          return Survey{front_of(chunks), 0};
                        }).sum;
@@ -151,6 +150,10 @@ class Scheduler {
       last_ = kLongest;
       return;
     }
+    // All wait for the summaries, which should therefore keep at least half of the chip busy.
+    piece_ =
+        smaller(ceil_div<u32>(last_, cutting.pieces), ceil_div<u32>(2 * fronts, cutting.at_once));
+    piece_ = larger<u32>(piece_, C.shortest_segment);
     const auto carries = [&](int /*n*/, u32 chunks) {
       return Survey{front_of(chunks) == 0 ? 0 : pieces_of(chunks) + 1, 0};
     };
