@@ -107,6 +107,8 @@ class Loader {
       remembered_ = 0x1p30F;
       return false;
     }
+    // With a single stage, the newest chunk's decays are arriving in their place, and serve too.
+    if (C.loaded_stages() == 1) sync_group(kGroup);
     remembered_ = ptx::float_from_bits(
         uniform(ptx::bits_of(remembered_ * stage.template after<-1>().vectors().kept())));
     return remembered_ < 0x1p-126F;
