@@ -82,7 +82,8 @@ target_include_directories(lathe_core PUBLIC . include kernel_sources)
 target_link_libraries(lathe_core
   PUBLIC lathe_cuda_headers lathe_json Threads::Threads ${CMAKE_DL_LIBS} PRIVATE lathe_xxhash)
 target_compile_definitions(lathe_core PUBLIC LATHE_VERSION_TEXT="${PROJECT_VERSION}")
-# A wheel must not remember where it was built.
+# A wheel must not remember where it was built. Only this file then differs between the two builds.
+set_source_files_properties(jit/nvrtc.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(LATHE_NVRTC_DIR AND NOT SKBUILD)
   set_source_files_properties(jit/nvrtc.cpp PROPERTIES
     COMPILE_DEFINITIONS LATHE_BUILD_NVRTC_DIR="${LATHE_NVRTC_DIR}")

@@ -24,8 +24,10 @@ compiled() { sed -nE 's/^ *"file": "(.*)",?$/\1/p' "$1/compile_commands.json" | 
 compiled build | stage "clang-tidy" tidy -p build
 compiled build-wheel | grep /_native | stage "clang-tidy on the extension" tidy -p build-wheel
 # Kernels are checked as the emulator compiles them, which leaves out the real ptx.cuh's assembly.
-sources '*.cuh' ':!kernel_sources/common/ptx.cuh' |
+# A header that another includes is checked with that one, if its path is absolute.
+included=$(git grep --untracked -hoP '^#include "\K.*\.cuh' kernel_sources | sed 's|^|kernel_sources/|')
+sources '*.cuh' | grep -vxF "$included" |
   stage "clang-tidy on the kernels" tidy -- -x c++ -std=c++20 -Wall -Wno-unused-const-variable \
-    -Itests/emulator -Ikernel_sources
+    -I"$PWD/tests/emulator" -I"$PWD/kernel_sources"
 wait $mypy
 echo "The linters found nothing."
