@@ -64,9 +64,9 @@ test_with_transformers() {
   PYTHONPATH=.venv/others/transformers-$1 .venv/bin/pytest -q -p no:cacheprovider tests/python/test_patch_safety.py
 }
 
-test_gradients_on_a_small_card() {
+test_on_a_small_card() {
   LATHE_TEST_DEVICE=emulator LATHE_EMULATED_GPUS=120:16 .venv/bin/pytest -q -p no:cacheprovider \
-    tests/python/test_delta_gradients.py -k "every_config and channels"
+    tests/python/test_{delta_gradients,channel_prefill}.py -k "every_config and channels or summary_stops"
 }
 
 # Each engine has a process of its own, since both patch what they share.
@@ -96,7 +96,7 @@ vllm=$!
   stage "SGLang" test_in_engine sglang
   stage "an old transformers" test_with_transformers old
   stage "the newest transformers" test_with_transformers newest
-  stage "gradients on a card with 99 KB" test_gradients_on_a_small_card
+  stage "a card with 99 KB" test_on_a_small_card
 } &
 stage "tests of the command and the package" .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/cli tests/python
 wait $!

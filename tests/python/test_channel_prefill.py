@@ -218,6 +218,14 @@ def test_chunks_that_are_prepared_for_summaries_alone(device):
     assert not torch.equal(cut, whole)
 
 
+def test_a_summary_stops_at_a_chunk_that_forgets_all(device):
+    # On a card with 99 KB, such a summary has one stage, and each chunk replaces the last.
+    rows, state = draw(device, (1, 1088), 1, 128, 64)
+    rows[3] /= 100
+    rows[3][:, torch.arange(1088) // 64 % 3 == 2] = -5
+    check(rows, state, config="prepared=1,split=1")
+
+
 def test_a_pool_with_brief_sequences_padding_and_a_checkpoint(device):
     rows, _ = draw(device, (1, 109), *NARROW)
     pool = torch.randn(5, 2, 24, 40, device=device)
