@@ -34,7 +34,8 @@ inline constexpr auto kPipelineFields = LATHE_FIELDS(PrefillConfig,
     fields::derived(LATHE_MEMBER(ahead)),
     fields::derived(LATHE_MEMBER(prepared)).flag(),
     fields::derived(LATHE_MEMBER(summarises)).flag(),
-    fields::derived(LATHE_MEMBER(scans)).flag());
+    fields::derived(LATHE_MEMBER(scans)).flag(),
+    fields::derived(LATHE_MEMBER(queued)).flag());
 // clang-format on
 
 // The batch is packed, since only the device looks at the lengths.

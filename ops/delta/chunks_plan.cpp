@@ -240,13 +240,17 @@ ChunkPlan::ChunkPlan(const ChunkProblem& problem, const ChunkKnobs& knobs,
   const int room =
       kMostCarryBytes / main_.carry_bytes() / (main_.directions() * problem.shape.heads());
   // The launches stay the same on any card, though a small one may then cut nothing.
-  if (knobs.split == 0 || !problem.may_cut || room < 2) return;
-  cutting_ = {.at_once = larger(at_once, 1),
-              .pieces = knobs.split,
-              .cost = problem.scans         ? 8
-                      : knobs.prepared != 0 ? 3
-                                            : 4,
-              .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)})};
+  if (knobs.split != 0 && problem.may_cut && room >= 2) {
+    cutting_ = {.at_once = larger(at_once, 1),
+                .pieces = knobs.split,
+                .cost = problem.scans         ? 8
+                        : knobs.prepared != 0 ? 3
+                                              : 4,
+                .limit = std::min({room, kMostCarries, (knobs.split + 1) * larger(at_once, 1)})};
+  }
+  // Work that all runs at once needs no order, and so no launch and no workspace for a queue.
+  main_.queued =
+      prepares() || problem.batch.sequences > few_sequences(problem, *target.architecture);
 }
 
 std::size_t ChunkPlan::carries_offset() const {
@@ -303,6 +307,7 @@ std::int64_t ChunkPlan::blocks_for(const PrefillConfig& config, std::int64_t seg
 }
 
 std::int64_t ChunkPlan::last_blocks() const {
+  if (main_.queued == 0) return problem_.batch.sequences * main_.blocks_per_segment();
   return blocks_for(main_, larger<std::int64_t>(problem_.batch.sequences + cutting_.limit, 1));
 }
 
@@ -314,6 +319,7 @@ ops::Plan ChunkPlan::launches() const {
 
 ops::Plan ChunkPlan::all_but_last() const {
   ops::Plan plan;
+  if (main_.queued == 0) return plan;
   plan.workspace_bytes = keys_offset() + problem_.batch.tokens * key_row_bytes();
   add_first_launch(plan);
   if (cutting_.limit > 0) {

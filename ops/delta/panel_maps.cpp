@@ -10,6 +10,24 @@ namespace {
 
 bool exists(const TokenView& ready) { return ready.token_stride != 0; }
 
+// Calls visit(map, view, heads, width) for the maps in use. Only the last two depend on `shape`.
+template <class Visit>
+void for_each_map(PrefillParams& params, const RuleShape& shape, const Visit& visit) {
+  const RuleParams& rule = params.rule;
+  const PrefillConfig layout = ChainConfig{shape}.layout();
+  // With prepared queries, no pipeline reads the caller's q and k.
+  if (exists(params.ready_q)) {
+    visit(params.q_map, params.ready_q, layout.ready_query_heads(), shape.key_dim);
+  } else {
+    visit(params.q_map, rule.q, shape.query_heads, shape.key_dim);
+    visit(params.k_map, rule.k, shape.key_heads, shape.key_dim);
+  }
+  if (exists(params.ready_k))
+    visit(params.ready_k_map, params.ready_k, layout.ready_key_heads(), shape.key_dim);
+  visit(params.v_map, rule.v, shape.value_heads, shape.value_dim);
+  visit(params.out_map, rule.out, shape.heads(), shape.value_dim);
+}
+
 }  // namespace
 
 bool map_view(TensorMap& map, const TokenView& view, const Sequences& all, int heads, int width) {
@@ -37,39 +55,21 @@ bool map_view(TensorMap& map, const TokenView& view, const Sequences& all, int h
   return result == CUDA_SUCCESS;
 }
 
-// With prepared queries, no pipeline reads the caller's q and k.
 void map_panels(PrefillParams& params, const RuleShape& shape) {
-  const RuleParams& rule = params.rule;
-  const PrefillConfig layout = ChainConfig{shape}.layout();
-  const auto map = [&](TensorMap& to, const TokenView& view, int heads, int width) {
-    return map_view(to, view, rule.sequences, heads, width);
-  };
-  params.mapped =
-      rule.sequences.tokens >= kChunk &&
-      (exists(params.ready_q)
-           ? map(params.q_map, params.ready_q, layout.ready_query_heads(), shape.key_dim)
-           : map(params.q_map, rule.q, shape.query_heads, shape.key_dim) &&
-                 map(params.k_map, rule.k, shape.key_heads, shape.key_dim)) &&
-      (!exists(params.ready_k) ||
-       map(params.ready_k_map, params.ready_k, layout.ready_key_heads(), shape.key_dim)) &&
-      map(params.v_map, rule.v, shape.value_heads, shape.value_dim) &&
-      map(params.out_map, rule.out, shape.heads(), shape.value_dim);
+  const Sequences& all = params.rule.sequences;
+  params.mapped = all.tokens >= kChunk;
+  for_each_map(params, shape, [&](TensorMap& map, const TokenView& view, int heads, int width) {
+    params.mapped = params.mapped != 0 && map_view(map, view, all, heads, width);
+  });
 }
 
 void move_panel_maps(PrefillParams& params) {
-  const auto move = [&driver = jit::driver()](TensorMap& map, const TokenView& view) {
-    jit::check(driver.move_tensor_map(reinterpret_cast<CUtensorMap*>(&map), view.data),
-               "describe a tensor to the copy engine");
-  };
-  if (exists(params.ready_q)) {
-    move(params.q_map, params.ready_q);
-  } else {
-    move(params.q_map, params.rule.q);
-    move(params.k_map, params.rule.k);
-  }
-  if (exists(params.ready_k)) move(params.ready_k_map, params.ready_k);
-  move(params.v_map, params.rule.v);
-  move(params.out_map, params.rule.out);
+  const jit::Driver& driver = jit::driver();
+  for_each_map(params, {},
+               [&](TensorMap& map, const TokenView& view, int /*heads*/, int /*width*/) {
+                 jit::check(driver.move_tensor_map(reinterpret_cast<CUtensorMap*>(&map), view.data),
+                            "describe a tensor to the copy engine");
+               });
 }
 
 }  // namespace lathe::delta

@@ -11,6 +11,9 @@ using delta::RuleShape;
 
 namespace {
 
+// Pieces of work, each of 64 rows of a state, that no architecture would run all at once.
+constexpr int kEnoughToQueue = 200;
+
 void set_lengths(RuleRun& run, const Values& starts) {
   for (std::size_t i = 0; i < starts.size(); ++i)
     run.sequences.cu_seqlens.array.set_row(static_cast<std::int64_t>(i), {starts[i]});
@@ -92,6 +95,7 @@ TEST_CASE("prefill: raw gates, in blocks that go from head to head", "[prefill]"
   // Far more heads than SMs, and of many lengths, so that no block keeps to one.
   Sequencing layout{{}, Axes::packed};
   for (int n = 0; n < (emulated() ? 16 : 200); ++n) layout.lengths.push_back(5 + n * 37 % 100);
+  layout.lengths.insert(layout.lengths.end(), kEnoughToQueue / 4, 0);
   RuleCase given = prefill({1, 1, 2, 40, 72, DType::bf16, DType::f32}, layout);
   given.form = LATHE_GATES_RAW;
   given.config = concat("groups=1,split=0,prepared=", GENERATE(0, 1));
@@ -150,7 +154,8 @@ TEST_CASE("prefill: values far outside the range of fp16", "[prefill]") {
 TEST_CASE("prefill: every legal config gives the same bits", "[prefill]") {
   RuleCase given = prefill({1, 1, 1, 64, 72, DType::bf16, DType::f32}, {{260, 0, 5}});
   // More work than SMs, so that blocks take several pieces.
-  given.sequencing.lengths.insert(given.sequencing.lengths.end(), emulated() ? 15 : 300, 0);
+  given.sequencing.lengths.insert(given.sequencing.lengths.end(),
+                                  emulated() ? kEnoughToQueue / 2 : 300, 0);
   given.sequencing.lengths.insert(given.sequencing.lengths.end(), emulated() ? 2 : 300, 65);
   const std::vector<std::string> configs =
       legal_configs(problem_of("gated_delta_prefill", given.shape));
@@ -170,6 +175,40 @@ TEST_CASE("prefill: every legal config gives the same bits", "[prefill]") {
     const bool same = bits.try_emplace(path, result).first->second == result;
     CHECK(same);
   }
+}
+
+TEST_CASE("prefill: a few short sequences need no queue, and get its bits", "[prefill]") {
+  // In chunks, brief, empty, padding, and in chunks from a state of zeros. The rest is padding too.
+  constexpr int kFew = 5;
+  Sequencing layout{{70, 3, 0, 20, 130},       Axes::packed, States::pool, 0, kFew,
+                    {{4}, {3}, {2}, {-1}, {0}}};
+  layout.has_initial_state = {1, 1, 1, 1, 0};
+  layout.lengths.resize(kEnoughToQueue / 4, 0);
+  layout.indices.resize(layout.lengths.size(), {-1});
+  layout.has_initial_state.resize(layout.lengths.size(), 1);
+  RuleCase given = prefill({1, 1, 2, 40, 72, DType::bf16, DType::f32}, layout);
+  given.config = "groups=1,split=0,prepared=0";
+  RuleRun run(given);
+  const auto bits = [&] {
+    return run.out.result_bytes() + run.sequences.destination.result_bytes();
+  };
+  run.run_and_check();
+  REQUIRE(run.listed_segments() == std::ssize(layout.lengths));
+  const std::string queued = bits();
+
+  run.upload();
+  lathe_gated_delta_args args = run.args();
+  args.cu_seqlens.shape[0] = kFew + 1;
+  args.indices.shape[0] = args.has_initial_state.shape[0] = kFew;
+  args.workspace = nullptr;
+  require_ok(lathe_gated_delta_prefill(shared_context(), &args, nullptr));
+  run.check();
+  const bool same = bits() == queued;
+  CHECK(same);
+}
+
+TEST_CASE("prefill: the workspace's size is never 0, which cuMemAlloc refuses", "[prefill]") {
+  CHECK(RuleRun(prefill(kUsual, {{1}, Axes::batch})).args().workspace_bytes > 0);
 }
 
 TEST_CASE("prefill: long sequences are cut, with no history lost", "[prefill]") {

@@ -2,12 +2,13 @@
 //
 //   schedule   cuts long sequences, and queues all segments, the longest first
 //              The same launch prepares the chunks that summaries take, all over the chip.
-//              With few sequences it prepares every chunk, for the output too.
+//              With few sequences it mostly prepares every chunk, for the output too.
 //   summarise  works out what each cut segment does to a state: S -> S M + N
 //   chain      applies those in turn, which gives each cut segment its true start
 //   output     runs every segment from its start, and again token by token if that was too noisy
 //
-// The backward pass has the same launches, with scans in the place of summaries and outputs.
+// A few short sequences need only the output. The backward pass has the same launches, with scans
+// in the place of summaries and outputs.
 #pragma once
 
 #include "delta/rule.h"
@@ -27,6 +28,7 @@ struct PrefillConfig {
   int prepared;    // the first launch has prepared the chunks
   int summarises;  // rather than gives the output
   int scans = 0;   // it runs states forwards and their gradients backwards, for the backward pass
+  int queued = 1;  // the first launch has queued the work; otherwise there is a block for each
 
   static constexpr int kPanelBytes = 2 * kChunk * kChunk;
   static constexpr int kVectorBytes = 4 * 4 * kChunk + 2 * kWordBytes;  // see ChunkVectors

@@ -1,6 +1,7 @@
 // Prepares chunks all over the chip, each in one block for the heads that share its Q and K. Where
-// the sequences are too few to fill the chip, these are all chunks. Otherwise they are those that
-// summaries take, which need no Q. The first block makes the schedule instead.
+// the sequences are too few to fill the chip, these are mostly all chunks; choose_chunks decides.
+// Otherwise they are those that summaries take, which need no Q. The first block makes the schedule
+// instead.
 #pragma once
 
 #include "delta/prefill/channel_products.cuh"

@@ -65,15 +65,8 @@ class Scheduler {
   LATHE_INLINE static Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
   LATHE_INLINE Segment sequence(int n) const {
-    const Sequences& all = p_.rule.sequences;
-    if (n >= all.count) return {};
-    const SlotIndices indices(all, n);
-    const Span span = span_of(all, n);
-    const Slots slots = indices.resolve(all);
-    const bool runs = !slots.padding && is_prompt(p_.prompts, n, span);
-    return {
-        n, span.first, span.length, 0, slots.source, slots.destination, runs ? kUncut : kPadding,
-        0, 0};
+    if (n >= p_.rule.sequences.count) return {};
+    return whole_sequence(p_, n);
   }
 
   // Most batches have no more sequences than the block has threads, and are read only once.

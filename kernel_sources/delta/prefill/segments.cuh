@@ -1,10 +1,19 @@
-// Finds the schedule's segments and their carries in the workspace.
+// Finds a call's segments, and their carries in the workspace.
 #pragma once
 
 #include "common/sequences.cuh"
 #include "delta/prefill/prefill.h"
 
 namespace lathe::delta {
+
+LATHE_INLINE Segment whole_sequence(const PrefillParams& p, int n) {
+  const Sequences& all = p.rule.sequences;
+  const SlotIndices indices(all, n);
+  const Span span = span_of(all, n);
+  const Slots slots = indices.resolve(all);
+  const int carry = !slots.padding && is_prompt(p.prompts, n, span) ? kUncut : kPadding;
+  return {n, span.first, span.length, 0, slots.source, slots.destination, carry, 0, 0};
+}
 
 LATHE_INLINE Segment* cut_sequences_in(const PrefillParams& p) {
   return reinterpret_cast<Segment*>(p.schedule + 1);

@@ -1,5 +1,5 @@
 // The queue of work that a launch's blocks share. A block's first has its own number. Each later
-// one goes to whichever block is free first.
+// one goes to whichever block is free first. With no queue, a block has only its first.
 #pragma once
 
 #include "common/numbers.cuh"
@@ -19,19 +19,27 @@ struct Work {
       : head(number / C.blocks_per_head() % C.shape.heads()),
         first_panel(number % C.row_blocks() * C.groups),
         part(number % C.blocks_per_head() / C.row_blocks()),
-        segment(ptx::load(segments_in(p, C.summarises != 0) + number / C.blocks_per_segment())) {}
+        segment(segment_at(p, number / C.blocks_per_segment())) {}
+
+  LATHE_INLINE static Segment segment_at(const PrefillParams& p, u32 place) {
+    if constexpr (C.queued == 0) return whole_sequence(p, static_cast<int>(place));
+    return ptx::load(segments_in(p, C.summarises != 0) + place);
+  }
 
   LATHE_INLINE static u32 count(const PrefillParams& p) {
+    if constexpr (C.queued == 0) return ptx::block_count();
     return ptx::load(p.schedule->listed + C.summarises) * C.blocks_per_segment();
   }
 
-  // The work that passes through the helpers comes first.
+  // Of the work that this block may get, what passes through the helpers has a number below this.
   LATHE_INLINE static u32 chunked_count(const PrefillParams& p) {
+    if constexpr (C.queued == 0) return Work(p, ptx::block_index()).is_chunked() ? count(p) : 0;
     return C.gives_output() ? ptx::load(&p.schedule->chunked) * C.blocks_per_segment() : count(p);
   }
 
   // One thread calls it.
   LATHE_INLINE static u32 draw(const PrefillParams& p) {
+    if constexpr (C.queued == 0) return count(p);
     return ptx::block_count() + ptx::add(p.schedule->drawn + C.summarises, 1);
   }
 
