@@ -33,9 +33,9 @@ lathe_status with_args(std::size_t index, const void* args, const Use& use) {
 }
 
 lathe_status launch(std::size_t index, lathe_context* context, const void* args,
-                    lathe_stream stream, size_t* lacking) {
+                    lathe_stream stream, size_t* needed) {
   return with_args(index, args, [&](const ops::Op& op, const void* whole) {
-    ops::launch(required(context, "context"), op, whole, stream, lacking);
+    ops::launch(required(context, "context"), op, whole, stream, needed);
   });
 }
 
@@ -82,9 +82,9 @@ namespace api = lathe::api;
 LATHE_OPS(LATHE_EXPORT)
 
 lathe_status lathe_op_launch(lathe_context* context, int32_t op, const void* args,
-                             lathe_stream stream, size_t* lacking) {
-  if (lacking != nullptr) *lacking = 0;
-  return api::launch(op, context, args, stream, lacking);
+                             lathe_stream stream, size_t* needed) {
+  if (needed != nullptr) *needed = 0;
+  return api::launch(op, context, args, stream, needed);
 }
 
 lathe_status lathe_op_output(int32_t op, const void* args, int32_t argument, lathe_output* output) {

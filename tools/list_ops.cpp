@@ -42,12 +42,18 @@ Json describe(const Field& field) {
 }
 
 Json describe(const ops::Argument& argument, int variant) {
+  Json dtypes = Json::array();
+  for (std::size_t code = 0; code < kDTypes.size(); ++code) {
+    if (argument.is_tensor() && argument.dtypes.holds(static_cast<DType>(code)))
+      dtypes.push_back(kDTypes[code].long_name);
+  }
   return {{"name", argument.member.name},
           {"role", name_of(argument.role)},
           {"offset", argument.member.offset},
           {"bytes", argument.member.bytes},
           {"used", argument.variants.hold(variant)},
           {"required", argument.is_required},
+          {"dtypes", dtypes},
           {"zero_means_default", argument.zero_means_default},
           {"words", std::vector<std::string>(argument.words.begin(), argument.words.end())}};
 }

@@ -6,10 +6,10 @@
 
 #include "lathe/core.h"
 
-/* As the op's own function. `lacking` may be NULL. Otherwise it gets 0, unless the call needs a
- * workspace and has none: it then gets the size, and nothing is launched. */
+/* As the op's own function. `needed` may be NULL. Otherwise it gets the bytes of workspace that
+ * the call needs. If the call has fewer, nothing is launched, and that is no error. */
 LATHE_API lathe_status lathe_op_launch(lathe_context* context, int32_t op, const void* args,
-                                       lathe_stream stream, size_t* lacking);
+                                       lathe_stream stream, size_t* needed);
 
 typedef struct lathe_output {
   size_t struct_size;

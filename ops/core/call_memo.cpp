@@ -103,13 +103,14 @@ const void* CheckedCall::first_address(const void* args) const {
 }
 
 bool CheckedCall::lacks_workspace(const void* args) const {
-  return workspace_bytes > 0 && workspace_->member.in<void*>(args) == nullptr;
+  return workspace_bytes > 0 && (workspace_->member.in<void*>(args) == nullptr ||
+                                 workspace_size_->member.in<std::size_t>(args) < workspace_bytes);
 }
 
 void CheckedCall::check_workspace(const void* args) const {
   const void* data = workspace_->member.in<void*>(args);
   const auto given = workspace_size_->member.in<std::size_t>(args);
-  if (data == nullptr || given < workspace_bytes) {
+  if (lacks_workspace(args)) {
     reject("workspace must have ", workspace_bytes, " bytes, got ",
            data == nullptr ? "a null pointer" : std::to_string(given));
   }

@@ -41,17 +41,14 @@ Decision decide_for_card(Context& context, const jit::DeviceScope& scope, const 
 }
 
 void finish(CheckedCall& call, jit::Runtime& runtime, const void* args, CUstream stream,
-            std::size_t* lacking) {
-  if (lacking != nullptr && call.lacks_workspace(args)) {
-    *lacking = call.workspace_bytes;
-  } else {
-    call.launch(runtime, args, stream);
-  }
+            std::size_t* needed) {
+  if (needed != nullptr) *needed = call.workspace_bytes;
+  if (needed == nullptr || !call.lacks_workspace(args)) call.launch(runtime, args, stream);
 }
 
 // All launches are made ready before the first, so that a failure leaves the outputs alone.
 [[gnu::noinline]] void check_and_launch(Context& context, const Op& op, const void* args,
-                                        CUstream stream, std::size_t* lacking) {
+                                        CUstream stream, std::size_t* needed) {
   CallMemo& memo = CallMemo::of_this_thread(op);
   CheckedCall& checked = memo.vacate();
   Call call(op, args, Data::needed, checked.params);
@@ -71,7 +68,7 @@ void finish(CheckedCall& call, jit::Runtime& runtime, const void* args, CUstream
   checked.workspace_bytes = decision.plan.workspace_bytes;
   checked.remember(args, context.runtime, scope);
   memo.keep();
-  finish(checked, context.runtime, args, stream, lacking);
+  finish(checked, context.runtime, args, stream, needed);
 }
 
 // Calls visit(problem, decision, scope).
@@ -92,7 +89,7 @@ void sweep_call(const Tunings& tunings, const Op& op, const void* args, std::int
 }  // namespace
 
 void launch(Context& context, const Op& op, const void* args, CUstream stream,
-            std::size_t* lacking) {
+            std::size_t* needed) {
   CallMemo& memo = CallMemo::of_this_thread(op);
   if (CheckedCall* known = memo.find([&](const CheckedCall& call) { return call.covers(args); })) {
     const jit::DeviceScope scope(stream, known->first_address(args));
@@ -102,9 +99,9 @@ void launch(Context& context, const Op& op, const void* args, CUstream stream,
         return call.is_ready_for(context.runtime, scope) && call.covers(args);
       });
     }
-    if (known != nullptr) return finish(*known, context.runtime, args, stream, lacking);
+    if (known != nullptr) return finish(*known, context.runtime, args, stream, needed);
   }
-  check_and_launch(context, op, args, stream, lacking);
+  check_and_launch(context, op, args, stream, needed);
 }
 
 void prepare(Context& context, const Op& op, const void* args, std::int64_t most, CUstream stream) {

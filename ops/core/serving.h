@@ -11,10 +11,9 @@ struct Context {
   Tunings tunings;
 };
 
-// If `lacking` is not null and the call needs a workspace but has none, nothing is launched, and it
-// gets the size.
+// Unless it is null, `needed` gets the workspace's size, and a call with less launches nothing.
 void launch(Context& context, const Op& op, const void* args, CUstream stream,
-            std::size_t* lacking = nullptr);
+            std::size_t* needed = nullptr);
 
 // These cover every count up to `most`, or up to the call's own if that is 0.
 void prepare(Context& context, const Op& op, const void* args, std::int64_t most, CUstream stream);

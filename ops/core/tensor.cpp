@@ -11,11 +11,6 @@ std::string shape_text(std::span<const std::int64_t> shape) {
   return "[" + text + "]";
 }
 
-void check_rank(const Tensor& tensor) {
-  if (tensor.rank() < 0 || tensor.rank() > LATHE_MAX_RANK)
-    reject(tensor.name, " may have 0 to ", LATHE_MAX_RANK, " axes, got ", tensor.rank());
-}
-
 void check_well_formed(const Tensor& tensor, DTypeSet accepted) {
   constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
   const lathe_tensor& view = tensor.view;

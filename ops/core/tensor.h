@@ -32,7 +32,10 @@ std::string shape_text(std::span<const std::int64_t> shape);
 
 // Of a tensor that is present. Its extent in bytes is then far from overflowing.
 void check_well_formed(const Tensor& tensor, DTypeSet accepted);
-void check_rank(const Tensor& tensor);
+inline void check_rank(const Tensor& tensor) {
+  if (tensor.rank() < 0 || tensor.rank() > LATHE_MAX_RANK)
+    reject(tensor.name, " may have 0 to ", LATHE_MAX_RANK, " axes, got ", tensor.rank());
+}
 
 // The functions below take tensors that are well formed.
 

@@ -16,6 +16,8 @@ Reference add_place(const Reference& places, const std::string& name, std::size_
   return key;
 }
 
+bool is_floating(const std::string& dtype) { return dtype.find("float") != std::string::npos; }
+
 void read_op(const nlohmann::json& listed, Op& op) {
   const std::map<std::string, Role> roles{
       {"input", Role::input}, {"output", Role::output}, {"updated", Role::updated},
@@ -30,6 +32,7 @@ void read_op(const nlohmann::json& listed, Op& op) {
     if (argument["role"] == "workspace_bytes") op.workspace_bytes_offset = argument["offset"];
     const auto role = roles.find(argument["role"]);
     if (role == roles.end() || argument["used"] == false) continue;
+    if (std::ranges::any_of(argument["dtypes"], is_floating)) op.floating.add(op.arguments.size());
     op.arguments.push_back({argument["name"],
                             add_place(op.places, argument["name"], op.arguments.size()),
                             role->second, number, argument["offset"], argument["bytes"],

@@ -56,10 +56,12 @@ struct Op {
   std::vector<Argument> arguments;
   Reference places;  // a dict from each argument's name to its index here
   Places tensors;
-  Places written;  // of the tensors
+  Places written;   // of the tensors
+  Places floating;  // of the tensors: only these can need a gradient
   Places options;
   const Argument* workspace = nullptr;
   std::size_t workspace_bytes_offset = 0;
+  mutable std::size_t last_workspace_bytes = 0;
 
   [[noreturn]] void refuse_keyword(PyObject* key) const;
   std::size_t place_of(PyObject* key) const;

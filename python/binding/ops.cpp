@@ -47,12 +47,18 @@ class Launch {
   void run() {
     PyObject* given =
         op_.workspace == nullptr ? nullptr : call_.value(op_.workspace - op_.arguments.data());
-    if (given != nullptr) view_workspace(given, Use::write);
-    const std::size_t lacking = launch(given == nullptr);
-    if (lacking == 0) return;
-    const Reference workspace = allocate_workspace(static_cast<std::int64_t>(lacking));
-    view_workspace(workspace.get(), Use::fill_new);
-    launch(false);
+    if (given != nullptr) {
+      view_workspace(given, Use::write);
+      return launch(nullptr);
+    }
+    // A model repeats its calls, so the last size mostly spares a second try. Only small calls
+    // gain.
+    constexpr std::size_t kLargestGuess = 1 << 20;
+    const bool guesses = eager_ != nullptr && op_.last_workspace_bytes <= kLargestGuess;
+    std::size_t bytes = guesses ? op_.last_workspace_bytes : 0;
+    std::size_t needed = 0;
+    while ((needed = try_with_workspace(bytes)) > bytes) bytes = needed;
+    op_.last_workspace_bytes = needed;
   }
 
  private:
@@ -65,14 +71,20 @@ class Launch {
                        call_.member<std::size_t>(op_.workspace_bytes_offset), use);
   }
 
-  // Returns the bytes of workspace that it lacks, if it may say so in place of failing.
-  std::size_t launch(bool may_lack) const {
-    std::size_t lacking = 0;
+  void launch(std::size_t* needed) const {
     arrays_.call_on_stream([&](lathe_context* held, lathe_stream stream) {
-      return lathe_op_launch(held, op_.number, call_.c_struct(), stream,
-                             may_lack ? &lacking : nullptr);
+      return lathe_op_launch(held, op_.number, call_.c_struct(), stream, needed);
     });
-    return lacking;
+  }
+
+  // Returns the bytes that the call needs. It has been launched unless those are more.
+  std::size_t try_with_workspace(std::size_t bytes) {
+    const Reference workspace =
+        bytes == 0 ? nullptr : allocate_workspace(static_cast<std::int64_t>(bytes));
+    if (workspace) view_workspace(workspace.get(), Use::fill_new);
+    std::size_t needed = 0;
+    launch(&needed);
+    return needed;
   }
 
   bool is_on_current_device() {
@@ -141,7 +153,7 @@ class GivenTensors {
 // Null if the call needs more than PyTorch's allocator.
 const Eager* eager_for(const Arguments& call) {
   if (call.value(0) == nullptr) return nullptr;
-  return Eager::for_call(call.value(0), GivenTensors(call, call.op.tensors).all());
+  return Eager::for_call(call.value(0), GivenTensors(call, call.op.floating).all());
 }
 
 PyObject* require_dict(PyObject* object) {

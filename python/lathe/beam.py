@@ -149,9 +149,15 @@ class BeamSearch:
             "state": self.state, "beams": self.beams, "max_length": self.max_length,
             "tokens": tokens, "parents": parents, "log_probs": log_probs,
             "cum_log_probs": cum_log_probs, "done": done, "indirection": self.indirection,
-            "logits": logits, "slots": self._options.slots(slots), "bias": bias,
-            "bias_place": bias_place, "stop": stop, "config": config,
+            "logits": logits,
         }  # fmt: skip
+        # Each entry costs time, and most steps have none of these.
+        if slots is not None:
+            arguments["slots"] = self._options.slots(slots)
+        if bias is not None or bias_place != "before":
+            arguments.update(bias=bias, bias_place=bias_place)
+        if stop is not None or config is not None:
+            arguments.update(stop=stop, config=config)
         launch("beam_step", arguments)
         return outputs
 

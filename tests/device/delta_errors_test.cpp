@@ -32,6 +32,7 @@ void check_unwritten(Array& out, SequenceData& sequences) {
 
 TEST_CASE("delta: bad arguments are named, and nothing is written", "[delta]") {
   RuleRun run({.sequencing = kPooled, .prefill = GENERATE(false, true)});
+  if (run.given.prefill) run.config = "prepared=1";  // which needs a workspace
   const lathe_gated_delta_args good = run.args();
   // A call that is remembered must not let the others through.
   run.upload();

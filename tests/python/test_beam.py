@@ -206,6 +206,12 @@ def test_log_softmax_topk_agrees_with_pytorch(device, compiles):
     torch.testing.assert_close(log_probs, expected.values.float())
 
 
+def test_calls_whose_workspaces_grow_and_shrink(device):
+    for rows in (1, 1, 40, 3, 0, 41):
+        logits = 3 * torch.randn(rows, 1001, device=device)
+        assert torch.equal(lathe.log_softmax_topk(logits, 5)[1], logits.topk(5).indices)
+
+
 def test_log_softmax_topk_takes_its_outputs(device):
     logits = torch.randn(3, 1001, device=device)
     expected = lathe.log_softmax_topk(logits, 5)

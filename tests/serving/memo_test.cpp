@@ -162,3 +162,33 @@ TEST_CASE("every op takes a shorter struct as one that ends in zeros", "[memo]")
     CHECK(run.data.check_outputs().correct);
   }
 }
+
+TEST_CASE("every op tells what workspace it needs, and launches nothing with less", "[memo]") {
+  const Context& context = shared_context();
+  int with_workspace = 0;
+  for (const Sample& sample : smallest_samples()) {
+    CAPTURE(sample.problem);
+    const SampleRun run(sample);
+    tools::Invocation call = run.invocation();
+    const ops::Op& op = call.op();
+    const auto launch = [&] {
+      std::size_t needed = 1;
+      require_ok(
+          lathe_op_launch(context, static_cast<int>(op.index), call.args(), nullptr, &needed));
+      return needed;
+    };
+    const std::size_t needed = launch();
+    CHECK(needed == run.plan.workspace_bytes);
+    if (needed == 0) continue;
+    ++with_workspace;
+    auto& given = as<std::size_t>(static_cast<char*>(call.args()) +
+                                  op.find_argument(Role::workspace_bytes)->member.offset);
+    for (const std::size_t bytes : {needed - 1, needed}) {
+      const std::uint64_t hits = context.counters().memory_hits;
+      given = bytes;
+      CHECK(launch() == needed);
+      CHECK((context.counters().memory_hits > hits) == (bytes == needed));
+    }
+  }
+  CHECK(with_workspace > 0);
+}
