@@ -145,13 +145,20 @@ def test_offloading_in_either_order(device, model_type, patches_first):
     model = to_bf16(build(model_type, device, small=True))
     tokens = torch.randint(1000, (2, 5), device=device)
     wanted = model(tokens).logits.float()
+    resident, before = copy.deepcopy(model), launches()
+    patch(resident)
+    resident(tokens)
+    usual = launches() - before
+    assert usual > 0
     done = patch(model) if patches_first else None
     accelerate.cpu_offload(model, execution_device=torch.device(device))
     done = done or patch(model)
     for is_patched in (True, False):
         before = launches()
         assert (model(tokens).logits - wanted).norm() < 0.03 * wanted.norm()
-        assert not done.left and (launches() - before > 20) == is_patched
+        # Offloaded mHC layers cannot fuse with their neighbours, and so launch more.
+        count = launches() - before
+        assert not done.left and (count >= usual if is_patched else count == 0)
         unpatch(model)
 
 
