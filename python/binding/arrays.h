@@ -22,6 +22,7 @@ class Arrays {
   void* address(const char* name, PyObject* array);
 
   int device() const { return device_; }
+  void* stream() const { return stream_; }
   // Whether it is known to be the framework's, for which that allocates memory.
   bool is_on_current_stream() const { return is_on_current_stream_; }
 

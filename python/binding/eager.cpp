@@ -32,6 +32,8 @@ Eager::Eager(PyObject* torch)
       forward_ad_(find(torch, {"autograd", "forward_ad"})),
       empty_strided_(find(torch, {"_C", "_dynamo", "guards", "_empty_strided_cuda"})),
       current_device_(find(torch, {"_C", "_cuda_getDevice"})),
+      scratch_{find(torch, {"_C", "_cuda_cudaCachingAllocator_raw_alloc"}),
+               find(torch, {"_C", "_cuda_cudaCachingAllocator_raw_delete"})},
       requires_grad_name_(own(PyUnicode_InternFromString("requires_grad"))),
       dual_level_name_(own(PyUnicode_InternFromString("_current_level"))),
       complete_(find(torch, {"Tensor", "__dlpack_c_exchange_api__"}) && empty_like_ &&

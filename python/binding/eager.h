@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "python/binding/module.h"
+#include "python/binding/scratch.h"
 
 namespace lathe::python {
 
@@ -26,6 +27,11 @@ class Eager {
   // Contiguous, on the device of x. `code` is a lathe_dtype.
   Reference empty(PyObject* x, int code, std::span<const std::int64_t> shape,
                   bool on_current_device) const;
+
+  // Null if this PyTorch has none.
+  const Scratch::Allocator* scratch_allocator() const {
+    return scratch_.allocate && scratch_.free ? &scratch_ : nullptr;
+  }
 
   // Lets autograd notice if it had saved one of these.
   void mark_written(std::span<PyObject* const> outputs) const;
@@ -53,6 +59,7 @@ class Eager {
   Reference forward_ad_;
   Reference empty_strided_;  // may be null, as may the next
   Reference current_device_;
+  Scratch::Allocator scratch_;
   Reference requires_grad_name_;
   Reference dual_level_name_;
   std::vector<Reference> dtypes_;  // by lathe_dtype

@@ -79,9 +79,17 @@ class Launch {
 
   // Returns the bytes that the call needs. It has been launched unless those are more.
   std::size_t try_with_workspace(std::size_t bytes) {
-    const Reference workspace =
-        bytes == 0 ? nullptr : allocate_workspace(static_cast<std::int64_t>(bytes));
-    if (workspace) view_workspace(workspace.get(), Use::fill_new);
+    const Scratch::Allocator* allocator = eager_ == nullptr ? nullptr : eager_->scratch_allocator();
+    std::optional<Scratch> scratch;
+    Reference array;
+    if (bytes > 0 && allocator != nullptr && is_on_current_device()) {
+      call_.member<void*>(op_.workspace->offset) =
+          scratch.emplace(*allocator, bytes, arrays_.stream()).data();
+      call_.member<std::size_t>(op_.workspace_bytes_offset) = bytes;
+    } else if (bytes > 0) {
+      array = allocate_workspace(static_cast<std::int64_t>(bytes));
+      view_workspace(array.get(), Use::fill_new);
+    }
     std::size_t needed = 0;
     launch(&needed);
     return needed;

@@ -116,6 +116,15 @@ class CpuTensors:
         guards = torch._C._dynamo.guards
         guards._empty_strided_cuda = guards._empty_strided_cpu
         torch._C._cuda_getDevice = lambda: 0
+        self.workspaces = {}
+        torch._C._cuda_cudaCachingAllocator_raw_alloc = self.allocate
+        torch._C._cuda_cudaCachingAllocator_raw_delete = self.workspaces.pop
+
+    def allocate(self, size, stream):
+        memory = np.full(size, 0xFF, np.uint8)
+        _library.lathe_emulator_adopt(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(size))
+        self.workspaces[memory.ctypes.data] = memory
+        return memory.ctypes.data
 
     def view(self, tensor, described):
         status = self.real.view(tensor, described)

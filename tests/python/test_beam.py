@@ -1,11 +1,13 @@
 """Beam search from PyTorch, against transformers' `generate`."""
 
+import gc
 import os
 import random
 
 import pytest
 
 import lathe
+from tests.python import emulation
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -210,6 +212,23 @@ def test_calls_whose_workspaces_grow_and_shrink(device):
     for rows in (1, 1, 40, 3, 0, 41):
         logits = 3 * torch.randn(rows, 1001, device=device)
         assert torch.equal(lathe.log_softmax_topk(logits, 5)[1], logits.topk(5).indices)
+
+
+def test_no_workspace_outlives_a_call_even_a_refused_one(device):
+    def held():
+        gc.collect()
+        return (
+            torch.cuda.memory_allocated()
+            if device == "cuda"
+            else len(emulation.cpu_tensors.workspaces)
+        )
+
+    logits = torch.randn(3, 1001, device=device)
+    before = held()
+    lathe.log_softmax_topk(logits, 5)
+    with pytest.raises(lathe.ArgumentError, match="rounds=2"):
+        lathe.log_softmax_topk(logits, 5, config="rounds=2")
+    assert held() == before
 
 
 def test_log_softmax_topk_takes_its_outputs(device):
