@@ -156,7 +156,7 @@ def test_offloading_in_either_order(device, model_type, patches_first):
     for is_patched in (True, False):
         before = launches()
         assert (model(tokens).logits - wanted).norm() < 0.03 * wanted.norm()
-        # Offloaded mHC layers cannot fuse with their neighbours, and so launch more.
+        # An offloaded mHC layer leaves its norms apart, and so launches more.
         count = launches() - before
         assert not done.left and (count >= usual if is_patched else count == 0)
         unpatch(model)
