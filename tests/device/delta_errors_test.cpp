@@ -32,7 +32,6 @@ void check_unwritten(Array& out, SequenceData& sequences) {
 
 TEST_CASE("delta: bad arguments are named, and nothing is written", "[delta]") {
   RuleRun run({.sequencing = kPooled, .prefill = GENERATE(false, true)});
-  if (run.given.prefill) run.config = "prepared=1";  // which needs a workspace
   const lathe_gated_delta_args good = run.args();
   // A call that is remembered must not let the others through.
   run.upload();
@@ -79,11 +78,21 @@ TEST_CASE("delta: bad arguments are named, and nothing is written", "[delta]") {
   });
   refuses("draft_pool", [](auto& a) { a.draft_pool = a.pool; });
   refuses("config has 'rounds=2'", [](auto& a) { a.config = "rounds=2"; });
-  if (run.given.prefill) {
-    refuses("workspace must have", [](auto& a) { a.workspace_bytes = 16; });
-    refuses("workspace overlaps out", [](auto& a) { a.workspace = a.out.data; });
+  if (run.given.prefill)
     refuses("drafts belong to gated_delta_decode", [](auto& a) { a.indices.rank = 2; });
-  }
+  check_unwritten(run.out, run.sequences);
+}
+
+TEST_CASE("delta: a bad workspace is named, and nothing is written", "[delta]") {
+  // A few short sequences would need none.
+  RuleRun run(prefill(kSmall, {std::vector(100, 2)}));
+  const lathe_gated_delta_args good = run.args();
+  run.upload();
+  run.launch();
+  run.upload();
+  const auto refuses = refuser(good, lathe_gated_delta_prefill);
+  refuses("workspace must have", [](auto& a) { a.workspace_bytes = 16; });
+  refuses("workspace overlaps out", [](auto& a) { a.workspace = a.out.data; });
   check_unwritten(run.out, run.sequences);
 }
 
