@@ -83,6 +83,19 @@ class BareLaunches {
   std::vector<jit::ReadyLaunch> launches_;
 };
 
+// An axis with one position may have any stride, so changing it makes a call that is new to the
+// memo.
+std::int64_t& unused_stride(tools::Invocation& call) {
+  for (const ops::Argument& argument : call.op().arguments) {
+    if (!argument.is_tensor()) continue;
+    auto& tensor = const_cast<lathe_tensor&>(argument.tensor_in(call.args()));
+    for (int axis = 0; axis < tensor.rank; ++axis) {
+      if (tensor.shape[axis] == 1) return tensor.strides[axis];
+    }
+  }
+  fail(LATHE_ERROR_INTERNAL, "the sample of ", call.op().name, " has no axis of size 1");
+}
+
 // Returns whether its calls were free of allocations.
 bool report(const test::SampleRun& run, const test::Context& context, const jit::DeviceScope& scope,
             const test::Stream& stream) {
@@ -95,13 +108,10 @@ bool report(const test::SampleRun& run, const test::Context& context, const jit:
   std::array calls{run.invocation(0), run.invocation(1)};
   // The tensors' places differ from call to call, as in a model.
   const auto repeated = [&](int i) { launch(calls[i % 2]); };
-  // An axis with one position may have any stride, which makes a call that the memo has not seen.
-  std::int64_t novelty = 0;
   tools::Invocation unseen = run.invocation(0);
-  auto& first_tensor = const_cast<lathe_tensor&>(op.arguments.front().tensor_in(unseen.args()));
-  const auto axis = std::ranges::find(first_tensor.shape, 1) - first_tensor.shape;
+  std::int64_t& stride = unused_stride(unseen);
   const auto novel = [&](int /*i*/) {
-    first_tensor.strides[axis] = ++novelty * kWordBytes;
+    stride += kWordBytes;
     launch(unseen);
   };
 
@@ -140,7 +150,8 @@ bool report(const test::SampleRun& run, const test::Context& context, const jit:
                     {"unseen_call_extra_us", varied.median() - bare.median()},
                     {"bare_allocations", bare.allocations},
                     {"allocations", ours.allocations + varied.allocations}}
-            << "\n";
+            << "\n"
+            << std::flush;
   // The first call allocates, which shows that the count works.
   return first.allocations > 0 && ours.allocations + varied.allocations <= 2 * bare.allocations;
 }
