@@ -16,6 +16,8 @@ from bench.case import Call, Case, Inputs
 
 LEAST_CALLS = 8
 REPLAYS = 15
+# Seconds. Just after a case of several GB has been freed, kernels take up to 15% longer.
+REST = 0.3
 SHORT_CALL = 15  # microseconds, below which lathe's call is also timed behind a product
 INNER_SIZE = 256
 FP8_ROUNDING = 0.03  # which is 2.6% on average
@@ -37,6 +39,8 @@ def _microseconds(calls: Sequence[Call]) -> float:
         # Kept, so that no call writes where the last one wrote, which would still be in L2.
         outputs = [call() for _ in range(rounds) for call in calls]
     start, stop = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    time.sleep(REST)
     times = []
     for _ in range(REPLAYS):
         graph.replay()
