@@ -26,9 +26,29 @@ void Binaries::serve(const Source& source, int driver_major,
          settings_.store ? settings_.store->directory().string() : "the cache", " has no ",
          source.name, " for ", source.architecture->name, " and CUDA ", driver_major);
   }
-  const Binary binary = compile_and_store(source, driver_major);
+  load(compile_to_serve(source, driver_major));
+}
+
+bool Binaries::needs_compiling(const Source& source, int driver_major) const {
+  if (!settings_.jit) return false;
+  const cache::Key key = source.key();
+  const auto may_have_it = [&](const cache::Store& store) {
+    try {
+      return std::ranges::any_of(store.compilers(key), [&](cache::CompilerVersion by) {
+        return loads_on(by, driver_major);
+      });
+    } catch (const std::runtime_error&) {
+      return true;  // so that `serve` looks again, and reports it
+    }
+  };
+  return !(settings_.store && may_have_it(*settings_.store)) &&
+         std::ranges::none_of(settings_.layers, may_have_it);
+}
+
+cache::Entry Binaries::compile_to_serve(const Source& source, int driver_major) {
+  Binary binary = compile_and_store(source, driver_major);
   if (binary.store_error.empty()) enforce_limit(binary.entry.binary.size());
-  load(binary.entry);
+  return std::move(binary.entry);
 }
 
 // Looking at every file is slow, so it waits for a sixteenth of the limit, but for the first time.

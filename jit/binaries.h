@@ -38,6 +38,11 @@ class Binaries {
   void serve(const Source& source, int driver_major,
              const std::function<void(const cache::Entry&)>& load);
 
+  // Whether `serve` would have to compile, as far as the names of the cache's files tell.
+  bool needs_compiling(const Source& source, int driver_major) const;
+  // What `serve` does then.
+  cache::Entry compile_to_serve(const Source& source, int driver_major);
+
   // For tools: the cubin of the installed compiler, or with none installed any cached one.
   // It compiles even when the JIT is off.
   Binary bake(const Source& source, int driver_major);

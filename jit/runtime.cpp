@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
 
+#include "base/parallel.h"
 #include "jit/spread.h"
 
 namespace lathe::jit {
@@ -52,6 +54,35 @@ ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
                      std::max<unsigned>(kernel.shared_bytes, spreading), launch.params_offset);
 }
 
+void Runtime::compile_together(std::span<const Launch> launches, const DeviceScope& scope) {
+  const auto is_missing = [&](const Launch& launch) {
+    return find(bucket_of(launch.kernel), launch.kernel, scope) == nullptr;
+  };
+  if (launches.size() < 2 || std::ranges::count_if(launches, is_missing) < 2) return;
+  const int driver_major = driver().major();
+  std::vector<Source> sources;
+  // From the end, since the last kernels tend to be the largest.
+  for (const Launch& launch : launches | std::views::reverse) {
+    if (!is_missing(launch)) continue;
+    Source source = render(launch.kernel, *scope.device().target().architecture);
+    if (binaries_.needs_compiling(source, driver_major)) sources.push_back(std::move(source));
+  }
+  // The helpers leave the driver alone, since they have no CUDA context.
+  run_in_parallel(sources.size(), usable_cores(), [&](std::size_t i) {
+    Build& build = build_of(sources[i]);
+    const std::scoped_lock lock(build.mutex);
+    if (build.entry) return;
+    build.entry = binaries_.compile_to_serve(sources[i], driver_major);
+    build.awaits_first_load = true;
+  });
+}
+
+Runtime::Build& Runtime::build_of(const Source& source) {
+  const std::string key = source.key().hex();
+  const std::scoped_lock lock(inserting_);
+  return builds_[key];
+}
+
 Runtime::Slot& Runtime::slot_of(const Kernel& kernel, const DeviceScope& scope) {
   std::atomic<Slot*>& bucket = bucket_of(kernel);
   Slot* slot = find(bucket, kernel, scope);
@@ -94,23 +125,18 @@ Runtime::Slot* Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& k
 
 CUfunction Runtime::load(const Source& source, const Device& device, unsigned cluster,
                          unsigned shared_bytes) {
-  const std::string key = source.key().hex();
-  Build* build = nullptr;
-  {
-    const std::scoped_lock lock(inserting_);
-    build = &builds_[key];
-  }
+  Build& build = build_of(source);
   CUfunction handle = nullptr;
   const auto load_entry = [&](const cache::Entry& entry) {
     handle = load_kernel(entry, device, cluster, shared_bytes);
-    if (!build->entry) build->entry = entry;
+    if (!build.entry) build.entry = entry;
   };
-  const std::scoped_lock lock(build->mutex);
-  if (!build->entry) {
+  const std::scoped_lock lock(build.mutex);
+  if (!build.entry) {
     binaries_.serve(source, driver().major(), load_entry);
   } else {
-    load_entry(*build->entry);
-    count_hits(1);
+    load_entry(*build.entry);
+    if (!std::exchange(build.awaits_first_load, false)) count_hits(1);
   }
   return handle;
 }

@@ -37,6 +37,9 @@ class Runtime {
   // An op readies all its launches before the first, so that a miss leaves its outputs alone.
   ReadyLaunch ready(const Launch& launch, const DeviceScope& scope);
 
+  // Compiles side by side those that no cache has, which `ready` would take one by one.
+  void compile_together(std::span<const Launch> launches, const DeviceScope& scope);
+
   // So that `ready` finds it in the table.
   void load(const Kernel& kernel, const DeviceScope& scope) { slot_of(kernel, scope); }
 
@@ -75,6 +78,7 @@ class Runtime {
   struct Build {
     std::mutex mutex;
     std::optional<cache::Entry> entry;
+    bool awaits_first_load = false;  // which has been counted as a compile, and so is no hit
   };
 
   static constexpr int kBucketBits = 10;
@@ -83,6 +87,7 @@ class Runtime {
                     const DeviceScope& scope);
   static unsigned resident_clusters(Slot& slot, const Device& device);
   std::atomic<Slot*>& bucket_of(const Kernel& kernel);
+  Build& build_of(const Source& source);
   Slot& slot_of(const Kernel& kernel, const DeviceScope& scope);
   Slot* load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel, const DeviceScope& scope);
 

@@ -3,10 +3,10 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "jit/nvrtc.h"
 #include "ops/core/planning.h"
 #include "tools/documents/manifest.h"
-#include "tools/parallel.h"
 #include "tools/tools.h"
 
 namespace lathe::tools {

@@ -62,6 +62,7 @@ void finish(CheckedCall& call, jit::Runtime& runtime, const void* args, CUstream
   call.require_all_pointed();
   checked.launches.clear();
   load_for(context.runtime, scope, problem, decision, [&] {
+    context.runtime.compile_together(decision.plan.launches(), scope);
     for (const jit::Launch& launch : decision.plan.launches())
       checked.launches.push_back(context.runtime.ready(launch, scope));
   });
@@ -107,6 +108,7 @@ void launch(Context& context, const Op& op, const void* args, CUstream stream,
 void prepare(Context& context, const Op& op, const void* args, std::int64_t most, CUstream stream) {
   std::vector<jit::Kernel> loaded;
   const auto load_missing = [&](const Plan& plan, const jit::DeviceScope& scope) {
+    context.runtime.compile_together(plan.launches(), scope);
     for (const jit::Launch& launch : plan.launches()) {
       if (std::ranges::count(loaded, launch.kernel) > 0) continue;
       context.runtime.ready(launch, scope);

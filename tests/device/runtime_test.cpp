@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "cache/inventory.h"
 #include "cache/store.h"
 #include "tests/device/norm_cases.h"
@@ -66,6 +67,20 @@ TEST_CASE("runtime: cold, then from memory, then from disk with no compile", "[r
   const Context warm(elsewhere / "moved", LATHE_JIT_OFF);
   run_and_verify(run, warm);
   CHECK(counts(warm) == "memory 0, disk 1, compiles 0, errors 0");
+}
+
+TEST_CASE("runtime: a call's kernels compile side by side, and each counts once", "[runtime]") {
+  const Scratch cache;
+  BackwardRun run({.shape = {3, 1, 64}});
+  const Context cold(cache.path());
+  run_and_verify(run, cold);
+  CHECK(counts(cold) == "memory 0, disk 0, compiles 2, errors 0");
+  CHECK(cold.logging_threads() == std::min<std::size_t>(usable_cores(), 2));
+
+  const Context warm(cache.path());
+  run_and_verify(run, warm);
+  CHECK(counts(warm) == "memory 0, disk 2, compiles 0, errors 0");
+  CHECK(warm.logging_threads() == 1);
 }
 
 TEST_CASE("runtime: with the JIT off, a miss names the kernel and writes nothing", "[runtime]") {

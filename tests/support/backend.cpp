@@ -6,9 +6,9 @@
 #include <iostream>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "base/text.h"
 #include "tests/emulator/control.h"
-#include "tools/parallel.h"
 
 namespace lathe::test {
 namespace {
@@ -91,7 +91,7 @@ std::vector<std::string> legal_configs(const Json& problem) {
 std::vector<std::string> compiled_configs(const Json& problem) {
   const char* target = current_device().architecture->name;
   std::vector<std::string> configs = legal_configs(problem);
-  tools::run_in_parallel(configs.size(), tools::usable_cores(), [&](std::size_t i) {
+  run_in_parallel(configs.size(), usable_cores(), [&](std::size_t i) {
     shared_context().explain(problem, target, configs[i].c_str(), false);
   });
   return configs;

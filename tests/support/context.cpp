@@ -20,12 +20,14 @@ void require_ok(lathe_status status) {
 }
 
 Context::Context(const char* cache_dir, lathe_jit jit, const char* max_size) {
-  const auto keep = [](void* log, lathe_log_level /*level*/, const char* message) {
-    static_cast<std::string*>(log)->append(message).append("\n");
+  const auto keep = [](void* user, lathe_log_level /*level*/, const char* message) {
+    auto& context = *static_cast<Context*>(user);
+    context.log_.append(message).append("\n");
+    context.logging_threads_.insert(std::this_thread::get_id());
   };
   const lathe_context_options options{
-      sizeof(options), cache_dir, jit,     LATHE_LOG_DEBUG, keep,
-      &log_,           max_size,  nullptr, nullptr,         nullptr};
+      sizeof(options), cache_dir, jit,     LATHE_LOG_DEBUG, keep, this,
+      max_size,        nullptr,   nullptr, nullptr};
   require_ok(lathe_context_create(&options, &handle_));
 }
 

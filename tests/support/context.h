@@ -1,7 +1,9 @@
 // The C API, wrapped for tests.
 #pragma once
 
+#include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "base/json.h"
@@ -26,6 +28,7 @@ class Context {
   operator lathe_context*() const { return handle_; }
   lathe_counters counters() const;
   const std::string& log() const { return log_; }
+  std::size_t logging_threads() const { return logging_threads_.size(); }
 
   Json warm_up(const Json& ops, const std::vector<const char*>& targets) const;
   Json explain(const Json& problem, const char* target, const char* config = nullptr,
@@ -34,6 +37,7 @@ class Context {
  private:
   lathe_context* handle_ = nullptr;
   std::string log_;
+  std::set<std::thread::id> logging_threads_;
 };
 
 }  // namespace lathe::test

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "ops/core/config_text.h"
 #include "ops/core/planning.h"
 #include "tools/bench/bench_data.h"
@@ -12,7 +13,6 @@
 #include "tools/bench/producer.h"
 #include "tools/documents/fields.h"
 #include "tools/documents/manifest.h"
-#include "tools/parallel.h"
 #include "tools/tools.h"
 
 namespace lathe::tools {

@@ -8,7 +8,7 @@
 #include <future>
 #include <vector>
 
-namespace lathe::tools {
+namespace lathe {
 
 // Those that this process may use, which in a container are fewer than the machine's.
 inline std::size_t usable_cores() {
@@ -36,4 +36,4 @@ void run_in_parallel(std::size_t count, std::size_t threads, const Job& job) {
   for (std::future<void>& helper : helpers) helper.get();
 }
 
-}  // namespace lathe::tools
+}  // namespace lathe
