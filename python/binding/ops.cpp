@@ -51,8 +51,8 @@ class Launch {
       view_workspace(given, Use::write);
       return launch(nullptr);
     }
-    // A model repeats its calls, so the last size mostly spares a second try. Only small calls
-    // gain.
+    // A model repeats its calls, so the last size mostly spares a second try. That counts only in
+    // small calls, and a large guess would waste memory.
     constexpr std::size_t kLargestGuess = 1 << 20;
     const bool guesses = eager_ != nullptr && op_.last_workspace_bytes <= kLargestGuess;
     std::size_t bytes = guesses ? op_.last_workspace_bytes : 0;

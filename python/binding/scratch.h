@@ -1,4 +1,5 @@
-// A workspace from PyTorch's allocator with no tensor around it, which would double the cost.
+// A workspace from PyTorch's allocator with no tensor around it, which would add half a
+// microsecond.
 #pragma once
 
 #include "python/binding/module.h"
