@@ -16,7 +16,8 @@ from bench.case import Call, Case, Inputs
 
 LEAST_CALLS = 8
 REPLAYS = 15
-# Seconds. Just after a case of several GB has been freed, kernels take up to 15% longer.
+# Seconds. Just after several GB have been freed, kernels take up to 15% longer. A capture frees
+# PyTorch's cached memory, so the rest follows each one.
 REST = 0.3
 SHORT_CALL = 15  # microseconds, below which lathe's call is also timed behind a product
 INNER_SIZE = 256
