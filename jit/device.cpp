@@ -94,49 +94,58 @@ const Device& device_at(int ordinal) {
 
 int exchange_thread_device(int ordinal) { return std::exchange(thread_device, ordinal); }
 
+bool KnownContext::still_serves(CUstream stream) const {
+  // A thread that had to switch may have no context, and tools would report the question's error.
+  if (!was_current) return false;
+  const Driver& api = driver();
+  unsigned long long current_id = 0;
+  if (api.context_id(nullptr, &current_id) != CUDA_SUCCESS || current_id != id) return false;
+  if (is_default(stream)) return thread_device < 0 || thread_device == device->ordinal;
+  CUcontext wanted = nullptr;
+  return api.stream_context(stream, &wanted) == CUDA_SUCCESS && wanted == handle;
+}
+
 DeviceScope::DeviceScope(CUstream stream, const void* data) {
   const Driver& api = driver();
   const std::span<const Device> all = devices();
   CUcontext current = nullptr;
   check(api.current_context(&current), "find the current CUDA context");
 
-  CUcontext wanted = current;
+  context_.handle = current;
   if (!is_default(stream)) {
-    check(api.stream_context(stream, &wanted), "find the stream's CUDA context");
+    check(api.stream_context(stream, &context_.handle), "find the stream's CUDA context");
   } else if (thread_device >= 0 || current == nullptr) {
-    device_ = thread_device >= 0 ? &device_at(thread_device) : &device_holding(data);
+    context_.device = thread_device >= 0 ? &device_at(thread_device) : &device_holding(data);
     // Another context of that GPU, such as a green one, has a default stream of its own.
-    if (current == nullptr || !is_current_context_on(*device_)) wanted = primary_context(*device_);
+    if (current == nullptr || !is_current_context_on(device()))
+      context_.handle = primary_context(device());
   }
-  if (all.size() == 1) device_ = all.data();
-  enter(wanted, current);
+  if (all.size() == 1) context_.device = all.data();
+  enter(current);
 }
 
-DeviceScope::DeviceScope(const Device& device) : device_(&device) {
-  enter(primary_context(device), nullptr);
+DeviceScope::DeviceScope(const Device& device) : context_{&device, primary_context(device)} {
+  enter(nullptr);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
 DeviceScope::~DeviceScope() {
-  CUcontext context = nullptr;
-  if (pushed_) driver().pop_context(&context);
+  if (!context_.was_current) driver().pop_context(&context_.handle);
 }
 
-void DeviceScope::enter(CUcontext wanted, CUcontext current) {
+void DeviceScope::enter(CUcontext current) {
   const Driver& api = driver();
-  check(api.context_id(wanted, &context_id_), "identify the CUDA context");
-  if (wanted != current) {
-    check(api.push_context(wanted), "switch the CUDA context");
-    pushed_ = true;
-  }
-  if (device_ != nullptr) return;
+  check(api.context_id(context_.handle, &context_.id), "identify the CUDA context");
+  context_.was_current = context_.handle == current;
+  if (!context_.was_current) check(api.push_context(context_.handle), "switch the CUDA context");
+  if (context_.device != nullptr) return;
   CUdevice handle = -1;
   const CUresult result = api.current_device(&handle);
   for (const Device& device : devices()) {
-    if (result == CUDA_SUCCESS && device.handle == handle) device_ = &device;
+    if (result == CUDA_SUCCESS && device.handle == handle) context_.device = &device;
   }
-  if (device_ == nullptr) {
-    if (pushed_) api.pop_context(&wanted);
+  if (context_.device == nullptr) {
+    if (!context_.was_current) api.pop_context(&context_.handle);
     fail_driver_call(result, "find the context's GPU");
   }
 }

@@ -28,6 +28,18 @@ const Device& device_at(int ordinal);
 // See lathe_use_device.
 int exchange_thread_device(int ordinal);
 
+// What a DeviceScope has found out, which a later call can confirm with fewer questions.
+struct KnownContext {
+  // True if a scope for this stream would find the same context, and find it current.
+  bool still_serves(CUstream stream) const;
+
+  const Device* device = nullptr;
+  CUcontext handle = nullptr;
+  // Unlike the handle, this is never used again, not even after a reset of the device.
+  unsigned long long id = 0;
+  bool was_current = false;
+};
+
 // Makes the context of a stream current, and puts back what was current before.
 class DeviceScope {
  public:
@@ -38,17 +50,13 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope();
 
-  const Device& device() const { return *device_; }
-
-  // Unlike a context's address, this is never used again, not even after a reset of the device.
-  unsigned long long context_id() const { return context_id_; }
+  const Device& device() const { return *context_.device; }
+  const KnownContext& context() const { return context_; }
 
  private:
-  void enter(CUcontext wanted, CUcontext current);
+  void enter(CUcontext current);
 
-  const Device* device_ = nullptr;
-  unsigned long long context_id_ = 0;
-  bool pushed_ = false;
+  KnownContext context_;
 };
 
 }  // namespace lathe::jit

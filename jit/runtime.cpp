@@ -25,7 +25,7 @@ Runtime::Runtime(Settings settings) : id_(++last_id), binaries_(std::move(settin
 Runtime::Slot* Runtime::find(const std::atomic<Slot*>& bucket, const Kernel& kernel,
                              const DeviceScope& scope) {
   Slot* slot = bucket.load(std::memory_order_acquire);
-  while (slot != nullptr && (slot->context_id != scope.context_id() || slot->kernel != kernel)) {
+  while (slot != nullptr && (slot->context_id != scope.context().id || slot->kernel != kernel)) {
     slot = slot->next;
   }
   return slot;
@@ -118,7 +118,7 @@ Runtime::Slot* Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& k
   const std::scoped_lock lock(inserting_);
   Slot* slot = find(bucket, kernel, scope);
   if (slot != nullptr) return slot;
-  slot = &slots_.emplace_back(kernel, scope.context_id(), handle, resident, bucket.load());
+  slot = &slots_.emplace_back(kernel, scope.context().id, handle, resident, bucket.load());
   bucket.store(slot, std::memory_order_release);
   return slot;
 }

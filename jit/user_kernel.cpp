@@ -15,7 +15,7 @@ UserKernel::UserKernel(Runtime& runtime, const lathe_template& source, CUstream 
 CUfunction UserKernel::function_for(const DeviceScope& scope, unsigned cluster,
                                     unsigned shared_bytes) {
   const std::scoped_lock lock(mutex_);
-  Loaded& loaded = loaded_[scope.context_id()];
+  Loaded& loaded = loaded_[scope.context().id];
   if (loaded.function != nullptr && cluster <= loaded.cluster &&
       shared_bytes <= loaded.shared_bytes)
     return loaded.function;

@@ -68,7 +68,7 @@ void CheckedCall::remember(const void* args, const jit::Runtime& runtime,
   const char* config = op_.forced_config(args);
   config_ = config == nullptr ? std::nullopt : std::optional<std::string>(config);
   runtime_id_ = runtime.id();
-  context_id_ = scope.context_id();
+  context_ = scope.context();
   has_launched_ = false;
   is_valid_ = true;
 }

@@ -26,7 +26,11 @@ class CheckedCall {
   // Whether a call with these arguments would pass the same checks and get the same plan.
   bool covers(const void* args) const;
   bool is_ready_for(const jit::Runtime& runtime, const jit::DeviceScope& scope) const {
-    return runtime_id_ == runtime.id() && context_id_ == scope.context_id();
+    return runtime_id_ == runtime.id() && context_.id == scope.context().id;
+  }
+  // True if it is ready for a call on this stream, with no switch of the CUDA context.
+  bool is_ready_here(const jit::Runtime& runtime, CUstream stream) const {
+    return runtime_id_ == runtime.id() && context_.still_serves(stream);
   }
 
   // These are for arguments that it covers.
@@ -65,7 +69,7 @@ class CheckedCall {
   bool is_valid_ = false;
   bool has_launched_ = false;
   std::uint64_t runtime_id_ = 0;
-  unsigned long long context_id_ = 0;
+  jit::KnownContext context_;
   std::vector<Expected> expected_;
   std::vector<Extent> extents_;
   std::size_t input_count_ = 0;  // of the extents, which the written ones follow

@@ -93,9 +93,11 @@ void launch(Context& context, const Op& op, const void* args, CUstream stream,
             std::size_t* needed) {
   CallMemo& memo = CallMemo::of_this_thread(op);
   if (CheckedCall* known = memo.find([&](const CheckedCall& call) { return call.covers(args); })) {
-    const jit::DeviceScope scope(stream, known->first_address(args));
+    if (known->is_ready_here(context.runtime, stream)) [[likely]]
+      return finish(*known, context.runtime, args, stream, needed);
     // A thread may make the same call on several GPUs, or through several contexts.
-    if (!known->is_ready_for(context.runtime, scope)) [[unlikely]] {
+    const jit::DeviceScope scope(stream, known->first_address(args));
+    if (!known->is_ready_for(context.runtime, scope)) {
       known = memo.find([&](const CheckedCall& call) {
         return call.is_ready_for(context.runtime, scope) && call.covers(args);
       });

@@ -332,6 +332,32 @@ TEST_CASE("driver: each call is planned for the GPU that it runs on", "[driver]"
   CHECK(context.counters().compiles == 2);
 }
 
+TEST_CASE("driver: a repeated call follows its stream, its thread's GPU and its context",
+          "[driver]") {
+  if (skip_without_emulator("driver: a repeated call on another GPU")) return;
+  const Context context;
+  ForwardRun first(NormCase{});
+  std::optional<ForwardRun> second;
+  std::optional<Stream> stream;
+  {
+    const jit::DeviceScope scope(jit::device_at(1));
+    second.emplace(NormCase{});
+    stream.emplace();
+  }
+  // Each time, the thread's last call differs from the next in its addresses alone.
+  run_and_verify(first, context);
+  run_and_verify(*second, context, *stream);
+
+  run_and_verify(first, context);
+  lathe_use_device(1);
+  run_and_verify(*second, context);
+  lathe_use_device(-1);
+
+  run_and_verify(first, context);
+  const jit::DeviceScope scope(jit::device_at(1));
+  run_and_verify(*second, context);
+}
+
 TEST_CASE("driver: a kernel is loaded and set up once, and a launch only launches", "[driver]") {
   if (skip_without_emulator("driver: call counts")) return;
   const Context context;
@@ -350,6 +376,8 @@ TEST_CASE("driver: a kernel is loaded and set up once, and a launch only launche
   require_ok(run.call(args, context));
   CHECK(calls() == std::array{before[0] + 1, before[1] + 1, before[2] + 1, before[3] + 1});
   CHECK(driver_calls() - all == 4);  // with three questions about the current context
+  require_ok(run.call(args, context));
+  CHECK(driver_calls() - all == 6);  // with one
 
   require_ok(run.call(args, Context()));
   CHECK(calls()[0] == before[0] + 1);

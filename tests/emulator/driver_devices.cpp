@@ -166,6 +166,8 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 
 CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
   LATHE_ENTER();
+  if (context == nullptr) context = current_context();
+  if (context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
   *id = context->device + 1;
   return CUDA_SUCCESS;
 }
