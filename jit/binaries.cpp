@@ -17,32 +17,16 @@ bool loads_on(cache::CompilerVersion compiler, int driver_major) {
 
 }  // namespace
 
-void Binaries::serve(const Source& source, int driver_major,
-                     const std::function<void(const cache::Entry&)>& load) {
+bool Binaries::serve_cached(const Source& source, int driver_major,
+                            const std::function<void(const cache::Entry&)>& load) {
   const auto suits = [&](cache::CompilerVersion by) { return loads_on(by, driver_major); };
-  if (use_cached(source, suits, load)) return;
+  if (use_cached(source, suits, load)) return true;
   if (!settings_.jit) {
     fail(LATHE_ERROR_NOT_CACHED, "the JIT is off, and ",
          settings_.store ? settings_.store->directory().string() : "the cache", " has no ",
          source.name, " for ", source.architecture->name, " and CUDA ", driver_major);
   }
-  load(compile_to_serve(source, driver_major));
-}
-
-bool Binaries::needs_compiling(const Source& source, int driver_major) const {
-  if (!settings_.jit) return false;
-  const cache::Key key = source.key();
-  const auto may_have_it = [&](const cache::Store& store) {
-    try {
-      return std::ranges::any_of(store.compilers(key), [&](cache::CompilerVersion by) {
-        return loads_on(by, driver_major);
-      });
-    } catch (const std::runtime_error&) {
-      return true;  // so that `serve` looks again, and reports it
-    }
-  };
-  return !(settings_.store && may_have_it(*settings_.store)) &&
-         std::ranges::none_of(settings_.layers, may_have_it);
+  return false;
 }
 
 cache::Entry Binaries::compile_to_serve(const Source& source, int driver_major) {

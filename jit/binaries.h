@@ -33,21 +33,18 @@ class Binaries {
   const Settings& settings() const { return settings_; }
   Counters& counters() const { return counters_; }
 
-  // For serving: hands `load` a cached cubin that this driver can take, without opening NVRTC, or
-  // else a new one. A cached one that `load` refuses counts as a cache error.
-  void serve(const Source& source, int driver_major,
-             const std::function<void(const cache::Entry&)>& load);
-
-  // Whether `serve` would have to compile, as far as the names of the cache's files tell.
-  bool needs_compiling(const Source& source, int driver_major) const;
-  // What `serve` does then.
+  // Hands `load` a cached cubin that this driver can take, without opening NVRTC. One that `load`
+  // refuses counts as a cache error. With none, it returns false, or fails if the JIT is off.
+  bool serve_cached(const Source& source, int driver_major,
+                    const std::function<void(const cache::Entry&)>& load);
+  // Stores the new cubin too, within the cache's size limit.
   cache::Entry compile_to_serve(const Source& source, int driver_major);
 
   // For tools: the cubin of the installed compiler, or with none installed any cached one.
   // It compiles even when the JIT is off.
   Binary bake(const Source& source, int driver_major);
 
-  // Whether `serve` would find it.
+  // Whether `serve_cached` would find it.
   bool has(const Source& source, int driver_major);
 
   void log(lathe_log_level level, const std::string& message);
@@ -64,7 +61,7 @@ class Binaries {
 
   Settings settings_;
   mutable Counters counters_;
-  std::atomic<std::uint64_t> stored_bytes_ = 0;  // by serve
+  std::atomic<std::uint64_t> stored_bytes_ = 0;  // by compile_to_serve
   std::mutex log_mutex_;
 };
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <ranges>
+#include <vector>
 
 #include "base/parallel.h"
 #include "jit/spread.h"
@@ -22,71 +22,35 @@ std::uint64_t hash_of(const Kernel& kernel) {
 
 Runtime::Runtime(Settings settings) : id_(++last_id), binaries_(std::move(settings)) {}
 
-Runtime::Slot* Runtime::find(const std::atomic<Slot*>& bucket, const Kernel& kernel,
-                             const DeviceScope& scope) {
-  Slot* slot = bucket.load(std::memory_order_acquire);
+std::atomic<Runtime::Slot*>& Runtime::bucket_of(const Kernel& kernel) {
+  return buckets_[hash_of(kernel) >> (64 - kBucketBits)];
+}
+
+Runtime::Slot* Runtime::find(const Kernel& kernel, const DeviceScope& scope) {
+  Slot* slot = bucket_of(kernel).load(std::memory_order_acquire);
   while (slot != nullptr && (slot->context_id != scope.context().id || slot->kernel != kernel)) {
     slot = slot->next;
   }
   return slot;
 }
 
-std::atomic<Runtime::Slot*>& Runtime::bucket_of(const Kernel& kernel) {
-  return buckets_[hash_of(kernel) >> (64 - kBucketBits)];
+Runtime::Slot& Runtime::slot_of(const Kernel& kernel, const DeviceScope& scope) {
+  if (Slot* slot = find(kernel, scope)) return *slot;
+  load(kernel, scope);
+  return *find(kernel, scope);
 }
 
 ReadyLaunch Runtime::ready(const Launch& launch, const DeviceScope& scope) {
   const Kernel& kernel = launch.kernel;
-  std::atomic<Slot*>& bucket = bucket_of(kernel);
-  Slot* slot = find(bucket, kernel, scope);
-  if (slot == nullptr) {
-    slot = load_missing(bucket, kernel, scope);
-  } else {
-    count_hits(1);
-  }
+  Slot& slot = slot_of(kernel, scope);
   const Device& device = scope.device();
   unsigned blocks = launch.blocks;
   // If no cluster fits, the launch will say why.
   if (launch.persistent)
-    blocks = std::min(blocks, std::max(resident_clusters(*slot, device), 1U) * kernel.cluster);
-  const unsigned spreading = spreading_bytes(device.target(), blocks, slot->resident_blocks);
-  return ReadyLaunch(slot->handle, device, blocks, kernel.threads, kernel.cluster,
+    blocks = std::min(blocks, std::max(resident_clusters(slot, device), 1U) * kernel.cluster);
+  const unsigned spreading = spreading_bytes(device.target(), blocks, slot.resident_blocks);
+  return ReadyLaunch(slot.handle, device, blocks, kernel.threads, kernel.cluster,
                      std::max<unsigned>(kernel.shared_bytes, spreading), launch.params_offset);
-}
-
-void Runtime::compile_together(std::span<const Launch> launches, const DeviceScope& scope) {
-  const auto is_missing = [&](const Launch& launch) {
-    return find(bucket_of(launch.kernel), launch.kernel, scope) == nullptr;
-  };
-  if (launches.size() < 2 || std::ranges::count_if(launches, is_missing) < 2) return;
-  const int driver_major = driver().major();
-  std::vector<Source> sources;
-  // From the end, since the last kernels tend to be the largest.
-  for (const Launch& launch : launches | std::views::reverse) {
-    if (!is_missing(launch)) continue;
-    Source source = render(launch.kernel, *scope.device().target().architecture);
-    if (binaries_.needs_compiling(source, driver_major)) sources.push_back(std::move(source));
-  }
-  // The helpers leave the driver alone, since they have no CUDA context.
-  run_in_parallel(sources.size(), usable_cores(), [&](std::size_t i) {
-    Build& build = build_of(sources[i]);
-    const std::scoped_lock lock(build.mutex);
-    if (build.entry) return;
-    build.entry = binaries_.compile_to_serve(sources[i], driver_major);
-    build.awaits_first_load = true;
-  });
-}
-
-Runtime::Build& Runtime::build_of(const Source& source) {
-  const std::string key = source.key().hex();
-  const std::scoped_lock lock(inserting_);
-  return builds_[key];
-}
-
-Runtime::Slot& Runtime::slot_of(const Kernel& kernel, const DeviceScope& scope) {
-  std::atomic<Slot*>& bucket = bucket_of(kernel);
-  Slot* slot = find(bucket, kernel, scope);
-  return *(slot != nullptr ? slot : load_missing(bucket, kernel, scope));
 }
 
 unsigned Runtime::resident_clusters(const Kernel& kernel, const DeviceScope& scope) {
@@ -103,28 +67,75 @@ unsigned Runtime::resident_clusters(Slot& slot, const Device& device) {
   return slot.resident_clusters;
 }
 
-Runtime::Slot* Runtime::load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel,
-                                     const DeviceScope& scope) {
-  const Device& device = scope.device();
-  const Architecture& architecture = *device.target().architecture;
-  // Larger clusters cannot use every SM, so an even share would leave some of them waiting.
-  const bool spread =
-      kernel.source->spread && architecture.has_dependent_launch() && kernel.cluster <= 2;
-  CUfunction handle = load(
-      render(kernel, architecture), device, kernel.cluster,
-      std::max<unsigned>(kernel.shared_bytes, spread ? most_spreading_bytes(architecture) : 0));
-  const unsigned resident =
-      spread ? resident_blocks(handle, kernel.threads, kernel.shared_bytes) : 0;
-  const std::scoped_lock lock(inserting_);
-  Slot* slot = find(bucket, kernel, scope);
-  if (slot != nullptr) return slot;
-  slot = &slots_.emplace_back(kernel, scope.context().id, handle, resident, bucket.load());
-  bucket.store(slot, std::memory_order_release);
-  return slot;
+void Runtime::load(std::span<const Launch> launches, const DeviceScope& scope) {
+  std::vector<std::pair<Kernel, Source>> unbuilt;
+  for (const Launch& launch : launches) {
+    if (find(launch.kernel, scope) != nullptr) {
+      count_hits(1);
+      continue;
+    }
+    Source source = render(launch.kernel, *scope.device().target().architecture);
+    if (!insert_if_built(launch.kernel, source, scope))
+      unbuilt.emplace_back(launch.kernel, std::move(source));
+  }
+  if (unbuilt.empty()) return;
+  // The last kernels tend to be the largest, so they start first.
+  std::ranges::reverse(unbuilt);
+  // The helpers leave the driver alone, since they have no CUDA context.
+  const int driver_major = driver().major();
+  run_in_parallel(unbuilt.size(), usable_cores(),
+                  [&](std::size_t i) { compile(unbuilt[i].second, driver_major); });
+  for (const auto& [kernel, source] : unbuilt) insert_if_built(kernel, source, scope);
+}
+
+void Runtime::load(const Kernel& kernel, const DeviceScope& scope) {
+  load(std::array{Launch{kernel}}, scope);
 }
 
 CUfunction Runtime::load(const Source& source, const Device& device, unsigned cluster,
                          unsigned shared_bytes) {
+  if (CUfunction handle = load_if_built(source, device, cluster, shared_bytes)) return handle;
+  compile(source, driver().major());
+  return load_if_built(source, device, cluster, shared_bytes);
+}
+
+Runtime::Build& Runtime::build_of(const Source& source) {
+  const std::string key = source.key().hex();
+  const std::scoped_lock lock(inserting_);
+  return builds_[key];
+}
+
+void Runtime::compile(const Source& source, int driver_major) {
+  Build& build = build_of(source);
+  const std::scoped_lock lock(build.mutex);
+  if (build.entry) return;
+  build.entry = binaries_.compile_to_serve(source, driver_major);
+  build.awaits_first_load = true;
+}
+
+bool Runtime::insert_if_built(const Kernel& kernel, const Source& source,
+                              const DeviceScope& scope) {
+  const Architecture& architecture = *source.architecture;
+  // Larger clusters cannot use every SM, so an even share would leave some of them waiting.
+  const bool spread =
+      kernel.source->spread && architecture.has_dependent_launch() && kernel.cluster <= 2;
+  CUfunction handle = load_if_built(
+      source, scope.device(), kernel.cluster,
+      std::max<unsigned>(kernel.shared_bytes, spread ? most_spreading_bytes(architecture) : 0));
+  if (handle == nullptr) return false;
+  const unsigned resident =
+      spread ? resident_blocks(handle, kernel.threads, kernel.shared_bytes) : 0;
+  const std::scoped_lock lock(inserting_);
+  if (find(kernel, scope) == nullptr) {
+    std::atomic<Slot*>& bucket = bucket_of(kernel);
+    Slot& slot = slots_.emplace_back(kernel, scope.context().id, handle, resident, bucket.load());
+    bucket.store(&slot, std::memory_order_release);
+  }
+  return true;
+}
+
+CUfunction Runtime::load_if_built(const Source& source, const Device& device, unsigned cluster,
+                                  unsigned shared_bytes) {
   Build& build = build_of(source);
   CUfunction handle = nullptr;
   const auto load_entry = [&](const cache::Entry& entry) {
@@ -132,12 +143,10 @@ CUfunction Runtime::load(const Source& source, const Device& device, unsigned cl
     if (!build.entry) build.entry = entry;
   };
   const std::scoped_lock lock(build.mutex);
-  if (!build.entry) {
-    binaries_.serve(source, driver().major(), load_entry);
-  } else {
-    load_entry(*build.entry);
-    if (!std::exchange(build.awaits_first_load, false)) count_hits(1);
-  }
+  if (!build.entry)
+    return binaries_.serve_cached(source, driver().major(), load_entry) ? handle : nullptr;
+  load_entry(*build.entry);
+  if (!std::exchange(build.awaits_first_load, false)) count_hits(1);
   return handle;
 }
 

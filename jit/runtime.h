@@ -33,15 +33,13 @@ class Runtime {
   Binaries& binaries() { return binaries_; }
   const Binaries& binaries() const { return binaries_; }
 
+  // Brings a call's kernels into the table, and compiles side by side those that no cache has.
   // A hit takes no lock and allocates nothing. Threads that miss together compile once.
-  // An op readies all its launches before the first, so that a miss leaves its outputs alone.
+  void load(std::span<const Launch> launches, const DeviceScope& scope);
+  void load(const Kernel& kernel, const DeviceScope& scope);
+
+  // Loads the kernel if the table lacks it, and counts no hit.
   ReadyLaunch ready(const Launch& launch, const DeviceScope& scope);
-
-  // Compiles side by side those that no cache has, which `ready` would take one by one.
-  void compile_together(std::span<const Launch> launches, const DeviceScope& scope);
-
-  // So that `ready` finds it in the table.
-  void load(const Kernel& kernel, const DeviceScope& scope) { slot_of(kernel, scope); }
 
   // How many of its clusters the GPU can run at once. Only the driver knows how the SMs are
   // grouped.
@@ -83,13 +81,16 @@ class Runtime {
 
   static constexpr int kBucketBits = 10;
 
-  static Slot* find(const std::atomic<Slot*>& bucket, const Kernel& kernel,
-                    const DeviceScope& scope);
   static unsigned resident_clusters(Slot& slot, const Device& device);
   std::atomic<Slot*>& bucket_of(const Kernel& kernel);
-  Build& build_of(const Source& source);
+  Slot* find(const Kernel& kernel, const DeviceScope& scope);
   Slot& slot_of(const Kernel& kernel, const DeviceScope& scope);
-  Slot* load_missing(std::atomic<Slot*>& bucket, const Kernel& kernel, const DeviceScope& scope);
+  Build& build_of(const Source& source);
+  void compile(const Source& source, int driver_major);
+  // These two give false or null for a source that has yet to be compiled.
+  bool insert_if_built(const Kernel& kernel, const Source& source, const DeviceScope& scope);
+  CUfunction load_if_built(const Source& source, const Device& device, unsigned cluster,
+                           unsigned shared_bytes);
 
   std::uint64_t id_;
   Binaries binaries_;

@@ -61,11 +61,10 @@ void finish(CheckedCall& call, jit::Runtime& runtime, const void* args, CUstream
   op.bind(call, problem.box(), decision.config, scope.device().target());
   call.require_all_pointed();
   checked.launches.clear();
-  load_for(context.runtime, scope, problem, decision, [&] {
-    context.runtime.compile_together(decision.plan.launches(), scope);
-    for (const jit::Launch& launch : decision.plan.launches())
-      checked.launches.push_back(context.runtime.ready(launch, scope));
-  });
+  load_for(context.runtime, scope, problem, decision,
+           [&] { context.runtime.load(decision.plan.launches(), scope); });
+  for (const jit::Launch& launch : decision.plan.launches())
+    checked.launches.push_back(context.runtime.ready(launch, scope));
   checked.workspace_bytes = decision.plan.workspace_bytes;
   checked.remember(args, context.runtime, scope);
   memo.keep();
@@ -110,12 +109,15 @@ void launch(Context& context, const Op& op, const void* args, CUstream stream,
 void prepare(Context& context, const Op& op, const void* args, std::int64_t most, CUstream stream) {
   std::vector<jit::Kernel> loaded;
   const auto load_missing = [&](const Plan& plan, const jit::DeviceScope& scope) {
-    context.runtime.compile_together(plan.launches(), scope);
+    std::vector<jit::Launch> missing;
     for (const jit::Launch& launch : plan.launches()) {
       if (std::ranges::count(loaded, launch.kernel) > 0) continue;
-      context.runtime.ready(launch, scope);
+      missing.push_back(launch);
       loaded.push_back(launch.kernel);
     }
+    context.runtime.load(missing, scope);
+    // This asks the driver what a first call would.
+    for (const jit::Launch& launch : missing) context.runtime.ready(launch, scope);
   };
   sweep_call(context.tunings, op, args, most, stream,
              [&](const Problem& problem, const Decision& decision, const jit::DeviceScope& scope) {

@@ -81,6 +81,14 @@ TEST_CASE("runtime: a call's kernels compile side by side, and each counts once"
   run_and_verify(run, warm);
   CHECK(counts(warm) == "memory 0, disk 2, compiles 0, errors 0");
   CHECK(warm.logging_threads() == 1);
+
+  for (const auto& file : std::filesystem::recursive_directory_iterator(cache.path())) {
+    if (file.is_regular_file()) write_text(file, "damaged");
+  }
+  const Context mending(cache.path());
+  run_and_verify(run, mending);
+  CHECK(counts(mending) == "memory 0, disk 0, compiles 2, errors 2");
+  CHECK(mending.logging_threads() == cold.logging_threads());
 }
 
 TEST_CASE("runtime: with the JIT off, a miss names the kernel and writes nothing", "[runtime]") {

@@ -47,8 +47,9 @@ jit::Settings settings_in(const std::string& folder) {
 
 std::string served(jit::Binaries& binaries) {
   std::string binary;
-  binaries.serve(small_source(), jit::kAnyDriver,
-                 [&](const cache::Entry& entry) { binary = entry.binary; });
+  const auto take = [&](const cache::Entry& entry) { binary = entry.binary; };
+  if (!binaries.serve_cached(small_source(), jit::kAnyDriver, take))
+    take(binaries.compile_to_serve(small_source(), jit::kAnyDriver));
   return binary;
 }
 
