@@ -7,6 +7,7 @@ import os
 
 import pytest
 
+from tests.engines import sgl_kernel_stand_in
 from tests.python import conftest as shared
 from tests.python import emulation
 
@@ -20,6 +21,8 @@ def pytest_configure(config):
     os.environ.update(LATHE_PLUGIN="1", HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1")
     if emulation.active():
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    else:
+        sgl_kernel_stand_in.install()
 
 
 @functools.cache
